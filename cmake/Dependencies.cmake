@@ -1,0 +1,32 @@
+# Libraries that several folders use. A folder finds its own private ones.
+find_package(Threads REQUIRED)
+find_package(absl CONFIG REQUIRED)
+find_package(glog CONFIG REQUIRED)
+# Current protobuf ships a CMake package; Debian 12's needs CMake's own module.
+find_package(Protobuf CONFIG QUIET)
+if(NOT Protobuf_FOUND)
+  find_package(Protobuf REQUIRED)
+endif()
+find_package(gRPC CONFIG REQUIRED)
+find_path(SLUICE_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+
+set(SLUICE_WITH_CUDA OFF)
+if(SLUICE_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+      # Machine code for Hopper, and PTX that the driver compiles for any GPU since Turing.
+      set(CMAKE_CUDA_ARCHITECTURES 75-virtual 90-real)
+    endif()
+    set(CMAKE_CUDA_STANDARD 17)
+    # The static runtime opens the driver on first use, so binaries start without one.
+    set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+    enable_language(CUDA)
+    find_package(CUDAToolkit REQUIRED)
+    set(SLUICE_WITH_CUDA ON)
+  elseif(NOT SLUICE_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "SLUICE_CUDA is ON but nvcc was not found; put it on PATH or set CUDACXX")
+  endif()
+endif()
+message(STATUS "Sluice GPU support: ${SLUICE_WITH_CUDA}")

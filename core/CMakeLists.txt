@@ -1,0 +1,7 @@
+sluice_library(core
+  PUBLIC absl::status absl::statusor absl::time absl::flat_hash_map absl::flat_hash_set
+         Threads::Threads
+  PRIVATE glog::glog ${CMAKE_DL_LIBS})
+if(SLUICE_WITH_CUDA)
+  target_link_libraries(sluice_core PUBLIC CUDA::cudart_static)
+endif()

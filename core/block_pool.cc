@@ -1,0 +1,95 @@
+#include "core/block_pool.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "core/gpu.h"
+#include "core/memory_budget.h"
+#include "core/status.h"
+#include "core/text.h"
+
+namespace sluice {
+namespace {
+
+constexpr size_t kMaxIdleBlocks = 256;
+
+// Eight sizes for each power of two, so that similar requests share blocks.
+size_t BlockSizeFor(size_t size) {
+  const size_t step = std::clamp(std::bit_floor(size) / 8, 64 * kKiB, 16 * kMiB);
+  return (size + step - 1) / step * step;
+}
+
+absl::StatusOr<void*> MapPages(size_t size) {
+  void* block = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (block == MAP_FAILED) return ResourceExhausted("cannot allocate ", FormatBytes(size));
+  if (size >= 4 * kMiB) madvise(block, size, MADV_HUGEPAGE);
+  return block;
+}
+
+void UnmapPages(void* block, size_t size) { munmap(block, size); }
+
+}  // namespace
+
+BlockPool& BlockPool::Host() {
+  static auto* pool =
+      new BlockPool({Place::Host(), std::min<size_t>(kGiB, MemoryBudget::MachineBytes() / 16),
+                     MapPages, UnmapPages});
+  return *pool;
+}
+
+BlockPool& BlockPool::Pinned() {
+  static auto* pool = new BlockPool({Place::Pinned(), 512 * kMiB, gpu::AllocatePinned,
+                                     [](void* block, size_t) { gpu::FreePinned(block); }});
+  return *pool;
+}
+
+absl::StatusOr<Buffer> BlockPool::Acquire(size_t size) {
+  if (size > PTRDIFF_MAX) return ResourceExhausted("cannot allocate ", FormatBytes(size));
+  Block block{nullptr, BlockSizeFor(std::max<size_t>(size, 1))};
+  {
+    MutexLock lock(mutex_);
+    auto fit = std::find_if(idle_.begin(), idle_.end(),
+                            [&](const Block& idle) { return idle.size == block.size; });
+    if (fit != idle_.end()) {
+      block = *fit;
+      idle_.erase(fit);
+      usage_.idle_bytes -= block.size;
+      usage_.lent_bytes += block.size;
+    }
+  }
+  if (block.data == nullptr) {
+    ASSIGN_OR_RETURN(block.data, options_.allocate(block.size));
+    MutexLock lock(mutex_);
+    usage_.lent_bytes += block.size;
+  }
+  return Buffer(block.data, size, options_.place,
+                std::shared_ptr<void>(block.data, [this, block](void*) { Release(block); }));
+}
+
+BlockPool::Usage BlockPool::usage() const {
+  MutexLock lock(mutex_);
+  return usage_;
+}
+
+void BlockPool::Release(Block block) {
+  std::list<Block> surplus;
+  {
+    MutexLock lock(mutex_);
+    usage_.lent_bytes -= block.size;
+    if (block.size > options_.max_idle_bytes) {
+      surplus.push_back(block);
+    } else {
+      idle_.push_front(block);
+      usage_.idle_bytes += block.size;
+    }
+    while (usage_.idle_bytes > options_.max_idle_bytes || idle_.size() > kMaxIdleBlocks) {
+      usage_.idle_bytes -= idle_.back().size;
+      surplus.splice(surplus.end(), idle_, std::prev(idle_.end()));
+    }
+  }
+  for (const Block& old : surplus) options_.free(old.data, old.size);
+}
+
+}  // namespace sluice

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "sluice/buffer.h"
+
+struct CUevent_st;
+
+// The CUDA runtime behind status values. Every function leaves the thread's current device as it
+// was. In a build without CUDA, those that return a status return UNIMPLEMENTED.
+namespace sluice::gpu {
+
+// Makes `device` current until destroyed.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device);
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+  ~DeviceGuard();
+
+  const absl::Status& status() const { return status_; }
+
+ private:
+  [[maybe_unused]] int previous_ = -1;
+  absl::Status status_;
+};
+
+// OK for cudaSuccess; otherwise an error that names `what` and CUDA's reason.
+absl::Status Check(int cuda_error, const char* what);
+
+absl::StatusOr<void*> Allocate(int device, size_t size);
+void Free(int device, void* data);
+absl::StatusOr<void*> AllocatePinned(size_t size);
+void FreePinned(void* data);
+
+// Page-locks memory that the caller allocated, until the result is dropped.
+absl::StatusOr<std::shared_ptr<void>> Pin(void* data, size_t size);
+
+// These queue work on `stream` and return.
+absl::Status CopyAsync(int device, void* to, const void* from, size_t size, Stream stream);
+absl::Status ZeroAsync(int device, void* data, size_t size, Stream stream);
+
+absl::Status Synchronize(int device, Stream stream);
+
+// A stream that does not wait for the default stream.
+absl::StatusOr<std::shared_ptr<CUstream_st>> NewStream(int device);
+// Such a stream, owned by the calling thread, for copies that must not queue behind kernels.
+absl::StatusOr<Stream> ThreadStream(int device);
+
+// A point in a stream's queue. Copies refer to the same event.
+class Event {
+ public:
+  static absl::StatusOr<Event> Create(int device);
+
+  // Moves the point to the end of what `stream` holds now.
+  absl::Status Record(Stream stream) const;
+  // Makes later work on `stream` wait for the point.
+  absl::Status Block(Stream stream) const;
+  absl::StatusOr<bool> Reached() const;
+  absl::Status Wait() const;
+
+ private:
+  [[maybe_unused]] int device_ = 0;
+  std::shared_ptr<CUevent_st> event_;
+};
+
+}  // namespace sluice::gpu

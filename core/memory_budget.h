@@ -1,0 +1,42 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "sluice/buffer.h"
+
+namespace sluice {
+
+// Counts bytes against a limit, so that a server refuses work before the kernel would kill it.
+// Thread-safe. Copies share one count.
+class MemoryBudget {
+ public:
+  explicit MemoryBudget(uint64_t limit = UINT64_MAX) : state_(std::make_shared<State>(limit)) {}
+
+  // What the machine has, or the container's limit if that is lower.
+  static uint64_t MachineBytes();
+
+  // Fails with RESOURCE_EXHAUSTED, counting nothing, past the limit.
+  absl::Status Charge(uint64_t bytes) const;
+  void Refund(uint64_t bytes) const { state_->used -= bytes; }
+
+  // Host memory that is charged until its last reference drops.
+  absl::StatusOr<Buffer> Allocate(size_t size) const;
+
+  uint64_t used() const { return state_->used; }
+  uint64_t limit() const { return state_->limit; }
+
+ private:
+  struct State {
+    explicit State(uint64_t bytes) : limit(bytes) {}
+
+    const uint64_t limit;
+    std::atomic<uint64_t> used = 0;
+  };
+
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace sluice

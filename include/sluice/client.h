@@ -1,0 +1,175 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "sluice/optimizer.h"
+#include "sluice/options.h"
+#include "sluice/pending.h"
+#include "sluice/scope.h"
+
+namespace sluice {
+
+namespace internal {
+struct ClientState;
+}
+
+struct ClientOptions {
+  // HOST:PORT of every server, in the same order in every client of a job.
+  std::vector<std::string> servers;
+  // This trainer's number. A client without one can do everything but push.
+  std::optional<int> rank;
+  // For connecting, and for calls that set none.
+  absl::Duration timeout = absl::Seconds(120);
+  // An empty token is taken from SLUICE_TOKEN or SLUICE_TOKEN_FILE.
+  Credentials credentials;
+  // Connections for bulk data to each server. 0 chooses by the number of cores.
+  int connections = 0;
+  // Large payloads travel in pieces of this size.
+  size_t chunk_bytes = kMiB;
+  // Variables of at least this size are split over the servers, by rows.
+  size_t split_bytes = 4 * kMiB;
+  // Moves bulk data through shared memory when a server is on this host.
+  bool shared_memory = true;
+  // Gradients and pulled values travel as this type: kFloat32, kFloat16 or kBFloat16.
+  DType wire_dtype = DType::kFloat32;
+};
+
+struct PutOptions {
+  std::optional<absl::Duration> timeout;
+  // GPU tensors are read after the work already queued here.
+  Stream stream = nullptr;
+};
+
+struct GetOptions {
+  std::optional<absl::Duration> timeout;
+  // Waits until each variable has this version. The first put makes version 1, so 1 waits for the
+  // variable to exist. With 0, a missing variable is NOT_FOUND.
+  uint64_t min_version = 0;
+  // Where new tensors go.
+  Place place;
+  // Writes into the dense tensor that the scope already has under that name, where it has one,
+  // after the work queued on `stream`. Dtype and dims must match. A failed call may leave that
+  // tensor partly written.
+  bool in_place = false;
+  Stream stream = nullptr;
+};
+
+// Asks for rows of a table or of a dense parameter. `output` becomes float32 [ids, width], in the
+// order of `ids` and with their LoD.
+struct RowLookup {
+  std::string table;
+  LoDTensor ids;  // int64; repeats are fine.
+  std::string output;
+};
+
+// What a trainer reads.
+struct Reads {
+  std::vector<std::string> parameters;
+  std::vector<RowLookup> rows;
+};
+
+struct StepOptions {
+  std::optional<absl::Duration> timeout;
+  // The rows in this trainer's batch. A synchronous step applies the mean of the trainers'
+  // gradients weighted by this. The push that ends the step sets it for the whole step.
+  int64_t samples = 1;
+  // False when more of this step's gradients follow in later pushes.
+  bool end_step = true;
+  // Lookups create no rows and do not count as use.
+  bool read_only = false;
+  // As in GetOptions. `stream` orders the reading of gradients too.
+  Place place;
+  bool in_place = false;
+  Stream stream = nullptr;
+};
+
+struct VariableInfo {
+  std::string name;
+  VariableKind kind = VariableKind::kLoDTensor;
+  DType dtype = DType::kFloat32;
+  Dims dims;  // For a table, the rows that exist and the width.
+  uint64_t version = 0;
+  bool trainable = false;
+};
+
+// One program's link to a job's servers. Thread-safe.
+//
+// Calls that return Pending only start the work. Leave their input tensors unchanged until they
+// finish. Results appear in the given scope, under the names asked for, only if the call succeeds.
+// After a broken connection a call is sent again until its deadline, and applies once.
+class Client {
+ public:
+  // Waits for every server to answer.
+  static absl::StatusOr<Client> Connect(ClientOptions options);
+
+  Client(Client&&) noexcept;
+  Client& operator=(Client&&) noexcept;
+  // Cancels the calls in flight.
+  ~Client();
+
+  // Stored variables. A name is a path, as in Scope, and Get falls back to parent scopes. A call
+  // sees the writes that this client started before it.
+
+  Pending Put(std::vector<NamedVariable> variables, const PutOptions& options = {});
+  Pending Get(std::vector<std::string> names, const Scope& into, const GetOptions& options = {});
+  // Everything in `scope` and below it, sorted by name.
+  absl::StatusOr<std::vector<VariableInfo>> List(const std::string& scope = "");
+  absl::Status Delete(const std::string& name);
+  absl::Status DropScope(const std::string& scope);
+
+  // Published weights: `scope` changes as a whole, by one writer at a time.
+
+  // Commits `variables` as the next version, which is version(scope) of the result.
+  Pending Publish(const std::string& scope, std::vector<NamedVariable> variables,
+                  const PutOptions& options = {});
+  // Waits for a version after `have`, and makes `into` hold all of it. Unless `have` is 0, `into`
+  // must hold version `have`, and only the variables and rows changed since then travel.
+  Pending Follow(const std::string& scope, uint64_t have, const Scope& into,
+                 const GetOptions& options = {});
+
+  // Training. Pushes and pulls take effect in the order of the calls.
+
+  // Creates a float32 parameter, or joins the one that exists if shape and optimizer agree. In a
+  // synchronous job the values are rank 0's, and the other ranks wait for them.
+  absl::Status Declare(const std::string& name, const LoDTensor& initial,
+                       const Optimizer& optimizer);
+  absl::Status DeclareTable(const std::string& name, const TableOptions& options);
+  // For the named parameters and tables, or for all.
+  absl::Status SetLearningRate(double lr, const std::vector<std::string>& names = {});
+
+  // Hands over gradients, dense or SelectedRows, named after their parameters. A push that ends a
+  // synchronous step finishes when the step has applied. A refused push leaves the step open.
+  Pending Push(std::vector<NamedVariable> gradients, const StepOptions& options = {});
+  // Waits for parameters that nobody has declared yet.
+  Pending Pull(Reads reads, const Scope& into, const StepOptions& options = {});
+  // Push then Pull in one round trip.
+  Pending PushPull(std::vector<NamedVariable> gradients, Reads reads, const Scope& into,
+                   const StepOptions& options = {});
+  // Pulls the parameters of the dense gradients.
+  Pending PushPull(std::vector<NamedVariable> gradients, const Scope& into,
+                   const StepOptions& options = {});
+
+  // This trainer pushes no more, and steps go on without it. It can still read.
+  absl::Status Finish();
+  // Waits until every trainer has finished, so that reads give the final weights.
+  absl::Status WaitForTrainers(std::optional<absl::Duration> timeout = {});
+
+  Mode mode() const;
+  // The number of trainers that the servers expect; 0 for a plain store.
+  int trainers() const;
+
+ private:
+  friend struct internal::ClientState;
+
+  explicit Client(std::unique_ptr<internal::ClientState> state);
+
+  std::unique_ptr<internal::ClientState> state_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "sluice/options.h"
+
+namespace sluice {
+
+struct ServerOptions {
+  // Port 0 picks a free one.
+  std::string listen = "127.0.0.1:0";
+  // 0 makes a plain variable store.
+  int trainers = 0;
+  Mode mode = Mode::kSync;
+  // kSsp: how many steps a trainer may lead the slowest.
+  int staleness = 4;
+  // kGeo: local steps between exchanges.
+  int geo_steps = 8;
+  // How long a step waits for a trainer that is alive.
+  absl::Duration step_timeout = absl::Seconds(600);
+  // How long a trainer may be silent before it counts as dead.
+  absl::Duration heartbeat_timeout = absl::Seconds(30);
+  // 0 chooses by the number of cores.
+  int threads = 0;
+  // For variables, optimizer state, tables and uploads together. 0 is 80% of the memory that the
+  // machine or the container allows.
+  uint64_t max_memory_bytes = 0;
+  // With a token, every client must present it, or `read_token` to read only.
+  Credentials credentials;
+  std::string read_token;
+  // Allows listening beyond loopback with neither a token nor mutual TLS.
+  bool insecure = false;
+  bool shared_memory = true;
+};
+
+// A parameter server inside this process. Thread-safe.
+class Server {
+ public:
+  // Returns once the server accepts calls.
+  static absl::StatusOr<Server> Start(ServerOptions options);
+
+  Server(Server&&) noexcept;
+  Server& operator=(Server&&) noexcept;
+  // Stops the server.
+  ~Server();
+
+  int port() const;
+  // HOST:PORT with the port that was bound.
+  std::string address() const;
+
+  // Returns whether the job has ended: every trainer finished and left, or the job failed.
+  bool WaitForJob(absl::Duration timeout);
+
+  // Refuses new calls, fails those that only wait, and lets transfers finish for up to `grace`.
+  // Returns the job's error, if it failed.
+  absl::Status Stop(absl::Duration grace = absl::Seconds(10));
+
+ private:
+  struct State;
+
+  explicit Server(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+// Keeps glibc from returning gRPC's read buffers to the kernel after every message, which about
+// doubles the speed of large transfers. It changes the whole process, so the library never calls
+// it: call it at the start of main().
+void TuneProcessForTransfers();
+
+}  // namespace sluice

@@ -1,0 +1,11 @@
+find_package(GTest CONFIG REQUIRED)
+include(GoogleTest)
+
+sluice_library(test_support FOLDER support PUBLIC sluice_core GTest::gtest GTest::gmock)
+target_compile_definitions(sluice_test_support PRIVATE SLUICE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+
+file(GLOB lists CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(list ${lists})
+  get_filename_component(folder ${list} DIRECTORY)
+  add_subdirectory(${folder})
+endforeach()

@@ -1,0 +1,1 @@
+sluice_test(core sluice_core)
