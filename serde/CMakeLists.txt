@@ -1,0 +1,1 @@
+sluice_library(serde PUBLIC sluice_core gRPC::grpc++)
