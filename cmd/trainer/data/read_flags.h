@@ -1,0 +1,24 @@
+#pragma once
+
+#include "cmd/flags/flags.h"
+#include "cmd/trainer/data/dataset.h"
+
+namespace sluice::data {
+
+inline void AddReadFlags(FlagSet& flags, ReadOptions* options) {
+  flags.Choice("--format", &options->format,
+               {{"auto", Format::kAuto},
+                {"csv", Format::kCsv},
+                {"tsv", Format::kCsv},
+                {"libsvm", Format::kLibsvm}},
+               "The format of the data files");
+  flags.Add("--label", &options->label, "The label column's name, or index from 0 (default: last)");
+  flags.Add("--positive", &options->positive, "The label value that counts as 1");
+  flags.Choice("--header", &options->header, {{"auto", std::nullopt}, {"yes", true}, {"no", false}},
+               "Whether the first row holds column names");
+  flags.Add("--delimiter", &options->delimiter, "One character, tab or space (default: detected)");
+  flags.Add("--decimal", &options->decimal, "The decimal mark, . or , (default: detected)");
+  flags.Add("--encoding", &options->encoding, "The encoding of files with no byte-order mark");
+}
+
+}  // namespace sluice::data

@@ -1,0 +1,1 @@
+#include "cmd/trainer/data/schema.h"
