@@ -21,7 +21,7 @@ include(cmake/Targets.cmake)
 
 # A folder uses only the folders before it.
 foreach(folder proto core serde transport server client collective executor
-               cmd/pserver cmd/trainer cmd/sluice)
+               cmd/flags cmd/pserver cmd/trainer cmd/sluice)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

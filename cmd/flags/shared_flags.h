@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "cmd/flags/flags.h"
+#include "sluice/client.h"
+#include "sluice/job.h"
+
+// Flags that mean the same in every program.
+namespace sluice {
+
+// The file's text without surrounding space. An empty file is an error.
+absl::StatusOr<std::string> ReadTokenFlag(const std::string& path);
+
+// --token-file, --tls-ca, --tls-cert and --tls-key.
+void AddCredentialFlags(FlagSet& flags, Credentials* credentials);
+
+// --servers, --timeout and the credential flags. Without --servers, the servers are those that the
+// environment names, if any.
+void AddClientFlags(FlagSet& flags, ClientOptions* options);
+// For commands that cannot work without a server.
+absl::Status RequireServers(const ClientOptions& options);
+
+// --rank, --world, --local-rank, --endpoints, --endpoint, --coordinator and --job-id. Copy the
+// client's servers into `options` before FindJob.
+void AddJobFlags(FlagSet& flags, JobOptions* options);
+
+// --mode.
+void AddModeFlag(FlagSet& flags, Mode* mode);
+
+}  // namespace sluice
