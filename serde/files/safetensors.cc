@@ -1,0 +1,151 @@
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "core/shape.h"
+#include "core/text.h"
+#include "serde/files/formats.h"
+
+namespace sluice::files {
+namespace {
+
+using Json = nlohmann::json;
+
+// The format's own limit.
+constexpr uint64_t kMaxSafetensorsHeader = 100'000'000;
+constexpr std::string_view kMetadataKey = "__metadata__";
+
+using SafetensorsCode = std::pair<std::string_view, DType>;
+constexpr std::array<SafetensorsCode, 10> kSafetensorsCodes = {{{"BOOL", DType::kBool},
+                                                                {"I8", DType::kInt8},
+                                                                {"U8", DType::kUInt8},
+                                                                {"I16", DType::kInt16},
+                                                                {"I32", DType::kInt32},
+                                                                {"I64", DType::kInt64},
+                                                                {"F16", DType::kFloat16},
+                                                                {"BF16", DType::kBFloat16},
+                                                                {"F32", DType::kFloat32},
+                                                                {"F64", DType::kFloat64}}};
+
+absl::StatusOr<DType> DTypeOfEntry(const Json& entry) {
+  const auto found = entry.find("dtype");
+  if (found == entry.end() || !found->is_string()) return InvalidArgument("it has no dtype");
+  const auto& code = found->get_ref<const std::string&>();
+  for (const SafetensorsCode& known : kSafetensorsCodes) {
+    if (known.first == code) return known.second;
+  }
+  return InvalidArgument("dtype ", Quote(code), " is not supported");
+}
+
+std::string_view CodeOf(DType dtype) {
+  return std::find_if(kSafetensorsCodes.begin(), kSafetensorsCodes.end(),
+                      [&](const SafetensorsCode& known) { return known.second == dtype; })
+      ->first;
+}
+
+absl::StatusOr<std::vector<int64_t>> SizesOfEntry(const Json& entry, const char* key) {
+  const auto list = entry.find(key);
+  if (list == entry.end() || !list->is_array()) return InvalidArgument("it has no list ", key);
+  std::vector<int64_t> sizes;
+  for (const Json& size : *list) {
+    if (!size.is_number_unsigned() || size.get<uint64_t>() > INT64_MAX) {
+      return InvalidArgument(key, " holds something that is not a size");
+    }
+    sizes.push_back(size.get<int64_t>());
+  }
+  return sizes;
+}
+
+absl::StatusOr<TensorRecord> ParseEntry(const std::string& name, const Json& entry, Bytes data) {
+  TensorRecord record{.name = name};
+  ASSIGN_OR_RETURN(record.dtype, DTypeOfEntry(entry));
+  ASSIGN_OR_RETURN(record.dims, SizesOfEntry(entry, "shape"));
+  ASSIGN_OR_RETURN(const uint64_t size, ByteSize(record.dtype, record.dims));
+  ASSIGN_OR_RETURN(const std::vector<int64_t> range, SizesOfEntry(entry, "data_offsets"));
+  if (range.size() != 2 || range[1] - range[0] != static_cast<int64_t>(size)) {
+    return InvalidArgument(FormatShape(record.dtype, record.dims), " needs ", size,
+                           " bytes but data_offsets is ", FormatDims(range));
+  }
+  ASSIGN_OR_RETURN(const Bytes through_end, Cursor(data).Take(range[1], "the data"));
+  record.elements = through_end.last(size);
+  return record;
+}
+
+// The format wants every byte of the data in exactly one tensor.
+absl::Status CheckCoverage(const Records& records, Bytes data) {
+  std::vector<const TensorRecord*> in_order;
+  for (const TensorRecord& record : records) {
+    if (!record.elements.empty()) in_order.push_back(&record);
+  }
+  std::sort(in_order.begin(), in_order.end(), [](const TensorRecord* a, const TensorRecord* b) {
+    return a->elements.data() < b->elements.data();
+  });
+  for (const TensorRecord* record : in_order) {
+    if (record->elements.data() != data.data()) {
+      return InvalidArgument("tensor ", Quote(record->name), " overlaps another or follows a gap");
+    }
+    data = data.subspan(record->elements.size());
+  }
+  if (!data.empty()) return InvalidArgument(data.size(), " bytes follow the last tensor");
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Records> ParseSafetensors(Bytes bytes) {
+  Cursor in(bytes);
+  ASSIGN_OR_RETURN(const uint64_t length, in.Number<uint64_t>("the header's length"));
+  if (length > kMaxSafetensorsHeader) {
+    return InvalidArgument("a safetensors header of ", FormatBytes(length), " is too large");
+  }
+  ASSIGN_OR_RETURN(const Bytes text, in.Take(length, "the header"));
+  const Json header = Json::parse(TextOf(text), nullptr, /*allow_exceptions=*/false);
+  if (!header.is_object()) return InvalidArgument("the safetensors header is not a JSON object");
+  Records records;
+  for (const auto& item : header.items()) {
+    if (item.key() == kMetadataKey) continue;
+    absl::StatusOr<TensorRecord> record = ParseEntry(item.key(), item.value(), in.rest());
+    if (!record.ok()) return Annotate(record.status(), "tensor ", Quote(item.key()));
+    records.push_back(*std::move(record));
+  }
+  RETURN_IF_ERROR(CheckCoverage(records, in.rest()));
+  return records;
+}
+
+absl::StatusOr<Pieces> EncodeSafetensors(const std::vector<NamedVariable>& variables) {
+  using Named = std::pair<std::string, LoDTensor>;
+  std::vector<Named> tensors;
+  for (const NamedVariable& variable : variables) {
+    ASSIGN_OR_RETURN(LoDTensor tensor, PlainTensor(variable, FileFormat::kSafetensors));
+    tensors.emplace_back(variable.name, std::move(tensor));
+  }
+  // With the widest elements first, every tensor is aligned and no padding is needed.
+  std::stable_sort(tensors.begin(), tensors.end(), [](const Named& a, const Named& b) {
+    return SizeOf(a.second.dtype()) > SizeOf(b.second.dtype());
+  });
+  Json header = Json::object();
+  Pieces pieces(1);
+  uint64_t offset = 0;
+  for (const auto& [name, tensor] : tensors) {
+    if (!IsUtf8(name) || name == kMetadataKey || header.contains(name)) {
+      return InvalidArgument("the name ", Quote(name), " is repeated, reserved or not UTF-8");
+    }
+    const uint64_t end = offset + tensor.buffer().size();
+    header[name] = {{"dtype", CodeOf(tensor.dtype())},
+                    {"shape", tensor.dims()},
+                    {"data_offsets", {offset, end}}};
+    pieces.push_back(tensor.buffer());
+    offset = end;
+  }
+  std::string text = header.dump();
+  text.append((8 - text.size() % 8) % 8, ' ');
+  if (text.size() > kMaxSafetensorsHeader) {
+    return InvalidArgument(tensors.size(), " tensors are too many for one safetensors header");
+  }
+  std::string head;
+  AppendRaw<uint64_t>(head, text.size());
+  pieces[0] = PieceOf(head + text);
+  return pieces;
+}
+
+}  // namespace sluice::files
