@@ -131,7 +131,9 @@ absl::StatusOr<Records> ParsePaddle(Bytes bytes) {
     dense = Annotate(record.status(), "record ", records.size());
     if (record.ok()) records.push_back(*std::move(record));
   }
-  if (dense.ok()) return records;
+  // One file is both: row 8 with no height, and a row that a LoD of no sequences leaves out.
+  const bool both = records.size() == 1 && records[0].lod == LoD{{0}} && records[0].dims[0] == 1;
+  if (dense.ok() && !both) return records;
   absl::StatusOr<TensorRecord> sparse = ParseSelectedRows(Cursor(bytes));
   if (sparse.ok()) return Records{*std::move(sparse)};
   if (!records.empty()) return dense;
