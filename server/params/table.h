@@ -56,6 +56,10 @@ class Table : public Parameter {
   virtual std::unique_ptr<TableSnapshot> Snapshot() const = 0;
 };
 
+// Writes the `options.width` floats that a new row starts with. Jobs that resume from a checkpoint
+// rely on them, so they never change.
+void InitialRow(const TableOptions& options, int64_t id, float* out);
+
 // Refuses options that no table can follow, naming the option.
 absl::Status CheckTableOptions(const TableOptions& options);
 

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+
+#include "sluice/optimizer.h"
+
+namespace sluice::params {
+
+enum class Formula { kSgd, kMomentum, kAdagrad, kRowAdagrad, kAdam, kFtrl };
+
+// An optimizer at one step, as the numbers that the kernels need.
+struct Rule {
+  // FTRL divides by the rate. At 0 it must not run, and so stands still as the others do.
+  bool halted() const { return formula == Formula::kFtrl && lr == 0; }
+
+  Formula formula = Formula::kSgd;
+  // Adam's includes the bias corrections.
+  float lr = 0;
+  // Adds this much of the weight to the gradient.
+  float decay = 0;
+  // Multiplies the weight.
+  float shrink = 1;
+  float momentum = 0;
+  bool nesterov = false;
+  float eps = 0;
+  float one_minus_beta1 = 0;
+  float beta2 = 0;
+  float one_minus_beta2 = 0;
+  float l1 = 0;
+  float twice_l2 = 0;
+  float power = 0;
+};
+
+// `step` counts from 1.
+Rule RuleFor(const Optimizer& optimizer, uint64_t step);
+
+// value += gradient
+inline constexpr Rule kAddRule = {.lr = -1};
+
+// What an optimizer keeps beside each row.
+struct StateLayout {
+  int arrays = 0;
+  // Floats that each array has for a row.
+  int64_t width = 0;
+  float initial = 0;
+};
+
+StateLayout LayoutFor(const Optimizer& optimizer, int64_t row_width);
+
+void SetRate(Optimizer& optimizer, double lr);
+
+}  // namespace sluice::params
