@@ -19,6 +19,9 @@ struct BatchOptions {
   uint64_t seed = 0;
   // Ids fall in [0, id_space). 0 allows any non-negative int64.
   int64_t id_space = 0;
+  // About this many rows, from all over the file, are held and shuffled at a time. Fewer if they
+  // would pass 64 MiB.
+  int64_t window_rows = 65536;
 };
 
 // Fresh host tensors, which the caller may keep.

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "cmd/trainer/data/schema.h"
@@ -18,6 +19,12 @@ struct ReadOptions {
   std::string label;
   // The label value that counts as 1. Not needed for 0/1, -1/+1, no/yes or false/true.
   std::string positive;
+  // The values that count as 0. Needed only when there are several.
+  std::vector<std::string> negatives;
+  // Columns, by name or index, that are categories even if they hold numbers.
+  std::vector<std::string> categorical;
+  // Columns to leave out.
+  std::vector<std::string> ignore;
   // Whether the first row holds column names.
   std::optional<bool> header;
   // One character, "tab" or "space".
@@ -30,6 +37,7 @@ struct ReadOptions {
 
 enum class Labels { kRequired, kOptional };
 
+class TextFile;
 struct DatasetState;
 
 // A file whose every row has been checked, with an index of bounded size. It holds no rows.
@@ -55,11 +63,16 @@ class Dataset {
   int64_t rows() const;
   bool has_labels() const;
   int64_t positive_rows() const;
+  // One line for the user, with what was found from the file and which lines were skipped.
+  std::string Describe() const;
 
  private:
   friend class BatchReader;
 
   explicit Dataset(std::shared_ptr<const DatasetState> state) : state_(std::move(state)) {}
+
+  static absl::StatusOr<Dataset> Load(absl::StatusOr<TextFile> file, const Schema* schema,
+                                      const ReadOptions& options, Labels labels);
 
   std::shared_ptr<const DatasetState> state_;
 };

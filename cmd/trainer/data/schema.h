@@ -12,7 +12,7 @@ namespace sluice::data {
 // kCsv covers every delimiter, tabs included.
 enum class Format { kAuto, kCsv, kLibsvm };
 
-enum class ColumnKind { kCategory, kNumber, kLabel };
+enum class ColumnKind { kCategory, kNumber, kLabel, kIgnored };
 
 struct Column {
   bool operator==(const Column&) const = default;
@@ -46,7 +46,7 @@ struct Schema {
   // CSV: the file's columns. LIBSVM: a number column for each index from 0 if the indices are few,
   // and otherwise none.
   std::vector<Column> columns;
-  // The label values of the training file.
+  // The label values of the training file, in the form that CanonicalLabel gives.
   std::string positive;
   std::vector<std::string> negatives;
 };

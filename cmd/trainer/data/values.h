@@ -1,0 +1,26 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+// What the text of one cell means.
+namespace sluice::data {
+
+// Empty, or a usual way to write "no value", such as ?, NA, null, NaN, inf or #DIV/0!.
+bool IsMissing(std::string_view cell);
+
+// A finite number as a program writes it: "-1.5e3", "+1".
+std::optional<double> ParsePlainNumber(std::string_view text);
+// Also as a spreadsheet shows it, with `decimal` as its mark: "1,234.5", "(12)", "$3", "40%".
+std::optional<double> ParseNumber(std::string_view cell, char decimal);
+
+// One spelling for ">50K" and ">50k.", and for "1", "+1" and "1.0".
+std::string CanonicalLabel(std::string_view cell);
+// Whether a canonical label such as "1", "-1", "yes" or "false" means yes or no by itself.
+std::optional<bool> UsualMeaning(std::string_view label);
+
+// Column names are equal if their keys are.
+std::string NameKey(std::string_view name);
+
+}  // namespace sluice::data
