@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <utility>
 
 #include "core/status.h"
 #include "server/params/sum.h"
@@ -28,34 +29,45 @@ inline IdIndex::Address IdIndex::AddressOf(int64_t id) const {
           static_cast<uint32_t>(hash >> 22) & (kCapacity - kBucket)};
 }
 
-// Probes start at a bucket's start and Erase closes gaps, so a bucket's empty entries come last.
-inline IndexEntry* IdIndex::Probe(IndexEntry* entries, uint32_t home, int64_t id) {
-  for (uint32_t at = home;; at = (at + kBucket) % kCapacity) {
-    IndexEntry* bucket = entries + at;
-    unsigned matches = 0;
-    for (uint32_t i = 0; i < kBucket; ++i) matches |= unsigned{bucket[i].id == id} << i;
-    if (matches != 0) {
-      IndexEntry* match = bucket + std::countr_zero(matches);
-      return match->holding.empty() ? nullptr : match;
+// Each round looks at one bucket of every open probe, so no probe waits for memory by itself, and
+// no branch depends on what a bucket holds.
+void IdIndex::Find(std::span<const int64_t> ids, IndexEntry** out) const {
+  constexpr size_t kAhead = 24;
+  struct Probe {
+    IndexEntry* entries;
+    uint32_t at;
+    uint32_t i;
+  };
+  std::array<Probe, kRowBatch> probes;
+  for (uint32_t i = 0; i < ids.size(); ++i) {
+    const Address address = AddressOf(ids[i]);
+    probes[i] = {Entries(directory_[DirectorySlot(address.key)]), address.home, i};
+  }
+  for (size_t open = ids.size(), still_open = 0; open > 0; open = std::exchange(still_open, 0)) {
+    for (size_t ahead = 0; ahead < open + kAhead; ++ahead) {
+      if (ahead < open) __builtin_prefetch(probes[ahead].entries + probes[ahead].at);
+      if (ahead < kAhead) continue;
+      const Probe probe = probes[ahead - kAhead];
+      IndexEntry* bucket = probe.entries + probe.at;
+      // A bucket's empty entries come last, since probes start at its start and Erase closes gaps.
+      // So without a match among the first three, the last entry tells all.
+      unsigned matches = 1 << (kBucket - 1);
+      for (uint32_t i = 0; i + 1 < kBucket; ++i)
+        matches |= unsigned{bucket[i].id == ids[probe.i]} << i;
+      IndexEntry* entry = bucket + std::countr_zero(matches);
+      const bool occupied = !entry->holding.empty();
+      out[probe.i] = occupied ? entry : nullptr;
+      probes[still_open] = {probe.entries, (probe.at + kBucket) % kCapacity, probe.i};
+      still_open += int{occupied} & int{entry->id != ids[probe.i]};
     }
-    if (bucket[kBucket - 1].holding.empty()) return nullptr;
   }
 }
 
-void IdIndex::Find(std::span<const int64_t> ids, IndexEntry** out) const {
-  constexpr size_t kAhead = 24;
-  std::array<uint32_t, kRowBatch> homes;
-  for (size_t i = 0; i < ids.size(); ++i) {
-    const Address address = AddressOf(ids[i]);
-    out[i] = Entries(directory_[DirectorySlot(address.key)]);
-    homes[i] = address.home;
-  }
-  for (size_t ahead = 0; ahead < ids.size() + kAhead; ++ahead) {
-    if (ahead < ids.size()) __builtin_prefetch(out[ahead] + homes[ahead]);
-    if (ahead < kAhead) continue;
-    const size_t i = ahead - kAhead;
-    out[i] = Probe(out[i], homes[i], ids[i]);
-  }
+void IdIndex::Prefetch(int64_t id) const {
+  const Address address = AddressOf(id);
+  const IndexEntry* entries = Entries(directory_[DirectorySlot(address.key)]);
+  __builtin_prefetch(entries + address.home);
+  __builtin_prefetch(entries + (address.home + kBucket) % kCapacity);
 }
 
 absl::Status IdIndex::Insert(const IndexEntry& entry) {
@@ -81,7 +93,8 @@ void IdIndex::Erase(int64_t id) {
   const Address address = AddressOf(id);
   const uint32_t segment = directory_[DirectorySlot(address.key)];
   IndexEntry* entries = Entries(segment);
-  uint32_t gap = Probe(entries, address.home, id) - entries;
+  uint32_t gap = address.home;
+  while (entries[gap].id != id) gap = (gap + 1) % kCapacity;
   // An entry moves back into the gap if its probe passes there.
   for (uint32_t at = (gap + 1) % kCapacity; !entries[at].holding.empty();
        at = (at + 1) % kCapacity) {

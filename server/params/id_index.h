@@ -56,6 +56,10 @@ class IdIndex {
   // Requires at most kRowBatch ids.
   void Find(std::span<const int64_t> ids, IndexEntry** out) const;
 
+  // Starts loading what Insert will need.
+  void Prefetch(int64_t id) const;
+  void set_growing_in_bulk(bool bulk) { pages_.set_growing_in_bulk(bulk); }
+
   // Requires a new id and a holding that is not empty. A failure changes no entry.
   absl::Status Insert(const IndexEntry& entry);
 
@@ -102,7 +106,7 @@ class IdIndex {
     return reinterpret_cast<IndexEntry*>(pages_[segment]);
   }
   std::vector<uint32_t> SegmentsOf(const ShardSet& shards) const;
-  static IndexEntry* Probe(IndexEntry* entries, uint32_t home, int64_t id);
+
   void Put(uint32_t segment, uint32_t home, const IndexEntry& entry);
   absl::Status Split(uint64_t key);
 

@@ -9,6 +9,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "server/params/formulas-inl.h"
 #include "server/params/halves-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -30,75 +31,6 @@ HWY_INLINE void PrefetchRow(const float* row, size_t width) {
   const size_t count = std::min<size_t>(width, 64);
   for (size_t i = 0; i < count; i += 16) __builtin_prefetch(row + i);
   __builtin_prefetch(row + count - 1);
-}
-
-template <class D>
-HWY_INLINE hn::Vec<D> Scale(D d, float factor, hn::Vec<D> x) {
-  return hn::Mul(hn::Set(d, factor), x);
-}
-
-// lr * x / (sqrt(squares) + eps)
-template <class D>
-HWY_INLINE hn::Vec<D> AdaptiveStep(D d, const Rule& rule, hn::Vec<D> x, hn::Vec<D> squares) {
-  return hn::Div(Scale(d, rule.lr, x), hn::Add(hn::Sqrt(squares), hn::Set(d, rule.eps)));
-}
-
-template <class D>
-HWY_INLINE hn::Vec<D> Power(D d, hn::Vec<D> x, float power) {
-  if (power == 0.5f) return hn::Sqrt(x);
-  std::array<float, 16> lanes;
-  hn::StoreU(x, d, lanes.data());
-  for (size_t i = 0; i < hn::Lanes(d); ++i) lanes[i] = std::pow(double{lanes[i]}, double{power});
-  return hn::LoadU(d, lanes.data());
-}
-
-template <class D, class V>
-HWY_INLINE V FtrlStep(D d, const Rule& rule, V p, V g, const Arrays& from, const Arrays& to,
-                      size_t i) {
-  const V before = hn::LoadU(d, from.state[0] + i);
-  const V after = hn::Add(before, hn::Mul(g, g));
-  const V root = Power(d, after, rule.power);
-  const V lr = hn::Set(d, rule.lr);
-  const V sigma = hn::Div(hn::Sub(root, Power(d, before, rule.power)), lr);
-  const V z = hn::Add(hn::LoadU(d, from.state[1] + i), hn::Sub(g, hn::Mul(sigma, p)));
-  hn::StoreU(after, d, to.state[0] + i);
-  hn::StoreU(z, d, to.state[1] + i);
-  const V l1 = hn::Set(d, rule.l1);
-  const V divisor = hn::Add(hn::Div(root, lr), hn::Set(d, rule.twice_l2));
-  // The divisor is 0 where the square of a tiny gradient underflows.
-  const auto moves = hn::And(hn::Gt(hn::Abs(z), l1), hn::Gt(divisor, hn::Zero(d)));
-  return hn::IfThenElseZero(moves, hn::Div(hn::Sub(hn::CopySign(l1, z), z), divisor));
-}
-
-template <Formula kFormula, class D, class V = hn::Vec<D>>
-HWY_INLINE void StepLanes(D d, const Rule& rule, const float* gradient, float weight,
-                          const Arrays& from, const Arrays& to, size_t i) {
-  V p = hn::LoadU(d, from.value + i);
-  V g = Scale(d, weight, hn::LoadU(d, gradient));
-  if (rule.decay != 0) g = hn::Add(g, Scale(d, rule.decay, p));
-  if constexpr (kFormula == Formula::kSgd) {
-    p = hn::Sub(p, Scale(d, rule.lr, g));
-  } else if constexpr (kFormula == Formula::kMomentum) {
-    V velocity = hn::Add(Scale(d, rule.momentum, hn::LoadU(d, from.state[0] + i)), g);
-    hn::StoreU(velocity, d, to.state[0] + i);
-    if (rule.nesterov) velocity = hn::Add(g, Scale(d, rule.momentum, velocity));
-    p = hn::Sub(p, Scale(d, rule.lr, velocity));
-  } else if constexpr (kFormula == Formula::kAdagrad) {
-    const V squares = hn::Add(hn::LoadU(d, from.state[0] + i), hn::Mul(g, g));
-    hn::StoreU(squares, d, to.state[0] + i);
-    p = hn::Sub(p, AdaptiveStep(d, rule, g, squares));
-  } else if constexpr (kFormula == Formula::kAdam) {
-    V m = hn::LoadU(d, from.state[0] + i);
-    m = hn::Add(m, Scale(d, rule.one_minus_beta1, hn::Sub(g, m)));
-    const V v = hn::Add(Scale(d, rule.beta2, hn::LoadU(d, from.state[1] + i)),
-                        hn::Mul(Scale(d, rule.one_minus_beta2, g), g));
-    hn::StoreU(m, d, to.state[0] + i);
-    hn::StoreU(v, d, to.state[1] + i);
-    p = hn::Sub(Scale(d, rule.shrink, p), AdaptiveStep(d, rule, m, v));
-  } else {
-    p = FtrlStep(d, rule, p, g, from, to, i);
-  }
-  hn::StoreU(p, d, to.value + i);
 }
 
 // gradient[0] belongs to element `begin`.
@@ -180,6 +112,26 @@ void StepRowsWith(const Rule rule, std::span<const Arrays> rows, size_t width,
       StepRange<kFormula>(rule, g, weight, row, row, 0, width);
     }
   }
+}
+
+// The finaliser of MurmurHash3.
+template <class DU>
+HWY_INLINE hn::Vec<DU> Scramble(DU du, hn::Vec<DU> x) {
+  x = hn::Mul(hn::Xor(x, hn::ShiftRight<16>(x)), hn::Set(du, 0x85ebca6b));
+  x = hn::Mul(hn::Xor(x, hn::ShiftRight<13>(x)), hn::Set(du, 0xc2b2ae35));
+  return hn::Xor(x, hn::ShiftRight<16>(x));
+}
+
+template <class D>
+HWY_INLINE void UniformLanes(D d, uint64_t seed, float scale, uint32_t i, float* out) {
+  const hn::RebindToUnsigned<D> du;
+  const hn::RebindToSigned<D> di;
+  const auto counter = hn::Xor(hn::Iota(du, i), hn::Set(du, static_cast<uint32_t>(seed)));
+  const auto bits = Scramble(du, hn::Add(Scramble(du, counter), hn::Set(du, seed >> 32)));
+  const auto odd = hn::Or(hn::ShiftRight<7>(hn::BitCast(di, bits)), hn::Set(di, 1));
+  const auto unit = Scale(d, 0x1p-24f, hn::ConvertTo(d, odd));
+  // Adding 0 turns -0 into 0.
+  hn::StoreU(hn::Add(Scale(d, scale, unit), hn::Zero(d)), d, out + i);
 }
 
 // An exponent of all ones carries into the sign bit when one is added to it.
@@ -266,6 +218,13 @@ void GatherRowsImpl(std::span<const float* const> rows, size_t width, float* out
   }
 }
 
+void FillUniformImpl(uint64_t seed, float scale, size_t count, float* out) {
+  size_t i = 0;
+  for (; i + hn::Lanes(Wide()) <= count; i += hn::Lanes(Wide()))
+    UniformLanes(Wide(), seed, scale, i, out);
+  for (; i < count; ++i) UniformLanes(Single(), seed, scale, i, out);
+}
+
 void ConvertElementsImpl(const std::byte* in, DType from, size_t count, std::byte* out, DType to) {
   size_t i = 0;
   for (; i + hn::Lanes(Wide()) <= count; i += hn::Lanes(Wide())) {
@@ -291,6 +250,7 @@ HWY_EXPORT(StepRowsImpl);
 HWY_EXPORT(AddRowsImpl);
 HWY_EXPORT(AddElementsImpl);
 HWY_EXPORT(GatherRowsImpl);
+HWY_EXPORT(FillUniformImpl);
 HWY_EXPORT(ConvertElementsImpl);
 HWY_EXPORT(ElementsFiniteImpl);
 
@@ -315,6 +275,10 @@ void AddElements(const Term& term, size_t begin, size_t count, float* sum) {
 
 void GatherRows(std::span<const float* const> rows, size_t width, float* out) {
   HWY_DYNAMIC_DISPATCH(GatherRowsImpl)(rows, width, out);
+}
+
+void FillUniform(uint64_t seed, float scale, size_t count, float* out) {
+  HWY_DYNAMIC_DISPATCH(FillUniformImpl)(seed, scale, count, out);
 }
 
 void ConvertElements(const std::byte* in, DType from, size_t count, std::byte* out, DType to) {

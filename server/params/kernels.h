@@ -47,6 +47,9 @@ void AddRows(const Term& term, std::span<const int64_t> targets, size_t width, i
 // Copies the rows that `rows` points at to consecutive rows of `out`. Skips null ones.
 void GatherRows(std::span<const float* const> rows, size_t width, float* out);
 
+// Values in (-scale, scale) that depend on `seed` and their position alone.
+void FillUniform(uint64_t seed, float scale, size_t count, float* out);
+
 void ConvertElements(const std::byte* in, DType from, size_t count, std::byte* out, DType to);
 
 bool ElementsFinite(const std::byte* data, DType dtype, size_t count);

@@ -22,9 +22,9 @@ class Pages::Arena {
   }
 
   // The page must drop before the arena does.
-  absl::StatusOr<Buffer> Take() {
+  absl::StatusOr<Buffer> Take(bool bulk) {
     MutexLock lock(mutex_);
-    if (free_.empty()) RETURN_IF_ERROR(AddSlab());
+    if (free_.empty()) RETURN_IF_ERROR(AddSlab(bulk));
     std::byte* page = free_.back();
     free_.pop_back();
     return Buffer(page, page_bytes_, Place::Host(),
@@ -49,7 +49,7 @@ class Pages::Arena {
     free_.push_back(page);
   }
 
-  absl::Status AddSlab() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  absl::Status AddSlab(bool bulk) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     // At least 16 pages in a large slab keep its unused end small.
     const size_t large = (16 * page_bytes_ + kHugePage - 1) / kHugePage * kHugePage;
     const bool huge = bytes_ >= large;
@@ -62,12 +62,15 @@ class Pages::Arena {
       budget_.Refund(size);
       return ResourceExhausted("cannot allocate ", FormatBytes(size));
     }
+    if (huge) {
+      // The last slab is used up by now. Neighbours with the same advice merge, which keeps the
+      // process under the kernel's limit on mappings.
+      madvise(slabs_.back().data, slabs_.back().size, MADV_HUGEPAGE);
+      madvise(data, mapped, bulk ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+    }
     slabs_.push_back({data, mapped});
     bytes_ += size;
     if (huge) {
-      // Neighbours with the same advice merge, which keeps the process under the kernel's limit on
-      // mappings.
-      madvise(data, mapped, MADV_HUGEPAGE);
       size_t space = mapped;
       std::align(kHugePage, size, data, space);
     }
@@ -104,7 +107,7 @@ Pages::Pages(size_t page_bytes, MemoryBudget budget)
 uint64_t Pages::bytes() const { return arena_->bytes(); }
 
 absl::Status Pages::Append() {
-  ASSIGN_OR_RETURN(Buffer page, arena_->Take());
+  ASSIGN_OR_RETURN(Buffer page, arena_->Take(bulk_));
   data_.push_back(page.data());
   pages_.push_back(std::move(page));
   return absl::OkStatus();
@@ -112,7 +115,7 @@ absl::Status Pages::Append() {
 
 absl::Status Pages::Own(size_t page) {
   if (pages_[page].unique()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(Buffer copy, arena_->Take());
+  ASSIGN_OR_RETURN(Buffer copy, arena_->Take(bulk_));
   std::memcpy(copy.data(), data_[page], copy.size());
   data_[page] = copy.data();
   pages_[page] = std::move(copy);

@@ -22,6 +22,10 @@ class Pages {
   // All slabs.
   uint64_t bytes() const;
 
+  // The first touch of a huge page takes up to milliseconds, which only a call that adds many rows
+  // can afford. Otherwise slabs start on small pages, and the kernel joins those later.
+  void set_growing_in_bulk(bool bulk) { bulk_ = bulk; }
+
   // Adds an uninitialised page.
   absl::Status Append();
 
@@ -39,6 +43,7 @@ class Pages {
   std::vector<Buffer> pages_;
   // The same addresses, packed for the cache.
   std::vector<std::byte*> data_;
+  bool bulk_ = false;
 };
 
 }  // namespace sluice::params

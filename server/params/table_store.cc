@@ -16,6 +16,7 @@ namespace {
 constexpr int64_t kMaxWidth = 1 << 20;
 constexpr int64_t kMaxIdleSteps = 1 << 30;
 constexpr size_t kRowPageBytes = 32 * kKiB;
+constexpr size_t kBulkRows = 16384;
 
 int64_t StrideOf(const TableOptions& options) {
   const StateLayout layout = LayoutFor(options.optimizer, options.width);
@@ -141,6 +142,11 @@ absl::Status TableStore::CheckRoomFor(std::span<const Newcomer> newcomers) const
   return absl::OkStatus();
 }
 
+void TableStore::SetGrowingInBulk(bool bulk) {
+  data_.pages.set_growing_in_bulk(bulk);
+  data_.index.set_growing_in_bulk(bulk);
+}
+
 absl::Status TableStore::ReserveSlots(size_t count) {
   const uint32_t page_rows = 1u << data_.page_shift;
   while (free_slots_.size() < count) {
@@ -162,6 +168,7 @@ absl::Status TableStore::ReserveSlots(size_t count) {
 absl::Status TableStore::Enter(std::span<const Newcomer> newcomers) {
   auto slot = free_slots_.rbegin();
   for (size_t i = 0; i < newcomers.size(); ++i) {
+    if (i + 16 < newcomers.size()) data_.index.Prefetch(newcomers[i + 16].id);
     if (newcomers[i].sightings > 0) continue;
     const Holding holding = Admits(newcomers[i]) ? Holding::Row(*slot++) : Holding::Sightings(1);
     absl::Status status =
@@ -178,6 +185,7 @@ absl::Status TableStore::Enter(std::span<const Newcomer> newcomers) {
 absl::Status TableStore::Sight(std::span<const int64_t> ids) {
   const std::vector<Newcomer> newcomers = NewcomersAmong(ids);
   RETURN_IF_ERROR(CheckRoomFor(newcomers));
+  SetGrowingInBulk(newcomers.size() >= kBulkRows);
   RETURN_IF_ERROR(ReserveSlots(std::count_if(newcomers.begin(), newcomers.end(),
                                              [&](const Newcomer& id) { return Admits(id); })));
   RETURN_IF_ERROR(OwnIndex());
@@ -273,6 +281,7 @@ absl::Status TableStore::RestoreShard(const ShardImage& image) {
   };
   const auto ids = image.ids.span<const int64_t>();
   RETURN_IF_ERROR(CheckHeight(ids, data_.options.height));
+  SetGrowingInBulk(true);
   RETURN_IF_ERROR(ReserveSlots(ids.size()));
   for (size_t i = 0; i < ids.size(); ++i) {
     const uint32_t slot = free_slots_.back();
@@ -293,17 +302,8 @@ absl::Status TableStore::RestoreShard(const ShardImage& image) {
 
 void InitialRow(const TableOptions& options, int64_t id, float* out) {
   constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
-  const auto scale = static_cast<float>(options.init_scale);
-  // The top 24 bits as an odd multiple of 2^-24 in (-1, 1). Adding 0 turns -0 into 0.
-  const auto uniform = [scale](uint32_t bits) {
-    return static_cast<float>(static_cast<int32_t>(bits) >> 7 | 1) * 0x1p-24f * scale + 0.0f;
-  };
-  uint64_t state = Mix(Mix(options.seed + kGoldenRatio) ^ id);
-  for (int64_t i = 0; i < options.width; i += 2) {
-    const uint64_t bits = Mix(state += kGoldenRatio);
-    out[i] = uniform(bits);
-    if (i + 1 < options.width) out[i + 1] = uniform(bits >> 32);
-  }
+  params::FillUniform(Mix(Mix(options.seed + kGoldenRatio) ^ id), options.init_scale, options.width,
+                      out);
 }
 
 absl::Status CheckTableOptions(const TableOptions& options) {

@@ -89,6 +89,7 @@ class TableStore {
   std::vector<Newcomer> NewcomersAmong(std::span<const int64_t> ids) const;
   bool Admits(const Newcomer& id) const { return id.sightings + 1 >= data_.options.admit_after; }
   absl::Status CheckRoomFor(std::span<const Newcomer> newcomers) const;
+  void SetGrowingInBulk(bool bulk);
   // Makes the last `count` of free_slots_ exist and safe to write.
   absl::Status ReserveSlots(size_t count);
   absl::Status Enter(std::span<const Newcomer> newcomers);

@@ -147,7 +147,9 @@ TEST(Optimizer, RowWiseAdagradFollowsItsFormula) {
 TEST(Optimizer, EveryInstructionSetGivesTheSameBits) {
   for (const Optimizer& optimizer : AllOptimizers()) {
     const auto train = [&] {
-      auto parameter = NewDense(Noise({40, 37}, 0), optimizer);
+      const LoDTensor initial = Filled({40, 37}, 0);
+      InitialRow({.width = 40 * 37, .init_scale = 1}, -5, initial.span<float>().data());
+      auto parameter = NewDense(initial, optimizer);
       for (int step = 1; step <= 3; ++step) {
         const Gradient dense{Noise({40, 37}, step), 0.3};
         const Gradient half{Must(ConvertFloats(Noise({40, 37}, 9 + step), DType::kFloat16)), 0.7};
