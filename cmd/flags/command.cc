@@ -15,12 +15,18 @@ namespace {
 
 constexpr int kUsageStatus = 2;
 
+bool TakesTheRest(const Flag& flag) {
+  return flag.arity == Flag::Arity::kMany && !flag.name.starts_with('-');
+}
+
+void SetOrThrow(FlagSet& flags, const Flag& flag, const std::string& value) {
+  const absl::Status status = flags.Set(flag.name, value);
+  if (!status.ok()) throw CLI::ValidationError(std::string(status.message()));
+}
+
 void BindFlag(CLI::App& app, FlagSet& flags, const Flag& flag) {
   const auto set = [&flags, &flag](const CLI::results_t& values) {
-    for (const std::string& value : values) {
-      const absl::Status status = flags.Set(flag.name, value);
-      if (!status.ok()) throw CLI::ValidationError(std::string(status.message()));
-    }
+    for (const std::string& value : values) SetOrThrow(flags, flag, value);
     return true;
   };
   if (flag.arity == Flag::Arity::kSwitch) {
@@ -31,7 +37,8 @@ void BindFlag(CLI::App& app, FlagSet& flags, const Flag& flag) {
     return;
   }
   CLI::Option* option = app.add_option(flag.name, CLI::callback_t(set), flag.help);
-  option->type_name(flag.type)->default_str(flag.initial)->required(flag.required);
+  option->type_name(flag.type)->default_str(flag.initial);
+  option->required(flag.required && !TakesTheRest(flag));
   if (flag.arity == Flag::Arity::kOne) {
     option->take_last();
   } else if (flag.name.starts_with('-')) {
@@ -41,21 +48,31 @@ void BindFlag(CLI::App& app, FlagSet& flags, const Flag& flag) {
   }
 }
 
-struct BoundCommand {
-  void Bind(CLI::App& target) {
-    app = &target;
-    command->Define(flags);
-    for (const Flag& flag : flags.all()) BindFlag(target, flags, flag);
-  }
-
-  Command* command = nullptr;
-  CLI::App* app = nullptr;
-  FlagSet flags;
-};
-
 int RefuseUsage(const std::string& program, const std::string& cause) {
   std::cerr << program << ": " << cause << "\nRun with --help for the usage.\n";
   return kUsageStatus;
+}
+
+// A misspelt flag explains more than the errors that follow from it.
+std::string ExplainParseError(const CLI::App& app, const CLI::ParseError& error) {
+  for (const std::string& word : app.remaining(true)) {
+    if (word.starts_with('-') && word != "--") return "unknown flag " + word;
+  }
+  return error.what();
+}
+
+// Throws CLI::ParseError. The words after -- go to a list positional untouched, whereas CLI11 would
+// read "[a,b]" as two.
+void ParseWords(CLI::App& app, FlagSet& flags, int argc, const char* const* argv) {
+  const auto rest = std::find_if(flags.all().begin(), flags.all().end(), TakesTheRest);
+  const char* const* end = argv + argc;
+  const char* const* dashes = std::find(argv, end, std::string_view("--"));
+  app.parse(rest == flags.all().end() ? argc : static_cast<int>(dashes - argv), argv);
+  if (rest == flags.all().end()) return;
+  for (const char* const* word = dashes; word != end && ++word != end;) {
+    SetOrThrow(flags, *rest, *word);
+  }
+  if (rest->required && rest->given.empty()) throw CLI::RequiredError(rest->name);
 }
 
 }  // namespace
@@ -68,35 +85,36 @@ int RunProgram(const NamedCommand& program, int argc, const char* const* argv,
   app.set_version_flag("--version", program.name + " " SLUICE_VERSION);
   app.get_formatter()->column_width(38);
   app.require_subcommand(0, 1);
-  std::deque<BoundCommand> commands;
-  if (program.command) commands.emplace_back(BoundCommand{program.command.get()}).Bind(app);
+  Command* command = program.command.get();
+  CLI::App* owner = &app;
   for (const NamedCommand& named : subcommands) {
-    commands.emplace_back(BoundCommand{named.command.get()})
-        .Bind(*app.add_subcommand(named.name, named.summary));
+    CLI::App* subcommand = app.add_subcommand(named.name, named.summary);
+    if (argc < 2 || named.name != argv[1]) continue;
+    command = named.command.get();
+    owner = subcommand;
   }
+  if (command == nullptr && argc > 1 && argv[1][0] != '-') {
+    return RefuseUsage(program.name, Cat("unknown command ", argv[1]));
+  }
+  FlagSet flags;
+  if (command != nullptr) command->Define(flags);
+  for (const Flag& flag : flags.all()) BindFlag(*owner, flags, flag);
   try {
-    app.parse(argc, argv);
+    ParseWords(app, flags, argc, argv);
   } catch (const CLI::Success& done) {
     return app.exit(done);
   } catch (const CLI::ParseError& error) {
-    // A misspelt flag explains more than the required one that it leaves missing.
-    const std::vector<std::string> unknown = app.remaining(true);
-    const auto flag = std::find_if(unknown.begin(), unknown.end(), [](const std::string& word) {
-      return word.starts_with('-') && word != "--";
-    });
-    return RefuseUsage(program.name,
-                       flag == unknown.end() ? error.what() : "unknown flag " + *flag);
+    return RefuseUsage(program.name, ExplainParseError(app, error));
   }
-  for (BoundCommand& bound : commands) {
-    if (!bound.app->parsed()) continue;
-    const absl::Status status = bound.command->Run(bound.flags);
-    if (status.ok()) return 0;
-    std::cout.flush();
-    std::cerr << Cat(program.name, ": ", status.message(), "\n");
-    return bound.command->FailureStatus();
+  if (command == nullptr) {
+    std::cerr << app.help();
+    return kUsageStatus;
   }
-  std::cerr << app.help();
-  return kUsageStatus;
+  const absl::Status status = command->Run(flags);
+  if (status.ok()) return 0;
+  std::cout.flush();
+  std::cerr << Cat(program.name, ": ", status.message(), "\n");
+  return command->FailureStatus();
 }
 
 }  // namespace sluice

@@ -1,0 +1,209 @@
+#include "cmd/sluice/launch_job.h"
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_join.h"
+#include "core/status.h"
+#include "core/text.h"
+
+namespace sluice::launch {
+namespace {
+
+using Group = std::vector<const Child*>;
+
+constexpr const char* kLaunchHost = "127.0.0.1";
+
+// All are bound at once, so that they differ.
+absl::StatusOr<std::vector<int>> FindFreePorts(int count) {
+  std::vector<int> sockets;
+  const absl::Cleanup close_all = [&sockets] {
+    std::for_each(sockets.begin(), sockets.end(), close);
+  };
+  std::vector<int> ports;
+  while (ports.size() < count) {
+    sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    auto* generic = reinterpret_cast<sockaddr*>(&address);
+    socklen_t size = sizeof address;
+    const int bound = sockets.emplace_back(socket(AF_INET, SOCK_STREAM, 0));
+    if (bound < 0 || bind(bound, generic, size) != 0 || getsockname(bound, generic, &size) != 0) {
+      return ResourceExhausted("cannot find a free port: ", std::strerror(errno));
+    }
+    ports.push_back(ntohs(address.sin_port));
+  }
+  return ports;
+}
+
+bool AllEnded(const Group& group) {
+  return std::all_of(group.begin(), group.end(), [](const Child* child) { return child->status; });
+}
+
+struct Outcome {
+  int status = 0;
+  // Whether another attempt could go better.
+  bool retry = false;
+};
+
+// One start of all the job's processes.
+class Attempt {
+ public:
+  Attempt(const Plan& plan, int number) : plan_(plan), number_(number) {
+    variables_["SLUICE_RESTART"] = Cat(number);
+  }
+
+  Outcome Run() {
+    if (number_ > 0) children_.Say(Cat("restart ", number_, " of ", plan_.max_restarts));
+    absl::Status started = StartServers();
+    if (started.ok() && Healthy()) started = StartTrainers();
+    if (!started.ok()) {
+      children_.Say(std::string(started.message()));
+      StopAll();
+      return {absl::IsNotFound(started) ? 127 : 1};
+    }
+    while (Healthy() && !AllEnded(trainers_)) children_.Poll(After(absl::InfiniteDuration()));
+    if (children_.stop_signal() != 0) {
+      children_.Say("stopping the job; interrupt again to kill it");
+      StopAll();
+      return {128 + children_.stop_signal()};
+    }
+    if (Healthy()) Stop(servers_, plan_.server_grace);
+    return Failure() == nullptr ? Outcome{} : Fail();
+  }
+
+ private:
+  // Processes that lose a peer exit with 1, so any other status is nearer to the cause.
+  const Child* Failure() const {
+    const Child* failure = nullptr;
+    for (const Child* child : children_.ended()) {
+      if (*child->status == 0 || (stopping_ && *child->status == 128 + SIGTERM)) continue;
+      if (failure == nullptr || (*failure->status == 1 && *child->status != 1)) failure = child;
+    }
+    return failure;
+  }
+
+  bool Healthy() const { return Failure() == nullptr && children_.stop_signal() == 0; }
+
+  Outcome Fail() {
+    // The process that caused the failure may be a moment slower to exit than its peers.
+    const Deadline settled = After(absl::Milliseconds(300));
+    while (*Failure()->status == 1 && !AllEnded(trainers_) && Clock::now() < settled) {
+      children_.Poll(settled);
+    }
+    const Child& failure = *Failure();
+    children_.Say(Cat(failure.name, " ", failure.DescribeEnd()));
+    StopAll();
+    // A server that refuses to start will refuse again.
+    const bool refused = trainers_.empty() && !failure.signalled;
+    return {*failure.status, !refused && children_.stop_signal() == 0};
+  }
+
+  absl::Status StartServers() {
+    if (plan_.servers == 0) return absl::OkStatus();
+    std::error_code ignored;
+    std::string folder = std::filesystem::temp_directory_path(ignored) / "sluice-launch-XXXXXX";
+    if (mkdtemp(folder.data()) == nullptr) {
+      return Internal("cannot make ", folder, ": ", std::strerror(errno), "; set TMPDIR");
+    }
+    const absl::Cleanup remove_folder = [&] { std::filesystem::remove_all(folder, ignored); };
+    for (int index = 0; index < plan_.servers; ++index) {
+      std::vector<std::string> command = plan_.server_command;
+      command.insert(command.end(),
+                     {"--listen", Cat(kLaunchHost, ":0"), "--port-file", Cat(folder, "/", index)});
+      ASSIGN_OR_RETURN(const Child* server,
+                       children_.Start(Cat("server ", index), command, variables_));
+      servers_.push_back(server);
+    }
+    for (int index = 0; index < plan_.servers; ++index) {
+      RETURN_IF_ERROR(AwaitServer(*servers_[index], Cat(folder, "/", index)));
+    }
+    return absl::OkStatus();
+  }
+
+  // Restoring a checkpoint can take any time, so this waits for as long as the server lives.
+  absl::Status AwaitServer(const Child& server, const std::string& port_file) {
+    for (int port = 0; Healthy(); children_.Poll(After(absl::Milliseconds(5)))) {
+      if (std::ifstream(port_file) >> port) {
+        addresses_.push_back(Cat(kLaunchHost, ":", port));
+        children_.Say(Cat(server.name, " is process ", server.pid, " at ", addresses_.back()));
+        break;
+      }
+      if (server.status) return Internal(server.name, " exited before it was ready");
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status StartTrainers() {
+    ASSIGN_OR_RETURN(const std::vector<int> ports, FindFreePorts(plan_.trainers + 1));
+    std::vector<std::string> endpoints(plan_.trainers);
+    for (int rank = 0; rank < plan_.trainers; ++rank) {
+      endpoints[rank] = Cat(kLaunchHost, ":", ports[rank]);
+    }
+    Variables variables = variables_;
+    variables["SLUICE_SERVERS"] = absl::StrJoin(addresses_, ",");
+    variables["SLUICE_ENDPOINTS"] = absl::StrJoin(endpoints, ",");
+    variables["MASTER_ADDR"] = kLaunchHost;
+    variables["MASTER_PORT"] = Cat(ports.back());
+    for (const char* name : {"SLUICE_WORLD", "WORLD_SIZE", "LOCAL_WORLD_SIZE"}) {
+      variables[name] = Cat(plan_.trainers);
+    }
+    for (int rank = 0; rank < plan_.trainers; ++rank) {
+      for (const char* name : {"SLUICE_RANK", "SLUICE_LOCAL_RANK", "RANK", "LOCAL_RANK"}) {
+        variables[name] = Cat(rank);
+      }
+      variables["SLUICE_ENDPOINT"] = endpoints[rank];
+      ASSIGN_OR_RETURN(const Child* trainer,
+                       children_.Start(Cat("trainer ", rank), plan_.trainer_command, variables));
+      trainers_.push_back(trainer);
+      children_.Say(Cat(trainer->name, " is process ", trainer->pid));
+    }
+    return absl::OkStatus();
+  }
+
+  // Trainers go first, so that none of them reports a lost server.
+  void StopAll() {
+    Stop(trainers_, plan_.trainer_grace);
+    Stop(servers_, plan_.server_grace);
+  }
+
+  void Stop(const Group& group, absl::Duration grace) {
+    stopping_ = true;
+    const Deadline deadline = After(grace);
+    for (const Child* child : group) Children::Signal(*child, SIGTERM);
+    while (!AllEnded(group) && !children_.impatient() && Clock::now() < deadline) {
+      children_.Poll(deadline);
+    }
+    for (const Child* child : group) {
+      Children::Signal(*child, SIGKILL);
+      if (!child->status) children_.Say(Cat(child->name, " did not stop in time; killing it"));
+    }
+    while (!AllEnded(group)) children_.Poll(After(absl::InfiniteDuration()));
+  }
+
+  const Plan& plan_;
+  const int number_;
+  Variables variables_ = plan_.variables;
+  Children children_;
+  Group servers_;
+  Group trainers_;
+  std::vector<std::string> addresses_;
+  bool stopping_ = false;
+};
+
+}  // namespace
+
+int RunPlan(const Plan& plan) {
+  for (int number = 0;; ++number) {
+    const Outcome outcome = Attempt(plan, number).Run();
+    if (!outcome.retry || number == plan.max_restarts) return outcome.status;
+  }
+}
+
+}  // namespace sluice::launch
