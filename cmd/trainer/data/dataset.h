@@ -11,6 +11,8 @@
 
 namespace sluice::data {
 
+enum class DateOrder { kAuto, kDayFirst, kMonthFirst };
+
 // Each has the trainer flag of the same name, which errors mention. What is unset is found from
 // the file. AddReadFlags in read_flags.h defines all the flags.
 struct ReadOptions {
@@ -31,6 +33,8 @@ struct ReadOptions {
   std::string delimiter;
   // The decimal mark, "." or ",".
   std::string decimal;
+  // How to read 01/02/2024.
+  DateOrder dates = DateOrder::kAuto;
   // For a file with no byte-order mark; any name that iconv knows.
   std::string encoding = "UTF-8";
 };

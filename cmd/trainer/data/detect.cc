@@ -146,8 +146,11 @@ absl::StatusOr<Layout> DetectTable(const TextFile& file, const ReadOptions& opti
   layout.title_lines = static_cast<int64_t>(CountTitles(rows, layout, options, schema));
   rows = rows.subspan(layout.title_lines);
   const absl::StatusOr<bool> header = DetectHeader(rows, options, schema);
-  RETURN_IF_ERROR(AtLine(header.status(), file, rows[0].at.line));
-  layout.has_header = *header;
+  // A row of the wrong width is refused later, for that reason.
+  if (rows[0].cells.size() == layout.cells) {
+    RETURN_IF_ERROR(AtLine(header.status(), file, rows[0].at.line));
+  }
+  layout.has_header = header.value_or(false);
   if (layout.has_header) {
     RETURN_IF_ERROR(AtLine(TakeHeader(rows[0], layout), file, rows[0].at.line));
     rows = rows.subspan(1);
@@ -157,7 +160,8 @@ absl::StatusOr<Layout> DetectTable(const TextFile& file, const ReadOptions& opti
     return InvalidArgument(file.name(), " has a header but no data rows");
   }
   layout.start = rows[0].at;
-  layout.decimals.assign(layout.cells, options.decimal[0]);
+  layout.notations.assign(layout.cells, {.decimal = options.decimal[0]});
+  RETURN_IF_ERROR(DetectDates(file, rows, options.dates, layout));
   if (options.decimal.empty()) RETURN_IF_ERROR(DetectDecimals(file, rows, layout));
   return layout;
 }

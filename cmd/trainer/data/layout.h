@@ -6,6 +6,7 @@
 
 #include "cmd/trainer/data/dataset.h"
 #include "cmd/trainer/data/records.h"
+#include "cmd/trainer/data/values.h"
 
 namespace sluice::data {
 
@@ -25,7 +26,7 @@ struct Layout {
   bool has_header = false;
   // By cell. The names are empty without a header.
   std::vector<std::string> names;
-  std::vector<char> decimals;
+  std::vector<Notation> notations;
   // For each column of the schema, its cell, or -1 if it is not read.
   std::vector<int> cell_of;
 };

@@ -21,6 +21,10 @@ inline void AddReadFlags(FlagSet& flags, ReadOptions* options) {
                "Whether the first row holds column names");
   flags.Add("--delimiter", &options->delimiter, "One character, tab or space (default: detected)");
   flags.Add("--decimal", &options->decimal, "The decimal mark, . or , (default: detected)");
+  flags.Choice(
+      "--dates", &options->dates,
+      {{"auto", DateOrder::kAuto}, {"dmy", DateOrder::kDayFirst}, {"mdy", DateOrder::kMonthFirst}},
+      "How to read 01/02/2024");
   flags.Add("--encoding", &options->encoding, "The encoding of files with no byte-order mark");
 }
 

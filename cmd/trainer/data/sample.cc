@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "absl/strings/ascii.h"
 #include "cmd/trainer/data/values.h"
 #include "core/status.h"
 #include "core/text.h"
@@ -110,6 +111,35 @@ DecimalVotes CountDecimalVotes(Sample rows, size_t cell) {
   return votes;
 }
 
+// The formats that fit the most values of a column, if that is over half of them.
+std::vector<std::string> BestDateFormats(Sample rows, size_t cell, DateOrder order) {
+  std::vector<std::string_view> values;
+  for (const SampleRow& row : rows) {
+    if (!IsMissing(CellAt(row, cell))) values.push_back(CellAt(row, cell));
+  }
+  const size_t candidates = std::count_if(values.begin(), values.end(), [](std::string_view text) {
+    return text.size() >= 8 && absl::ascii_isdigit(text[0]) && !LooksNumeric(text);
+  });
+  if (2 * candidates <= values.size()) return {};
+  std::vector<std::string> days = {"%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y"};
+  if (order != DateOrder::kMonthFirst) days.insert(days.end(), {"%d/%m/%Y", "%d-%m-%Y"});
+  if (order != DateOrder::kDayFirst) days.insert(days.end(), {"%m/%d/%Y", "%m-%d-%Y"});
+  std::vector<std::string> best;
+  size_t most = values.size() / 2 + 1;
+  for (const std::string& day : days) {
+    for (const char* time : {"", " %H:%M", " %H:%M:%E*S", "T%H:%M:%E*S", "T%H:%M:%E*S%Ez"}) {
+      const std::string format = day + time;
+      const size_t fits = std::count_if(values.begin(), values.end(), [&](std::string_view text) {
+        return ParseDate(text, format).has_value();
+      });
+      if (fits > most) best.clear();
+      if (fits >= most) best.push_back(format);
+      most = std::max(most, fits);
+    }
+  }
+  return best;
+}
+
 }  // namespace
 
 size_t SampleRow::FilledWidth() const {
@@ -159,7 +189,7 @@ absl::Status DetectDecimals(const TextFile& file, Sample rows, Layout& layout) {
   for (size_t cell = 0; cell < layout.cells; ++cell) {
     const DecimalVotes& votes = columns[cell];
     const char mark = votes.Winner() != '\0' ? votes.Winner() : all.Winner();
-    layout.decimals[cell] = mark != '\0' ? mark : '.';
+    layout.notations[cell].decimal = mark != '\0' ? mark : '.';
     if (mark != '\0' || votes.unclear == nullptr || layout.delimiter == ',') continue;
     // Points group thousands only where commas are decimal marks, and there files have semicolons.
     const std::string& text = votes.unclear->cells[cell];
@@ -169,6 +199,23 @@ absl::Status DetectDecimals(const TextFile& file, Sample rows, Layout& layout) {
                                     "--decimal . or --decimal ,"),
                     file, votes.unclear->at.line);
     }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status DetectDates(const TextFile& file, Sample rows, DateOrder order, Layout& layout) {
+  for (size_t cell = 0; cell < layout.cells; ++cell) {
+    const std::vector<std::string> formats = BestDateFormats(rows, cell, order);
+    if (formats.empty()) continue;
+    layout.notations[cell].date_format = formats[0];
+    if (formats.size() == 1) continue;
+    const SampleRow& row = *std::find_if(rows.begin(), rows.end(), [&](const SampleRow& other) {
+      return ParseDate(CellAt(other, cell), formats[0]).has_value();
+    });
+    return AtLine(
+        InvalidArgument(Quote(row.cells[cell]), " in ", DescribeCell(layout, cell),
+                        " could start with the day or the month; pass --dates dmy or mdy"),
+        file, row.at.line);
   }
   return absl::OkStatus();
 }

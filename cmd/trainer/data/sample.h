@@ -29,7 +29,10 @@ bool FirstValueRecurs(Sample rows, size_t cell);
 // Whether the first of `rows` holds column names. An error if it could be either.
 absl::StatusOr<bool> DetectHeader(Sample rows, const ReadOptions& options, const Schema* schema);
 
-// Sets `layout.decimals` from the data rows. A column that does not show its mark follows the rest.
+// Sets the decimal marks from the data rows. A column that does not show its mark follows the rest.
 absl::Status DetectDecimals(const TextFile& file, Sample rows, Layout& layout);
+
+// Sets the date formats from the data rows.
+absl::Status DetectDates(const TextFile& file, Sample rows, DateOrder order, Layout& layout);
 
 }  // namespace sluice::data

@@ -125,7 +125,8 @@ absl::Status LabelTally::CheckNegatives(const TextFile& file, const ReadOptions&
 
 absl::StatusOr<const LabelTally::Value*> LabelTally::FindPositive(const std::string& given) const {
   if (values_.size() < 2) {
-    return InvalidArgument("the only label is ", ListValues(), "; training needs both classes");
+    return InvalidArgument("the only label is ", ListValues(),
+                           "; training needs both classes, so check the file and --label");
   }
   if (given.empty()) {
     const std::optional<bool> first = UsualMeaning(values_[0].label);

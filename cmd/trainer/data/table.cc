@@ -11,9 +11,11 @@ namespace {
 constexpr uint64_t kMissingValue = 0;
 
 absl::Status NotANumber(const Layout& layout, size_t cell, std::string_view text) {
-  return InvalidArgument(DescribeCell(layout, cell), " holds numbers, but here it has ",
-                         Quote(text), "; correct or empty the cell, or train with --categorical ",
-                         cell);
+  return InvalidArgument(
+      DescribeCell(layout, cell),
+      layout.notations[cell].date_format.empty() ? " holds numbers" : " holds dates",
+      ", but here it has ", Quote(text),
+      "; correct or empty the cell, or train with --categorical ", cell);
 }
 
 struct ColumnProfile {
@@ -56,7 +58,7 @@ class TableLearner final : public SchemaLearner {
       ColumnProfile& profile = profiles_[cell];
       profile.ever_filled |= !cells[cell].empty();
       if (profile.kind) continue;
-      if (const std::optional<double> number = ParseNumber(cells[cell], layout_.decimals[cell])) {
+      if (const std::optional<double> number = layout_.notations[cell].Parse(cells[cell])) {
         profile.numbers.Add(*number);
       } else if (!IsMissing(cells[cell]) && profile.texts++ == 0) {
         profile.first_text = cells[cell];
@@ -133,7 +135,7 @@ class TableEncoder final : public RowEncoder {
       }
       uint64_t value = kMissingValue;
       if (column.kind == ColumnKind::kNumber) {
-        const std::optional<double> number = ParseNumber(text, layout_.decimals[cell]);
+        const std::optional<double> number = layout_.notations[cell].Parse(text);
         if (!number && !IsMissing(text)) return NotANumber(layout_, cell, text);
         out.dense.push_back(number ? Standardize(column, *number) : 0);
         if (number) value = BucketOf(column, *number);

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "absl/strings/ascii.h"
+#include "absl/time/time.h"
 #include "cmd/trainer/data/records.h"
 
 namespace sluice::data {
@@ -98,6 +99,15 @@ std::optional<double> ParseNumber(std::string_view cell, char decimal) {
   const std::optional<double> magnitude = ParseGrouped(cell, decimal);
   if (!magnitude) return std::nullopt;
   return sign * *magnitude / divisor;
+}
+
+std::optional<double> ParseDate(std::string_view cell, const std::string& format) {
+  constexpr double kUnixEpochDay = 25569;
+  absl::Time time;
+  if (!absl::ParseTime(format, {cell.data(), cell.size()}, &time, nullptr)) return std::nullopt;
+  const double day = absl::FDivDuration(time - absl::UnixEpoch(), absl::Hours(24)) + kUnixEpochDay;
+  // Codes such as 1-2-3 also parse, as dates in years far from now.
+  return std::abs(day) < 200'000 ? std::optional(day) : std::nullopt;
 }
 
 std::string CanonicalLabel(std::string_view cell) {

@@ -15,6 +15,20 @@ std::optional<double> ParsePlainNumber(std::string_view text);
 // Also as a spreadsheet shows it, with `decimal` as its mark: "1,234.5", "(12)", "$3", "40%".
 std::optional<double> ParseNumber(std::string_view cell, char decimal);
 
+// Days since 30 December 1899, which is how spreadsheets count. `format` is absl::ParseTime's.
+std::optional<double> ParseDate(std::string_view cell, const std::string& format);
+
+// How a column writes its numbers.
+struct Notation {
+  std::optional<double> Parse(std::string_view cell) const {
+    return date_format.empty() ? ParseNumber(cell, decimal) : ParseDate(cell, date_format);
+  }
+
+  char decimal = '.';
+  // Set for a column of dates.
+  std::string date_format;
+};
+
 // One spelling for ">50K" and ">50k.", and for "1", "+1" and "1.0".
 std::string CanonicalLabel(std::string_view cell);
 // Whether a canonical label such as "1", "-1", "yes" or "false" means yes or no by itself.
