@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "sluice/options.h"
+
+namespace grpc {
+class Channel;
+class ChannelCredentials;
+class ServerBuilder;
+class ServerCredentials;
+}  // namespace grpc
+
+// The gRPC settings of both ends.
+namespace sluice {
+
+inline constexpr char kSessionMethod[] = "/sluice.v1.ParameterServer/Session";
+inline constexpr char kTokenHeader[] = "authorization";
+inline constexpr char kTokenScheme[] = "Bearer ";
+
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ClientCredentials(
+    const Credentials& credentials);
+absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerCredentials(
+    const Credentials& credentials);
+
+// A channel with a connection and a name lookup of its own, that ignores HTTP proxies.
+std::shared_ptr<grpc::Channel> NewChannel(
+    const std::string& address, const std::shared_ptr<grpc::ChannelCredentials>& credentials);
+
+void ConfigureServer(grpc::ServerBuilder& builder);
+
+}  // namespace sluice

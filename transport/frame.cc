@@ -1,0 +1,89 @@
+#include "transport/frame.h"
+
+#include <google/protobuf/io/coded_stream.h>
+
+#include "core/status.h"
+#include "core/text.h"
+
+namespace sluice {
+namespace {
+
+enum WireType { kWireVarint = 0, kWireFixed64 = 1, kWireBytes = 2, kWireFixed32 = 5 };
+
+constexpr uint64_t kDataTag = v1::Frame::kDataFieldNumber << 3 | kWireBytes;
+
+// Reads a field up to its contents, and gives their size.
+bool ReadFieldStart(SliceReader& reader, uint64_t& tag, uint64_t& size) {
+  if (!reader.ReadVarint(tag)) return false;
+  uint64_t number = 0;
+  switch (tag & 7) {
+    case kWireVarint:
+      size = 0;
+      return reader.ReadVarint(number);
+    case kWireBytes:
+      return reader.ReadVarint(size);
+    case kWireFixed64:
+    case kWireFixed32:
+      size = (tag & 7) == kWireFixed64 ? 8 : 4;
+      return true;
+    default:
+      return false;
+  }
+}
+
+}  // namespace
+
+grpc::ByteBuffer EncodeFrame(const v1::Frame& frame, const std::vector<Buffer>& data) {
+  using Coder = google::protobuf::io::CodedOutputStream;
+  uint64_t data_bytes = 0;
+  for (const Buffer& piece : data) data_bytes += piece.size();
+  const size_t data_start = data_bytes > 0 ? 1 + Coder::VarintSize64(data_bytes) : 0;
+
+  std::vector<grpc::Slice> slices;
+  slices.reserve(1 + data.size());
+  slices.emplace_back(frame.ByteSizeLong() + data_start);
+  uint8_t* next = frame.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(slices[0].begin()));
+  if (data_bytes > 0) {
+    *next = kDataTag;
+    Coder::WriteVarint64ToArray(data_bytes, next + 1);
+    for (const Buffer& piece : data) slices.push_back(SliceOf(piece));
+  }
+  return {slices.data(), slices.size()};
+}
+
+absl::StatusOr<ParsedFrame> ParseFrame(const grpc::ByteBuffer& bytes) {
+  SliceReader reader(bytes);
+  ParsedFrame parsed;
+  // `run` trails behind at the start of the fields that are not yet copied into `head`.
+  std::string head;
+  SliceReader run = reader;
+  auto copy_run = [&](size_t until_remaining) {
+    const size_t size = run.remaining() - until_remaining;
+    if (head.size() + size > kMaxHeadBytes) return false;
+    head.resize(head.size() + size);
+    return run.Read(head.data() + head.size() - size, size);
+  };
+  bool fits = true;
+  while (fits && reader.remaining() > 0) {
+    const size_t field_start = reader.remaining();
+    uint64_t tag = 0;
+    uint64_t size = 0;
+    if (!ReadFieldStart(reader, tag, size) || size > reader.remaining()) {
+      return InvalidArgument("a frame is cut short or malformed");
+    }
+    if (tag == kDataTag) {
+      fits = copy_run(field_start);
+      reader.Split(size, parsed.data);
+      run = reader;
+    } else {
+      reader.Skip(size);
+    }
+  }
+  if (!fits || !copy_run(0)) {
+    return ResourceExhausted("a frame's head is over ", FormatBytes(kMaxHeadBytes));
+  }
+  if (!parsed.frame.ParseFromString(head)) return InvalidArgument("a frame is malformed");
+  return parsed;
+}
+
+}  // namespace sluice

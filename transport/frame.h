@@ -1,0 +1,32 @@
+#pragma once
+
+#include <grpcpp/support/byte_buffer.h>
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "proto/sluice.pb.h"
+#include "serde/slices.h"
+
+namespace sluice {
+
+// Payloads up to this size travel with their head. They are copied, which at this size costs less
+// than the frames it saves.
+inline constexpr size_t kMaxInlineBytes = 256 * kKiB;
+inline constexpr size_t kMinChunkBytes = 64;
+inline constexpr size_t kMaxChunkBytes = 16 * kMiB;
+// Everything in a frame but its data: names, dims and LoD.
+inline constexpr size_t kMaxHeadBytes = 256 * kMiB;
+
+// A valid Frame message whose `data` field is the given host memory, not a copy of it.
+grpc::ByteBuffer EncodeFrame(const v1::Frame& frame, const std::vector<Buffer>& data = {});
+
+// A frame whose data is still in the slices that it arrived in.
+struct ParsedFrame {
+  v1::Frame frame;
+  SliceReader data;
+};
+
+absl::StatusOr<ParsedFrame> ParseFrame(const grpc::ByteBuffer& bytes);
+
+}  // namespace sluice

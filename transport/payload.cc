@@ -1,0 +1,106 @@
+#include "transport/payload.h"
+
+#include <algorithm>
+#include <cstring>
+#include <mutex>
+#include <utility>
+
+#include "core/gpu.h"
+#include "core/status.h"
+#include "serde/slices.h"
+
+namespace sluice {
+
+Payload::Payload(std::vector<Buffer> blobs) : blobs_(std::move(blobs)) {
+  ends_.reserve(blobs_.size());
+  for (const Buffer& blob : blobs_) {
+    ends_.push_back(size() + blob.size());
+    on_gpu_ |= blob.place().is_cuda();
+  }
+}
+
+std::vector<Buffer> Payload::Pieces(uint64_t offset, uint64_t size) const {
+  std::vector<Buffer> pieces;
+  const uint64_t end = offset + size;
+  size_t i = std::upper_bound(ends_.begin(), ends_.end(), offset) - ends_.begin();
+  for (; offset < end; ++i) {
+    const uint64_t stop = std::min(end, ends_[i]);
+    if (stop == offset) continue;
+    pieces.push_back(blobs_[i].Slice(blobs_[i].size() - (ends_[i] - offset), stop - offset));
+    offset = stop;
+  }
+  return pieces;
+}
+
+absl::Status Payload::Gather(uint64_t offset, const Buffer& to) const {
+  return Exchange(offset, to, true);
+}
+
+absl::Status Payload::Scatter(uint64_t offset, const Buffer& from) const {
+  return Exchange(offset, from, false);
+}
+
+absl::Status Payload::Scatter(uint64_t offset, uint64_t size, SliceReader& from) const {
+  const std::vector<Buffer> pieces = Pieces(offset, size);
+  if (on_gpu_ && pieces.size() > 1) {
+    // One staging buffer lets the pieces share one wait for the GPU.
+    ASSIGN_OR_RETURN(const Buffer staged, Buffer::Allocate(size, Place::Pinned()));
+    RETURN_IF_ERROR(from.ReadInto(staged));
+    return Scatter(offset, staged);
+  }
+  for (const Buffer& piece : pieces) RETURN_IF_ERROR(from.ReadInto(piece));
+  return absl::OkStatus();
+}
+
+absl::Status Payload::Exchange(uint64_t offset, const Buffer& flat, bool into_flat) const {
+  std::vector<std::pair<int, Stream>> used;
+  auto copy = [&](const Buffer& piece, std::byte* other) -> absl::Status {
+    std::byte* to = into_flat ? other : piece.data();
+    const std::byte* from = into_flat ? piece.data() : other;
+    if (!piece.place().is_cuda()) {
+      std::memcpy(to, from, piece.size());
+      return absl::OkStatus();
+    }
+    const int device = piece.place().device;
+    if (used.empty() || used.back().first != device) {
+      ASSIGN_OR_RETURN(Stream stream, gpu::ThreadStream(device));
+      used.emplace_back(device, stream);
+    }
+    return gpu::CopyAsync(device, to, from, piece.size(), used.back().second);
+  };
+  absl::Status status;
+  std::byte* next = flat.data();
+  for (const Buffer& piece : Pieces(offset, flat.size())) {
+    status.Update(copy(piece, next));
+    next += piece.size();
+  }
+  for (const auto& [device, stream] : used) status.Update(gpu::Synchronize(device, stream));
+  return status;
+}
+
+absl::Status Inbox::Fill(const std::function<absl::Status(const Payload&)>& write) {
+  const std::shared_lock lock(mutex_);
+  return done_ ? write(payload_) : absl::OkStatus();
+}
+
+void Inbox::Finish(const absl::Status& status) {
+  std::unique_lock lock(mutex_);
+  const Done done = std::exchange(done_, nullptr);
+  std::vector<Buffer> blobs = std::move(payload_).Release();
+  lock.unlock();
+  if (!done) return;
+  if (status.ok()) {
+    done(std::move(blobs));
+  } else {
+    done(status);
+  }
+}
+
+void Inbox::Close() {
+  std::unique_lock lock(mutex_);
+  const Done done = std::exchange(done_, nullptr);
+  const Payload payload = std::move(payload_);
+  lock.unlock();
+}
+
+}  // namespace sluice

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "core/memory_budget.h"
+#include "proto/sluice.pb.h"
+#include "sluice/buffer.h"
+
+namespace sluice {
+
+// Memory that the two ends of one lane share: a ring of chunk-sized slots each way.
+//
+// It is a sealed anonymous file, so it needs no room in /dev/shm, cannot shrink under a reader, and
+// goes away with the last process. The client opens it through /proc, which the kernel allows to
+// the server's own user alone. It holds payload only, and each end copies a slot out before looking
+// at it, so neither trusts what the other writes.
+class SharedSegment {
+ public:
+  static constexpr uint32_t kSlots = 4;
+
+  // Equal in two processes that can share a segment.
+  static std::string HostId();
+
+  static absl::StatusOr<std::unique_ptr<SharedSegment>> Create(size_t slot_bytes,
+                                                               const MemoryBudget& budget);
+  static absl::StatusOr<std::unique_ptr<SharedSegment>> Open(const v1::Segment& offer,
+                                                             size_t slot_bytes);
+  SharedSegment(const SharedSegment&) = delete;
+  SharedSegment& operator=(const SharedSegment&) = delete;
+  ~SharedSegment();
+
+  v1::Segment offer() const;
+
+  // The first `size` bytes of the slot for the n-th chunk that this end sends, or receives.
+  Buffer SendSlot(uint64_t n, size_t size) const { return Slot(created_, n, size); }
+  Buffer ReceiveSlot(uint64_t n, size_t size) const { return Slot(!created_, n, size); }
+
+  // Lets a GPU copy straight to and from the slots. If that fails, copies are only slower.
+  void PinOnce();
+
+ private:
+  SharedSegment(int fd, size_t slot_bytes) : fd_(fd), slot_bytes_(slot_bytes) {}
+
+  size_t size() const { return 2 * kSlots * slot_bytes_; }
+  absl::Status Map();
+  Buffer Slot(bool from_server, uint64_t n, size_t size) const;
+
+  const int fd_;
+  const size_t slot_bytes_;
+  bool created_ = false;
+  uint64_t id_ = 0;
+  std::byte* data_ = nullptr;
+  MemoryBudget budget_;  // Charged if created_.
+  std::once_flag pin_once_;
+  std::shared_ptr<void> pin_;
+};
+
+}  // namespace sluice
