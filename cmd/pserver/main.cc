@@ -1,0 +1,101 @@
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+
+#include "cmd/flags/command.h"
+#include "cmd/flags/shared_flags.h"
+#include "core/log.h"
+#include "core/token.h"
+#include "proto/health.pb.h"
+#include "sluice/server.h"
+
+namespace sluice {
+namespace {
+
+// Whoever polls for the file never sees it half written.
+absl::Status WritePortFile(const std::string& path, int port) {
+  const std::string partial = path + ".partial";
+  std::ofstream file(partial);
+  file << port << '\n';
+  file.close();
+  std::error_code error;
+  if (file) std::filesystem::rename(partial, path, error);
+  return file && !error ? absl::OkStatus() : InvalidArgument("cannot write the port to ", path);
+}
+
+// Blocked before any thread starts, so that they reach sigtimedwait alone.
+sigset_t BlockStopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  return signals;
+}
+
+class Pserver : public Command {
+ public:
+  void Define(FlagSet& flags) override {
+    options_.listen = "127.0.0.1:6170";
+    flags.Add("--listen", &options_.listen, "HOST:PORT to serve on; port 0 picks a free one");
+    flags.Add("--port-file", &port_file_, "Receives the port once the server is ready");
+    flags.Add("--trainers", &options_.trainers, "Trainers in the job; 0 is a plain store")
+        .AtLeast(0);
+    AddModeFlag(flags, &options_.mode);
+    flags.Add("--staleness", &options_.staleness, "ssp: steps that a trainer may lead the slowest");
+    flags.Add("--geo-steps", &options_.geo_steps, "geo: local steps between exchanges");
+    flags.Add("--step-timeout", &options_.step_timeout, "How long to wait for a slow trainer");
+    flags.Add("--heartbeat-timeout", &options_.heartbeat_timeout,
+              "How long a trainer may be silent before it counts as dead");
+    flags.Add("--drain-timeout", &drain_timeout_, "How long transfers may go on after SIGTERM");
+    flags.Add("--threads", &options_.threads, "0 chooses by the number of cores");
+    flags.Bytes("--max-memory", &options_.max_memory_bytes,
+                "Limit for variables, tables and uploads; 0 is 80% of the machine");
+    flags.Add("--shared-memory", &options_.shared_memory, "Use it for clients on this host");
+    AddCredentialFlags(flags, &options_.credentials);
+    flags.Add("--read-token-file", &read_token_file_, "Holds a second token, which may only read");
+    flags.Add("--insecure", &options_.insecure, "Listen beyond loopback without credentials");
+  }
+
+  absl::Status Run(FlagSet& flags) override {
+    if (options_.trainers == 0 && flags.Given("--mode")) {
+      return InvalidArgument("--mode needs --trainers");
+    }
+    if (options_.credentials.token.empty()) {
+      ASSIGN_OR_RETURN(options_.credentials.token, TokenFromEnvironment());
+    }
+    if (!read_token_file_.empty()) {
+      ASSIGN_OR_RETURN(options_.read_token, ReadTokenFile(read_token_file_));
+    }
+    const sigset_t stop_signals = BlockStopSignals();
+    TuneProcessForTransfers();
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    grpc::health::v1::HealthCheckRequest::descriptor();  // Links the schema, for reflection.
+
+    ASSIGN_OR_RETURN(Server server, Server::Start(options_));
+    LogInfo("listening on " + server.address());
+    if (!port_file_.empty()) RETURN_IF_ERROR(WritePortFile(port_file_, server.port()));
+    constexpr timespec kNoWait = {};
+    while (!server.WaitForJob(absl::Milliseconds(50))) {
+      if (sigtimedwait(&stop_signals, nullptr, &kNoWait) > 0) break;
+    }
+    return server.Stop(drain_timeout_);
+  }
+
+ private:
+  ServerOptions options_;
+  std::string port_file_;
+  std::string read_token_file_;
+  absl::Duration drain_timeout_ = absl::Seconds(10);
+};
+
+}  // namespace
+}  // namespace sluice
+
+int main(int argc, char** argv) {
+  return sluice::RunProgram({"pserver", "Stores variables and applies gradients for a job.",
+                             std::make_shared<sluice::Pserver>()},
+                            argc, argv);
+}

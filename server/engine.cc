@@ -1,0 +1,262 @@
+#include "server/engine.h"
+
+#include "core/hash.h"
+#include "core/status.h"
+#include "core/text.h"
+
+namespace sluice {
+namespace {
+
+using Op = v1::Request::OpCase;
+
+constexpr absl::Duration kSweepEvery = absl::Milliseconds(100);
+constexpr absl::Duration kDefaultRequestTimeout = absl::Seconds(120);
+
+absl::Status Stopping() { return Unavailable("the server is stopping"); }
+
+bool OnlyReads(const v1::Request& request) {
+  switch (request.op_case()) {
+    case Op::kGet:
+    case Op::kList:
+    case Op::kFetch:
+    case Op::kFollow:
+    case Op::kAwaitTrainers:
+    case Op::kGetStatus:
+      return true;
+    case Op::kTrain: {
+      const v1::Train& train = request.train();
+      return train.read_only() && train.gradients() == 0 && !train.end_step();
+    }
+    default:
+      return false;
+  }
+}
+
+CallPtr NewCall(const Caller& caller, v1::Request request) {
+  auto call = std::make_shared<Call>();
+  call->caller = caller;
+  call->timeout = request.timeout_ms() == 0
+                      ? kDefaultRequestTimeout
+                      : absl::Milliseconds(std::min<uint64_t>(request.timeout_ms(), INT64_MAX));
+  call->deadline = After(call->timeout);
+  call->request = std::move(request);
+  return call;
+}
+
+}  // namespace
+
+absl::Status Engine::CheckOptions(const ServerOptions& options) {
+  if (options.trainers < 0 || options.trainers > Roster::kMaxTrainers) {
+    return InvalidArgument("trainers must be between 0 and ", Roster::kMaxTrainers, ", not ",
+                           options.trainers);
+  }
+  if (options.staleness < 0) return InvalidArgument("staleness must not be negative");
+  if (options.geo_steps < 1) return InvalidArgument("geo steps must be at least 1");
+  if (options.threads < 0) return InvalidArgument("threads must not be negative");
+  if (options.step_timeout <= absl::ZeroDuration() ||
+      options.heartbeat_timeout <= absl::ZeroDuration()) {
+    return InvalidArgument("the step timeout and the heartbeat timeout must be positive");
+  }
+  return absl::OkStatus();
+}
+
+Engine::Engine(ServerOptions options)
+    : options_(std::move(options)),
+      instance_(RandomId()),
+      budget_(options_.max_memory_bytes != 0 ? options_.max_memory_bytes
+                                             : MemoryBudget::MachineBytes() / 5 * 4),
+      pool_((options_.threads != 0 ? options_.threads : CoreCount()) - 1),
+      room_(timer_),
+      store_(room_, weights_),
+      steps_(options_, room_, store_, weights_, pool_),
+      training_(store_, steps_, weights_, pool_, budget_),
+      rendezvous_(timer_),
+      ledger_({[this](const CallPtr& call) { Start(call); },
+               [this](uint64_t client, uint64_t call) { room_.Cancel(client, call); }}) {
+  Sweep(Clock::now());
+}
+
+Engine::~Engine() {
+  timer_.Stop();
+  Drain();
+}
+
+void Engine::Handle(const Caller& caller, v1::Request request, std::vector<NamedVariable> values,
+                    ReplyCallback done) {
+  if (draining_) return done({Stopping()});
+  const CallPtr call = NewCall(caller, std::move(request));
+  call->values = std::move(values);
+  call->done = std::move(done);
+  Start(call);
+}
+
+absl::StatusOr<v1::Welcome> Engine::Connect(const Caller& caller, const v1::Hello& hello) {
+  if (caller.client == 0 || caller.epoch == 0) return InvalidArgument("the client has no id");
+  if (caller.rank >= 0 && options_.trainers > 0) {
+    if (caller.read_only) return PermissionDenied("a read-only token cannot join as a trainer");
+    RETURN_IF_ERROR(steps_.Join(caller));
+  }
+  ASSIGN_OR_RETURN(const bool known,
+                   ledger_.Connect(caller, {hello.unfinished().begin(), hello.unfinished().end()}));
+  v1::Welcome welcome;
+  welcome.set_instance(instance_);
+  welcome.set_known(known);
+  welcome.set_mode(static_cast<v1::Mode>(options_.mode));
+  welcome.set_trainers(options_.trainers);
+  welcome.set_geo_steps(options_.geo_steps);
+  welcome.set_step_timeout_ms(absl::ToInt64Milliseconds(options_.step_timeout));
+  welcome.set_heartbeat_timeout_ms(absl::ToInt64Milliseconds(options_.heartbeat_timeout));
+  return welcome;
+}
+
+void Engine::Heard(const Caller& caller) {
+  ledger_.Heard(caller);
+  if (caller.rank >= 0 && options_.trainers > 0) steps_.Heard(caller);
+}
+
+void Engine::Disconnect(const Caller& caller, bool for_good) {
+  ledger_.Disconnect(caller, for_good);
+  if (!for_good) return;
+  rendezvous_.ClientLost(caller.client);
+  if (caller.rank >= 0) steps_.ClientGone(caller.client, true);
+}
+
+bool Engine::Announce(const Caller& caller, const v1::Request& request, ReplyCallback done) {
+  return ledger_.Announce(caller, request, !OnlyReads(request), std::move(done));
+}
+
+void Engine::Deliver(const Caller& caller, v1::Request request,
+                     absl::StatusOr<std::vector<NamedVariable>> values) {
+  const CallPtr call = NewCall(caller, std::move(request));
+  call->reply.status = values.status();
+  if (values.ok()) call->values = *std::move(values);
+  ledger_.Deliver(call);
+}
+
+void Engine::Drain() {
+  if (draining_.exchange(true)) return;
+  ledger_.Close(Stopping());
+  room_.Close(Stopping());
+  rendezvous_.Shutdown(Stopping());
+}
+
+v1::ServerStatus Engine::Status() const {
+  v1::ServerStatus status;
+  steps_.Report(status);
+  status.set_memory_bytes(budget_.used());
+  status.set_memory_limit_bytes(budget_.limit());
+  status.set_waiting_requests(room_.size());
+  const Ledger::Usage usage = ledger_.usage();
+  status.set_clients(usage.clients);
+  status.set_remembered_calls(usage.calls);
+  return status;
+}
+
+void Engine::Start(const CallPtr& call) {
+  if (absl::Status refusal = Authorise(*call); !refusal.ok()) return call->Finish(refusal);
+  switch (call->request.op_case()) {
+    case Op::kPut:
+      return store_.Put(call);
+    case Op::kGet:
+      return store_.Get(call);
+    case Op::kList:
+      return store_.List(call);
+    case Op::kDelete:
+      return store_.Delete(call);
+    case Op::kPublish:
+      return store_.Publish(call);
+    case Op::kFollow:
+      return store_.Follow(call);
+    case Op::kStage:
+      return call->Finish(uploads_.Stage(*call));
+    case Op::kFetch:
+      return call->Finish(Fetch(*call));
+    case Op::kSettle:
+      uploads_.Settle(call->request.settle());
+      return call->Finish();
+    case Op::kDeclare:
+      return training_.Declare(call);
+    case Op::kTrain:
+      return training_.Train(call);
+    case Op::kSetLearningRate:
+      return call->Finish(training_.SetLearningRate(call->request.set_learning_rate()));
+    case Op::kFinish:
+      return call->Finish(steps_.Finish(call->caller));
+    case Op::kAwaitTrainers:
+      return steps_.AwaitTrainers(call);
+    case Op::kGetStatus:
+      *call->reply.response.mutable_status() = Status();
+      return call->Finish();
+    case Op::kMeet:
+      return Meet(call);
+    case Op::OP_NOT_SET:
+      return call->Finish(Unimplemented("this server does not know the request; upgrade it"));
+  }
+}
+
+absl::Status Engine::Authorise(const Call& call) {
+  const Caller& caller = call.caller;
+  if (caller.read_only && !OnlyReads(call.request)) {
+    return PermissionDenied("this token may only read");
+  }
+  const Op op = call.request.op_case();
+  const bool places_data = op == Op::kDeclare || op == Op::kTrain;
+  if (options_.trainers == 0 && (places_data || op == Op::kFinish || op == Op::kAwaitTrainers)) {
+    return FailedPrecondition("this server is a plain store; start it with --trainers to train");
+  }
+  if (!places_data || caller.server_count == 0) return absl::OkStatus();
+  const uint64_t claimed = static_cast<uint64_t>(caller.server_count) << 32 | caller.server_index;
+  uint64_t known = 0;
+  if (op == Op::kDeclare) position_.compare_exchange_strong(known, claimed);
+  known = position_;
+  if (known == 0 || known == claimed) return absl::OkStatus();
+  return FailedPrecondition("this client lists the server as number ", caller.server_index, " of ",
+                            caller.server_count, ", but the job has it as number ",
+                            known & UINT32_MAX, " of ", known >> 32,
+                            "; give every client the same servers in the same order");
+}
+
+absl::Status Engine::Fetch(Call& call) {
+  const v1::Fetch& fetch = call.request.fetch();
+  const std::shared_lock one_step(weights_);
+  call.reply.response.set_step(steps_.applied());
+  for (const v1::Fetch::Part& part : fetch.parts()) {
+    if (part.upload() != 0) {
+      RETURN_IF_ERROR(uploads_.Read(part, fetch.since(), call.reply));
+      continue;
+    }
+    const absl::StatusOr<std::shared_ptr<Trainable>> found = store_.FindTrainable(part.name());
+    if (!found.ok()) return Aborted("this server has no part of ", Quote(part.name()));
+    call.reply.response.add_versions((*found)->version());
+    ASSIGN_OR_RETURN(Variable value, (*found)->Read());
+    call.reply.values.push_back({part.name(), std::move(value)});
+  }
+  return absl::OkStatus();
+}
+
+void Engine::Meet(const CallPtr& call) {
+  rendezvous_.Meet(call->request.meet(), call->caller.client, call->deadline,
+                   [call](absl::StatusOr<v1::MeetResponse> met) {
+                     if (met.ok()) *call->reply.response.mutable_meet() = *std::move(met);
+                     call->Finish(met.status());
+                   });
+}
+
+void Engine::Sweep(Deadline due) {
+  // After this process was stopped or starved, its peers only seem silent.
+  const absl::Duration late = Since(due);
+  const bool stalled = late > options_.heartbeat_timeout / 4;
+  steps_.Sweep(stalled ? late : absl::ZeroDuration());
+  if (!stalled) {
+    const Ledger::Losses losses = ledger_.Sweep(options_.heartbeat_timeout);
+    for (const uint64_t client : losses.lost) {
+      rendezvous_.ClientLost(client);
+      steps_.ClientGone(client, false);
+    }
+    for (const uint64_t client : losses.forgotten) uploads_.Orphan(client);
+  }
+  const Deadline next = After(kSweepEvery);
+  timer_.Schedule(next, [this, next] { Sweep(next); });
+}
+
+}  // namespace sluice

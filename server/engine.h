@@ -1,0 +1,87 @@
+#pragma once
+
+#include <shared_mutex>
+#include <span>
+#include <vector>
+
+#include "core/memory_budget.h"
+#include "core/thread_pool.h"
+#include "core/timer.h"
+#include "server/call.h"
+#include "server/ledger.h"
+#include "server/rendezvous.h"
+#include "server/steps.h"
+#include "server/store.h"
+#include "server/training.h"
+#include "server/uploads.h"
+#include "sluice/server.h"
+
+namespace sluice {
+
+// Everything a server does, without the network. Requests are those of proto/sluice.proto, with
+// their values beside them in host memory. Thread-safe. A reply callback runs once, on any thread,
+// by the request's timeout, and must not block.
+class Engine {
+ public:
+  static absl::Status CheckOptions(const ServerOptions& options);
+
+  // Requires options that CheckOptions accepts.
+  explicit Engine(ServerOptions options);
+  ~Engine();
+
+  const ServerOptions& options() const { return options_; }
+  // Allocate the values of requests from this.
+  const MemoryBudget& budget() const { return budget_; }
+  Timer& timer() { return timer_; }
+
+  // Runs a request that is never sent twice, in no order with others. The engine keeps the values'
+  // memory, so the caller must not change it.
+  void Handle(const Caller& caller, v1::Request request, std::vector<NamedVariable> values,
+              ReplyCallback done);
+
+  // Sessions, whose requests may be sent again and arrive in two steps. See Ledger.
+  absl::StatusOr<v1::Welcome> Connect(const Caller& caller, const v1::Hello& hello);
+  void Heard(const Caller& caller);
+  void Disconnect(const Caller& caller, bool for_good);
+  bool Announce(const Caller& caller, const v1::Request& request, ReplyCallback done);
+  void Deliver(const Caller& caller, v1::Request request,
+               absl::StatusOr<std::vector<NamedVariable>> values);
+  void Forget(const Caller& caller, std::span<const uint64_t> calls) {
+    ledger_.Forget(caller, calls);
+  }
+
+  // Refuses new requests and fails those that wait. Announced ones still run.
+  void Drain();
+  bool draining() const { return draining_; }
+
+  bool WaitForJob(absl::Duration timeout) { return steps_.WaitForEnd(After(timeout)); }
+  absl::Status job_failure() const { return steps_.failure(); }
+  v1::ServerStatus Status() const;
+
+ private:
+  void Start(const CallPtr& call);
+  absl::Status Authorise(const Call& call);
+  absl::Status Fetch(Call& call);
+  void Meet(const CallPtr& call);
+  void Sweep(Deadline due);
+
+  const ServerOptions options_;
+  const uint64_t instance_;
+  const MemoryBudget budget_;
+  std::atomic<bool> draining_ = false;
+  // The index and count that the first client to train gave, packed. 0 until then.
+  std::atomic<uint64_t> position_ = 0;
+
+  Timer timer_;
+  ThreadPool pool_;
+  std::shared_mutex weights_;
+  WaitRoom room_;
+  Store store_;
+  Uploads uploads_;
+  Steps steps_;
+  Training training_;
+  Rendezvous rendezvous_;
+  Ledger ledger_;
+};
+
+}  // namespace sluice

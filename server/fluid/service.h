@@ -1,0 +1,35 @@
+#pragma once
+
+#include <grpcpp/support/byte_buffer.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "server/engine.h"
+
+namespace sluice {
+
+// sendrecv.SendRecvService, as an adapter on the engine. Thread-safe.
+class FluidService {
+ public:
+  using Done = std::function<void(absl::StatusOr<grpc::ByteBuffer> reply)>;
+
+  // The names of the service's methods, such as "SendVariable". All are unary.
+  static std::vector<std::string> Methods();
+
+  explicit FluidService(Engine& engine) : engine_(engine) {}
+
+  // `caller` has passed authentication, and says whether it may only read. Does not block. `done`
+  // runs once, on any thread, by `deadline`.
+  void Handle(const std::string& method, const grpc::ByteBuffer& request, const Caller& caller,
+              Deadline deadline, Done done);
+
+  // Fails the calls that wait here. The engine drains next.
+  void Drain();
+
+ private:
+  [[maybe_unused]] Engine& engine_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/call.h"
+#include "sluice/server.h"
+
+namespace sluice {
+
+// Who trains, how far each has come, and who is holding up the others. Not thread-safe.
+class Roster {
+ public:
+  static constexpr int kMaxTrainers = 65536;
+
+  struct Trainer {
+    // Takes part in steps: neither finished nor, outside synchronous mode, gone.
+    bool active() const { return !finished && !left; }
+
+    // The current incarnation. 0 until one joins, and for a trainer with no session.
+    uint64_t client = 0;
+    std::vector<uint64_t> earlier_clients;
+    bool seen = false;
+    bool present = false;  // Its client is connected.
+    bool finished = false;
+    bool left = false;
+    Clock::time_point last_heard;
+    uint64_t steps = 0;  // That it has ended.
+    std::optional<Clock::time_point> waiting_since;
+    absl::Duration waited;
+  };
+
+  explicit Roster(const ServerOptions& options);
+
+  // The caller's entry, once it has been let in. A client that is new for its rank shuts the
+  // earlier one out, and sets `replaced`.
+  absl::StatusOr<Trainer*> Admit(const Caller& caller, bool& replaced);
+  Trainer* FindClient(uint64_t client);
+
+  void EndStep(Trainer& trainer);
+  void Finish(Trainer& trainer);
+  // Outside synchronous mode, steps go on without it until it comes back.
+  void Leave(Trainer& trainer);
+
+  // The fewest steps that an active trainer has ended, or the most of any if none is active.
+  uint64_t slowest() const { return active_at_.empty() ? fastest_ : active_at_.begin()->first; }
+  uint64_t fastest() const { return fastest_; }
+  bool all_done() const { return active_at_.empty() && finished_ > 0; }
+  bool any_finished() const { return finished_ > 0; }
+  bool any_present() const;
+
+  // "trainer 3 (last heard 58 s ago), trainer 4 (never connected)": the slowest active trainers, or
+  // all active ones.
+  std::string Name(bool slowest_only) const;
+  void Report(v1::ServerStatus& status) const;
+
+  std::map<int, Trainer>& trainers() { return trainers_; }
+
+ private:
+  void Deactivate(const Trainer& trainer);
+
+  const Mode mode_;
+  const int expected_;
+  std::map<int, Trainer> trainers_;
+  // How many active trainers have ended each number of steps.
+  std::map<uint64_t, int> active_at_;
+  uint64_t fastest_ = 0;
+  int finished_ = 0;
+};
+
+}  // namespace sluice

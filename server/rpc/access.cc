@@ -1,0 +1,67 @@
+#include "server/rpc/access.h"
+
+#include <arpa/inet.h>
+#include <grpcpp/server_context.h>
+
+#include <string_view>
+
+#include "core/endpoint.h"
+#include "core/status.h"
+#include "core/token.h"
+#include "transport/channel.h"
+
+namespace sluice {
+namespace {
+
+bool IsLoopbackHost(const std::string& host) {
+  in_addr v4{};
+  in6_addr v6{};
+  if (inet_pton(AF_INET, host.c_str(), &v4) == 1) return ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET;
+  if (inet_pton(AF_INET6, host.c_str(), &v6) == 1) return IN6_IS_ADDR_LOOPBACK(&v6);
+  return host == "localhost";
+}
+
+// Takes a time that depends on the length of `offered` alone.
+bool SameSecret(std::string_view offered, std::string_view secret) {
+  if (secret.empty()) return false;
+  size_t difference = offered.size() ^ secret.size();
+  for (size_t i = 0; i < offered.size(); ++i) difference |= offered[i] ^ secret[i % secret.size()];
+  return difference == 0;
+}
+
+}  // namespace
+
+absl::Status CheckAccessOptions(const ServerOptions& options) {
+  const std::string& token = options.credentials.token;
+  RETURN_IF_ERROR(CheckToken(token));
+  RETURN_IF_ERROR(CheckToken(options.read_token));
+  if (!options.read_token.empty() && (token.empty() || token == options.read_token)) {
+    return InvalidArgument("a read-only token needs a different token for writers");
+  }
+  ASSIGN_OR_RETURN(const HostPort endpoint, ParseHostPort(options.listen));
+  if (IsLoopbackHost(endpoint.host) || options.insecure || !token.empty() ||
+      !options.credentials.ca_file.empty()) {
+    return absl::OkStatus();
+  }
+  return FailedPrecondition("anyone who can reach ", options.listen,
+                            " could change the variables; set SLUICE_TOKEN or --token-file, use "
+                            "mutual TLS, or accept that with --insecure");
+}
+
+absl::StatusOr<Access> Authenticate(const ServerOptions& options,
+                                    const grpc::ServerContext& context) {
+  if (options.credentials.token.empty()) return Access::kWrite;
+  const auto header = context.client_metadata().find(kTokenHeader);
+  if (header == context.client_metadata().end()) {
+    return Unauthenticated("the server needs a token; set SLUICE_TOKEN or --token-file");
+  }
+  std::string_view offered(header->second.data(), header->second.size());
+  if (offered.starts_with(kTokenScheme)) {
+    offered.remove_prefix(std::string_view(kTokenScheme).size());
+    if (SameSecret(offered, options.credentials.token)) return Access::kWrite;
+    if (SameSecret(offered, options.read_token)) return Access::kRead;
+  }
+  return Unauthenticated("the token is not this server's");
+}
+
+}  // namespace sluice

@@ -1,0 +1,49 @@
+#include "server/rpc/listener.h"
+
+#include <grpcpp/completion_queue.h>
+
+namespace sluice {
+
+void ServerLane::Write(const grpc::ByteBuffer& frame, bool more, Callback done) {
+  grpc::WriteOptions options;
+  if (more) options.set_buffer_hint();
+  stream_.Write(frame, options, Hold(std::move(done)));
+}
+
+void ServerLane::Finish(const absl::Status& status) {
+  // The message travels in a header, and gRPC refuses large ones.
+  constexpr size_t kMaxMessageBytes = 2000;
+  const grpc::Status sent(static_cast<grpc::StatusCode>(status.code()),
+                          std::string(status.message().substr(0, kMaxMessageBytes)));
+  stream_.Finish(sent, Hold([](bool) {}));
+}
+
+void ServerLane::Finish(const grpc::ByteBuffer& reply) {
+  stream_.WriteAndFinish(reply, {}, grpc::Status::OK, Hold([](bool) {}));
+}
+
+Listener::Listener(const std::string& service, std::vector<std::string> methods, Accept accept)
+    : methods_(std::move(methods)), accept_(std::move(accept)) {
+  for (const std::string& method : methods_) {
+    const std::string& path = paths_.emplace_back('/' + service).append("/").append(method);
+    AddMethod(new grpc::internal::RpcServiceMethod(
+        path.c_str(), grpc::internal::RpcMethod::BIDI_STREAMING, nullptr));
+    MarkMethodRaw(static_cast<int>(paths_.size()) - 1);
+  }
+}
+
+void Listener::Start(EventLoop& loop, grpc::ServerCompletionQueue& queue) {
+  for (int method = 0; method < methods_.size(); ++method) AwaitCall(method, loop, queue);
+}
+
+void Listener::AwaitCall(int method, EventLoop& loop, grpc::ServerCompletionQueue& queue) {
+  auto lane = std::make_shared<ServerLane>(loop.Lease());
+  RequestAsyncBidiStreaming(method, &lane->context_, &lane->stream_, &queue, &queue,
+                            Tag([this, lane, method, &loop, &queue](bool ok) {
+                              if (!ok) return;
+                              AwaitCall(method, loop, queue);
+                              accept_(methods_[method], lane);
+                            }));
+}
+
+}  // namespace sluice

@@ -1,0 +1,149 @@
+#include "sluice/server.h"
+
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include "core/endpoint.h"
+#include "core/status.h"
+#include "server/fluid/service.h"
+#include "server/rpc/health.h"
+#include "server/rpc/sessions.h"
+#include "transport/channel.h"
+
+namespace sluice {
+namespace {
+
+constexpr char kSluiceService[] = "sluice.v1.ParameterServer";
+constexpr char kFluidService[] = "sendrecv.SendRecvService";
+
+}  // namespace
+
+struct Server::State {
+  explicit State(ServerOptions options)
+      : engine(std::move(options)),
+        sessions(engine),
+        fluid(engine),
+        health({kSluiceService, kFluidService}) {}
+  ~State() { Stop(absl::Seconds(1)); }
+
+  absl::Status Listen();
+  void AcceptSession(const std::shared_ptr<ServerLane>& lane);
+  void AcceptFluid(const std::string& method, const std::shared_ptr<ServerLane>& lane);
+  void Watch(Deadline due);
+  void Stop(absl::Duration grace);
+
+  Engine engine;
+  Sessions sessions;
+  FluidService fluid;
+  Health health;
+
+  HostPort endpoint;
+  std::deque<Listener> listeners;
+  std::unique_ptr<grpc::ServerCompletionQueue> queue;
+  std::unique_ptr<grpc::Server> server;
+  std::unique_ptr<EventLoop> loop;
+  std::once_flag stopped;
+};
+
+absl::Status Server::State::Listen() {
+  const ServerOptions& options = engine.options();
+  ASSIGN_OR_RETURN(endpoint, ParseHostPort(options.listen));
+  ASSIGN_OR_RETURN(const auto credentials, ServerCredentials(options.credentials));
+  using Lane = std::shared_ptr<ServerLane>;
+  listeners.emplace_back(kSluiceService, std::vector<std::string>{"Session"},
+                         [this](const std::string&, const Lane& lane) { AcceptSession(lane); });
+  listeners.emplace_back(
+      kFluidService, FluidService::Methods(),
+      [this](const std::string& method, const Lane& lane) { AcceptFluid(method, lane); });
+  listeners.emplace_back(
+      Health::kService, std::vector<std::string>{"Check", "Watch"},
+      [this](const std::string& method, const Lane& lane) { health.Accept(method, lane); });
+
+  grpc::ServerBuilder builder;
+  ConfigureServer(builder);
+  builder.AddListeningPort(options.listen, credentials, &endpoint.port);
+  for (Listener& listener : listeners) builder.RegisterService(&listener);
+  queue = builder.AddCompletionQueue();
+  loop = std::make_unique<EventLoop>(*queue);
+  server = builder.BuildAndStart();
+  if (server == nullptr) {
+    return Unavailable("cannot listen on ", options.listen,
+                       ": the port is in use, the address is not this machine's, or the TLS key "
+                       "does not fit its certificate");
+  }
+  for (Listener& listener : listeners) listener.Start(*loop, *queue);
+  // With two threads or more, heartbeats are still read while one applies a large step.
+  loop->Grow(options.threads != 0 ? options.threads : std::clamp(CoreCount(), 2, 16));
+  Watch(Clock::now());
+  return absl::OkStatus();
+}
+
+void Server::State::AcceptSession(const std::shared_ptr<ServerLane>& lane) {
+  const absl::StatusOr<Access> access = Authenticate(engine.options(), lane->context());
+  if (!access.ok()) return lane->Finish(access.status());
+  sessions.Accept(lane, *access);
+}
+
+void Server::State::AcceptFluid(const std::string& method,
+                                const std::shared_ptr<ServerLane>& lane) {
+  const absl::StatusOr<Access> access = Authenticate(engine.options(), lane->context());
+  if (!access.ok()) return lane->Finish(access.status());
+  lane->Read([this, method, lane, read_only = *access == Access::kRead](bool ok) {
+    if (!ok) return lane->Finish(InvalidArgument("no request came"));
+    grpc::ByteBuffer request;
+    request.Swap(&lane->received());
+    const absl::Duration left = absl::FromChrono(lane->context().deadline()) - absl::Now();
+    const Deadline deadline = After(std::min(left, engine.options().step_timeout));
+    fluid.Handle(method, request, {.read_only = read_only}, deadline,
+                 [lane](const absl::StatusOr<grpc::ByteBuffer>& reply) {
+                   reply.ok() ? lane->Finish(*reply) : lane->Finish(reply.status());
+                 });
+  });
+}
+
+void Server::State::Watch(Deadline due) {
+  const absl::Duration period = std::min(engine.options().heartbeat_timeout / 4, absl::Seconds(1));
+  // If this process was stopped, its clients only seem silent.
+  if (Since(due) < period) sessions.CloseSilent();
+  const Deadline next = After(period);
+  engine.timer().Schedule(next, [this, next] { Watch(next); });
+}
+
+void Server::State::Stop(absl::Duration grace) {
+  std::call_once(stopped, [&] {
+    const Deadline deadline = After(grace);
+    health.Drain();
+    fluid.Drain();
+    engine.Drain();
+    sessions.Drain(deadline);
+    if (server != nullptr) server->Shutdown(absl::ToChronoTime(absl::Now() + Until(deadline)));
+    engine.timer().Stop();
+    loop.reset();
+  });
+}
+
+absl::StatusOr<Server> Server::Start(ServerOptions options) {
+  RETURN_IF_ERROR(Engine::CheckOptions(options));
+  RETURN_IF_ERROR(CheckAccessOptions(options));
+  auto state = std::make_unique<State>(std::move(options));
+  RETURN_IF_ERROR(state->Listen());
+  return Server(std::move(state));
+}
+
+Server::Server(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Server::Server(Server&&) noexcept = default;
+Server& Server::operator=(Server&&) noexcept = default;
+Server::~Server() = default;
+
+int Server::port() const { return state_->endpoint.port; }
+
+std::string Server::address() const { return state_->endpoint.ToString(); }
+
+bool Server::WaitForJob(absl::Duration timeout) { return state_->engine.WaitForJob(timeout); }
+
+absl::Status Server::Stop(absl::Duration grace) {
+  state_->Stop(grace);
+  return state_->engine.job_failure();
+}
+
+}  // namespace sluice

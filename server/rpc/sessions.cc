@@ -1,0 +1,204 @@
+#include "server/rpc/sessions.h"
+
+#include <utility>
+
+#include "core/status.h"
+#include "transport/messages/values.h"
+
+namespace sluice {
+namespace {
+
+constexpr size_t kMaxUnfinishedUploads = 4096;
+
+void SendReply(Link& link, uint64_t call, Reply reply) {
+  v1::Frame frame;
+  v1::Response& response = *frame.mutable_response() = std::move(reply.response);
+  response.set_call(call);
+  response.set_code(static_cast<int>(reply.status.code()));
+  response.set_error(std::string(reply.status.message()));
+  const absl::Status queued =
+      link.Enqueue(frame, EncodeValues(reply.values, *response.mutable_values())).status();
+  if (!queued.ok()) return SendReply(link, call, {queued});
+  reply.values.clear();
+  link.Flush();
+}
+
+grpc::ByteBuffer WelcomeFrame(v1::Welcome welcome) {
+  v1::Frame frame;
+  *frame.mutable_welcome() = std::move(welcome);
+  return EncodeFrame(frame);
+}
+
+}  // namespace
+
+// The server's side of one link.
+class Sessions::Session final : public Link::Handler {
+ public:
+  Session(Sessions& sessions, const Caller& caller)
+      : sessions_(sessions), engine_(sessions.engine_), caller_(caller) {}
+
+  void set_link(const std::shared_ptr<Link>& link) { link_ = link; }
+
+  std::shared_ptr<Inbox> OnFrame(v1::Frame& frame) override {
+    if (frame.forget_size() > 0) {
+      engine_.Forget(caller_, {frame.forget().data(), static_cast<size_t>(frame.forget_size())});
+    }
+    if (frame.has_request()) return OnRequest(std::move(*frame.mutable_request()));
+    if (frame.heartbeat()) {
+      engine_.Heard(caller_);
+      frame.clear_forget();
+      link_.lock()->Send(frame);
+    } else if (frame.goodbye()) {
+      for_good_ = true;
+      link_.lock()->Close(absl::OkStatus());
+    }
+    return nullptr;
+  }
+
+  void OnSendFailed(uint64_t, const absl::Status& why) override { link_.lock()->Close(why); }
+
+  void OnClosed(const absl::Status&) override {
+    engine_.Disconnect(caller_, for_good_);
+    sessions_.Remove(caller_);
+  }
+
+ private:
+  std::shared_ptr<Inbox> OnRequest(v1::Request head) {
+    auto reply = [link = link_, call = head.call()](Reply result) {
+      if (const std::shared_ptr<Link> open = link.lock()) SendReply(*open, call, std::move(result));
+    };
+    if (!engine_.Announce(caller_, head, std::move(reply))) return nullptr;
+    absl::StatusOr<std::vector<Buffer>> blobs = AllocateBlobs(
+        head.values(), [this](int, size_t size, bool) { return engine_.budget().Allocate(size); });
+    if (!blobs.ok()) {
+      engine_.Deliver(caller_, std::move(head), blobs.status());
+      return nullptr;
+    }
+    auto deliver = [&engine = engine_, caller = caller_,
+                    request = std::move(head)](absl::StatusOr<std::vector<Buffer>> filled) mutable {
+      auto values =
+          filled.ok() ? DecodeValues(request.values(), *std::move(filled)) : filled.status();
+      engine.Deliver(caller, std::move(request), std::move(values));
+    };
+    return std::make_shared<Inbox>(*std::move(blobs), std::move(deliver));
+  }
+
+  Sessions& sessions_;
+  Engine& engine_;
+  const Caller caller_;
+  std::weak_ptr<Link> link_;
+  std::atomic<bool> for_good_ = false;
+};
+
+void Sessions::Accept(const std::shared_ptr<ServerLane>& lane, Access access) {
+  lane->Read([this, lane, access](bool ok) {
+    const absl::Status status = ok ? Greet(lane, access) : InvalidArgument("no Hello came");
+    if (!status.ok()) lane->Finish(status);
+  });
+}
+
+absl::Status Sessions::Greet(const std::shared_ptr<ServerLane>& lane, Access access) {
+  ASSIGN_OR_RETURN(const ParsedFrame parsed, ParseFrame(lane->received()));
+  if (!parsed.frame.has_hello()) return InvalidArgument("the first frame must be a Hello");
+  const v1::Hello& hello = parsed.frame.hello();
+  if (hello.chunk_bytes() < kMinChunkBytes || hello.chunk_bytes() > kMaxChunkBytes) {
+    return InvalidArgument("chunks must have ", kMinChunkBytes, " to ", kMaxChunkBytes,
+                           " bytes, not ", hello.chunk_bytes());
+  }
+  if (hello.rank() < 0) return InvalidArgument("rank ", hello.rank(), " is negative");
+  const Caller caller = {.client = hello.client(),
+                         .epoch = hello.epoch(),
+                         .rank = hello.has_rank() ? hello.rank() : -1,
+                         .read_only = access == Access::kRead,
+                         .server_index = static_cast<uint16_t>(hello.server_index()),
+                         .server_count = static_cast<uint16_t>(hello.server_count())};
+  return hello.bulk() ? AddBulkLane(lane, caller, hello) : Begin(lane, caller, hello);
+}
+
+absl::Status Sessions::Begin(const std::shared_ptr<ServerLane>& lane, const Caller& caller,
+                             const v1::Hello& hello) {
+  ASSIGN_OR_RETURN(v1::Welcome welcome, engine_.Connect(caller, hello));
+  auto session = std::make_shared<Session>(*this, caller);
+  auto link = std::make_shared<Link>(
+      Link::Options{.chunk_bytes = hello.chunk_bytes(), .max_unfinished = kMaxUnfinishedUploads},
+      session);
+  session->set_link(link);
+  Open replaced = {caller, hello.chunk_bytes(), link};
+  {
+    MutexLock lock(mutex_);
+    Open& open = open_[caller.client];
+    if (open.caller.epoch < caller.epoch) std::swap(open, replaced);
+  }
+  if (replaced.link != nullptr) replaced.link->Close(absl::OkStatus());
+  // As the link's first frame, the welcome cannot be overtaken by a lane that it lets in.
+  v1::Frame frame;
+  *frame.mutable_welcome() = std::move(welcome);
+  link->Enqueue(frame).IgnoreError();
+  link->AddLane(lane);
+  if (engine_.draining()) link->Close(absl::OkStatus());
+  return absl::OkStatus();
+}
+
+absl::Status Sessions::AddBulkLane(const std::shared_ptr<ServerLane>& lane, const Caller& caller,
+                                   const v1::Hello& hello) {
+  Open open;
+  {
+    MutexLock lock(mutex_);
+    if (auto found = open_.find(caller.client); found != open_.end()) open = found->second;
+  }
+  if (open.link == nullptr || open.caller.epoch != caller.epoch ||
+      open.caller.read_only != caller.read_only) {
+    return Unavailable("there is no such link to join");
+  }
+  auto segment = std::make_shared<std::unique_ptr<SharedSegment>>();
+  v1::Welcome welcome;
+  if (engine_.options().shared_memory && hello.host() == SharedSegment::HostId()) {
+    *segment = SharedSegment::Create(open.chunk_bytes, engine_.budget()).value_or(nullptr);
+    if (*segment != nullptr) *welcome.mutable_segment() = (*segment)->offer();
+  }
+  lane->Write(WelcomeFrame(std::move(welcome)), false, [lane, open, segment](bool written) {
+    if (!written) return;
+    lane->Read([lane, open, segment](bool ok) {
+      if (!ok) return lane->Cancel();
+      const absl::StatusOr<ParsedFrame> answer = ParseFrame(lane->received());
+      if (!answer.ok() || !answer->frame.has_mapped()) return lane->Cancel();
+      open.link->AddLane(lane, answer->frame.mapped() ? std::move(*segment) : nullptr);
+    });
+  });
+  return absl::OkStatus();
+}
+
+void Sessions::CloseSilent() {
+  for (const std::shared_ptr<Link>& link : Links()) {
+    if (link->silence() > engine_.options().heartbeat_timeout) link->Close(absl::OkStatus());
+  }
+}
+
+void Sessions::Drain(Deadline deadline) {
+  v1::Frame goodbye;
+  goodbye.set_goodbye(true);
+  for (const std::shared_ptr<Link>& link : Links()) link->Send(goodbye);
+  {
+    MutexLock lock(mutex_);
+    while (!open_.empty() && closed_.WaitUntil(mutex_, deadline)) {
+    }
+  }
+  for (const std::shared_ptr<Link>& link : Links()) link->Close(absl::OkStatus());
+}
+
+void Sessions::Remove(const Caller& caller) {
+  MutexLock lock(mutex_);
+  const auto found = open_.find(caller.client);
+  if (found != open_.end() && found->second.caller.epoch == caller.epoch) open_.erase(found);
+  if (open_.empty()) closed_.NotifyAll();
+}
+
+std::vector<std::shared_ptr<Link>> Sessions::Links() {
+  std::vector<std::shared_ptr<Link>> links;
+  MutexLock lock(mutex_);
+  links.reserve(open_.size());
+  for (const auto& [client, open] : open_) links.push_back(open.link);
+  return links;
+}
+
+}  // namespace sluice

@@ -1,0 +1,306 @@
+#include "server/steps.h"
+
+#include <mutex>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "core/log.h"
+#include "core/status.h"
+#include "core/text.h"
+
+namespace sluice {
+namespace {
+
+constexpr char kStepTopic[] = "\nstep";
+constexpr char kEndTopic[] = "\nend";
+
+// Each parameter's gradients in the order added, and the parameters in the order first seen.
+class Batch {
+ public:
+  void Add(std::vector<Contribution> contributions, float weight) {
+    for (Contribution& contribution : contributions) {
+      const auto [slot, added] = index_.try_emplace(contribution.target.get(), sums_.size());
+      if (added) sums_.push_back({std::move(contribution.target)});
+      sums_[slot->second].gradients.push_back({std::move(contribution.gradient), weight});
+    }
+  }
+
+  absl::Status Apply(bool deltas, ThreadPool& pool) {
+    for (Sum& sum : sums_) {
+      Parameter& parameter = sum.target->parameter();
+      const absl::Status status =
+          deltas ? parameter.Add(sum.gradients, pool) : parameter.Apply(sum.gradients, pool);
+      if (!status.ok()) return Annotate(status, "update ", Quote(sum.target->declaration().name()));
+      sum.gradients.clear();
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  struct Sum {
+    std::shared_ptr<Trainable> target;
+    std::vector<Gradient> gradients;
+  };
+
+  absl::flat_hash_map<Trainable*, size_t> index_;
+  std::vector<Sum> sums_;
+};
+
+}  // namespace
+
+Steps::Steps(const ServerOptions& options, WaitRoom& room, Store& store, std::shared_mutex& weights,
+             ThreadPool& pool)
+    : options_(options),
+      room_(room),
+      store_(store),
+      weights_(weights),
+      pool_(pool),
+      roster_(options) {}
+
+absl::Status Steps::Join(const Caller& caller) {
+  MutexLock lock(mutex_);
+  return Admit(caller).status();
+}
+
+void Steps::Heard(const Caller& caller) { Join(caller).IgnoreError(); }
+
+void Steps::ClientGone(uint64_t client, bool for_good) {
+  {
+    MutexLock lock(mutex_);
+    Roster::Trainer* trainer = roster_.FindClient(client);
+    if (trainer == nullptr) return;
+    trainer->present = false;
+    trainer->waiting_since.reset();
+    if (for_good && options_.mode != Mode::kSync) roster_.Leave(*trainer);
+    roster_changed_.NotifyAll();
+  }
+  Advance();
+}
+
+void Steps::WhenReady(const CallPtr& call, const Next& next) {
+  absl::Status status;
+  if (call->caller.rank >= 0) {
+    MutexLock lock(mutex_);
+    const absl::StatusOr<Roster::Trainer*> admitted = Admit(call->caller);
+    status = failure_.ok() ? admitted.status() : failure_;
+    if (status.ok() && MustWait(**admitted)) {
+      if (!(*admitted)->waiting_since) (*admitted)->waiting_since = Clock::now();
+      auto explain = [this](const Call& late) {
+        MutexLock explaining(mutex_);
+        return ExplainWait(late.timeout);
+      };
+      status = room_.Park(
+          kStepTopic,
+          {call, [this, next](const CallPtr& woken) { WhenReady(woken, next); }, explain});
+      if (status.ok()) return;
+    } else if (status.ok() && (*admitted)->waiting_since) {
+      (*admitted)->waited += Since(*std::exchange((*admitted)->waiting_since, std::nullopt));
+    }
+  }
+  if (!status.ok()) return call->Finish(status);
+  next(call);
+}
+
+absl::Status Steps::Push(Call& call, std::vector<Contribution> contributions) {
+  const v1::Train& train = call.request.train();
+  const bool sync = options_.mode == Mode::kSync;
+  {
+    MutexLock lock(mutex_);
+    RETURN_IF_ERROR(failure_);
+    ASSIGN_OR_RETURN(Roster::Trainer * trainer, Admit(call.caller));
+    if (trainer->finished) {
+      return FailedPrecondition("trainer ", call.caller.rank, " has finished, and cannot push");
+    }
+    if (sync) {
+      if (MustWait(*trainer)) {
+        return FailedPrecondition("trainer ", call.caller.rank, " has already ended this step");
+      }
+      Share& share = shares_[call.caller.rank];
+      for (Contribution& one : contributions) share.contributions.push_back(std::move(one));
+      share.samples = train.samples();
+      share.ended = train.end_step();
+      if (train.end_step()) roster_.EndStep(*trainer);
+    }
+  }
+  if (!sync) {
+    RETURN_IF_ERROR(ApplyNow(std::move(contributions)));
+    MutexLock lock(mutex_);
+    const absl::StatusOr<Roster::Trainer*> trainer = Admit(call.caller);
+    if (train.end_step() && trainer.ok() && (*trainer)->active()) roster_.EndStep(**trainer);
+  }
+  call.reply.response.set_pushed(true);
+  if (train.end_step()) Advance();
+  return absl::OkStatus();
+}
+
+absl::Status Steps::Finish(const Caller& caller) {
+  {
+    MutexLock lock(mutex_);
+    RETURN_IF_ERROR(failure_);
+    ASSIGN_OR_RETURN(Roster::Trainer * trainer, Admit(caller));
+    if (auto share = shares_.find(caller.rank); share != shares_.end() && !share->second.ended) {
+      return FailedPrecondition("trainer ", caller.rank, " has pushed gradients for step ",
+                                applied_ + 1, "; end that step before finishing");
+    }
+    roster_.Finish(*trainer);
+    roster_changed_.NotifyAll();
+  }
+  Advance();
+  return absl::OkStatus();
+}
+
+void Steps::AwaitTrainers(const CallPtr& call) {
+  absl::Status status;
+  {
+    MutexLock lock(mutex_);
+    status = failure_;
+    if (status.ok() && (!roster_.all_done() || applying_ || !shares_.empty())) {
+      auto explain = [this](const Call& late) {
+        MutexLock explaining(mutex_);
+        return DeadlineExceeded("still training after ", FormatSeconds(late.timeout), ": ",
+                                roster_.Name(false));
+      };
+      status = room_.Park(kEndTopic,
+                          {call, [this](const CallPtr& woken) { AwaitTrainers(woken); }, explain});
+      if (status.ok()) return;
+    }
+  }
+  call->Finish(status);
+}
+
+void Steps::Sweep(absl::Duration stalled) {
+  {
+    MutexLock lock(mutex_);
+    for (auto& [rank, trainer] : roster_.trainers()) {
+      trainer.last_heard += absl::ToChronoNanoseconds(stalled);
+      if (trainer.waiting_since) *trainer.waiting_since += absl::ToChronoNanoseconds(stalled);
+    }
+    if (!failure_.ok()) return;
+    failure_ = FindFailure();
+    if (!failure_.ok()) LogWarning(Cat("the job failed: ", failure_.message()));
+    roster_changed_.NotifyAll();
+  }
+  Advance();
+}
+
+absl::Status Steps::FindFailure() {
+  absl::Duration longest_wait;
+  for (auto& [rank, trainer] : roster_.trainers()) {
+    if (trainer.waiting_since) longest_wait = std::max(longest_wait, Since(*trainer.waiting_since));
+    const absl::Duration silence = Since(trainer.last_heard);
+    if (!trainer.active() || trainer.client == 0 || silence <= options_.heartbeat_timeout) continue;
+    const std::string dead = Cat("trainer ", rank, " has been silent for ", FormatSeconds(silence),
+                                 ": it died, froze, or left without finishing");
+    if (options_.mode != Mode::kSync) {
+      LogWarning(dead + "; going on without it");
+      roster_.Leave(trainer);
+    } else if (roster_.fastest() > trainer.steps || roster_.any_finished()) {
+      return Unavailable("step ", applied_ + 1, ": ", dead);
+    }
+  }
+  if (applying_ || longest_wait <= options_.step_timeout) return absl::OkStatus();
+  return DeadlineExceeded(ExplainWait(longest_wait).message(),
+                          "; raise --step-timeout if it is only slow");
+}
+
+bool Steps::WaitForEnd(Deadline deadline) {
+  MutexLock lock(mutex_);
+  do {
+    if ((roster_.all_done() || !failure_.ok()) && !applying_ && !roster_.any_present()) return true;
+  } while (roster_changed_.WaitUntil(mutex_, deadline));
+  return false;
+}
+
+absl::Status Steps::failure() const {
+  MutexLock lock(mutex_);
+  return failure_;
+}
+
+void Steps::Report(v1::ServerStatus& status) const {
+  MutexLock lock(mutex_);
+  status.set_mode(static_cast<v1::Mode>(options_.mode));
+  status.set_step(options_.mode == Mode::kSync ? applied_.load() : roster_.slowest());
+  status.set_failure(std::string(failure_.message()));
+  roster_.Report(status);
+}
+
+absl::StatusOr<Roster::Trainer*> Steps::Admit(const Caller& caller) {
+  bool replaced = false;
+  absl::StatusOr<Roster::Trainer*> trainer = roster_.Admit(caller, replaced);
+  if (replaced) {
+    // What an earlier incarnation left half pushed will be pushed again.
+    auto share = shares_.find(caller.rank);
+    if (share != shares_.end() && !share->second.ended) shares_.erase(share);
+  }
+  return trainer;
+}
+
+bool Steps::MustWait(const Roster::Trainer& trainer) const {
+  if (options_.mode == Mode::kSync) return trainer.steps > applied_;
+  return options_.mode == Mode::kSsp && trainer.active() &&
+         trainer.steps > roster_.slowest() + options_.staleness;
+}
+
+absl::Status Steps::ExplainWait(absl::Duration waited) const {
+  return DeadlineExceeded("step ", roster_.slowest() + 1, ": no gradient in ",
+                          FormatSeconds(waited), " from ", roster_.Name(true));
+}
+
+void Steps::Advance() {
+  const bool sync = options_.mode == Mode::kSync;
+  bool wake_trainers = false;
+  bool ended = false;
+  while (true) {
+    std::map<int, Share> due;
+    {
+      MutexLock lock(mutex_);
+      if (applying_) break;
+      if (!sync || !failure_.ok() || roster_.slowest() <= applied_) {
+        const uint64_t reached = roster_.slowest();
+        wake_trainers = std::exchange(released_, reached) != reached || !failure_.ok();
+        ended = roster_.all_done() || !failure_.ok();
+        break;
+      }
+      applying_ = true;
+      due.swap(shares_);
+    }
+    const absl::Status status = ApplyStep(std::move(due));
+    MutexLock lock(mutex_);
+    applying_ = false;
+    failure_.Update(status);
+    if (roster_.all_done()) roster_changed_.NotifyAll();
+  }
+  if (wake_trainers) room_.Wake(kStepTopic);
+  if (ended) room_.Wake(kEndTopic);
+}
+
+absl::Status Steps::ApplyStep(std::map<int, Share> shares) {
+  double samples = 0;
+  for (const auto& [rank, share] : shares) samples += static_cast<double>(share.samples);
+  Batch batch;
+  for (auto& [rank, share] : shares) {
+    if (share.samples == 0) continue;
+    batch.Add(std::move(share.contributions),
+              static_cast<float>(static_cast<double>(share.samples) / samples));
+  }
+  {
+    const std::unique_lock no_readers(weights_);
+    RETURN_IF_ERROR(Annotate(batch.Apply(false, pool_), "step ", applied_ + 1));
+    ++applied_;
+  }
+  store_.WeightsChanged();
+  return absl::OkStatus();
+}
+
+absl::Status Steps::ApplyNow(std::vector<Contribution> contributions) {
+  Batch batch;
+  batch.Add(std::move(contributions), 1);
+  {
+    const std::shared_lock beside_others(weights_);
+    RETURN_IF_ERROR(batch.Apply(options_.mode == Mode::kGeo, pool_));
+  }
+  store_.WeightsChanged();
+  return absl::OkStatus();
+}
+
+}  // namespace sluice

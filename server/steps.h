@@ -1,0 +1,92 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <shared_mutex>
+#include <vector>
+
+#include "core/thread_pool.h"
+#include "server/roster.h"
+#include "server/store.h"
+#include "server/wait_room.h"
+
+namespace sluice {
+
+// A gradient that has passed its parameter's Check.
+struct Contribution {
+  std::shared_ptr<Trainable> target;
+  Variable gradient;
+};
+
+// The rules of the job's mode: when gradients apply, and when a trainer may go on. Thread-safe.
+class Steps {
+ public:
+  using Next = std::function<void(const CallPtr&)>;
+
+  Steps(const ServerOptions& options, WaitRoom& room, Store& store, std::shared_mutex& weights,
+        ThreadPool& pool);
+
+  // A trainer's client has connected.
+  absl::Status Join(const Caller& caller);
+  void Heard(const Caller& caller);
+  // `for_good` if it closed, and not merely lost its connection.
+  void ClientGone(uint64_t client, bool for_good);
+
+  // Calls `next` once the caller may read or push: when the synchronous step that it ended has
+  // applied, or when it is within the staleness bound. Otherwise finishes the call with an error.
+  void WhenReady(const CallPtr& call, const Next& next);
+
+  // Takes the gradients of a Train call that was found ready, and applies what is then due.
+  absl::Status Push(Call& call, std::vector<Contribution> contributions);
+  absl::Status Finish(const Caller& caller);
+  void AwaitTrainers(const CallPtr& call);
+
+  // Gives up on trainers that are silent or too slow. `stalled` is how long this process itself
+  // did not run, which is not held against them.
+  void Sweep(absl::Duration stalled);
+
+  // Synchronous steps applied. Stable while the weights lock is held.
+  uint64_t applied() const { return applied_; }
+  // Whether every trainer has finished, or the job has failed, and no trainer is still connected.
+  bool WaitForEnd(Deadline deadline);
+  absl::Status failure() const;
+  void Report(v1::ServerStatus& status) const;
+
+ private:
+  // One trainer's share of the open synchronous step.
+  struct Share {
+    std::vector<Contribution> contributions;
+    int64_t samples = 0;
+    bool ended = false;
+  };
+
+  absl::StatusOr<Roster::Trainer*> Admit(const Caller& caller)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool MustWait(const Roster::Trainer& trainer) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status ExplainWait(absl::Duration waited) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status FindFailure() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Applies the synchronous step if it is complete, and wakes whoever can now go on.
+  void Advance();
+  absl::Status ApplyStep(std::map<int, Share> shares);
+  absl::Status ApplyNow(std::vector<Contribution> contributions);
+
+  const ServerOptions options_;
+  WaitRoom& room_;
+  Store& store_;
+  std::shared_mutex& weights_;
+  ThreadPool& pool_;
+  std::atomic<uint64_t> applied_ = 0;
+
+  mutable Mutex mutex_;
+  CondVar roster_changed_;
+  Roster roster_ ABSL_GUARDED_BY(mutex_);
+  std::map<int, Share> shares_ ABSL_GUARDED_BY(mutex_);  // By rank.
+  bool applying_ ABSL_GUARDED_BY(mutex_) = false;
+  // The step that waiting trainers were last woken for.
+  uint64_t released_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace sluice

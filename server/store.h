@@ -1,0 +1,74 @@
+#pragma once
+
+#include <memory>
+#include <shared_mutex>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "core/path.h"
+#include "server/call.h"
+#include "server/trainable.h"
+#include "server/wait_room.h"
+
+namespace sluice {
+
+// The server's tree of scopes: stored variables, the placements of those that are split over
+// servers, and parameters. Thread-safe. Each method that takes a call finishes or parks it.
+class Store {
+ public:
+  // `weights` is held exclusively while a synchronous step applies.
+  Store(WaitRoom& room, std::shared_mutex& weights) : room_(room), weights_(weights) {}
+
+  void Put(const CallPtr& call);
+  void Get(const CallPtr& call);
+  void Delete(const CallPtr& call);
+  void List(const CallPtr& call);
+  void Publish(const CallPtr& call);
+  void Follow(const CallPtr& call);
+
+  // Returns whichever parameter has the name afterwards.
+  absl::StatusOr<std::shared_ptr<Trainable>> AddTrainable(std::shared_ptr<Trainable> trainable);
+  // NOT_FOUND if the name is free. With a waiter, that instead parks it and returns null.
+  absl::StatusOr<std::shared_ptr<Trainable>> FindTrainable(
+      const std::string& name, const WaitRoom::Waiter* waiter = nullptr);
+  std::vector<std::shared_ptr<Trainable>> Trainables() const;
+  // Wakes those who wait for a parameter to reach a version.
+  void WeightsChanged();
+
+ private:
+  struct Entry {
+    uint64_t Version() const;
+
+    std::variant<Variable, std::shared_ptr<v1::Placement>, std::shared_ptr<Trainable>> content;
+    uint64_t puts = 0;
+  };
+
+  // It outlasts DropScope, empty, so that a reader's version never comes to mean other values.
+  struct Publication {
+    uint64_t version = 0;
+    bool dropped = false;
+    google::protobuf::RepeatedPtrField<v1::Placement> variables;
+  };
+
+  // Parameters are read after the lock, into the reply's value with that index.
+  using DeferredReads = std::vector<std::pair<size_t, std::shared_ptr<Trainable>>>;
+
+  static v1::Placement Locate(const std::string& name, const Entry& entry);
+  absl::Status Commit(Call& call, std::vector<Entry>& replaced);
+  // Fills the reply, or parks the call and returns false.
+  absl::StatusOr<bool> Collect(const CallPtr& call, DeferredReads& deferred);
+  absl::Status ExplainWait(const Call& call) const;
+  absl::Status Remove(Call& call, std::vector<Entry>& removed);
+
+  WaitRoom& room_;
+  std::shared_mutex& weights_;
+
+  mutable Mutex mutex_;
+  PathMap<Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  // Keyed by the scope's path and a slash.
+  PathMap<Publication> publications_ ABSL_GUARDED_BY(mutex_);
+  uint64_t commits_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace sluice

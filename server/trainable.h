@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "core/memory_budget.h"
+#include "proto/sluice.pb.h"
+#include "server/params/dense.h"
+#include "server/params/table.h"
+
+namespace sluice {
+
+// This server's part of a declared parameter or table. Thread-safe.
+class Trainable {
+ public:
+  // `values` holds a dense parameter's first values, and nothing for a table.
+  static absl::StatusOr<std::shared_ptr<Trainable>> Create(v1::Declare declaration,
+                                                           std::vector<NamedVariable> values,
+                                                           int servers, const MemoryBudget& budget);
+
+  Trainable(v1::Declare declaration, std::unique_ptr<Parameter> parameter)
+      : declaration_(std::move(declaration)), parameter_(std::move(parameter)) {}
+
+  const v1::Declare& declaration() const { return declaration_; }
+  Parameter& parameter() const { return *parameter_; }
+  // One of the two is null.
+  DenseParameter* dense() const { return dynamic_cast<DenseParameter*>(parameter_.get()); }
+  Table* table() const { return dynamic_cast<Table*>(parameter_.get()); }
+
+  // The declared values are version 1.
+  uint64_t version() const { return parameter_->steps() + 1; }
+  // Whether no other server has a part.
+  bool whole() const { return dense() != nullptr && declaration_.parts() <= 1; }
+
+  // Says how `other` differs from what was declared first, if it does.
+  absl::Status CheckSame(const v1::Declare& other) const;
+  // Whether a lookup of `ids` is in range.
+  absl::Status CheckIds(std::span<const int64_t> ids) const;
+
+  v1::Placement Locate() const;
+  // A dense part, or a table's rows as SelectedRows.
+  absl::StatusOr<Variable> Read() const;
+
+ private:
+  const v1::Declare declaration_;
+  const std::unique_ptr<Parameter> parameter_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,77 @@
+#include "server/wait_room.h"
+
+#include <algorithm>
+
+#include "core/status.h"
+
+namespace sluice {
+
+absl::Status WaitRoom::Park(std::string topic, Waiter waiter) {
+  MutexLock lock(mutex_);
+  RETURN_IF_ERROR(closed_);
+  if (entries_.size() >= kMaxWaiting) {
+    return ResourceExhausted(entries_.size(), " requests are waiting, which is the server's limit");
+  }
+  Key key(std::move(topic), ++parked_);
+  const Timer::Id alarm = timer_.Schedule(waiter.call->deadline, [this, key] { Expire(key); });
+  entries_.emplace(std::move(key), Entry{std::move(waiter), alarm});
+  return absl::OkStatus();
+}
+
+void WaitRoom::Wake(const std::string& topic) {
+  std::vector<Waiter> woken;
+  {
+    MutexLock lock(mutex_);
+    if (entries_.empty()) return;
+    auto next = entries_.lower_bound({topic, 0});
+    while (next != entries_.end() && next->first.first == topic) woken.push_back(Remove(next++));
+  }
+  for (const Waiter& waiter : woken) waiter.resume(waiter.call);
+}
+
+void WaitRoom::Cancel(uint64_t client, uint64_t call) {
+  CallPtr cancelled;
+  {
+    MutexLock lock(mutex_);
+    auto found = std::find_if(entries_.begin(), entries_.end(), [&](const auto& entry) {
+      const Call& parked = *entry.second.waiter.call;
+      return parked.caller.client == client && parked.request.call() == call;
+    });
+    if (found == entries_.end()) return;
+    cancelled = Remove(found).call;
+  }
+  cancelled->Finish(Cancelled("the client gave up"));
+}
+
+void WaitRoom::Close(const absl::Status& why) {
+  std::vector<Waiter> failed;
+  {
+    MutexLock lock(mutex_);
+    closed_ = why;
+    while (!entries_.empty()) failed.push_back(Remove(entries_.begin()));
+  }
+  for (const Waiter& waiter : failed) waiter.call->Finish(why);
+}
+
+size_t WaitRoom::size() const {
+  MutexLock lock(mutex_);
+  return entries_.size();
+}
+
+WaitRoom::Waiter WaitRoom::Remove(Entries::iterator entry) {
+  timer_.Cancel(entry->second.alarm);
+  return std::move(entries_.extract(entry).mapped().waiter);
+}
+
+void WaitRoom::Expire(const Key& key) {
+  Waiter waiter;
+  {
+    MutexLock lock(mutex_);
+    auto found = entries_.find(key);
+    if (found == entries_.end()) return;
+    waiter = Remove(found);
+  }
+  waiter.call->Finish(waiter.explain(*waiter.call));
+}
+
+}  // namespace sluice

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/timer.h"
+#include "server/call.h"
+
+namespace sluice {
+
+// Holds calls that wait for something, without a thread. Thread-safe.
+class WaitRoom {
+ public:
+  static constexpr size_t kMaxWaiting = 65536;
+
+  struct Waiter {
+    CallPtr call;
+    // Looks again, and finishes or parks the call.
+    std::function<void(const CallPtr&)> resume;
+    // The error at the call's deadline.
+    std::function<absl::Status(const Call&)> explain;
+  };
+
+  // Stop `timer` before destroying the room.
+  explicit WaitRoom(Timer& timer) : timer_(timer) {}
+
+  // Call this under the lock that guards what the call waits for, so that no wake-up is lost. It
+  // runs no callback. After an error the call is still the caller's to finish.
+  absl::Status Park(std::string topic, Waiter waiter);
+
+  // These run callbacks, so call them with no lock held.
+  void Wake(const std::string& topic);
+  void Cancel(uint64_t client, uint64_t call);
+  // Fails every waiting call, and every later Park.
+  void Close(const absl::Status& why);
+
+  size_t size() const;
+
+ private:
+  using Key = std::pair<std::string, uint64_t>;
+  struct Entry {
+    Waiter waiter;
+    Timer::Id alarm;
+  };
+  using Entries = std::map<Key, Entry>;
+
+  Waiter Remove(Entries::iterator entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Expire(const Key& key);
+
+  Timer& timer_;
+
+  mutable Mutex mutex_;
+  Entries entries_ ABSL_GUARDED_BY(mutex_);
+  uint64_t parked_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Status closed_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace sluice
