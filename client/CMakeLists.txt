@@ -1,0 +1,1 @@
+sluice_library(client PUBLIC sluice_core PRIVATE sluice_transport sluice_params)

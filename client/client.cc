@@ -1,0 +1,106 @@
+#include "sluice/client.h"
+
+#include <set>
+
+#include "client/client_state.h"
+#include "client/meet.h"
+#include "core/endpoint.h"
+#include "core/hash.h"
+#include "core/status.h"
+#include "core/text.h"
+#include "transport/link.h"
+
+namespace sluice {
+namespace {
+
+absl::Status CheckClientOptions(const ClientOptions& options) {
+  if (options.servers.empty()) return InvalidArgument("no server was given");
+  if (options.servers.size() > kShards) {
+    return InvalidArgument(options.servers.size(), " servers are more than the limit of ", kShards);
+  }
+  std::set<std::string> seen;
+  for (const std::string& server : options.servers) {
+    ASSIGN_OR_RETURN(const HostPort endpoint, ParseHostPort(server));
+    if (endpoint.port == 0) return InvalidArgument("server ", Quote(server), " has port 0");
+    if (!seen.insert(server).second) return InvalidArgument("server ", server, " is listed twice");
+  }
+  if (options.rank && *options.rank < 0) {
+    return InvalidArgument("rank ", *options.rank, " is negative");
+  }
+  if (options.timeout <= absl::ZeroDuration()) return InvalidArgument("timeout must be positive");
+  if (options.connections < 0 || options.connections >= Link::kMaxLanes) {
+    return InvalidArgument("connections must be between 0 and ", Link::kMaxLanes - 1);
+  }
+  if (options.chunk_bytes < kMinChunkBytes || options.chunk_bytes > kMaxChunkBytes) {
+    return InvalidArgument("chunk_bytes must be between ", kMinChunkBytes, " and ", kMaxChunkBytes);
+  }
+  const DType wire = options.wire_dtype;
+  if (wire != DType::kFloat32 && wire != DType::kFloat16 && wire != DType::kBFloat16) {
+    return InvalidArgument("wire_dtype must be float32, float16 or bfloat16, not ", NameOf(wire));
+  }
+  return absl::OkStatus();
+}
+
+// Requires that every server has answered.
+absl::Status CheckOneJob(const std::vector<std::string>& servers,
+                         const std::vector<v1::Welcome>& welcomes) {
+  for (size_t i = 0; i < welcomes.size(); ++i) {
+    if (welcomes[i].mode() != welcomes[0].mode() ||
+        welcomes[i].trainers() != welcomes[0].trainers()) {
+      return FailedPrecondition("servers ", servers[0], " and ", servers[i],
+                                " were started with different --mode or --trainers");
+    }
+    for (size_t k = 0; k < i; ++k) {
+      if (welcomes[k].instance() != welcomes[i].instance()) continue;
+      return InvalidArgument(servers[k], " and ", servers[i], " are the same server");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Client> Client::Connect(ClientOptions options) {
+  RETURN_IF_ERROR(CheckClientOptions(options));
+  auto state = std::make_unique<internal::ClientState>(std::move(options));
+  ASSIGN_OR_RETURN(state->dialer, Dialer::Create(state->options.credentials));
+  const Deadline deadline = After(state->options.timeout);
+  for (int i = 0; i < state->servers(); ++i) {
+    state->connections.push_back(
+        std::make_unique<Connection>(state->options, RandomId(), i, *state->dialer, state->timer));
+  }
+  std::vector<v1::Welcome> welcomes;
+  for (const auto& connection : state->connections) {
+    ASSIGN_OR_RETURN(welcomes.emplace_back(), connection->AwaitWelcome(deadline));
+  }
+  RETURN_IF_ERROR(CheckOneJob(state->options.servers, welcomes));
+  state->job = welcomes[0];
+  return Client(std::move(state));
+}
+
+Client::Client(std::unique_ptr<internal::ClientState> state) : state_(std::move(state)) {}
+Client::Client(Client&&) noexcept = default;
+Client& Client::operator=(Client&&) noexcept = default;
+Client::~Client() = default;
+
+Mode Client::mode() const { return state_->mode(); }
+
+int Client::trainers() const { return static_cast<int>(state_->job.trainers()); }
+
+void Meet(Client& client, v1::MeetRequest request, absl::Duration timeout,
+          std::function<void(absl::StatusOr<v1::MeetResponse>)> done) {
+  const OperationPtr operation =
+      Operation::Start(internal::ClientState::Of(client), "the rendezvous", timeout);
+  std::vector<Exchange> exchanges(1);
+  *exchanges[0].request.mutable_meet() = std::move(request);
+  auto result = std::make_shared<v1::MeetResponse>();
+  operation->Round(std::move(exchanges), [operation, result](std::vector<Answer>& answers) {
+    *result = std::move(*answers[0].response.mutable_meet());
+    operation->Succeed();
+  });
+  Pending(operation).Then([result, done = std::move(done)](const absl::Status& status) {
+    status.ok() ? done(std::move(*result)) : done(status);
+  });
+}
+
+}  // namespace sluice

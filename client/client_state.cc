@@ -1,0 +1,106 @@
+#include "client/client_state.h"
+
+#include <algorithm>
+
+#include "core/hash.h"
+#include "core/shape.h"
+#include "core/status.h"
+
+namespace sluice::internal {
+
+ClientState::~ClientState() {
+  std::vector<OperationPtr> running;
+  {
+    MutexLock lock(mutex_);
+    closing_ = true;
+    running.assign(operations_.begin(), operations_.end());
+  }
+  for (const OperationPtr& operation : running) operation->Fail(Cancelled("the client was closed"));
+  {
+    MutexLock lock(mutex_);
+    while (!operations_.empty()) idle_.Wait(mutex_);
+  }
+  store_order.Stop();
+  training_order.Stop();
+  for (const auto& connection : connections) connection->SayGoodbye();
+  const Deadline deadline = After(absl::Seconds(1));
+  for (const auto& connection : connections) connection->Close(deadline);
+  timer.Stop();
+  dialer.reset();
+}
+
+int ClientState::ServerOf(const std::string& name, uint32_t part) const {
+  return static_cast<int>((HomeServer(name, servers()) + part) % servers());
+}
+
+uint32_t ClientState::PartsFor(const LoDTensor& tensor) const {
+  if (tensor.buffer().size() < options.split_bytes) return 1;
+  return std::clamp<int64_t>(RowCount(tensor.dims()), 1, servers());
+}
+
+absl::Duration ClientState::StepTimeout() const {
+  return absl::Milliseconds(job.step_timeout_ms()) + absl::Seconds(5);
+}
+
+bool ClientState::Register(const OperationPtr& operation) {
+  MutexLock lock(mutex_);
+  if (!closing_) operations_.insert(operation);
+  return !closing_;
+}
+
+void ClientState::Unregister(const OperationPtr& operation) {
+  MutexLock lock(mutex_);
+  operations_.erase(operation);
+  if (closing_) idle_.NotifyAll();
+}
+
+ClientState::Layout ClientState::FindLayout(const std::string& name) {
+  MutexLock lock(mutex_);
+  const auto found = layouts_.find(name);
+  return found != layouts_.end() ? found->second : nullptr;
+}
+
+void ClientState::AddLayout(const v1::Placement& placement) {
+  MutexLock lock(mutex_);
+  layouts_[placement.shape().name()] = std::make_shared<v1::Placement>(placement);
+}
+
+void ClientState::LoseStep(const absl::Status& why) {
+  MutexLock lock(mutex_);
+  lost_step_.Update(Annotate(why, "an earlier push failed, so this trainer cannot go on"));
+}
+
+absl::Status ClientState::lost_step() {
+  MutexLock lock(mutex_);
+  return lost_step_;
+}
+
+absl::StatusOr<std::vector<Answer>> RunRound(ClientState& client, const char* verb,
+                                             absl::Duration timeout,
+                                             std::vector<Exchange> exchanges) {
+  const OperationPtr operation = Operation::Start(client, verb, timeout);
+  auto result = std::make_shared<std::vector<Answer>>();
+  operation->Round(std::move(exchanges), [operation, result](std::vector<Answer>& answers) {
+    *result = std::move(answers);
+    operation->Succeed();
+  });
+  RETURN_IF_ERROR(Pending(operation).Wait());
+  return std::move(*result);
+}
+
+std::vector<Exchange> ToAll(const ClientState& client, const v1::Request& request) {
+  std::vector<Exchange> exchanges;
+  exchanges.reserve(client.servers());
+  for (int server = 0; server < client.servers(); ++server) exchanges.push_back({server, request});
+  return exchanges;
+}
+
+size_t ByServer::IndexOf(int server) {
+  if (index_[server] < 0) {
+    index_[server] = static_cast<int>(exchanges_.size());
+    exchanges_.push_back({server});
+  }
+  return index_[server];
+}
+
+}  // namespace sluice::internal

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "client/connection.h"
+#include "client/write_order.h"
+#include "sluice/client.h"
+
+namespace sluice::internal {
+
+// What a Client's calls share. Thread-safe.
+struct ClientState {
+  using Layout = std::shared_ptr<const v1::Placement>;
+
+  static ClientState& Of(Client& client) { return *client.state_; }
+
+  explicit ClientState(ClientOptions chosen) : options(std::move(chosen)) {}
+  ~ClientState();
+
+  int servers() const { return static_cast<int>(options.servers.size()); }
+  Mode mode() const { return static_cast<Mode>(job.mode()); }
+  // The server of a variable's part.
+  int ServerOf(const std::string& name, uint32_t part) const;
+  // How many parts a variable of this size gets.
+  uint32_t PartsFor(const LoDTensor& tensor) const;
+  // A step is given up by the servers, which know who is missing, so this is a little longer.
+  absl::Duration StepTimeout() const;
+
+  // Returns false once the client is closing.
+  bool Register(const OperationPtr& operation);
+  void Unregister(const OperationPtr& operation);
+
+  // Null for a parameter that this client has not met yet.
+  Layout FindLayout(const std::string& name);
+  void AddLayout(const v1::Placement& placement);
+
+  // After this, the servers may disagree on this trainer's step, and it must not push again.
+  void LoseStep(const absl::Status& why);
+  absl::Status lost_step();
+
+  const ClientOptions options;
+  v1::Welcome job;  // Set by Connect.
+  Timer timer;
+  std::vector<std::unique_ptr<Connection>> connections;
+  std::unique_ptr<Dialer> dialer;
+  WriteOrder store_order;
+  Sequencer training_order;
+
+ private:
+  Mutex mutex_;
+  CondVar idle_;
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::flat_hash_set<OperationPtr> operations_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, Layout> layouts_ ABSL_GUARDED_BY(mutex_);
+  absl::Status lost_step_ ABSL_GUARDED_BY(mutex_);
+};
+
+// One round, waited for.
+absl::StatusOr<std::vector<Answer>> RunRound(ClientState& client, const char* verb,
+                                             absl::Duration timeout,
+                                             std::vector<Exchange> exchanges);
+
+// `request` for every server.
+std::vector<Exchange> ToAll(const ClientState& client, const v1::Request& request);
+
+// Gathers what goes to each server into one exchange.
+class ByServer {
+ public:
+  explicit ByServer(const ClientState& client) : index_(client.servers(), -1) {}
+
+  // The position of that server's exchange, which is added on first use.
+  size_t IndexOf(int server);
+  Exchange& operator[](int server) { return exchanges_[IndexOf(server)]; }
+  std::vector<Exchange>& exchanges() { return exchanges_; }
+
+ private:
+  std::vector<int> index_;
+  std::vector<Exchange> exchanges_;
+};
+
+}  // namespace sluice::internal

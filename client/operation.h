@@ -1,0 +1,79 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "client/completion.h"
+#include "client/exchange.h"
+#include "core/timer.h"
+
+namespace sluice {
+
+namespace internal {
+struct ClientState;
+}
+
+// One call of the Client's user: rounds of exchanges with servers, under one deadline. It ends
+// once, by Succeed, Fail, Cancel, its deadline or the client's end. Thread-safe.
+class Operation final : public internal::Completion,
+                        public std::enable_shared_from_this<Operation> {
+ public:
+  // The answers are in the order of the exchanges.
+  using OnAnswers = std::function<void(std::vector<Answer>& answers)>;
+  using OnError = std::function<void(const Answer& failed)>;
+
+  // `verb` names the call in the error for its deadline.
+  static std::shared_ptr<Operation> Start(internal::ClientState& client, const char* verb,
+                                          absl::Duration timeout);
+
+  Operation(internal::ClientState& client, const char* verb, absl::Duration timeout)
+      : client_(client), verb_(verb), timeout_(timeout), deadline_(After(timeout)) {}
+
+  internal::ClientState& client() const { return client_; }
+  absl::Duration elapsed() const { return timeout_ - Until(deadline_); }
+  absl::Duration remaining() const { return Until(deadline_); }
+  bool ended() const;
+
+  // Sends the exchanges together. The first error cancels the rest, and goes to `on_error`, or
+  // without one ends the operation. Does nothing after the end. One round runs at a time.
+  void Round(std::vector<Exchange> exchanges, OnAnswers on_answers, OnError on_error = nullptr);
+
+  // Runs `deliver`, unless the operation has ended, and ends with its result.
+  void Succeed(const std::function<absl::Status(Versions&)>& deliver = nullptr);
+  void Fail(const absl::Status& why);
+  void Cancel() override;
+
+  // Runs `hook` at the end, before any waiter wakes and while the client is still alive.
+  void AtEnd(std::function<void(const absl::Status&)> hook);
+
+ private:
+  struct Progress {
+    std::vector<Answer> answers;
+    // Server and call of each exchange that is not answered yet. The call is 0 otherwise.
+    std::vector<std::pair<int, uint64_t>> open;
+    size_t left = 0;
+    OnAnswers on_answers;
+    OnError on_error;
+  };
+
+  void OnAnswer(const std::shared_ptr<Progress>& round, size_t index, Answer answer);
+  void FlushServers(const Progress& round);
+  void Expire();
+
+  internal::ClientState& client_;
+  const char* const verb_;
+  const absl::Duration timeout_;
+  const Deadline deadline_;
+
+  mutable Mutex state_mutex_;
+  Timer::Id alarm_ ABSL_GUARDED_BY(state_mutex_);
+  bool ended_ ABSL_GUARDED_BY(state_mutex_) = false;
+  std::shared_ptr<Progress> round_ ABSL_GUARDED_BY(state_mutex_);
+  std::vector<std::function<void(const absl::Status&)>> hooks_ ABSL_GUARDED_BY(state_mutex_);
+};
+
+using OperationPtr = std::shared_ptr<Operation>;
+
+}  // namespace sluice

@@ -1,0 +1,133 @@
+#include "client/row_routing.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <numeric>
+
+#include "core/hash.h"
+#include "core/shape.h"
+#include "core/status.h"
+#include "transport/messages/values.h"
+
+namespace sluice {
+namespace {
+
+constexpr size_t kMaxIdsPerList = size_t{1} << 30;
+
+// Appends each id to `distinct` when first seen, and gives every id's position there.
+absl::StatusOr<std::vector<uint32_t>> Deduplicate(std::span<const int64_t> ids,
+                                                  std::vector<int64_t>& distinct) {
+  // Open addressing over positions plus one. At a quarter full, few probes miss.
+  const size_t slots = std::bit_ceil(4 * ids.size() + 2);
+  const int shift = 64 - std::countr_zero(slots);
+  ASSIGN_OR_RETURN(const LoDTensor memory,
+                   LoDTensor::Zeros(DType::kInt32, {static_cast<int64_t>(slots)}));
+  const std::span<uint32_t> table = memory.span<uint32_t>();
+  std::vector<uint32_t> positions(ids.size());
+  distinct.resize(ids.size());
+  uint32_t count = 0;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    size_t slot = Mix(ids[i]) >> shift;
+    while (table[slot] != 0 && distinct[table[slot] - 1] != ids[i]) slot = (slot + 1) & (slots - 1);
+    if (table[slot] == 0) {
+      distinct[count] = ids[i];
+      table[slot] = ++count;
+    }
+    positions[i] = table[slot] - 1;
+  }
+  distinct.resize(count);
+  return positions;
+}
+
+std::vector<uint8_t> ServersOfIds(const internal::ClientState& client, const v1::Placement& layout,
+                                  const std::vector<int64_t>& ids) {
+  std::vector<uint8_t> owners(ids.size());
+  const int servers = client.servers();
+  if (layout.table()) {
+    for (size_t i = 0; i < ids.size(); ++i) owners[i] = ServerOfShard(ShardOf(ids[i]), servers);
+    return owners;
+  }
+  const int64_t height = RowCount(DimsOf(layout.shape()));
+  std::vector<int64_t> ends(layout.parts());
+  for (size_t part = 0; part < ends.size(); ++part) {
+    ends[part] = FirstRowOfPart(height, layout.parts(), part + 1);
+  }
+  const int home = client.ServerOf(layout.shape().name(), 0);
+  for (size_t i = 0; i < ids.size(); ++i) {
+    owners[i] =
+        (home + std::upper_bound(ends.begin(), ends.end(), ids[i]) - ends.begin()) % servers;
+  }
+  return owners;
+}
+
+}  // namespace
+
+absl::StatusOr<RoutedIds> RouteIds(const internal::ClientState& client, const v1::Placement& layout,
+                                   const Buffer& ids) {
+  const std::span<const int64_t> list(reinterpret_cast<const int64_t*>(ids.data()),
+                                      ids.size() / sizeof(int64_t));
+  if (list.size() > kMaxIdsPerList) {
+    return ResourceExhausted(list.size(), " ids are more than the limit of ", kMaxIdsPerList);
+  }
+  const int64_t height =
+      layout.table() ? layout.shape().height() : RowCount(DimsOf(layout.shape()));
+  for (size_t i = 0; i < list.size() && (height != 0 || !layout.table()); ++i) {
+    if (list[i] < 0 || list[i] >= height) {
+      return OutOfRange("row ", list[i], " is outside height ", height);
+    }
+  }
+  RoutedIds routed;
+  std::vector<int64_t> distinct;
+  ASSIGN_OR_RETURN(routed.positions, Deduplicate(list, distinct));
+  if (client.servers() == 1) {
+    routed.starts = {0, static_cast<int64_t>(distinct.size())};
+    if (distinct.size() == list.size()) routed.positions.clear();
+    routed.ids = LoDTensor::FromVector(std::move(distinct));
+    return routed;
+  }
+  const std::vector<uint8_t> owners = ServersOfIds(client, layout, distinct);
+  routed.starts.resize(client.servers() + 1);
+  for (const uint8_t owner : owners) ++routed.starts[owner + 1];
+  std::partial_sum(routed.starts.begin(), routed.starts.end(), routed.starts.begin());
+  std::vector<int64_t> next = routed.starts;
+  std::vector<int64_t> grouped(distinct.size());
+  for (size_t i = 0; i < distinct.size(); ++i) {
+    const int64_t position = next[owners[i]]++;
+    grouped[position] = std::exchange(distinct[i], position);
+  }
+  for (uint32_t& position : routed.positions) position = distinct[position];
+  routed.ids = LoDTensor::FromVector(std::move(grouped));
+  return routed;
+}
+
+absl::StatusOr<LoDTensor> MergeRows(const LoDTensor& rows, const RoutedIds& routed) {
+  if (routed.positions.empty()) return rows;
+  Dims dims = rows.dims();
+  dims[0] = routed.ids.numel();
+  ASSIGN_OR_RETURN(LoDTensor merged, LoDTensor::Allocate(DType::kFloat32, dims));
+  const int64_t width = RowWidth(dims);
+  std::vector<bool> begun(dims[0]);
+  for (size_t i = 0; i < routed.positions.size() && width > 0; ++i) {
+    const uint32_t position = routed.positions[i];
+    const float* from = rows.span<float>().data() + i * width;
+    float* to = merged.span<float>().data() + position * width;
+    if (begun[position]) {
+      for (int64_t k = 0; k < width; ++k) to[k] += from[k];
+    } else {
+      std::memcpy(to, from, width * sizeof(float));
+      begun[position] = true;
+    }
+  }
+  return merged;
+}
+
+void ExpandRows(const Buffer& from, const std::vector<uint32_t>& positions, const Buffer& to) {
+  if (to.size() == 0) return;
+  const size_t row_bytes = to.size() / positions.size();
+  for (size_t i = 0; i < positions.size(); ++i) {
+    std::memcpy(to.data() + i * row_bytes, from.data() + positions[i] * row_bytes, row_bytes);
+  }
+}
+
+}  // namespace sluice

@@ -1,0 +1,172 @@
+// Get, Follow and List.
+
+#include <map>
+
+#include "client/assembly.h"
+#include "core/path.h"
+#include "core/shape.h"
+#include "core/status.h"
+#include "core/text.h"
+#include "transport/messages/values.h"
+
+namespace sluice {
+namespace {
+
+using internal::ByServer;
+using internal::ClientState;
+
+// Asks where the variables are, then fetches their parts. If a writer replaced those in between, it
+// asks again.
+class Reading : public std::enable_shared_from_this<Reading> {
+ public:
+  Reading(OperationPtr operation, Landing landing, std::vector<Exchange> questions, uint64_t since)
+      : operation_(std::move(operation)),
+        landing_(std::move(landing)),
+        questions_(std::move(questions)),
+        since_(since) {}
+
+  void Ask() {
+    std::vector<Exchange> questions = questions_;
+    for (Exchange& question : questions) {
+      question.destination = [landing = landing_](const v1::Value& value, int, size_t) {
+        return landing.For(value.name(), value);
+      };
+    }
+    operation_->Round(std::move(questions), [self = shared_from_this()](auto& answers) {
+      const absl::Status status = self->Fetch(std::move(answers));
+      if (!status.ok()) self->operation_->Fail(status);
+    });
+  }
+
+ private:
+  absl::Status Fetch(std::vector<Answer> answers) {
+    answers_ = std::move(answers);
+    auto assembly = std::make_shared<Assembly>(operation_->client(), landing_, since_);
+    uint64_t uploads = 1;
+    for (const Answer& answer : answers_) {
+      for (const v1::Placement& placement : answer.response.placements()) {
+        const std::string& asked = placement.asked();
+        RETURN_IF_ERROR(assembly->Add(asked.empty() ? placement.shape().name() : asked, placement));
+        uploads += placement.upload();
+      }
+    }
+    const bool same_as_before = std::exchange(last_uploads_, uploads) == uploads;
+    auto self = shared_from_this();
+    operation_->Round(
+        assembly->Requests(),
+        [self, assembly](std::vector<Answer>& parts) {
+          const absl::StatusOr<bool> one_step = assembly->Take(parts);
+          if (!one_step.ok()) return self->operation_->Fail(one_step.status());
+          *one_step ? self->Deliver(*assembly) : self->Ask();
+        },
+        [self, same_as_before](const Answer& failed) {
+          if (!absl::IsAborted(failed.status)) return self->operation_->Fail(failed.status);
+          if (!same_as_before) return self->Ask();
+          self->operation_->Fail(DataLoss(
+              failed.status.message(),
+              "; it restarted empty, or this client lists other servers than the writer did"));
+        });
+    return absl::OkStatus();
+  }
+
+  void Deliver(Assembly& assembly) {
+    operation_->Succeed([&](Operation::Versions& versions) {
+      RETURN_IF_ERROR(assembly.Deliver(versions));
+      for (size_t i = 0; i < answers_.size(); ++i) {
+        Answer& answer = answers_[i];
+        if (questions_[i].request.has_follow()) {
+          versions = {{questions_[i].request.follow().scope(), answer.response.step()}};
+        }
+        for (int k = 0; k < answer.values.size() && k < answer.response.versions_size(); ++k) {
+          landing_.scope.Set(answer.values[k].name, std::move(answer.values[k].value));
+          versions.emplace_back(std::move(answer.values[k].name), answer.response.versions(k));
+        }
+      }
+      return absl::OkStatus();
+    });
+  }
+
+  const OperationPtr operation_;
+  const Landing landing_;
+  const std::vector<Exchange> questions_;
+  const uint64_t since_;
+  std::vector<Answer> answers_;
+  uint64_t last_uploads_ = 0;
+};
+
+Sequencer::Task AskTask(const OperationPtr& operation, const Landing& landing,
+                        std::vector<Exchange> questions, uint64_t since) {
+  return [reading = std::make_shared<Reading>(operation, landing, std::move(questions), since)] {
+    reading->Ask();
+    return absl::OkStatus();
+  };
+}
+
+}  // namespace
+
+Pending Client::Get(std::vector<std::string> names, const Scope& into, const GetOptions& options) {
+  const Landing landing = {into, options.place, options.in_place};
+  Fence fence(options.stream);
+  ByServer homes(*state_);
+  std::vector<uint64_t> keys;
+  for (std::string& name : names) {
+    if (absl::Status status = CheckPath(name); !status.ok()) return internal::Finished(status);
+    landing.Protect(name, fence);
+    keys.push_back(WriteOrder::KeyOf(name));
+    v1::Get& get = *homes[state_->ServerOf(name, 0)].request.mutable_get();
+    get.set_min_version(options.min_version);
+    get.add_names(std::move(name));
+  }
+  const OperationPtr operation =
+      Operation::Start(*state_, "get", options.timeout.value_or(state_->options.timeout));
+  state_->store_order.Run(operation, std::move(keys), false, std::move(fence),
+                          AskTask(operation, landing, std::move(homes.exchanges()), 0));
+  return Pending(operation);
+}
+
+Pending Client::Follow(const std::string& scope, uint64_t have, const Scope& into,
+                       const GetOptions& options) {
+  if (absl::Status status = CheckPath(scope); !status.ok()) return internal::Finished(status);
+  Fence fence(options.stream);
+  // What the scope holds is read as the base for changes, even when it is not written.
+  const Landing held = {into, {}, options.in_place || have != 0};
+  for (const std::string& name : into.Names()) held.Protect(name, fence);
+  std::vector<Exchange> question = {{state_->ServerOf(scope, 0)}};
+  v1::Follow& follow = *question[0].request.mutable_follow();
+  follow.set_scope(scope);
+  follow.set_min_version(std::max(have + 1, options.min_version));
+  const OperationPtr operation =
+      Operation::Start(*state_, "follow", options.timeout.value_or(state_->options.timeout));
+  state_->store_order.Run(
+      operation, {}, false, std::move(fence),
+      AskTask(operation, {into, options.place, options.in_place}, std::move(question), have));
+  return Pending(operation);
+}
+
+absl::StatusOr<std::vector<VariableInfo>> Client::List(const std::string& scope) {
+  if (!scope.empty()) RETURN_IF_ERROR(CheckPath(scope));
+  state_->store_order.AwaitWrites();
+  v1::Request request;
+  request.mutable_list()->set_scope(scope);
+  ASSIGN_OR_RETURN(const std::vector<Answer> answers,
+                   RunRound(*state_, "list", state_->options.timeout, ToAll(*state_, request)));
+  std::map<std::string, VariableInfo> by_name;
+  for (const Answer& answer : answers) {
+    for (const v1::Placement& placement : answer.response.placements()) {
+      const v1::Value& shape = placement.shape();
+      RETURN_IF_ERROR(ElementBytes(shape).status());
+      const auto [slot, added] = by_name.try_emplace(
+          shape.name(), VariableInfo{shape.name(), static_cast<VariableKind>(shape.kind()),
+                                     static_cast<DType>(shape.dtype()), DimsOf(shape),
+                                     placement.version(), placement.trainable()});
+      Dims& dims = slot->second.dims;
+      if (!added && placement.table() && !dims.empty()) dims[0] += RowCount(DimsOf(shape));
+    }
+  }
+  std::vector<VariableInfo> listed;
+  listed.reserve(by_name.size());
+  for (auto& [name, info] : by_name) listed.push_back(std::move(info));
+  return listed;
+}
+
+}  // namespace sluice

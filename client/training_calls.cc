@@ -1,0 +1,173 @@
+#include "client/training_calls.h"
+
+#include <algorithm>
+
+#include "client/step_plan.h"
+#include "core/path.h"
+#include "core/status.h"
+#include "core/text.h"
+
+namespace sluice {
+namespace {
+
+using internal::ClientState;
+
+std::vector<std::string> PushedNames(const Step& step) {
+  std::vector<std::string> names;
+  names.reserve(step.gradients.size());
+  for (const NamedVariable& gradient : step.gradients) names.push_back(gradient.name);
+  return names;
+}
+
+std::vector<std::string> ReadNames(const Step& step) {
+  std::vector<std::string> names = step.reads.parameters;
+  for (const RowLookup& lookup : step.reads.rows) names.push_back(lookup.table);
+  return names;
+}
+
+std::vector<std::string> Unmet(ClientState& client, std::vector<std::string> names) {
+  std::erase_if(names, [&](const std::string& name) { return client.FindLayout(name) != nullptr; });
+  return names;
+}
+
+Landing LandingOf(const Step& step) {
+  return {step.into, step.options.place, step.options.in_place};
+}
+
+v1::Train SettingsOf(const ClientState& client, const Step& step) {
+  v1::Train train;
+  train.set_end_step(step.pushes && step.options.end_step);
+  train.set_samples(step.options.samples);
+  // Only a trainer's lookups create rows.
+  train.set_read_only(step.options.read_only || !client.options.rank);
+  train.set_dtype(static_cast<int>(client.options.wire_dtype));
+  return train;
+}
+
+absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>& step) {
+  ClientState& client = operation->client();
+  if (step->pushes) RETURN_IF_ERROR(client.lost_step());
+  auto plan = std::make_shared<StepPlan>(client, LandingOf(*step));
+  RETURN_IF_ERROR(plan->AddGradients(std::exchange(step->gradients, {})));
+  for (const std::string& name : step->reads.parameters) RETURN_IF_ERROR(plan->AddPull(name));
+  for (const RowLookup& lookup : step->reads.rows) RETURN_IF_ERROR(plan->AddLookup(lookup));
+
+  // Whether all servers are known to have taken the push, or all to have refused it.
+  auto certain = std::make_shared<std::atomic<bool>>(false);
+  if (step->pushes && client.mode() == Mode::kSync) {
+    operation->AtEnd([&client, certain](const absl::Status& status) {
+      if (!*certain) client.LoseStep(status);
+    });
+  }
+  auto on_answers = [operation, step, plan, certain](std::vector<Answer>& answers) {
+    *certain = true;
+    // A step cannot come between the reads of a trainer that takes part in it, but can for others.
+    const bool one_step = std::all_of(answers.begin(), answers.end(), [&](const Answer& answer) {
+      return answer.response.step() == answers[0].response.step();
+    });
+    if (!one_step && !step->pushes) {
+      if (absl::Status again = SendStep(operation, step); !again.ok()) operation->Fail(again);
+      return;
+    }
+    operation->Succeed([&](auto& versions) { return plan->Deliver(answers, versions); });
+  };
+  auto on_error = [operation, certain](const Answer& failed) {
+    *certain = failed.from_server && operation->client().servers() == 1 &&
+               !absl::IsDeadlineExceeded(failed.status);
+    operation->Fail(failed.status);
+  };
+  operation->Round(plan->Requests(SettingsOf(client, *step)), on_answers, on_error);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status LearnLayouts(Operation& operation, const std::vector<std::string>& names, bool wait) {
+  ClientState& client = operation.client();
+  internal::ByServer homes(client);
+  for (const std::string& name : Unmet(client, names)) {
+    RETURN_IF_ERROR(CheckPath(name));
+    v1::Get& get = *homes[client.ServerOf(name, 0)].request.mutable_get();
+    get.add_names(name);
+    get.set_min_version(wait ? 1 : 0);
+    get.set_placements_only(true);
+  }
+  if (homes.exchanges().empty()) return absl::OkStatus();
+  if (client.job.trainers() == 0) {
+    return FailedPrecondition("the servers are a plain store; start them with --trainers to train");
+  }
+  const OperationPtr asking = Operation::Start(
+      client, "finding parameters", std::min(operation.remaining(), client.options.timeout));
+  operation.AtEnd([asking](const absl::Status&) { asking->Cancel(); });
+  asking->Round(std::move(homes.exchanges()), [asking, &client](std::vector<Answer>& answers) {
+    for (const Answer& answer : answers) {
+      for (const v1::Placement& found : answer.response.placements()) {
+        if (found.trainable() && found.parts() > 0 && found.parts() <= client.servers()) {
+          client.AddLayout(found);
+        }
+      }
+    }
+    asking->Succeed();
+  });
+  const absl::Status status = Pending(asking).Wait();
+  if (absl::IsNotFound(status)) return NotFound(status.message(), "; declare it first");
+  RETURN_IF_ERROR(status);
+  const std::vector<std::string> unmet = Unmet(client, names);
+  if (unmet.empty()) return absl::OkStatus();
+  return FailedPrecondition(Quote(unmet[0]), " is not a parameter declared on these ",
+                            client.servers(), " servers");
+}
+
+Pending StartStep(ClientState& client, Step step) {
+  if (step.pushes && !client.options.rank) {
+    return internal::Finished(FailedPrecondition("this client has no rank, so it cannot push"));
+  }
+  if (step.options.samples < 0) {
+    return internal::Finished(InvalidArgument("samples is ", step.options.samples));
+  }
+  Fence fence(step.options.stream);
+  fence.Cover(step.gradients);
+  const Landing landing = LandingOf(step);
+  for (const std::string& name : step.reads.parameters) landing.Protect(name, fence);
+  for (const RowLookup& lookup : step.reads.rows) {
+    fence.Cover(lookup.ids.place());
+    landing.Protect(lookup.output, fence);
+  }
+  const OperationPtr operation = Operation::Start(
+      client, step.pushes ? "push" : "pull", step.options.timeout.value_or(client.StepTimeout()));
+  const std::vector<std::string> pushed = Unmet(client, PushedNames(step));
+  const std::vector<std::string> read = Unmet(client, ReadNames(step));
+  client.training_order.Run(
+      operation, std::move(fence), !pushed.empty() || !read.empty(),
+      [operation, pushed, read, shared = std::make_shared<Step>(std::move(step))] {
+        RETURN_IF_ERROR(LearnLayouts(*operation, pushed, false));
+        RETURN_IF_ERROR(LearnLayouts(*operation, read, true));
+        return SendStep(operation, shared);
+      });
+  return Pending(operation);
+}
+
+Pending Client::Push(std::vector<NamedVariable> gradients, const StepOptions& options) {
+  return PushPull(std::move(gradients), {}, Scope(), options);
+}
+
+Pending Client::Pull(Reads reads, const Scope& into, const StepOptions& options) {
+  return StartStep(*state_, {false, {}, std::move(reads), into, options});
+}
+
+Pending Client::PushPull(std::vector<NamedVariable> gradients, Reads reads, const Scope& into,
+                         const StepOptions& options) {
+  return StartStep(*state_, {true, std::move(gradients), std::move(reads), into, options});
+}
+
+Pending Client::PushPull(std::vector<NamedVariable> gradients, const Scope& into,
+                         const StepOptions& options) {
+  Reads reads;
+  for (const NamedVariable& gradient : gradients) {
+    if (std::holds_alternative<LoDTensor>(gradient.value))
+      reads.parameters.push_back(gradient.name);
+  }
+  return PushPull(std::move(gradients), std::move(reads), into, options);
+}
+
+}  // namespace sluice
