@@ -100,6 +100,17 @@ class Dense final : public DenseParameter {
     return halves_.emplace_back(std::move(half));
   }
 
+  absl::Status Assign(LoDTensor value) override {
+    if (value.dtype() != DType::kFloat32 || value.dims() != dims_ || value.place().is_cuda()) {
+      return InvalidArgument("the new value must be ", FormatShape(DType::kFloat32, dims_),
+                             " in host memory");
+    }
+    MutexLock lock(mutex_);
+    tensors_[0] = std::move(value);
+    halves_.clear();
+    return absl::OkStatus();
+  }
+
   DenseSnapshot Snapshot() const override {
     MutexLock lock(mutex_);
     return {optimizer_, steps_,      first_row_,

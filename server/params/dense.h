@@ -42,6 +42,9 @@ class DenseParameter : public Parameter {
   // writes to a new buffer. A half type is converted once a version for all readers.
   virtual absl::StatusOr<LoDTensor> Read(DType as) = 0;
 
+  // Takes over `value`, as Create does, in place of the weights. Keeps the optimizer's state.
+  virtual absl::Status Assign(LoDTensor value) = 0;
+
   // Copies nothing. As with Read, the next step moves to new buffers.
   virtual DenseSnapshot Snapshot() const = 0;
 };

@@ -120,6 +120,23 @@ class PagedTable final : public Table {
     return out;
   }
 
+  absl::Status Assign(const SelectedRows& rows, ThreadPool& pool) override {
+    RETURN_IF_ERROR(Check(rows));
+    ASSIGN_OR_RETURN(const MergedRows merged,
+                     MergeRows(std::array{Gradient{rows}}, width_, budget_, pool));
+    const auto ids = merged.ids.span<const int64_t>();
+    if (ids.size() != rows.rows().size()) return InvalidArgument("a row is assigned twice");
+    std::vector<Holding> holdings(ids.size());
+    const auto lock = lock_.Write();
+    RETURN_IF_ERROR(Prepare(ids, holdings, pool));
+    for (size_t i = 0; i < ids.size(); ++i) {
+      if (!holdings[i].is_row()) continue;
+      std::copy_n(&merged.values.span<float>()[i * width_], width_, data().Row(holdings[i].slot()));
+    }
+    store_.MarkUsed(ids);
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<SelectedRows> ReadAll() override {
     const auto lock = lock_.Read();
     std::vector<std::pair<int64_t, const float*>> sorted;

@@ -49,6 +49,10 @@ class Table : public Parameter {
   // Adds a shard that the table does not hold yet. After a failure, discard the table.
   virtual absl::Status RestoreShard(const ShardImage& image) = 0;
 
+  // Overwrites the values of the listed rows, and keeps their optimizer state. Otherwise it acts as
+  // a gradient does, but is no step.
+  virtual absl::Status Assign(const SelectedRows& rows, ThreadPool& pool) = 0;
+
   // The rows that exist, sorted by id.
   virtual absl::StatusOr<SelectedRows> ReadAll() = 0;
 
