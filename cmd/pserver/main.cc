@@ -54,6 +54,9 @@ class Pserver : public Command {
     flags.Bytes("--max-memory", &options_.max_memory_bytes,
                 "Limit for variables, tables and uploads; 0 is 80% of the machine");
     flags.Add("--shared-memory", &options_.shared_memory, "Use it for clients on this host");
+    flags.Add("--checkpoint-dir", &options_.checkpoint_dir,
+              "The only folder that Fluid's CheckpointNotify may write to");
+    flags.Add("--trace-dir", &options_.trace_dir, "Lets Fluid's profile field write traces here");
     AddCredentialFlags(flags, &options_.credentials);
     flags.Add("--read-token-file", &read_token_file_, "Holds a second token, which may only read");
     flags.Add("--insecure", &options_.insecure, "Listen beyond loopback without credentials");

@@ -29,6 +29,10 @@ struct ServerOptions {
   // For variables, optimizer state, tables and uploads together. 0 is 80% of the memory that the
   // machine or the container allows.
   uint64_t max_memory_bytes = 0;
+  // The only folder that clients may have the server save to. Empty refuses them.
+  std::string checkpoint_dir;
+  // Where traces go that clients start with Fluid's profile field. Empty ignores the field.
+  std::string trace_dir;
   // With a token, every client must present it, or `read_token` to read only.
   Credentials credentials;
   std::string read_token;
