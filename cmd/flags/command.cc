@@ -21,7 +21,7 @@ bool TakesTheRest(const Flag& flag) {
 
 void SetOrThrow(FlagSet& flags, const Flag& flag, const std::string& value) {
   const absl::Status status = flags.Set(flag.name, value);
-  if (!status.ok()) throw CLI::ValidationError(std::string(status.message()));
+  if (!status.ok()) throw CLI::ValidationError(Cat(status.message()));
 }
 
 void BindFlag(CLI::App& app, FlagSet& flags, const Flag& flag) {

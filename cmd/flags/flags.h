@@ -65,22 +65,21 @@ class FlagSet {
   Flag& Add(std::string name, std::vector<int64_t>* value, std::string help);
 
   template <std::integral T>
-  Flag& Add(std::string name, T* value, std::string help) {
-    return Custom(std::move(name), "N", std::to_string(*value), std::move(help),
-                  SetInteger<T>(value));
+  Flag& Add(const std::string& name, T* value, const std::string& help) {
+    return Custom(name, "N", std::to_string(*value), help, SetInteger<T>(value));
   }
   template <std::integral T>
-  Flag& Add(std::string name, std::optional<T>* value, std::string help) {
-    return Custom(std::move(name), "N", "", std::move(help), SetInteger<T>(value));
+  Flag& Add(const std::string& name, std::optional<T>* value, const std::string& help) {
+    return Custom(name, "N", "", help, SetInteger<T>(value));
   }
 
   Flag& Bytes(std::string name, uint64_t* value, std::string help);
 
   // flags.Choice("--mode", &mode, {{"sync", Mode::kSync}, {"async", Mode::kAsync}}, "...");
   template <typename T>
-  Flag& Choice(std::string name, T* value,
+  Flag& Choice(const std::string& name, T* value,
                std::vector<std::pair<std::string, std::type_identity_t<T>>> choices,
-               std::string help) {
+               const std::string& help) {
     std::string type;
     std::string initial;
     for (const auto& choice : choices) {
@@ -95,7 +94,7 @@ class FlagSet {
       }
       return InvalidArgument("\"", text, "\" is not one of ", flag.type);
     };
-    return Custom(std::move(name), type, initial, std::move(help), set);
+    return Custom(name, type, initial, help, set);
   }
 
   Flag& Custom(std::string name, std::string type, std::string initial, std::string help,

@@ -64,7 +64,7 @@ class Attempt {
     absl::Status started = StartServers();
     if (started.ok() && Healthy()) started = StartTrainers();
     if (!started.ok()) {
-      children_.Say(std::string(started.message()));
+      children_.Say(Cat(started.message()));
       StopAll();
       return {absl::IsNotFound(started) ? 127 : 1};
     }

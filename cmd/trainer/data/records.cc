@@ -93,7 +93,7 @@ bool HoldsNothing(std::string_view text, char delimiter) {
 
 absl::StatusOr<bool> RecordReader::Next(Record& record) {
   while (at_.offset < to_) {
-    const std::string_view rest = std::string_view(buffer_).substr(used_);
+    const std::string_view rest = std::string_view{buffer_}.substr(used_);
     const RecordExtent extent = MeasureRecord(rest, delimiter_);
     // The byte after a line end is needed too, to tell CR from CRLF.
     const bool more = extent.size + 2 > rest.size() && at_.offset + rest.size() < to_;

@@ -12,7 +12,7 @@ namespace sluice::data {
 namespace {
 
 std::string_view CellAt(const SampleRow& row, size_t cell) {
-  return cell < row.cells.size() ? std::string_view(row.cells[cell]) : std::string_view();
+  return cell < row.cells.size() ? std::string_view{row.cells[cell]} : std::string_view();
 }
 
 // Whether the row holds the name given to --label, or mostly the training file's names.
