@@ -3,6 +3,7 @@
 #include <grpcpp/support/byte_buffer.h>
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -18,10 +19,12 @@ class FluidService {
   // The names of the service's methods, such as "SendVariable". All are unary.
   static std::vector<std::string> Methods();
 
-  explicit FluidService(Engine& engine) : engine_(engine) {}
+  // Stop the engine's timer before destroying the service.
+  explicit FluidService(Engine& engine);
+  ~FluidService();
 
   // `caller` has passed authentication, and says whether it may only read. Does not block. `done`
-  // runs once, on any thread, by `deadline`.
+  // runs once, on any thread, and a call that waits ends by `deadline`.
   void Handle(const std::string& method, const grpc::ByteBuffer& request, const Caller& caller,
               Deadline deadline, Done done);
 
@@ -29,7 +32,9 @@ class FluidService {
   void Drain();
 
  private:
-  [[maybe_unused]] Engine& engine_;
+  class Handlers;
+
+  std::unique_ptr<Handlers> handlers_;
 };
 
 }  // namespace sluice

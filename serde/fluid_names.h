@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string_view>
+
+// The names that Fluid's clients and servers give a meaning.
+namespace sluice::fluid {
+
+inline constexpr char kServicePath[] = "/sendrecv.SendRecvService/";
+
+inline constexpr char kBatchBarrier[] = "BATCH_BARRIER@RECV";
+inline constexpr char kFetchBarrier[] = "FETCH_BARRIER@RECV";
+inline constexpr char kComplete[] = "COMPLETE@RECV";
+inline constexpr char kStepCounter[] = "@LR_DECAY_COUNTER@";
+inline constexpr std::string_view kWithoutBarrier = "@WITHOUT_BARRIER@RECV";
+
+}  // namespace sluice::fluid

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/engine.h"
+
+namespace sluice::fluid {
+
+using StatusCallback = std::function<void(absl::Status)>;
+
+// The engine's requests that the adapter needs, as functions. Thread-safe. Those that return their
+// result are the ones that never wait in the engine.
+class Backend {
+ public:
+  explicit Backend(Engine& engine) : engine_(engine) {}
+
+  const ServerOptions& options() const { return engine_.options(); }
+
+  absl::StatusOr<v1::Placement> Locate(const std::string& name);
+  // Waits for the variable to exist.
+  void Await(const std::string& name, Deadline deadline, StatusCallback done);
+  // The name of the server's only table.
+  absl::StatusOr<std::string> OnlyTable();
+  absl::StatusOr<std::vector<std::string>> Parameters();
+
+  // Both refuse a variable of which other servers hold parts.
+  absl::Status Put(const std::string& name, Variable value);
+  absl::StatusOr<Variable> Get(const std::string& name);
+  // As Get, but a table gives the rows that this server holds.
+  absl::StatusOr<Variable> GetLocal(const std::string& name);
+  // Rows of a parameter, a table or a stored tensor. `training` creates a table's missing rows.
+  absl::StatusOr<LoDTensor> Lookup(const std::string& name, const LoDTensor& ids, bool training);
+
+  // With `end_step`, `done` runs when the synchronous step has applied.
+  void Push(int rank, std::vector<NamedVariable> gradients, bool end_step, StatusCallback done);
+  absl::Status SetLearningRate(const std::string& name, double lr);
+  absl::Status Finish(int rank);
+
+ private:
+  absl::StatusOr<Reply> Ask(v1::Request request, std::vector<NamedVariable> values = {},
+                            int rank = -1);
+
+  Engine& engine_;
+};
+
+}  // namespace sluice::fluid

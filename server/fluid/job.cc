@@ -1,0 +1,231 @@
+#include "server/fluid/job.h"
+
+#include <atomic>
+#include <utility>
+
+#include "core/log.h"
+#include "core/shape.h"
+#include "core/status.h"
+#include "core/text.h"
+#include "server/params/gradient.h"
+#include "transport/messages/values.h"
+
+namespace sluice::fluid {
+namespace {
+
+constexpr char kRatesSuffix[] = "@RATES";
+constexpr char kMoveAllRowsSuffix[] = "@MOVE_ALL_ROWS";
+constexpr char kPullChangedRowsSuffix[] = "@PULL_CHANGED_ROWS";
+
+absl::StatusOr<std::map<std::string, LoDTensor>> FindSchedules(Backend& backend) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> parameters, backend.Parameters());
+  std::map<std::string, LoDTensor> schedules;
+  for (const std::string& parameter : parameters) {
+    const absl::StatusOr<Variable> stored = backend.Get(parameter + kRatesSuffix);
+    if (!stored.ok()) continue;
+    const auto* rates = std::get_if<LoDTensor>(&*stored);
+    if (rates == nullptr || rates->dtype() != DType::kFloat32 || rates->numel() == 0) {
+      return FailedPrecondition(Quote(parameter + kRatesSuffix), " must hold float32 rates");
+    }
+    schedules[parameter] = *rates;
+  }
+  return schedules;
+}
+
+// Changes the gradient's own memory, which nothing else refers to.
+absl::StatusOr<Variable> Scaled(const Variable& gradient, float factor) {
+  const auto* sparse = std::get_if<SelectedRows>(&gradient);
+  const LoDTensor& values = sparse != nullptr ? sparse->value() : std::get<LoDTensor>(gradient);
+  ASSIGN_OR_RETURN(LoDTensor floats, ConvertFloats(values, DType::kFloat32));
+  for (float& element : floats.span<float>()) element *= factor;
+  if (sparse == nullptr) return floats;
+  return SelectedRows::Wrap(sparse->rows_buffer(), sparse->height(), std::move(floats));
+}
+
+// A callback that runs `done` at its first error, or when it has been called `count` times.
+StatusCallback AfterAll(size_t count, StatusCallback done) {
+  auto left = std::make_shared<std::atomic<int64_t>>(count);
+  return [left, done = std::move(done)](const absl::Status& status) {
+    if (status.ok() ? --*left == 0 : left->exchange(0) > 0) done(status);
+  };
+}
+
+}  // namespace
+
+Job::Job(Backend& backend, Timer& timer)
+    : backend_(backend),
+      phases_(backend.options().trainers, timer,
+              [this](Phases::Shares shares, const StatusCallback& done) {
+                ApplyStep(std::move(shares), done);
+              }) {}
+
+bool Job::synchronous() const {
+  return backend_.options().trainers > 0 && backend_.options().mode == Mode::kSync;
+}
+
+absl::Status Job::CheckRank(int64_t trainer) const {
+  const int trainers = backend_.options().trainers;
+  if (trainer >= 0 && trainer < trainers) return absl::OkStatus();
+  return InvalidArgument("there is no trainer ", trainer, " in a job of ", trainers,
+                         "; ids count from 0, and --trainers sets their number");
+}
+
+absl::Status Job::Admit(int64_t trainer, const GradientName& name, const Variable& gradient) {
+  RETURN_IF_ERROR(CheckRank(trainer));
+  const absl::StatusOr<v1::Placement> parameter = backend_.Locate(name.parameter);
+  if (!parameter.ok() && !absl::IsNotFound(parameter.status())) return parameter.status();
+  if (!parameter.ok() || !parameter->trainable() || parameter->shape().name() != name.parameter) {
+    return NotFound("this server has no such parameter; declare it in the file given to --config");
+  }
+  if (parameter->parts() > 1) return FailedPrecondition("the parameter is split over servers");
+  return CheckGradient(*parameter, gradient);
+}
+
+void Job::Send(int64_t trainer, const GradientName& name, Variable gradient, StatusCallback done) {
+  // Fluid 1.0 has no trainer_id, so a suffix comes first.
+  trainer = name.trainer.value_or(trainer);
+  if (absl::Status status = Admit(trainer, name, gradient); !status.ok()) {
+    return done(Annotate(status, "gradient of ", Quote(name.parameter)));
+  }
+  const int rank = static_cast<int>(trainer);
+  if (!synchronous()) return ApplyNow(rank, name.parameter, std::move(gradient), std::move(done));
+  done(phases_.Hold(rank, name.parameter, {std::move(gradient), name.summed}));
+}
+
+absl::Status Job::Append(const std::string& parameter, Variable gradient,
+                         std::set<std::string>& padded, std::vector<NamedVariable>& to) {
+  const auto* sparse = std::get_if<SelectedRows>(&gradient);
+  if (sparse == nullptr) {
+    to.push_back({parameter, std::move(gradient)});
+    return absl::OkStatus();
+  }
+  // Fluid does not count a gradient without rows as a step.
+  if (sparse->rows().empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const v1::Placement placement, backend_.Locate(parameter));
+  Dims dims = DimsOf(placement.shape());
+  if (!placement.table() && backend_.Locate(parameter + kMoveAllRowsSuffix).ok() &&
+      padded.insert(parameter).second) {
+    ASSIGN_OR_RETURN(LoDTensor zeros, LoDTensor::Zeros(DType::kFloat32, dims));
+    to.push_back({parameter, std::move(zeros)});
+  }
+  // The rows were checked against the parameter, so the sender's idea of the height does not
+  // matter.
+  const int64_t height = placement.table() ? placement.shape().height() : RowCount(dims);
+  ASSIGN_OR_RETURN(SelectedRows rows,
+                   SelectedRows::Wrap(sparse->rows_buffer(), height, sparse->value()));
+  to.push_back({parameter, std::move(rows)});
+  return absl::OkStatus();
+}
+
+void Job::ApplyNow(int rank, const std::string& parameter, Variable gradient, StatusCallback done) {
+  const auto* sparse = std::get_if<SelectedRows>(&gradient);
+  if (sparse != nullptr && backend_.options().mode == Mode::kGeo) {
+    done = [this, parameter, delta = *sparse, done](const absl::Status& status) {
+      if (status.ok()) MarkChanged(parameter, delta.rows());
+      done(status);
+    };
+  }
+  std::set<std::string> padded;
+  std::vector<NamedVariable> gradients;
+  const absl::Status status = Append(parameter, std::move(gradient), padded, gradients);
+  if (!status.ok() || gradients.empty()) return done(status);
+  backend_.Push(rank, std::move(gradients), false, std::move(done));
+}
+
+absl::StatusOr<std::map<int, std::vector<NamedVariable>>> Job::Prepare(Phases::Shares shares) {
+  std::map<int, std::vector<NamedVariable>> pushes;
+  std::set<std::string> padded;
+  for (auto& [rank, slots] : shares) {
+    std::vector<NamedVariable>& push = pushes[rank];
+    for (auto& [parameter, slot] : slots) {
+      if (slot.summed) {
+        ASSIGN_OR_RETURN(slot.gradient, Scaled(slot.gradient, shares.size()));
+      }
+      RETURN_IF_ERROR(Append(parameter, std::move(slot.gradient), padded, push));
+    }
+  }
+  return pushes;
+}
+
+void Job::ApplyStep(Phases::Shares shares, const StatusCallback& done) {
+  auto pushes = Prepare(std::move(shares));
+  if (!pushes.ok()) return done(pushes.status());
+  const StatusCallback pushed = AfterAll(pushes->size(), [this, done](const absl::Status& status) {
+    done(status.ok() ? CountSteps(1) : status);
+  });
+  for (auto& [rank, gradients] : *pushes) backend_.Push(rank, std::move(gradients), true, pushed);
+}
+
+void Job::Pass(Phases::Signal signal, Deadline deadline, StatusCallback done) {
+  if (!synchronous()) return done(absl::OkStatus());
+  phases_.Pass(signal, -1, deadline, std::move(done));
+}
+
+void Job::Complete(int64_t trainer, Deadline deadline, const StatusCallback& done) {
+  if (backend_.options().trainers == 0) return done(absl::OkStatus());
+  if (absl::Status status = CheckRank(trainer); !status.ok()) return done(status);
+  const int rank = static_cast<int>(trainer);
+  if (!synchronous()) return done(backend_.Finish(rank));
+  phases_.Pass(Phases::Signal::kComplete, rank, deadline,
+               [this, rank, done](const absl::Status& status) {
+                 done(status.ok() ? backend_.Finish(rank) : status);
+               });
+}
+
+absl::Status Job::CountSteps(int64_t steps) {
+  MutexLock lock(schedule_mutex_);
+  if (steps < 0 || steps > INT64_MAX - counted_steps_) {
+    return InvalidArgument("the step counter cannot move by ", steps);
+  }
+  if (!schedules_.has_value()) {
+    ASSIGN_OR_RETURN(schedules_, FindSchedules(backend_));
+  }
+  const int64_t before = std::exchange(counted_steps_, counted_steps_ + steps);
+  for (const auto& [parameter, rates] : *schedules_) {
+    const int64_t last = rates.numel() - 1;
+    if (before <= last + 1 && counted_steps_ > last + 1) {
+      LogWarning(Cat("the schedule of ", Quote(parameter), " has ended; its last rate stays"));
+    }
+    const float rate = rates.span<float>()[std::min(counted_steps_, last)];
+    RETURN_IF_ERROR(backend_.SetLearningRate(parameter, rate));
+  }
+  return absl::OkStatus();
+}
+
+void Job::MarkChanged(const std::string& parameter, std::span<const int64_t> rows) {
+  MutexLock lock(changed_mutex_);
+  std::vector<std::set<int64_t>>& by_trainer = changed_[parameter];
+  by_trainer.resize(backend_.options().trainers);
+  for (std::set<int64_t>& unseen : by_trainer) unseen.insert(rows.begin(), rows.end());
+}
+
+bool Job::PullsChangedRows(const std::string& parameter) {
+  if (backend_.options().mode != Mode::kGeo) return false;
+  if (backend_.Locate(parameter + kPullChangedRowsSuffix).ok()) return true;
+  MutexLock lock(changed_mutex_);
+  return changed_.contains(parameter);
+}
+
+// Rows are marked after they change and read after they are taken, so no change is missed.
+absl::StatusOr<Variable> Job::TakeChangedRows(int64_t trainer, const std::string& parameter) {
+  RETURN_IF_ERROR(CheckRank(trainer));
+  ASSIGN_OR_RETURN(const v1::Placement placement, backend_.Locate(parameter));
+  std::set<int64_t> unseen;
+  {
+    MutexLock lock(changed_mutex_);
+    if (auto found = changed_.find(parameter); found != changed_.end()) {
+      unseen.swap(found->second[trainer]);
+    }
+  }
+  const LoDTensor ids = LoDTensor::FromVector(std::vector(unseen.begin(), unseen.end()));
+  absl::StatusOr<LoDTensor> rows = backend_.Lookup(parameter, ids, false);
+  if (!rows.ok()) {
+    MarkChanged(parameter, ids.span<int64_t>());
+    return rows.status();
+  }
+  const v1::Value& shape = placement.shape();
+  return SelectedRows::Wrap(
+      ids.buffer(), placement.table() ? shape.height() : RowCount(DimsOf(shape)), *std::move(rows));
+}
+
+}  // namespace sluice::fluid

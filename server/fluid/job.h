@@ -1,0 +1,64 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "server/fluid/backend.h"
+#include "server/fluid/gradients.h"
+#include "server/fluid/phases.h"
+
+namespace sluice::fluid {
+
+// What Fluid's trainers ask of a server in each mode. Thread-safe.
+//
+// Where a Fluid program says more than an optimizer can, stored variables beside the parameter do:
+// docs/fluid.md lists them.
+class Job {
+ public:
+  Job(Backend& backend, Timer& timer);
+
+  // Applies the gradient, or in synchronous mode holds it for the step.
+  void Send(int64_t trainer, const GradientName& name, Variable gradient, StatusCallback done);
+
+  // Outside synchronous mode, barriers and reads pass at once.
+  void Pass(Phases::Signal signal, Deadline deadline, StatusCallback done);
+  void Complete(int64_t trainer, Deadline deadline, const StatusCallback& done);
+
+  // Moves the learning rate schedules on.
+  absl::Status CountSteps(int64_t steps);
+
+  // Geo mode: whether trainers pull only the changed rows of `parameter`, and those rows.
+  bool PullsChangedRows(const std::string& parameter);
+  absl::StatusOr<Variable> TakeChangedRows(int64_t trainer, const std::string& parameter);
+
+  void Close(const absl::Status& why) { phases_.Close(why); }
+
+ private:
+  bool synchronous() const;
+  absl::Status CheckRank(int64_t trainer) const;
+  absl::Status Admit(int64_t trainer, const GradientName& name, const Variable& gradient);
+  // Appends what the engine must be given for `gradient`. `padded` remembers the parameters that
+  // have their dense zeros in this step.
+  absl::Status Append(const std::string& parameter, Variable gradient,
+                      std::set<std::string>& padded, std::vector<NamedVariable>& to);
+  void ApplyNow(int rank, const std::string& parameter, Variable gradient, StatusCallback done);
+  void ApplyStep(Phases::Shares shares, const StatusCallback& done);
+  absl::StatusOr<std::map<int, std::vector<NamedVariable>>> Prepare(Phases::Shares shares);
+  void MarkChanged(const std::string& parameter, std::span<const int64_t> rows);
+
+  Backend& backend_;
+  Phases phases_;
+
+  Mutex schedule_mutex_;
+  int64_t counted_steps_ ABSL_GUARDED_BY(schedule_mutex_) = 0;
+  // Each scheduled parameter's rates. Looked up at the first step.
+  std::optional<std::map<std::string, LoDTensor>> schedules_ ABSL_GUARDED_BY(schedule_mutex_);
+
+  Mutex changed_mutex_;
+  // By parameter and then by trainer.
+  std::map<std::string, std::vector<std::set<int64_t>>> changed_ ABSL_GUARDED_BY(changed_mutex_);
+};
+
+}  // namespace sluice::fluid
