@@ -1,11 +1,8 @@
 #include "cmd/flags/shared_flags.h"
 
 #include <cstdlib>
-#include <cstring>
-#include <fstream>
 
-#include "absl/strings/ascii.h"
-#include "core/text.h"
+#include "core/token.h"
 
 namespace sluice {
 namespace {
@@ -21,24 +18,10 @@ absl::StatusOr<Job> FindServers() {
 
 }  // namespace
 
-absl::StatusOr<std::string> ReadTokenFlag(const std::string& path) {
-  std::ifstream file(path);
-  std::string token(64 * 1024, '\0');
-  file.read(token.data(), static_cast<std::streamsize>(token.size()));
-  if (!file.is_open() || file.bad()) {
-    return InvalidArgument("cannot read ", Quote(path), ": ", std::strerror(errno));
-  }
-  if (!file.eof()) return InvalidArgument(Quote(path), " is too long for a token");
-  token.resize(file.gcount());
-  absl::StripAsciiWhitespace(&token);
-  if (token.empty()) return InvalidArgument(Quote(path), " is empty");
-  return token;
-}
-
 void AddCredentialFlags(FlagSet& flags, Credentials* credentials) {
   flags.Custom("--token-file", "FILE", "", "Holds the job's secret (default: $SLUICE_TOKEN)",
                [credentials](const Flag&, const std::string& path) -> absl::Status {
-                 ASSIGN_OR_RETURN(credentials->token, ReadTokenFlag(path));
+                 ASSIGN_OR_RETURN(credentials->token, ReadTokenFile(path));
                  return absl::OkStatus();
                });
   flags.Add("--tls-ca", &credentials->ca_file, "Who signs the other end's certificate").type =

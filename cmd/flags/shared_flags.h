@@ -10,9 +10,6 @@
 // Flags that mean the same in every program.
 namespace sluice {
 
-// The file's text without surrounding space. An empty file is an error.
-absl::StatusOr<std::string> ReadTokenFlag(const std::string& path);
-
 // --token-file, --tls-ca, --tls-cert and --tls-key.
 void AddCredentialFlags(FlagSet& flags, Credentials* credentials);
 

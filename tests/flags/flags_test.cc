@@ -1,5 +1,6 @@
 #include "cmd/flags/command.h"
 #include "cmd/flags/shared_flags.h"
+#include "core/token.h"
 #include "tests/support/process.h"
 
 namespace sluice {
@@ -123,9 +124,9 @@ TEST(FlagValues, DurationsAndSizes) {
 TEST(FlagValues, ATokenFileIsTrimmedAndNeverEmpty) {
   const test::TempDir folder;
   test::WriteFile(folder / "token", "secret\r\n");
-  EXPECT_EQ(Must(ReadTokenFlag(folder / "token")), "secret");
+  EXPECT_EQ(Must(ReadTokenFile(folder / "token")), "secret");
   test::WriteFile(folder / "token", "\n");
-  EXPECT_ERROR(ReadTokenFlag(folder / "token"), kInvalidArgument, "empty");
+  EXPECT_ERROR(ReadTokenFile(folder / "token"), kInvalidArgument, "empty");
 }
 
 }  // namespace

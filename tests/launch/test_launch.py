@@ -237,3 +237,10 @@ def test_bad_flags_are_refused_by_name(start, flags, words):
     status, out, err = finish(start(flags, "echo ran"))
     assert status != 0 and out == ""
     assert words in err
+
+
+def test_real_servers_start_and_stop_with_the_job(start, bin_dir):
+    flags = f"--pserver {bin_dir / 'pserver'} --servers 2 --trainers 2 --mode ssp --staleness 2"
+    status, out, err = finish(start(flags, "echo $SLUICE_SERVERS"))
+    assert status == 0, err
+    assert re.search(r"\[trainer 1\] 127\.0\.0\.1:\d+,127\.0\.0\.1:\d+", out)
