@@ -138,6 +138,11 @@ class Rendezvous::State : public std::enable_shared_from_this<State> {
     const MeetingPtr meeting = held->second.meeting;
     Member& member = meeting->members.at(held->second.rank);
     if (request.has_join()) {
+      if (!request.join().probe()) {
+        // The rank may have come back through another client.
+        clients_.erase({std::exchange(member.client, client), member.ticket});
+        clients_.emplace(client, member.ticket);
+      }
       if (request.join().probe() || meeting->full) {
         Reply(done, Welcome(*meeting, member));
       } else {

@@ -12,11 +12,6 @@ namespace {
 
 constexpr size_t kMaxJoinBytes = 16 * kKiB;
 
-// NCCL takes a rank whose places are all GPUs, and all different.
-bool SuitsNccl(const RingJoin& join) {
-  return std::set<std::string>(join.gpus().begin(), join.gpus().end()).size() == join.places();
-}
-
 absl::Status CheckGpusAreNotShared(const std::vector<const RingJoin*>& joins) {
   std::map<std::string, const RingJoin*> users;
   for (const RingJoin* join : joins) {
@@ -39,6 +34,10 @@ absl::Status CheckGpusAreNotShared(const std::vector<const RingJoin*>& joins) {
 std::string RingName(const RingJoin& join) {
   return Cat("ring ", join.ring(), " of job ", Quote(join.job()), ", generation ",
              join.generation());
+}
+
+bool SuitsNccl(const RingJoin& join) {
+  return std::set<std::string>(join.gpus().begin(), join.gpus().end()).size() == join.places();
 }
 
 absl::Status CheckJoin(const RingJoin& join) {

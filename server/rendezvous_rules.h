@@ -16,6 +16,9 @@ inline constexpr int kMaxWorld = 1 << 16;
 // Such as `ring 0 of job "a", generation 2`.
 std::string RingName(const RingJoin& join);
 
+// NCCL takes a rank whose places are all GPUs, and all different.
+bool SuitsNccl(const RingJoin& join);
+
 absl::Status CheckJoin(const RingJoin& join);
 absl::Status CheckJoinsAgree(const RingJoin& first, const RingJoin& second);
 

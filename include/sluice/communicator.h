@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "sluice/job.h"
 #include "sluice/options.h"
 #include "sluice/scope.h"
 
@@ -16,10 +17,14 @@ struct ncclComm;
 
 namespace sluice {
 
-// The mean of integers rounds towards zero. For bool, sum and max are "or", and min is "and".
+// Sums keep the dtype, so integers wrap around, and their mean rounds towards zero. For bool, sum
+// and max are "or", min is "and", and there is no mean.
 enum class ReduceOp { kSum, kMean, kMin, kMax };
 
 struct CommunicatorOptions {
+  // Rank, world, addresses and name from what FindJob found. The generation counts its restarts.
+  static CommunicatorOptions For(const Job& job, std::vector<Place> places = {Place::Host()});
+
   // This process's number, and the number of processes.
   int rank = 0;
   int world = 1;
@@ -31,7 +36,9 @@ struct CommunicatorOptions {
   std::vector<std::string> servers;
   // Or, with no server, at their own HOST:PORT, listed by rank.
   std::vector<std::string> endpoints;
-  // Where this rank listens, if that is not endpoints[rank].
+  // Or at rank 0's alone.
+  std::string coordinator;
+  // Where this rank listens, if that is not the endpoint that the others call.
   std::string listen;
 
   // Only ranks that agree on all three meet. Each attempt gets a fresh id.
@@ -96,7 +103,8 @@ class PerPlace : public std::span<T> {
 // tensors alive, and Synchronize tells how it ended.
 //
 // A rank that dies, misses a deadline or disagrees about a call fails the communicator on every
-// rank, for good, with an error that names it. Outputs are then undefined.
+// rank, for good, with an error that names it. Outputs are then undefined. A call that every rank
+// gets wrong in the same way is only refused.
 class Communicator {
  public:
   enum class Backend { kGloo, kNccl, kHeterogeneous };
@@ -164,9 +172,12 @@ class Communicator {
   int replicas() const;
   int generation() const;
   Backend backend() const;
+  // This rank's host, devices and interface, for people.
+  std::string description() const;
 
   // The id and the ncclComm_t of one place, when backend() is kNccl. The communicator keeps owning
   // it, and frees it on failure. It is non-blocking, so NCCL calls may return ncclInProgress.
+  // Finish your own calls on it before destroying the communicator.
   absl::StatusOr<NcclId> nccl_id() const;
   absl::StatusOr<ncclComm*> nccl_comm(int place = 0) const;
 

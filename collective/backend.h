@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "sluice/communicator.h"
+
+namespace sluice::collective {
+
+class GlooLink;
+class Watchdog;
+
+// One local replica's part in an operation. `in` may be `out`, or its part of `out`.
+struct Lane {
+  Buffer in;
+  Buffer out;
+  Stream stream = nullptr;
+};
+
+struct Operation {
+  uint64_t call = 0;
+  // A hash of the call's number and description. Ranks with different ones never succeed together.
+  uint64_t fingerprint = 0;
+  std::vector<Lane> lanes;
+};
+
+struct Reduction {
+  DType dtype;
+  ReduceOp op;
+};
+
+// Moves bytes between replicas. Arguments have been checked, and some replica has bytes to move.
+// An operation may return once it is queued on the lanes' streams. It fails soon after the ring
+// does, however the other ranks behave.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual absl::Status CheckReduces(DType /*dtype*/) const { return absl::OkStatus(); }
+
+  virtual absl::Status AllReduce(const Operation& operation, Reduction reduction) = 0;
+  // To replica 0. The other outputs become undefined.
+  virtual absl::Status Reduce(const Operation& operation, Reduction reduction) = 0;
+  virtual absl::Status Broadcast(const Operation& operation, int root) = 0;
+  // Replica i gives sizes[i] bytes.
+  virtual absl::Status AllGather(const Operation& operation, const std::vector<size_t>& sizes) = 0;
+  virtual absl::Status ReduceScatter(const Operation& operation, Reduction reduction) = 0;
+
+  // Waits for the operations that are queued.
+  virtual absl::Status Wait() { return absl::OkStatus(); }
+  // `call` has no more operations. Tells `watchdog` once they have finished.
+  virtual void EndCall(uint64_t call, Watchdog& watchdog);
+
+  virtual absl::StatusOr<ncclComm*> nccl_comm(int place) const;
+};
+
+// Works in host memory, and copies GPU buffers there and back. A ring of one rank has no `link`.
+std::unique_ptr<Backend> NewHostBackend(std::shared_ptr<GlooLink> link, int rank, int world);
+
+struct HeterogeneousParts {
+  // For this node's group, and for the whole ring.
+  std::unique_ptr<Backend> group;
+  std::unique_ptr<Backend> everyone;
+  // For the groups' leaders; null on other ranks.
+  std::unique_ptr<Backend> leaders;
+  int replicas = 1;
+};
+
+std::unique_ptr<Backend> NewHeterogeneousBackend(HeterogeneousParts parts);
+
+}  // namespace sluice::collective

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace sluice::collective {
+
+// Owns a file descriptor.
+class Descriptor {
+ public:
+  explicit Descriptor(int fd = -1) : fd_(fd) {}
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Descriptor();
+
+  int get() const { return fd_; }
+
+ private:
+  int fd_;
+};
+
+// One of this host's numeric addresses, and the interface that has it.
+struct LocalAddress {
+  std::string address;
+  std::string interface;
+};
+
+// The address from which this host reaches `host`. Sends nothing.
+absl::StatusOr<LocalAddress> AddressToward(const std::string& host);
+// `name` is an interface, or one of this host's addresses or names.
+absl::StatusOr<LocalAddress> AddressNamed(const std::string& name);
+
+// All sockets below are non-blocking.
+
+struct Listener {
+  Descriptor socket;
+  int port = 0;
+};
+
+absl::StatusOr<Listener> ListenOnFreePort(const std::string& address);
+
+// A TCP connection that carries small messages, each after its size.
+class Line {
+ public:
+  explicit Line(Descriptor socket);
+
+  // Only starts to connect. A failure shows later, as a line that is closed.
+  static absl::StatusOr<Line> Dial(const std::string& address, int port);
+
+  int fd() const { return socket_.get(); }
+  bool has_backlog() const { return !outgoing_.empty(); }
+
+  // Keeps what the kernel does not take, for Flush. Errors are left for Receive to find, so that
+  // the other end's last words are read first.
+  void Send(const std::string& message);
+  void Flush();
+
+  // Appends the messages that have arrived. Returns false once the line is closed or garbled.
+  bool Receive(std::vector<std::string>& messages);
+
+ private:
+  Descriptor socket_;
+  std::string incoming_;
+  std::string outgoing_;
+};
+
+}  // namespace sluice::collective

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "core/copy.h"
+#include "core/status.h"
+
+// Bringing GPU buffers to the host and back.
+namespace sluice::collective {
+
+// `buffer` itself if it is in host memory, and otherwise pinned memory of its size.
+inline absl::StatusOr<Buffer> HostSpaceFor(const Buffer& buffer) {
+  if (!buffer.place().is_cuda()) return buffer;
+  return Buffer::Allocate(buffer.size(), Place::Pinned());
+}
+
+// A finished copy after the work on `stream`, unless the two are the same bytes.
+inline absl::Status Transfer(const Buffer& to, const Buffer& from, Stream stream) {
+  return to.data() == from.data() ? absl::OkStatus() : CopyBytes(to, from, stream);
+}
+
+inline absl::StatusOr<Buffer> OnHost(const Buffer& buffer, Stream stream) {
+  ASSIGN_OR_RETURN(Buffer host, HostSpaceFor(buffer));
+  RETURN_IF_ERROR(Transfer(host, buffer, stream));
+  return host;
+}
+
+}  // namespace sluice::collective
