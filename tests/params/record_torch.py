@@ -1,6 +1,6 @@
 """Prints torch_steps.txt: the weights that torch.optim reaches in optimizer_test.cc's runs.
 
-    python tests/params/record_torch.py > tests/params/torch_steps.txt
+python tests/params/record_torch.py > tests/params/torch_steps.txt
 """
 
 from typing import Any

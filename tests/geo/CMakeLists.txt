@@ -1,0 +1,1 @@
+sluice_test(geo sluice_client sluice_server)
