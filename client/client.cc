@@ -3,6 +3,7 @@
 #include <set>
 
 #include "client/client_state.h"
+#include "client/geo_calls.h"
 #include "client/meet.h"
 #include "core/endpoint.h"
 #include "core/hash.h"
@@ -75,6 +76,9 @@ absl::StatusOr<Client> Client::Connect(ClientOptions options) {
   }
   RETURN_IF_ERROR(CheckOneJob(state->options.servers, welcomes));
   state->job = welcomes[0];
+  if (state->mode() == Mode::kGeo && state->options.rank && state->job.trainers() > 0) {
+    state->geo = std::make_shared<GeoCalls>(*state);
+  }
   return Client(std::move(state));
 }
 

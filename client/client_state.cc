@@ -20,6 +20,7 @@ ClientState::~ClientState() {
     MutexLock lock(mutex_);
     while (!operations_.empty()) idle_.Wait(mutex_);
   }
+  geo.reset();
   store_order.Stop();
   training_order.Stop();
   for (const auto& connection : connections) connection->SayGoodbye();

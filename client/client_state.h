@@ -10,6 +10,10 @@
 #include "client/write_order.h"
 #include "sluice/client.h"
 
+namespace sluice {
+class GeoCalls;
+}
+
 namespace sluice::internal {
 
 // What a Client's calls share. Thread-safe.
@@ -49,6 +53,7 @@ struct ClientState {
   std::unique_ptr<Dialer> dialer;
   WriteOrder store_order;
   Sequencer training_order;
+  std::shared_ptr<GeoCalls> geo;  // Set by Connect, for a trainer in geo mode.
 
  private:
   Mutex mutex_;

@@ -1,5 +1,6 @@
 // The calls that set a job up, steer it and end it.
 
+#include "client/geo_calls.h"
 #include "client/training_calls.h"
 #include "core/path.h"
 #include "core/shape.h"
@@ -49,6 +50,11 @@ absl::Status RunInOrder(
   return Pending(operation).Wait();
 }
 
+absl::Status IfGeo(ClientState& client, const char* verb,
+                   std::function<absl::Status(GeoTrainer&)> action) {
+  return client.geo != nullptr ? client.geo->Run(verb, std::move(action)) : absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status Client::Declare(const std::string& name, const LoDTensor& initial,
@@ -72,7 +78,11 @@ absl::Status Client::Declare(const std::string& name, const LoDTensor& initial,
     exchange.values.push_back({name, SliceRows(values, FirstRowOfPart(rows, declare.parts(), part),
                                                FirstRowOfPart(rows, declare.parts(), part + 1))});
   }
-  return SendDeclaration(*state_, std::move(exchanges));
+  RETURN_IF_ERROR(SendDeclaration(*state_, std::move(exchanges)));
+  return IfGeo(*state_, "declare", [name, dims = values.dims(), optimizer](GeoTrainer& geo) {
+    geo.Declare(name, dims, optimizer);
+    return absl::OkStatus();
+  });
 }
 
 absl::Status Client::DeclareTable(const std::string& name, const TableOptions& options) {
@@ -80,7 +90,9 @@ absl::Status Client::DeclareTable(const std::string& name, const TableOptions& o
   RETURN_IF_ERROR(Annotate(CheckTableOptions(options), "declare ", Quote(name)));
   v1::Request request;
   *request.mutable_declare() = EncodeTable(name, options);
-  return SendDeclaration(*state_, ToAll(*state_, request));
+  RETURN_IF_ERROR(SendDeclaration(*state_, ToAll(*state_, request)));
+  return IfGeo(*state_, "declare",
+               [name, options](GeoTrainer& geo) { return geo.DeclareTable(name, options); });
 }
 
 absl::Status Client::SetLearningRate(double lr, const std::vector<std::string>& names) {
@@ -102,10 +114,15 @@ absl::Status Client::SetLearningRate(double lr, const std::vector<std::string>& 
     }
     return std::move(holders.exchanges());
   };
-  return RunInOrder(*state_, "setting the learning rate", plan);
+  RETURN_IF_ERROR(RunInOrder(*state_, "setting the learning rate", plan));
+  return IfGeo(*state_, "setting the learning rate", [lr, names](GeoTrainer& geo) {
+    geo.SetLearningRate(lr, names);
+    return absl::OkStatus();
+  });
 }
 
 absl::Status Client::Finish() {
+  RETURN_IF_ERROR(IfGeo(*state_, "finish", &GeoTrainer::Finish));
   return RunInOrder(*state_, "finish",
                     [](Operation& operation) -> absl::StatusOr<std::vector<Exchange>> {
                       RETURN_IF_ERROR(operation.client().lost_step());

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/geo_calls.h"
 #include "client/step_plan.h"
 #include "core/path.h"
 #include "core/status.h"
@@ -135,6 +136,10 @@ Pending StartStep(ClientState& client, Step step) {
   }
   const OperationPtr operation = Operation::Start(
       client, step.pushes ? "push" : "pull", step.options.timeout.value_or(client.StepTimeout()));
+  if (client.geo != nullptr && !step.skips_geo) {
+    client.geo->Start(operation, std::move(fence), std::move(step));
+    return Pending(operation);
+  }
   const std::vector<std::string> pushed = Unmet(client, PushedNames(step));
   const std::vector<std::string> read = Unmet(client, ReadNames(step));
   client.training_order.Run(

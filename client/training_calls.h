@@ -15,6 +15,8 @@ struct Step {
   Reads reads;
   Scope into;
   StepOptions options;
+  // In geo mode: goes to the servers, not to the trainer's copies.
+  bool skips_geo = false;
 };
 
 // Queues `step` behind this client's earlier training calls.

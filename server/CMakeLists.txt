@@ -2,5 +2,7 @@ add_subdirectory(params)
 
 # The engine includes no gRPC header. The two services put it on the network.
 sluice_library(engine PUBLIC sluice_params sluice_messages)
+find_package(tomlplusplus CONFIG REQUIRED)
+target_link_libraries(sluice_engine PRIVATE sluice_files tomlplusplus::tomlplusplus)
 sluice_library(fluid FOLDER fluid PUBLIC sluice_engine sluice_serde PRIVATE sluice_files)
 sluice_library(server FOLDER rpc PUBLIC sluice_engine sluice_fluid sluice_transport)

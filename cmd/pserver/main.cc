@@ -44,6 +44,7 @@ class Pserver : public Command {
     flags.Add("--trainers", &options_.trainers, "Trainers in the job; 0 is a plain store")
         .AtLeast(0);
     AddModeFlag(flags, &options_.mode);
+    flags.Add("--config", &options_.config_file, "TOML file of variables, tables and optimizers");
     flags.Add("--staleness", &options_.staleness, "ssp: steps that a trainer may lead the slowest");
     flags.Add("--geo-steps", &options_.geo_steps, "geo: local steps between exchanges");
     flags.Add("--step-timeout", &options_.step_timeout, "How long to wait for a slow trainer");

@@ -39,6 +39,8 @@ struct ServerOptions {
   // Allows listening beyond loopback with neither a token nor mutual TLS.
   bool insecure = false;
   bool shared_memory = true;
+  // A TOML file of variables and tables to hold from the start.
+  std::string config_file;
 };
 
 // A parameter server inside this process. Thread-safe.

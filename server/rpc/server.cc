@@ -5,6 +5,7 @@
 
 #include "core/endpoint.h"
 #include "core/status.h"
+#include "server/config.h"
 #include "server/fluid/service.h"
 #include "server/rpc/health.h"
 #include "server/rpc/sessions.h"
@@ -126,6 +127,9 @@ absl::StatusOr<Server> Server::Start(ServerOptions options) {
   RETURN_IF_ERROR(Engine::CheckOptions(options));
   RETURN_IF_ERROR(CheckAccessOptions(options));
   auto state = std::make_unique<State>(std::move(options));
+  if (const std::string& path = state->engine.options().config_file; !path.empty()) {
+    RETURN_IF_ERROR(InstallServerConfig(path, state->engine));
+  }
   RETURN_IF_ERROR(state->Listen());
   return Server(std::move(state));
 }
