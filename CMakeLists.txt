@@ -20,7 +20,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
 # A folder uses only the folders before it.
-foreach(folder proto core serde transport server client collective executor
+foreach(folder proto core serde transport server client collective executor bench/suite
                cmd/flags cmd/pserver cmd/trainer cmd/sluice)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})

@@ -1,0 +1,4 @@
+add_executable(trainers_bench trainers_bench.cc)
+sluice_configure(trainers_bench)
+target_link_libraries(trainers_bench PRIVATE sluice_client sluice_test_support)
+add_dependencies(trainers_bench pserver)

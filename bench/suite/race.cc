@@ -1,0 +1,36 @@
+#include "bench/suite/race.h"
+
+#include <algorithm>
+
+#include "core/mutex.h"
+#include "core/status.h"
+
+namespace sluice::bench {
+
+absl::StatusOr<double> SecondsOf(const Work& work) {
+  const Clock::time_point start = Clock::now();
+  RETURN_IF_ERROR(work());
+  return absl::ToDoubleSeconds(Since(start));
+}
+
+absl::StatusOr<Result> Race(int rounds, const std::vector<Contender>& contenders,
+                            std::vector<double>* own_times) {
+  std::map<std::string, std::vector<double>> times;
+  for (int round = 0; round < rounds; ++round) {
+    for (const Contender& contender : contenders) {
+      if (round == 0 || contender.repeats > 1) RETURN_IF_ERROR(contender.work());
+      for (int i = 0; i < contender.repeats; ++i) {
+        ASSIGN_OR_RETURN(times[contender.name].emplace_back(), SecondsOf(contender.work));
+      }
+    }
+  }
+  Result result;
+  for (auto& [name, seconds] : times) {
+    std::sort(seconds.begin(), seconds.end());
+    (name.empty() ? result.seconds : result.baselines[name]) = seconds[seconds.size() / 2];
+  }
+  if (own_times != nullptr) *own_times = times[""];
+  return result;
+}
+
+}  // namespace sluice::bench
