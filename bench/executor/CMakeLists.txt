@@ -1,0 +1,3 @@
+add_executable(executor_bench executor_bench.cc)
+sluice_configure(executor_bench)
+target_link_libraries(executor_bench PRIVATE sluice_ops)

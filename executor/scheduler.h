@@ -1,0 +1,69 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "core/mutex.h"
+#include "core/thread_pool.h"
+#include "executor/graph.h"
+
+namespace sluice::executor {
+
+// An op on one place. A joint op has a single task, with place 0.
+struct Task {
+  int op;
+  int place;
+};
+
+// Runs each task of a graph once those before it have finished.
+//
+// The thread that calls Run works too, and a thread that finishes a task goes on with the next. So
+// a chain of ops wakes nobody: pool threads join only while more tasks are ready than threads work.
+class Scheduler {
+ public:
+  // Returns the task's result, or nothing to be called again after Resume.
+  using Step = std::function<std::optional<absl::Status>(Task)>;
+
+  Scheduler(const Graph& graph, int places, int threads, Step step);
+
+  // After the first error no task starts. Returns that error once every started task has finished.
+  absl::Status Run();
+
+  // From any thread, even before the step that it answers has returned.
+  void Resume(Task task);
+
+ private:
+  int IndexOf(Task task) const { return task.op * places_ + task.place; }
+  int TasksOf(int op) const { return joint_[op] ? 1 : places_; }
+
+  void Drain() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Finish(Task task, absl::Status status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Release(Task task) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Meet(Task task) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Recruit() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const Graph& graph_;
+  const int places_;
+  const Step step_;
+  std::vector<bool> joint_;
+  std::vector<int> dependencies_;  // By IndexOf.
+  std::vector<Task> roots_;
+
+  Mutex mutex_;
+  CondVar wake_caller_;
+  // The unfinished dependencies of a task that has not started; see Meet for one that has.
+  std::vector<int> waiting_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Task> ready_ ABSL_GUARDED_BY(mutex_);
+  int unfinished_ ABSL_GUARDED_BY(mutex_) = 0;  // Ready, running or deferred.
+  absl::Status error_ ABSL_GUARDED_BY(mutex_);
+  bool caller_idle_ ABSL_GUARDED_BY(mutex_) = false;
+  int helpers_ ABSL_GUARDED_BY(mutex_) = 0;  // Pool threads asked to work.
+  int waking_ ABSL_GUARDED_BY(mutex_) = 0;   // Those of them that have not begun.
+
+  ThreadPool pool_;  // Last, so that its threads stop first.
+};
+
+}  // namespace sluice::executor

@@ -1,0 +1,1 @@
+sluice_test(executor sluice_executor sluice_ops sluice_params)
