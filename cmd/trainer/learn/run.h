@@ -1,0 +1,13 @@
+#pragma once
+
+#include <ostream>
+
+#include "absl/status/status.h"
+#include "cmd/trainer/learn/options.h"
+
+namespace sluice::trainer {
+
+// Trains or loads a model; then rank 0 scores it and writes the files that `options` ask for.
+absl::Status RunTrainer(const Options& options, std::ostream& out);
+
+}  // namespace sluice::trainer

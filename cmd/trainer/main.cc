@@ -1,0 +1,90 @@
+#include <iostream>
+
+#include "cmd/flags/command.h"
+#include "cmd/flags/shared_flags.h"
+#include "cmd/trainer/data/read_flags.h"
+#include "cmd/trainer/learn/run.h"
+#include "sluice/communicator.h"
+#include "sluice/server.h"
+
+namespace sluice::trainer {
+namespace {
+
+class TrainerCommand : public Command {
+ public:
+  void Define(FlagSet& flags) override {
+    flags.Add("--train", &options_.train, "The training file (default: a generated click log)");
+    flags.Add("--test", &options_.test, "The file to score");
+    data::AddReadFlags(flags, &options_.read);
+    DefineModel(flags);
+    DefinePlacement(flags);
+    DefineFiles(flags);
+  }
+
+  absl::Status Run(FlagSet& flags) override {
+    if (flags.Given("--lr")) options_.lr = lr_;
+    if (flags.Given("--hidden")) options_.hidden = hidden_;
+    if (options_.share_gpu) PrepareProcessToShareGpu();
+    return RunTrainer(options_, std::cout);
+  }
+
+ private:
+  void DefineModel(FlagSet& flags) {
+    flags.Add("--embedding-dim", &options_.embedding_dim, "The size of an id's vector").AtLeast(1);
+    flags.Add("--hidden", &hidden_, "The widths of the hidden layers (default: 64,32)").AtLeast(1);
+    flags.Choice("--optimizer", &options_.optimizer,
+                 {{"sgd", OptimizerKind::kSgd},
+                  {"adagrad", OptimizerKind::kAdagrad},
+                  {"adam", OptimizerKind::kAdam}},
+                 "For every parameter");
+    flags.Add("--lr", &lr_, "The learning rate (default: sgd 0.1, adagrad 0.03, adam 0.003)")
+        .initial.clear();
+    flags.Add("--epochs", &options_.epochs, "Passes over the training file").AtLeast(1);
+    flags.Add("--steps", &options_.steps, "Steps to take, in place of --epochs").AtLeast(0);
+    flags.Add("--batch", &options_.batch, "Rows for each trainer in each step").AtLeast(1);
+    flags.Add("--seed", &options_.seed, "For the first weights and the order of the rows");
+  }
+
+  void DefinePlacement(FlagSet& flags) {
+    flags.Choice("--strategy", &options_.strategy,
+                 {{"ps", Strategy::kServers},
+                  {"allreduce", Strategy::kAllReduce},
+                  {"hybrid", Strategy::kHybrid}},
+                 "Where the weights live (default: ps if there are servers, else allreduce)");
+    flags.Choice("--device", &options_.cuda, {{"cpu", false}, {"cuda", true}}, "Where ops run");
+    flags.Add("--devices", &options_.devices, "Replicas in this process; they split its batch")
+        .AtLeast(1);
+    flags.Add("--share-gpu", &options_.share_gpu, "Lets replicas share a GPU, to try things out");
+    flags.Add("--threads", &options_.threads, "Threads that run ops (default: one for each device)")
+        .AtLeast(1);
+    flags.Add("--readers", &options_.readers, "Threads that parse rows (default: 1, more for cuda)")
+        .AtLeast(1);
+    AddClientFlags(flags, &options_.client);
+    AddJobFlags(flags, &options_.job);
+    flags.Add("--insecure", &options_.insecure,
+              "Lets trainers with no server meet beyond loopback without credentials");
+  }
+
+  void DefineFiles(FlagSet& flags) {
+    flags.Add("--report", &options_.report, "Writes the scores here, as JSON");
+    flags.Add("--save", &options_.save, "Writes the model here, as safetensors");
+    flags.Add("--load", &options_.load, "Scores --test with this saved model, without training");
+    flags.Add("--predictions", &options_.predictions, "Writes each scored row's probability here");
+    flags.Add("--graph", &options_.graph, "Writes the graph of a step here, for Graphviz");
+    flags.Add("--trace", &options_.trace, "Writes rank 0's last steps here, for Perfetto");
+  }
+
+  Options options_;
+  double lr_ = 0;
+  std::vector<int64_t> hidden_;
+};
+
+}  // namespace
+}  // namespace sluice::trainer
+
+int main(int argc, char** argv) {
+  sluice::TuneProcessForTransfers();
+  return sluice::RunProgram({"trainer", "Trains and scores a wide-and-deep binary classifier.",
+                             std::make_shared<sluice::trainer::TrainerCommand>()},
+                            argc, argv);
+}

@@ -1,0 +1,42 @@
+#include "sluice/client.h"
+#include "sluice/executor.h"
+#include "sluice/server.h"
+#include "tests/executor/helpers.h"
+
+namespace sluice::test {
+namespace {
+
+class Exchanges : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    for (const char* name : {"a", "b"}) ASSERT_OK(client_.Declare(name, Filled({1}, 10), Sgd{1}));
+  }
+
+  // On place p, p + 1.
+  static Op Backward(const std::string& name) {
+    return Compute("backward", {}, {GradientOf(name)}, [](OpContext& c) { return c.replica() + 1; });
+  }
+
+  Server server_ = Must(Server::Start({.trainers = 1}));
+  Client client_ = Must(Client::Connect({.servers = {server_.address()}, .rank = 0}));
+};
+
+TEST_F(Exchanges, SendsAndReceivesRunInProgramOrder) {
+  ParallelExecutor executor =
+      OnHost({Backward("a"), ExchangeOp(client_, {.push = {"a"}, .end_step = false}), Backward("b"),
+              ExchangeOp(client_, {.push = {"b"}}), ExchangeOp(client_, {.pull = {"a", "b"}})},
+             2);
+  EXPECT_THAT(RunAndFetch(executor, "a"), testing::ElementsAre(7, 7));
+  EXPECT_THAT(RunAndFetch(executor, "b"), testing::ElementsAre(4, 4));
+}
+
+TEST_F(Exchanges, ARefusalReachesTheCallerAndTheNextRunWorks) {
+  ParallelExecutor executor = OnHost({ExchangeOp(client_, {.push = {"a"}, .pull = {"a"}})});
+  EXPECT_ERROR(executor.Run({Feed{{{"a@GRAD", Filled({2}, 1)}}}}), kInvalidArgument,
+               "op \"send and receive\"", "\"a\"");
+  EXPECT_THAT(RunAndFetch(executor, "a", {Feed{{{"a@GRAD", Filled({1}, 1)}}}}),
+              testing::ElementsAre(9));
+}
+
+}  // namespace
+}  // namespace sluice::test
