@@ -12,7 +12,7 @@ namespace {
 // Everything passes through host memory, where the places' gradients are combined.
 class ServerExchange {
  public:
-  ServerExchange(Client& client, Exchange exchange)
+  ServerExchange(Client& client, ExchangeOptions exchange)
       : client_(&client), exchange_(std::move(exchange)) {}
 
   absl::Status operator()(OpContext& context) const {
@@ -24,7 +24,9 @@ class ServerExchange {
   }
 
  private:
-  static std::string RowsName(size_t lookup, int place) { return Cat("@rows_", lookup, "_", place); }
+  static std::string RowsName(size_t lookup, int place) {
+    return Cat("@rows_", lookup, "_", place);
+  }
 
   // Each place's value of an input, in new host memory.
   template <typename T>
@@ -66,7 +68,7 @@ class ServerExchange {
   absl::StatusOr<Reads> MakeReads(OpContext& context) const {
     Reads reads{.parameters = exchange_.pull};
     for (size_t i = 0; i < exchange_.lookups.size(); ++i) {
-      const Exchange::Lookup& lookup = exchange_.lookups[i];
+      const ExchangeOptions::Lookup& lookup = exchange_.lookups[i];
       auto ids = Download<LoDTensor>(context, exchange_.push.size() + i);
       if (!ids.ok()) return Annotate(ids.status(), "ids ", Quote(lookup.ids));
       for (int place = 0; place < ids->size(); ++place) {
@@ -120,18 +122,18 @@ class ServerExchange {
   }
 
   Client* client_;
-  Exchange exchange_;
+  ExchangeOptions exchange_;
 };
 
 }  // namespace
 
-Op ExchangeOp(Client& client, Exchange exchange) {
+Op ExchangeOp(Client& client, ExchangeOptions exchange) {
   const bool receives = !exchange.pull.empty() || !exchange.lookups.empty();
   Op op{.name = exchange.push.empty() ? "receive" : (receives ? "send and receive" : "send"),
         .outputs = exchange.pull,
         .joint = true};
   for (const std::string& name : exchange.push) op.inputs.push_back(GradientOf(name));
-  for (const Exchange::Lookup& lookup : exchange.lookups) {
+  for (const ExchangeOptions::Lookup& lookup : exchange.lookups) {
     op.inputs.push_back(lookup.ids);
     op.outputs.push_back(lookup.output);
   }

@@ -104,7 +104,7 @@ class ParallelExecutor {
 };
 
 // One round trip to the pservers.
-struct Exchange {
+struct ExchangeOptions {
   // Reads the rows of `table` that the int64 variable `ids` lists into the variable `output`.
   struct Lookup {
     std::string table;
@@ -125,6 +125,6 @@ struct Exchange {
 
 // A joint op that sends and receives without holding a thread. Such ops run in program order.
 // `client` must outlive the executor.
-Op ExchangeOp(Client& client, Exchange exchange);
+Op ExchangeOp(Client& client, ExchangeOptions exchange);
 
 }  // namespace sluice

@@ -9,7 +9,9 @@ namespace {
 constexpr const char* kNextIds = "next_ids";
 constexpr const char* kStepNumber = "step";
 
-const LoDTensor& IdsOf(const Feed& feed) { return std::get<LoDTensor>(feed.variables.front().value); }
+const LoDTensor& IdsOf(const Feed& feed) {
+  return std::get<LoDTensor>(feed.variables.front().value);
+}
 
 }  // namespace
 
@@ -17,10 +19,10 @@ absl::StatusOr<std::unique_ptr<Learner>> Learner::Create(Setup setup, Model init
   auto learner = std::make_unique<Learner>(std::move(setup), std::move(initial));
   const Setup& chosen = learner->setup_;
   if (chosen.strategy == Strategy::kAllReduce) {
-    ASSIGN_OR_RETURN(learner->table_,
-                     ops::LocalTable::Create(
-                         LocalTableOptions(learner->model_.architecture, chosen.optimizer),
-                         chosen.places));
+    ASSIGN_OR_RETURN(
+        learner->table_,
+        ops::LocalTable::Create(LocalTableOptions(learner->model_.architecture, chosen.optimizer),
+                                chosen.places));
   } else {
     RETURN_IF_ERROR(learner->JoinServers());
   }
@@ -77,7 +79,7 @@ absl::Status Learner::BuildExecutor() {
     options.tables = {kTable};
     program.push_back(table_->Update(kStepNumber));
   } else {
-    Exchange exchange{.lookups = {{kTable, kNextIds, kRows}}};
+    ExchangeOptions exchange{.lookups = {{kTable, kNextIds, kRows}}};
     if (dense_on_servers()) exchange.push = exchange.pull = DenseNames(model_);
     exchange.push.emplace_back(kTable);
     program.push_back(ExchangeOp(*client_, std::move(exchange)));
