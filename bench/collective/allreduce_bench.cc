@@ -136,6 +136,8 @@ absl::Status RunBench(bool cuda) {
   const auto device = cuda ? std::make_unique<gpu::DeviceGuard>(place.device) : nullptr;
   ASSIGN_OR_RETURN(const Sum bare, cuda ? BareNccl(ring, place) : BareGloo(ring));
   RETURN_IF_ERROR(Compare(ring, place, bare, 64 * kMiB, 1));
+  // Tells a fixed cost from one that grows with the size.
+  if (cuda) RETURN_IF_ERROR(Compare(ring, place, bare, 256 * kMiB, 1));
   return Compare(ring, place, bare, kKiB, cuda ? 2 : 50);
 }
 

@@ -1,2 +1,2 @@
 sluice_test(collective sluice_collective sluice_backends sluice_server sluice_client sluice_proto)
-add_dependencies(collective_test sluice nccl_ring)
+add_dependencies(collective_test sluice pserver nccl_ring)

@@ -254,7 +254,9 @@ TEST_P(Results, SumsOnePlusRankAfterASlowProducerAndKeepsLoD) {
       }
       ASSERT_OK(member.ring.AllReduce(inputs, outputs, ReduceOp::kSum,
                                       {.streams = streams, .own_stream = own_stream}));
-      if (own_stream) ASSERT_OK(member.ring.Join(streams));
+      if (own_stream) {
+        ASSERT_OK(member.ring.Join(streams));
+      }
       for (const LoDTensor& output : outputs) {
         EXPECT_TRUE(Same(Must(output.CopyTo(Place::Host(), stream.get())),
                          with_lod(0.5F * replicas * (replicas + 1))));
@@ -269,14 +271,16 @@ TEST_P(Results, SumsOnePlusRankAfterASlowProducerAndKeepsLoD) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Cpu, Results,
-                         ::testing::Values(RingSetup{"cc"}, RingSetup{"cccc", RingSetup::kEndpoints},
+                         ::testing::Values(RingSetup{"cc"},
+                                           RingSetup{"cccc", RingSetup::kEndpoints},
                                            RingSetup{"ccc", RingSetup::kPserver, "aab"},
                                            RingSetup{"cc", RingSetup::kEndpoints, "ab", 2},
                                            RingSetup{"c", RingSetup::kEndpoints, "", 4}),
                          ::testing::PrintToStringParamName());
 
 INSTANTIATE_TEST_SUITE_P(Gpu, Results,
-                         ::testing::Values(RingSetup{"gg"}, RingSetup{"gggg", RingSetup::kEndpoints},
+                         ::testing::Values(RingSetup{"gg"},
+                                           RingSetup{"gggg", RingSetup::kEndpoints},
                                            RingSetup{"gg", RingSetup::kEndpoints, "ab"},
                                            RingSetup{"cgg"}, RingSetup{"g"},
                                            RingSetup{"g", RingSetup::kEndpoints, "", 2}),
