@@ -15,6 +15,7 @@ namespace {
 
 constexpr char kRatesSuffix[] = "@RATES";
 constexpr char kMoveAllRowsSuffix[] = "@MOVE_ALL_ROWS";
+constexpr char kSkipFirstStepSuffix[] = "@SKIP_FIRST_STEP";
 constexpr char kPullChangedRowsSuffix[] = "@PULL_CHANGED_ROWS";
 
 absl::StatusOr<std::map<std::string, LoDTensor>> FindSchedules(Backend& backend) {
@@ -92,8 +93,14 @@ void Job::Send(int64_t trainer, const GradientName& name, Variable gradient, Sta
   done(phases_.Hold(rank, name.parameter, {std::move(gradient), name.summed}));
 }
 
-absl::Status Job::Append(const std::string& parameter, Variable gradient,
-                         std::set<std::string>& padded, std::vector<NamedVariable>& to) {
+bool Job::NeedsBlankStep(const std::string& parameter) {
+  MutexLock lock(started_mutex_);
+  return started_.insert(parameter).second &&
+         backend_.Locate(parameter + kSkipFirstStepSuffix).ok();
+}
+
+absl::Status Job::Append(const std::string& parameter, Variable gradient, Step& step,
+                         std::vector<NamedVariable>& to) {
   const auto* sparse = std::get_if<SelectedRows>(&gradient);
   if (sparse == nullptr) {
     to.push_back({parameter, std::move(gradient)});
@@ -104,7 +111,7 @@ absl::Status Job::Append(const std::string& parameter, Variable gradient,
   ASSIGN_OR_RETURN(const v1::Placement placement, backend_.Locate(parameter));
   Dims dims = DimsOf(placement.shape());
   if (!placement.table() && backend_.Locate(parameter + kMoveAllRowsSuffix).ok() &&
-      padded.insert(parameter).second) {
+      step.padded.insert(parameter).second) {
     ASSIGN_OR_RETURN(LoDTensor zeros, LoDTensor::Zeros(DType::kFloat32, dims));
     to.push_back({parameter, std::move(zeros)});
   }
@@ -114,6 +121,11 @@ absl::Status Job::Append(const std::string& parameter, Variable gradient,
   ASSIGN_OR_RETURN(SelectedRows rows,
                    SelectedRows::Wrap(sparse->rows_buffer(), height, sparse->value()));
   to.push_back({parameter, std::move(rows)});
+  if (NeedsBlankStep(parameter)) {
+    ASSIGN_OR_RETURN(SelectedRows none,
+                     SelectedRows::Create({}, height, SliceRows(sparse->value(), 0, 0)));
+    step.blank.push_back({parameter, std::move(none)});
+  }
   return absl::OkStatus();
 }
 
@@ -125,35 +137,42 @@ void Job::ApplyNow(int rank, const std::string& parameter, Variable gradient, St
       done(status);
     };
   }
-  std::set<std::string> padded;
+  Step step;
   std::vector<NamedVariable> gradients;
-  const absl::Status status = Append(parameter, std::move(gradient), padded, gradients);
+  const absl::Status status = Append(parameter, std::move(gradient), step, gradients);
   if (!status.ok() || gradients.empty()) return done(status);
-  backend_.Push(rank, std::move(gradients), false, std::move(done));
+  const StatusCallback pushed = AfterAll(step.blank.empty() ? 1 : 2, std::move(done));
+  if (!step.blank.empty()) backend_.Push(rank, std::move(step.blank), false, pushed);
+  backend_.Push(rank, std::move(gradients), false, pushed);
 }
 
-absl::StatusOr<std::map<int, std::vector<NamedVariable>>> Job::Prepare(Phases::Shares shares) {
-  std::map<int, std::vector<NamedVariable>> pushes;
-  std::set<std::string> padded;
+absl::StatusOr<Job::Step> Job::Prepare(Phases::Shares shares) {
+  Step step;
   for (auto& [rank, slots] : shares) {
-    std::vector<NamedVariable>& push = pushes[rank];
+    std::vector<NamedVariable>& push = step.pushes[rank];
     for (auto& [parameter, slot] : slots) {
       if (slot.summed) {
         ASSIGN_OR_RETURN(slot.gradient, Scaled(slot.gradient, shares.size()));
       }
-      RETURN_IF_ERROR(Append(parameter, std::move(slot.gradient), padded, push));
+      RETURN_IF_ERROR(Append(parameter, std::move(slot.gradient), step, push));
     }
   }
-  return pushes;
+  return step;
 }
 
 void Job::ApplyStep(Phases::Shares shares, const StatusCallback& done) {
-  auto pushes = Prepare(std::move(shares));
-  if (!pushes.ok()) return done(pushes.status());
-  const StatusCallback pushed = AfterAll(pushes->size(), [this, done](const absl::Status& status) {
-    done(status.ok() ? CountSteps(1) : status);
-  });
-  for (auto& [rank, gradients] : *pushes) backend_.Push(rank, std::move(gradients), true, pushed);
+  absl::StatusOr<Step> step = Prepare(std::move(shares));
+  if (!step.ok()) return done(step.status());
+  const size_t rounds = step->blank.empty() ? 1 : 2;
+  const StatusCallback pushed = AfterAll(
+      rounds * step->pushes.size(),
+      [this, done](const absl::Status& status) { done(status.ok() ? CountSteps(1) : status); });
+  if (rounds == 2) {
+    for (const auto& push : step->pushes) backend_.Push(push.first, step->blank, true, pushed);
+  }
+  for (auto& [rank, gradients] : step->pushes) {
+    backend_.Push(rank, std::move(gradients), true, pushed);
+  }
 }
 
 void Job::Pass(Phases::Signal signal, Deadline deadline, StatusCallback done) {

@@ -36,16 +36,25 @@ class Job {
   void Close(const absl::Status& why) { phases_.Close(why); }
 
  private:
+  // What the engine is given for one step of Fluid's.
+  struct Step {
+    std::map<int, std::vector<NamedVariable>> pushes;  // By rank.
+    // Gradients without rows, for a step that comes first and only moves the optimizer's count.
+    std::vector<NamedVariable> blank;
+    // The parameters that have been given dense zeros.
+    std::set<std::string> padded;
+  };
+
   bool synchronous() const;
   absl::Status CheckRank(int64_t trainer) const;
   absl::Status Admit(int64_t trainer, const GradientName& name, const Variable& gradient);
-  // Appends what the engine must be given for `gradient`. `padded` remembers the parameters that
-  // have their dense zeros in this step.
-  absl::Status Append(const std::string& parameter, Variable gradient,
-                      std::set<std::string>& padded, std::vector<NamedVariable>& to);
+  // Appends what the engine must be given for `gradient`.
+  absl::Status Append(const std::string& parameter, Variable gradient, Step& step,
+                      std::vector<NamedVariable>& to);
+  bool NeedsBlankStep(const std::string& parameter);
   void ApplyNow(int rank, const std::string& parameter, Variable gradient, StatusCallback done);
   void ApplyStep(Phases::Shares shares, const StatusCallback& done);
-  absl::StatusOr<std::map<int, std::vector<NamedVariable>>> Prepare(Phases::Shares shares);
+  absl::StatusOr<Step> Prepare(Phases::Shares shares);
   void MarkChanged(const std::string& parameter, std::span<const int64_t> rows);
 
   Backend& backend_;
@@ -55,6 +64,10 @@ class Job {
   int64_t counted_steps_ ABSL_GUARDED_BY(schedule_mutex_) = 0;
   // Each scheduled parameter's rates. Looked up at the first step.
   std::optional<std::map<std::string, LoDTensor>> schedules_ ABSL_GUARDED_BY(schedule_mutex_);
+
+  Mutex started_mutex_;
+  // The parameters that have had a sparse gradient.
+  std::set<std::string> started_ ABSL_GUARDED_BY(started_mutex_);
 
   Mutex changed_mutex_;
   // By parameter and then by trainer.

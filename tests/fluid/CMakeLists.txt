@@ -1,0 +1,1 @@
+sluice_test(fluid sluice_client sluice_server)
