@@ -19,15 +19,6 @@ using Signal = fluid::Phases::Signal;
 
 constexpr char kReadersSuffix[] = "@READERS";
 
-struct PlainCall {
-  const MessageHeader& header() const { return fields.header; }
-
-  MessageFields fields;
-  bool read_only = false;
-  Deadline deadline;
-  FluidService::Done done;
-};
-
 absl::Status CheckPlainDType(const std::string& name, DType dtype) {
   if (dtype <= DType::kFloat64) return absl::OkStatus();
   return FailedPrecondition(Quote(name), " is ", NameOf(dtype),
@@ -66,6 +57,15 @@ Deadline SlightlyBefore(Deadline deadline) {
 
 class FluidService::Handlers {
  public:
+  struct PlainCall {
+    const MessageHeader& header() const { return fields.header; }
+
+    MessageFields fields;
+    bool read_only = false;
+    Deadline deadline;
+    FluidService::Done done;
+  };
+
   struct Method {
     const char* name;
     void (Handlers::*handle)(const PlainCall&);
