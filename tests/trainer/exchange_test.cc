@@ -6,6 +6,7 @@
 namespace sluice::test {
 namespace {
 
+// One trainer and its server, with the parameters "a" and "b".
 class Exchanges : public ::testing::Test {
  protected:
   void SetUp() override {
@@ -14,7 +15,8 @@ class Exchanges : public ::testing::Test {
 
   // On place p, p + 1.
   static Op Backward(const std::string& name) {
-    return Compute("backward", {}, {GradientOf(name)}, [](OpContext& c) { return c.replica() + 1; });
+    return Compute("backward", {}, {GradientOf(name)},
+                   [](OpContext& c) { return c.replica() + 1; });
   }
 
   Server server_ = Must(Server::Start({.trainers = 1}));
