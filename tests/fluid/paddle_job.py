@@ -48,6 +48,7 @@ def parse_args():
     parser.add_argument("--mode", choices=["transpiler", *STRATEGIES], default="transpiler")
     parser.add_argument("--optimizer", choices=OPTIMIZERS, default="sgd")
     parser.add_argument("--decay", action="store_true")
+    parser.add_argument("--shared-rows", action="store_true")
     parser.add_argument("--steps", type=int, default=10)
     # With these sizes, the embedding and the first layer are both split over two servers.
     parser.add_argument("--vocabulary", type=int, default=2100)
@@ -92,6 +93,8 @@ def batch(args, step):
     lengths = random.randint(1, 4, BATCH).tolist()
     # Few distinct ids, so that rows repeat within a batch and between trainers.
     ids = random.randint(0, 20, (sum(lengths), 1)) * (args.vocabulary // 20)
+    if args.shared_rows:
+        ids[0], ids[-1] = 0, args.vocabulary - 1
     return {
         "ids": fluid.create_lod_tensor(ids, [lengths], fluid.CPUPlace()),
         "dense": random.randn(BATCH, args.inputs).astype("float32") * (12 / args.inputs),

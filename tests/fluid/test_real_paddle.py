@@ -54,7 +54,8 @@ def assert_same(ours, theirs):
         "--optimizer sgd --decay",
         "--optimizer adam",
         "--optimizer lazy_adam --mode sync",
-        "--optimizer momentum",
+        # Paddle's sparse momentum loses rows in a step where none repeats; see docs/fluid.md.
+        "--optimizer momentum --shared-rows",
         "--optimizer adagrad",
         "--optimizer sgd_l2",
     ],

@@ -22,6 +22,10 @@ def test_a_recorded_fluid_job_gets_the_replies_that_paddle_gave(pserver):
     # calls went out only after their trainer's earlier ones had been answered.
     barriers = 0
     for method, request, expected in load_calls(RECORDING):
+        if b"FETCH_BARRIER" in request:
+            for future, earlier in waiting:
+                if earlier.serialized:
+                    future.result()
         call = server.channel.unary_unary(SERVICE + method).future(request, timeout=TIMEOUT)
         barriers += b"BATCH_BARRIER" in request
         waiting.append((call, expected))
