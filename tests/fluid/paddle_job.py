@@ -94,7 +94,8 @@ def batch(args, step):
     # Few distinct ids, so that rows repeat within a batch and between trainers.
     ids = random.randint(0, 20, (sum(lengths), 1)) * (args.vocabulary // 20)
     if args.shared_rows:
-        ids[0], ids[-1] = 0, args.vocabulary - 1
+        # Every trainer then lists the last row of both blocks.
+        ids[0], ids[-1] = args.vocabulary // 2 - 1, args.vocabulary - 1
     return {
         "ids": fluid.create_lod_tensor(ids, [lengths], fluid.CPUPlace()),
         "dense": random.randn(BATCH, args.inputs).astype("float32") * (12 / args.inputs),

@@ -52,9 +52,9 @@ def assert_same(ours, theirs):
     "flags",
     [
         "--optimizer sgd --decay",
-        "--optimizer adam",
         "--optimizer lazy_adam --mode sync",
-        # Paddle's sparse momentum loses rows in a step where none repeats; see docs/fluid.md.
+        # Without the shared rows, Paddle departs from its own formulas; see docs/fluid.md.
+        "--optimizer adam --shared-rows",
         "--optimizer momentum --shared-rows",
         "--optimizer adagrad",
         "--optimizer sgd_l2",
