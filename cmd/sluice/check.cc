@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdio>
 #include <string>
@@ -31,6 +33,9 @@ class RingCheck {
     }
     RETURN_IF_ERROR(ring_.Barrier());
     std::printf("rank %d of %d: check passed\n", ring_.rank(), ring_.world());
+    if (ring_.world() == 1) {
+      std::puts("one rank tests no network; give each host --rank and --endpoints");
+    }
     return absl::OkStatus();
   }
 
@@ -46,7 +51,8 @@ class RingCheck {
     ASSIGN_OR_RETURN(all, Read(all));
     if (ring_.rank() != 0) return absl::OkStatus();
     constexpr const char* kBackends[] = {"Gloo", "NCCL", "each node's leader on the CPU"};
-    std::printf("ring of %d over %s\n", ring_.world(), kBackends[static_cast<int>(ring_.backend())]);
+    std::printf("ring of %d over %s\n", ring_.world(),
+                kBackends[static_cast<int>(ring_.backend())]);
     for (int rank = 0; rank < ring_.world(); ++rank) {
       std::printf("rank %d: %s\n", rank, all.span<char>().data() + rank * kWidth);
     }
@@ -89,7 +95,7 @@ class RingCheck {
     // Each byte crosses 2 (n - 1) / n links of a ring.
     const double bus = algorithm * 2 * (ring_.world() - 1) / ring_.world();
     if (ring_.rank() == 0) {
-      std::printf("%10s %12.0f %16.3f %10.3f\n", FormatBytes(bytes).c_str(), seconds * 1e6,
+      std::printf("%10s %12.0f %16.3g %10.3g\n", FormatBytes(bytes).c_str(), seconds * 1e6,
                   algorithm, bus);
       std::fflush(stdout);
     }
@@ -118,7 +124,7 @@ class CheckCommand final : public Command {
   }
 
   absl::Status Run(FlagSet& /*flags*/) override {
-    if (max_bytes_ < sizeof(float)) return InvalidArgument("--max-bytes must be at least 4");
+    RETURN_IF_ERROR(CheckFlags());
     job_.servers = client_.servers;
     ASSIGN_OR_RETURN(const Job job, FindJob(job_));
     const int gpus = device_ == Device::kCpu ? 0 : GpuCount();
@@ -143,6 +149,16 @@ class CheckCommand final : public Command {
 
  private:
   enum class Device { kAuto, kCpu, kCuda };
+
+  absl::Status CheckFlags() const {
+    if (client_.timeout <= absl::ZeroDuration())
+      return InvalidArgument("--timeout must be positive");
+    // A rank holds the tensor, a copy to verify, and the back end's scratch space.
+    const uint64_t most = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * getpagesize() / 4;
+    if (max_bytes_ >= sizeof(float) && max_bytes_ <= most) return absl::OkStatus();
+    return InvalidArgument("--max-bytes must be from 4 to ", FormatBytes(most),
+                           ", a quarter of this host's memory");
+  }
 
   ClientOptions client_ = {.timeout = absl::Seconds(60)};
   JobOptions job_;

@@ -53,8 +53,8 @@ TEST(StartUp, ADifferentWorldSizeIsRefusedOnBothRanks) {
 TEST(StartUp, TwoRanksThatEachListThemselvesFirstAreRefused) {
   const ReservedEndpoints endpoints(2);
   const std::vector<std::string>& list = endpoints.all();
-  for (const absl::Status& status : FormAll({{.world = 2, .endpoints = list},
-                                             {.world = 2, .endpoints = {list[1], list[0]}}})) {
+  for (const absl::Status& status :
+       FormAll({{.world = 2, .endpoints = list}, {.world = 2, .endpoints = {list[1], list[0]}}})) {
     EXPECT_ERROR(status, kInvalidArgument, "rank 0", "another order");
   }
 }
@@ -151,6 +151,21 @@ TEST(Check, ThreeRanksPassWithNoServer) {
   }
 }
 
+TEST(Check, ARankAloneSaysThatItTestedNoNetwork) {
+  const Finished run =
+      RunProcess({Binary("sluice"), "check", "--device", "cpu", "--max-bytes", "1KiB"});
+  EXPECT_EQ(run.status, 0) << run.err;
+  EXPECT_THAT(run.out, HasSubstr("tests no network"));
+}
+
+TEST(Check, AFlagOutOfRangeIsNamed) {
+  for (const std::string flag : {"--max-bytes=0", "--max-bytes=1000TiB", "--timeout=0"}) {
+    const Finished run = RunProcess({Binary("sluice"), "check", flag});
+    EXPECT_EQ(run.status, 1);
+    EXPECT_THAT(run.err, HasSubstr(flag.substr(0, flag.find('=')) + " must be"));
+  }
+}
+
 TEST(Check, WithoutNcclAGpuRingIsUnsupported) {
   const Finished run = RunProcess({Binary("sluice"), "check", "--device", "cuda"},
                                   {{"SLUICE_NCCL_LIBRARY", "/nonexistent/libnccl.so"}});
@@ -163,7 +178,8 @@ TEST(GpuCheck, TwoRanksShareAGpuWhenAsked) {
   const Finished run =
       Launch(0, 2, {Binary("sluice"), "check", "--share-gpu", "--max-bytes", "1MiB"});
   EXPECT_EQ(run.status, 0) << run.err;
-  EXPECT_THAT(run.out, ::testing::AllOf(HasSubstr("NCCL"), HasSubstr("GPU 0"), HasSubstr("passed")));
+  EXPECT_THAT(run.out,
+              ::testing::AllOf(HasSubstr("NCCL"), HasSubstr("GPU 0"), HasSubstr("passed")));
 }
 
 void ExpectTheExampleSumsToThree(const std::string& backend) {
