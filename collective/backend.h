@@ -23,7 +23,7 @@ struct Lane {
 
 struct Operation {
   uint64_t call = 0;
-  // A hash of the call's number and description. Ranks with different ones never succeed together.
+  // A hash of the call's number and description, which Gloo takes as its tag.
   uint64_t fingerprint = 0;
   std::vector<Lane> lanes;
 };

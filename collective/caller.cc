@@ -29,8 +29,10 @@ absl::Status Caller::Call(const absl::StatusOr<Plan>& plan, const CollectiveOpti
   std::string description =
       refusal.ok() ? plan->description : Cat("a bad call (", refusal.message(), ")");
   const uint64_t hash = HashBytes(description);
-  ASSIGN_OR_RETURN(const uint64_t call, watchdog.Begin(std::move(description),
-                                                       options.timeout.value_or(options_.timeout)));
+  const bool announce = options_.world > 1 && ring_.kind != Communicator::Backend::kGloo;
+  ASSIGN_OR_RETURN(
+      const uint64_t call,
+      watchdog.Begin(std::move(description), options.timeout.value_or(options_.timeout), announce));
   const bool moves_data = refusal.ok() && plan->run;
   if (options_.world > 1 && (!moves_data || IsFirst(hash))) {
     RETURN_IF_ERROR(watchdog.AwaitStarted(call));

@@ -22,9 +22,10 @@ struct Plan {
 // What every call on a ring has in common: its number, deadline, streams and agreement.
 //
 // The first call with a description waits for the judge to confirm that all ranks make it. Later
-// ones go straight to the back end, whose fingerprint keeps unequal calls from succeeding; they
-// stall or fail, and the judge then finds the reason. Ranks that have agreed so far have seen the
-// same descriptions, so they also agree on which calls are first.
+// ones go straight to the back end. Gloo stalls on unequal fingerprints, and the judge then finds
+// the reason. NCCL has no such guard, so a ring that may use it announces each call to the judge,
+// without waiting for the answer. Ranks that have agreed so far have seen the same descriptions, so
+// they also agree on which calls are first.
 class Caller {
  public:
   static absl::StatusOr<std::unique_ptr<Caller>> Create(CommunicatorOptions options);

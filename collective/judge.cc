@@ -1,7 +1,6 @@
 #include "collective/judge.h"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
 #include "core/rank_names.h"
@@ -44,6 +43,9 @@ void Judge::Hear(v1::Pulse pulse, Clock::time_point now) {
   if (pulse.has_trouble() && (!first_trouble_ || pulse.trouble().lost_ranks_size() > 0)) {
     first_trouble_ = pulse;
   }
+  // In order, so that the error names the first call that differs.
+  const std::map<uint64_t, std::string> calls(pulse.calls().begin(), pulse.calls().end());
+  for (const auto& [call, description] : calls) Compare(call, {pulse.rank(), description});
   Rank& rank = ranks_[pulse.rank()];
   rank.pulse = std::move(pulse);
   rank.heard = now;
@@ -66,6 +68,7 @@ v1::Ruling Judge::Rule(Clock::time_point now) {
     started = std::min(started, rank.pulse.started());
     finished = std::min(finished, rank.pulse.finished());
   }
+  claims_.erase(claims_.begin(), claims_.upper_bound(started));
   // Nobody goes ahead into a ring that is about to fail.
   if (due_ == Deadline::max()) ruling_.set_all_started(started);
   ruling_.set_all_finished(finished);
@@ -79,7 +82,7 @@ std::optional<v1::Verdict> Judge::Decide(Clock::time_point now) {
     if (trouble.lost_ranks_size() > 0) return trouble;
     if (trouble.code() == static_cast<int>(absl::StatusCode::kCancelled)) return trouble;
   }
-  if (std::optional<v1::Verdict> verdict = FindDisagreement()) return verdict;
+  if (disagreement_) return disagreement_;
   if (FindLost(now, rhythm_.dead)) {
     // Ranks often die together, and the survivors need the whole list.
     due_ = std::min(due_, now + rhythm_.beat / 2);
@@ -99,19 +102,14 @@ std::optional<v1::Verdict> Judge::Decide(Clock::time_point now) {
   return std::nullopt;
 }
 
-std::optional<v1::Verdict> Judge::FindDisagreement() const {
-  std::map<uint64_t, const v1::Pulse*> first;
-  for (const Rank& rank : ranks_) {
-    for (const auto& entry : rank.pulse.calls()) {
-      const v1::Pulse& other = *first.emplace(entry.first, &rank.pulse).first->second;
-      const std::string& expected = other.calls().at(entry.first);
-      if (expected == entry.second) continue;
-      return MakeVerdict(InvalidArgument(
-          "the ranks disagree about ", NameCall(entry.first), ": rank ", other.rank(), " makes ",
-          expected, ", but rank ", rank.pulse.rank(), " makes ", entry.second));
-    }
-  }
-  return std::nullopt;
+void Judge::Compare(uint64_t call, const Claim& claim) {
+  const Claim& first = claims_.try_emplace(call, claim).first->second;
+  if (disagreement_ || first.description == claim.description) return;
+  const auto [low, high] =
+      std::minmax(first, claim, [](const Claim& a, const Claim& b) { return a.rank < b.rank; });
+  disagreement_ = MakeVerdict(
+      InvalidArgument("the ranks disagree about ", NameCall(call), ": rank ", low.rank, " makes ",
+                      low.description, ", but rank ", high.rank, " makes ", high.description));
 }
 
 std::optional<v1::Verdict> Judge::FindEarlyLeaver() const {

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -62,8 +63,14 @@ class Judge {
     bool dropped = false;
   };
 
+  // A call, as the first rank to tell of it described it.
+  struct Claim {
+    int rank;
+    std::string description;
+  };
+
+  void Compare(uint64_t call, const Claim& claim);
   std::optional<v1::Verdict> Decide(Clock::time_point now);
-  std::optional<v1::Verdict> FindDisagreement() const;
   std::optional<v1::Verdict> FindEarlyLeaver() const;
   // Names the ranks that are gone, or have been silent for longer than `silence`.
   std::optional<v1::Verdict> FindLost(Clock::time_point now, Clock::duration silence) const;
@@ -71,6 +78,8 @@ class Judge {
 
   const Rhythm rhythm_;
   std::vector<Rank> ranks_;
+  std::map<uint64_t, Claim> claims_;  // For the calls that some rank has yet to begin.
+  std::optional<v1::Verdict> disagreement_;
   std::optional<v1::Pulse> first_trouble_;
   Deadline due_ = Deadline::max();
   // A verdict keeps the earlier progress, so a wait that one rank has passed passes on all.

@@ -118,12 +118,12 @@ class JudgeHost final : public Liaison {
 
   bool IsNews(const v1::Ruling& ruling, const Peer& peer) const {
     const v1::Pulse& pulse = judge_.pulse(peer.rank);
-    const auto reached = [](uint64_t told, uint64_t awaited, uint64_t now) {
-      return told < awaited && awaited <= now;
+    const auto nearer = [](uint64_t told, uint64_t awaited, uint64_t now) {
+      return told < std::min(awaited, now);
     };
     return ruling.has_verdict() || ruling.leaving() ||
-           reached(peer.told.all_started(), pulse.awaits_started(), ruling.all_started()) ||
-           reached(peer.told.all_finished(), pulse.awaits_finished(), ruling.all_finished());
+           nearer(peer.told.all_started(), pulse.awaits_started(), ruling.all_started()) ||
+           nearer(peer.told.all_finished(), pulse.awaits_finished(), ruling.all_finished());
   }
 
   Listener listener_;

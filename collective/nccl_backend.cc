@@ -17,14 +17,22 @@ namespace {
 
 ncclDataType_t NcclType(DType dtype) {
   switch (dtype) {
-    case DType::kInt8: return ncclInt8;
-    case DType::kInt32: return ncclInt32;
-    case DType::kInt64: return ncclInt64;
-    case DType::kFloat16: return ncclFloat16;
-    case DType::kBFloat16: return ncclBfloat16;
-    case DType::kFloat32: return ncclFloat32;
-    case DType::kFloat64: return ncclFloat64;
-    default: return ncclUint8;
+    case DType::kInt8:
+      return ncclInt8;
+    case DType::kInt32:
+      return ncclInt32;
+    case DType::kInt64:
+      return ncclInt64;
+    case DType::kFloat16:
+      return ncclFloat16;
+    case DType::kBFloat16:
+      return ncclBfloat16;
+    case DType::kFloat32:
+      return ncclFloat32;
+    case DType::kFloat64:
+      return ncclFloat64;
+    default:
+      return ncclUint8;
   }
 }
 
@@ -34,20 +42,14 @@ ncclRedOp_t NcclOp(Reduction reduction) {
   return reduction.op == ReduceOp::kMean ? ncclAvg : ncclSum;
 }
 
-// NCCL does not notice ranks that disagree. So each operation's group also takes the maximum of
-// these two words over all ranks, which leaves them complements only if all fingerprints are equal.
-struct Stamp {
-  uint64_t fingerprint;
-  uint64_t complement;
-};
-
+// NCCL does not notice ranks that disagree. So an operation counts as finished only once its
+// kernels have ended and the judge, who compares the calls meanwhile, has found that the ranks
+// agree.
 class NcclBackend final : public Backend {
  public:
-  NcclBackend(NcclOptions options, std::shared_ptr<NcclComms> comms, Buffer stamps,
-              Watchdog& watchdog)
+  NcclBackend(NcclOptions options, std::shared_ptr<NcclComms> comms, Watchdog& watchdog)
       : options_(std::move(options)),
         comms_(std::move(comms)),
-        stamps_(std::move(stamps)),
         watchdog_(watchdog),
         reaper_([this] { Reap(); }) {}
 
@@ -60,9 +62,6 @@ class NcclBackend final : public Backend {
     comms_->Abort();
     reaper_.join();
   }
-
-  // More operations than this wait for the oldest.
-  static constexpr size_t kMaxFlights = 1024;
 
   absl::Status CheckReduces(DType dtype) const override {
     if (dtype != DType::kInt16) return absl::OkStatus();
@@ -79,8 +78,9 @@ class NcclBackend final : public Backend {
 
   absl::Status Reduce(const Operation& operation, Reduction reduction) override {
     return Launch(operation, [&](const Lane& lane, ncclComm_t comm) {
-      return Nccl().reduce(lane.in.data(), lane.out.data(), lane.in.size() / SizeOf(reduction.dtype),
-                           NcclType(reduction.dtype), NcclOp(reduction), 0, comm, lane.stream);
+      return Nccl().reduce(lane.in.data(), lane.out.data(),
+                           lane.in.size() / SizeOf(reduction.dtype), NcclType(reduction.dtype),
+                           NcclOp(reduction), 0, comm, lane.stream);
     });
   }
 
@@ -121,10 +121,12 @@ class NcclBackend final : public Backend {
   absl::StatusOr<ncclComm*> nccl_comm(int place) const override { return comms_->comm(place); }
 
  private:
+  // More operations than this wait for the oldest.
+  static constexpr size_t kMaxFlights = 1024;
+
   // An operation on the streams.
   struct Flight {
     Operation operation;  // Keeps the buffers alive.
-    Stamp* stamps = nullptr;
     std::vector<gpu::Event> ends;
   };
 
@@ -144,13 +146,8 @@ class NcclBackend final : public Backend {
                       const std::function<ncclResult_t(const Lane&, ncclComm_t)>& add) {
     RETURN_IF_ERROR(WaitForRoom(kMaxFlights - 1));
     ASSIGN_OR_RETURN(Flight flight, NewFlight(operation));
-    absl::Status status = comms_->Queue([&](size_t place, ncclComm_t comm) {
-      const Lane& lane = operation.lanes[place];
-      const ncclResult_t result = add(lane, comm);
-      if (!Accepted(result) || options_.world == 1) return result;
-      Stamp* const stamp = flight.stamps + place;
-      return Nccl().all_reduce(stamp, stamp, 2, ncclUint64, ncclMax, comm, lane.stream);
-    });
+    absl::Status status = comms_->Queue(
+        [&](size_t place, ncclComm_t comm) { return add(operation.lanes[place], comm); });
     for (size_t place = 0; place < flight.ends.size() && status.ok(); ++place) {
       status = flight.ends[place].Record(operation.lanes[place].stream);
     }
@@ -163,9 +160,7 @@ class NcclBackend final : public Backend {
 
   absl::StatusOr<Flight> NewFlight(const Operation& operation) {
     const size_t places = options_.devices.size();
-    Flight flight{operation,
-                  reinterpret_cast<Stamp*>(stamps_.data()) + launched_++ % kMaxFlights * places};
-    std::fill_n(flight.stamps, places, Stamp{operation.fingerprint, ~operation.fingerprint});
+    Flight flight{operation};
     if (!spare_events_.empty()) {
       flight.ends = std::move(spare_events_.back());
       spare_events_.pop_back();
@@ -213,10 +208,7 @@ class NcclBackend final : public Backend {
       }
       // Kernels also end when they are aborted, so this comes after the events.
       RETURN_IF_ERROR(comms_->Settled().status());
-      if (!done) break;
-      if (flight.stamps->fingerprint != ~flight.stamps->complement) {
-        return InvalidArgument("the ranks made different calls");
-      }
+      if (!done || (options_.world > 1 && !watchdog_.Agreed(flight.operation.call))) break;
       landed_.push_back(std::move(flights_.front()));
       flights_.pop_front();
       ReportProgress();
@@ -245,11 +237,9 @@ class NcclBackend final : public Backend {
 
   const NcclOptions options_;
   const std::shared_ptr<NcclComms> comms_;
-  const Buffer stamps_;  // Pinned, so that kernels use it directly.
   Watchdog& watchdog_;
 
   // The caller's.
-  size_t launched_ = 0;
   std::vector<std::vector<gpu::Event>> spare_events_;
 
   Mutex mutex_;
@@ -267,13 +257,10 @@ class NcclBackend final : public Backend {
 
 absl::StatusOr<std::unique_ptr<Backend>> NewNcclBackend(const NcclOptions& options,
                                                         Watchdog& watchdog) {
-  ASSIGN_OR_RETURN(Buffer stamps, Buffer::Allocate(NcclBackend::kMaxFlights * sizeof(Stamp) *
-                                                       options.devices.size(),
-                                                   Place::Pinned()));
   auto comms = std::make_shared<NcclComms>();
   watchdog.OnFailure([comms] { comms->Abort(); });
   RETURN_IF_ERROR(comms->Connect(options));
-  return std::make_unique<NcclBackend>(options, std::move(comms), std::move(stamps), watchdog);
+  return std::make_unique<NcclBackend>(options, std::move(comms), watchdog);
 }
 
 }  // namespace sluice::collective

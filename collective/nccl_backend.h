@@ -30,7 +30,8 @@ struct NcclOptions {
   std::vector<int> devices;
 };
 
-// Waits for the other ranks. Destroy the result before `watchdog`.
+// Waits for the other ranks. Destroy the result before `watchdog`, on which every rank of the ring
+// must announce its calls.
 absl::StatusOr<std::unique_ptr<Backend>> NewNcclBackend(const NcclOptions& options,
                                                         Watchdog& watchdog);
 

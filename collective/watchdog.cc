@@ -32,10 +32,16 @@ Watchdog::~Watchdog() {
   thread_.join();
 }
 
-absl::StatusOr<uint64_t> Watchdog::Begin(std::string description, absl::Duration timeout) {
+absl::StatusOr<uint64_t> Watchdog::Begin(std::string description, absl::Duration timeout,
+                                         bool announce) {
   const MutexLock lock(mutex_);
   RETURN_IF_ERROR(status_);
   calls_.push_back({++started_, std::move(description), timeout, After(timeout)});
+  if (announce) {
+    announcements_.push_back(calls_.back());
+    awaits_started_ = started_;
+    Hurry();
+  }
   return started_;
 }
 
@@ -45,6 +51,11 @@ absl::Status Watchdog::AwaitStarted(uint64_t call) {
   Hurry();
   while (status_.ok() && all_started_ < call) changed_.Wait(mutex_);
   return all_started_ < call ? status_ : absl::OkStatus();
+}
+
+bool Watchdog::Agreed(uint64_t call) const {
+  const MutexLock lock(mutex_);
+  return call <= all_started_;
 }
 
 void Watchdog::Finish(uint64_t call) {
@@ -106,8 +117,7 @@ std::vector<int> Watchdog::lost_ranks() const {
 }
 
 void Watchdog::Hurry() {
-  urgent_ = true;
-  eventfd_write(bell_.get(), 1);
+  if (!std::exchange(urgent_, true)) eventfd_write(bell_.get(), 1);
 }
 
 void Watchdog::NoteTrouble(uint64_t call, const absl::Status& trouble) {
@@ -121,10 +131,9 @@ void Watchdog::CheckDeadlines() {
   const Clock::time_point now = Clock::now();
   for (const Call& call : calls_) {
     if (now < call.deadline) continue;
-    return NoteTrouble(call.number,
-                       DeadlineExceeded("rank ", rank_, ", ", NameCall(call.number), ": ",
-                                        call.description, " did not finish in ",
-                                        FormatSeconds(call.timeout)));
+    return NoteTrouble(call.number, DeadlineExceeded("rank ", rank_, ", ", NameCall(call.number),
+                                                     ": ", call.description, " did not finish in ",
+                                                     FormatSeconds(call.timeout)));
   }
 }
 
@@ -151,10 +160,11 @@ bool Watchdog::Exchange() {
     pulse.set_rank(rank_);
     pulse.set_started(started_);
     pulse.set_finished(started_ - calls_.size());
-    if (!calls_.empty()) {
-      (*pulse.mutable_calls())[calls_.front().number] = calls_.front().description;
-      (*pulse.mutable_calls())[calls_.back().number] = calls_.back().description;
+    if (!calls_.empty()) (*pulse.mutable_calls())[started_] = calls_.back().description;
+    for (Call& call : announcements_) {
+      (*pulse.mutable_calls())[call.number] = std::move(call.description);
     }
+    announcements_.clear();
     pulse.set_awaits_started(awaits_started_);
     pulse.set_awaits_finished(awaits_finished_);
     if (!trouble_.ok()) *pulse.mutable_trouble() = MakeVerdict(trouble_);

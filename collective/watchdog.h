@@ -27,10 +27,14 @@ class Watchdog {
                                                          std::unique_ptr<Liaison> liaison);
   ~Watchdog();
 
-  // Returns the call's number. Every rank must give the same description for that number.
-  absl::StatusOr<uint64_t> Begin(std::string description, absl::Duration timeout);
+  // Returns the call's number. Every rank must give the same description for that number. The judge
+  // hears of a call at once if `announce` is set, and otherwise only if it lasts until a heartbeat.
+  absl::StatusOr<uint64_t> Begin(std::string description, absl::Duration timeout,
+                                 bool announce = false);
   // Waits until every rank has begun the unfinished `call`, with one description.
   absl::Status AwaitStarted(uint64_t call);
+  // Whether that is already known of the announced `call`.
+  bool Agreed(uint64_t call) const;
   // This rank has finished `call` and those before it.
   void Finish(uint64_t call);
   absl::Status AwaitFinished(uint64_t call, Deadline deadline);
@@ -75,7 +79,8 @@ class Watchdog {
 
   mutable Mutex mutex_;
   CondVar changed_;
-  std::deque<Call> calls_ ABSL_GUARDED_BY(mutex_);  // Unfinished, oldest first.
+  std::deque<Call> calls_ ABSL_GUARDED_BY(mutex_);           // Unfinished, oldest first.
+  std::vector<Call> announcements_ ABSL_GUARDED_BY(mutex_);  // For the next pulse.
   uint64_t started_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t awaits_started_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t awaits_finished_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -132,6 +132,24 @@ TEST_P(Failures, DisagreementOnDTypeOrLengthFailsEveryRank) {
   });
 }
 
+// The sizes are equal, so NCCL itself would run all these calls to their end.
+TEST_P(Failures, DisagreementAmidQueuedCallsIsNamed) {
+  RunRanks([](const CommunicatorOptions& options) {
+    Communicator ring = Must(Communicator::Create(options));
+    const LoDTensor usual = ZerosFor(options, DType::kFloat32, {32});
+    const LoDTensor odd = ZerosFor(options, DType::kInt32, {32});
+    ASSERT_OK(ring.AllReduce(usual));
+    ASSERT_OK(ring.AllReduce(odd));
+    ASSERT_OK(ring.Barrier());
+    absl::Status status;
+    for (int call = 4; call < 40; ++call) {
+      status.Update(ring.AllReduce(call == 20 && options.rank == 1 ? odd : usual));
+    }
+    status.Update(ring.Synchronize());
+    EXPECT_ERROR(status, kInvalidArgument, "disagree about call 20", "rank 1", "int32 [32]");
+  });
+}
+
 TEST_P(Failures, DisagreementOnWidthOrHeightFailsEveryRank) {
   RunRanks([](CommunicatorOptions options) {
     for (const bool height : {false, true}) {
@@ -187,7 +205,23 @@ INSTANTIATE_TEST_SUITE_P(Cpu, Failures,
 
 INSTANTIATE_TEST_SUITE_P(Gpu, Failures,
                          ::testing::Values(RingSetup{"gg"},
-                                           RingSetup{"gggg", RingSetup::kEndpoints}),
+                                           RingSetup{"gggg", RingSetup::kEndpoints},
+                                           RingSetup{"cgg"}),
+                         ::testing::PrintToStringParamName());
+
+class NcclQueue : public RingTest {};
+
+TEST_P(NcclQueue, TakesMoreCallsThanItHoldsAtOnce) {
+  RunRanks([](const CommunicatorOptions& options) {
+    Communicator ring = Must(Communicator::Create(options));
+    const LoDTensor tensor = Must(Filled({32}, 1 + ring.rank()).CopyTo(options.places[0]));
+    for (int call = 0; call < 1200; ++call) ASSERT_OK(ring.Broadcast(tensor, 1));
+    ASSERT_OK(ring.Synchronize());
+    EXPECT_TRUE(Same(tensor, Filled({32}, 2)));
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Gpu, NcclQueue, ::testing::Values(RingSetup{"gg"}),
                          ::testing::PrintToStringParamName());
 
 class NcclStartUp : public RingTest {};

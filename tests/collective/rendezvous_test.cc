@@ -190,6 +190,15 @@ class JudgeTest : public ::testing::Test {
     judge_.Hear(pulse, now_);
   }
 
+  // Announces `calls`, numbered from `first`.
+  void Announce(int rank, uint64_t first, const std::vector<std::string>& calls) {
+    v1::Pulse pulse;
+    pulse.set_rank(rank);
+    pulse.set_started(first + calls.size() - 1);
+    for (const std::string& call : calls) (*pulse.mutable_calls())[first++] = call;
+    judge_.Hear(pulse, now_);
+  }
+
   // The ruling after `seconds`, in which only the ranks in `alive` are heard.
   v1::Ruling Pass(int seconds, const std::vector<int>& alive) {
     judge_.Rule(now_);
@@ -215,6 +224,21 @@ TEST_F(JudgeTest, AMissedDeadlineBlamesASilentRankBeforeItsHeartbeatTimeout) {
   EXPECT_FALSE(Pass(5, {0, 1, 3}).has_verdict());
   Hear(1, DeadlineExceeded("late"));
   EXPECT_THAT(Pass(1, {0, 1, 3}).verdict().lost_ranks(), ::testing::ElementsAre(2));
+}
+
+TEST_F(JudgeTest, ARankThatLagsIsComparedWithCallsAnnouncedLongBefore) {
+  for (const int rank : {0, 1, 2}) {
+    Announce(rank, 2, {"a", "b", "c"});
+    Announce(rank, 5, {"d"});
+  }
+  Announce(3, 2, {"a"});
+  EXPECT_EQ(judge_.Rule(now_).all_started(), 2);
+  Announce(3, 3, {"x", "y"});
+  Announce(3, 5, {"d"});
+  const v1::Ruling ruling = judge_.Rule(now_);
+  EXPECT_EQ(ruling.all_started(), 2);
+  EXPECT_EQ(ruling.verdict().message(),
+            "the ranks disagree about call 2: rank 0 makes b, but rank 3 makes x");
 }
 
 TEST_F(JudgeTest, ItsOwnPauseBlamesNobody) {
