@@ -4,6 +4,7 @@ project(Sluice VERSION 0.1.0 LANGUAGES C CXX)
 set(SLUICE_CUDA AUTO CACHE STRING "Build the GPU paths: ON, OFF or AUTO")
 set(SLUICE_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
 option(SLUICE_TESTS "Build tests, benchmarks and examples" ${PROJECT_IS_TOP_LEVEL})
+option(SLUICE_PYTHON "Build the Python module, which needs nanobind" OFF)
 option(SLUICE_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -26,6 +27,13 @@ foreach(folder proto core serde transport server client collective executor benc
     add_subdirectory(${folder})
   endif()
 endforeach()
+
+if(SLUICE_PYTHON)
+  add_subdirectory(python)
+endif()
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/Install.cmake)
+endif()
 
 if(SLUICE_TESTS)
   enable_testing()

@@ -1,0 +1,233 @@
+#include "sluice/client.h"
+
+#include "python/native/binding.h"
+
+namespace sluice::python {
+namespace {
+
+using ClientHandle = Handle<Client>;
+using Names = std::vector<std::string>;
+
+std::vector<NamedVariable> VariablesOf(const nb::dict& values) {
+  std::vector<NamedVariable> variables;
+  variables.reserve(values.size());
+  for (const auto [name, value] : values) {
+    if (!nb::isinstance<nb::str>(name)) throw nb::type_error("a variable's name must be a str");
+    variables.push_back({nb::cast<std::string>(name), nb::cast<Variable>(value)});
+  }
+  return variables;
+}
+
+Scope ScopeOf(const nb::dict& values) {
+  Scope scope;
+  for (NamedVariable& variable : VariablesOf(values)) {
+    scope.Set(variable.name, std::move(variable.value));
+  }
+  return scope;
+}
+
+Optimizer OptimizerOf(const nb::dict& given) {
+  const Options values(given);
+  std::string kind;
+  values.Read("kind", kind);
+  Optimizer optimizer;
+  if (kind == "Adagrad") optimizer = Adagrad();
+  if (kind == "Adam") optimizer = Adam();
+  if (kind == "AdamW") optimizer = AdamW();
+  if (kind == "FTRL") optimizer = Ftrl();
+  std::visit(
+      [&]<typename Rule>(Rule& rule) {
+        values.Read("lr", rule.lr);
+        if constexpr (requires { rule.eps; }) values.Read("eps", rule.eps);
+        if constexpr (requires { rule.weight_decay; }) {
+          values.Read("weight_decay", rule.weight_decay);
+        }
+        if constexpr (requires { rule.beta1; }) {
+          std::pair betas(rule.beta1, rule.beta2);
+          values.Read("betas", betas);
+          std::tie(rule.beta1, rule.beta2) = betas;
+        }
+      },
+      optimizer);
+  if (auto* sgd = std::get_if<Sgd>(&optimizer)) {
+    values.Read("momentum", sgd->momentum);
+    values.Read("nesterov", sgd->nesterov);
+  } else if (auto* adagrad = std::get_if<Adagrad>(&optimizer)) {
+    values.Read("initial_accumulator", adagrad->initial_accumulator);
+    values.Read("row_wise", adagrad->row_wise);
+  } else if (auto* adam = std::get_if<Adam>(&optimizer)) {
+    values.Read("fluid_epsilon", adam->fluid_epsilon);
+  } else if (auto* ftrl = std::get_if<Ftrl>(&optimizer)) {
+    values.Read("l1", ftrl->l1);
+    values.Read("l2", ftrl->l2);
+    values.Read("lr_power", ftrl->lr_power);
+  }
+  return optimizer;
+}
+
+template <typename T>
+T CallOptionsOf(const nb::dict& given) {
+  const Options values(given);
+  T options;
+  values.Read("timeout", options.timeout);
+  values.Read("stream", options.stream);
+  if constexpr (!std::is_same_v<T, PutOptions>) {
+    values.Read("gpu", options.place);
+    values.Read("in_place", options.in_place);
+  }
+  if constexpr (std::is_same_v<T, GetOptions>) values.Read("min_version", options.min_version);
+  if constexpr (std::is_same_v<T, StepOptions>) {
+    values.Read("samples", options.samples);
+    values.Read("end_step", options.end_step);
+    values.Read("read_only", options.read_only);
+  }
+  return options;
+}
+
+// Starting a call can take a pass over its tensors, so it is done without the GIL.
+template <typename Begin>
+Call StartCall(const ClientHandle& self, const Scope& into, const Begin& begin) {
+  const std::shared_ptr<Client> client = self.Get();
+  const nb::gil_scoped_release unlocked;
+  return {begin(*client), into};
+}
+
+Call OpenClient(ClientHandle& self, const nb::dict& given) {
+  const Options values(given);
+  ClientOptions options;
+  values.Read("servers", options.servers);
+  values.Read("rank", options.rank);
+  values.Read("timeout", options.timeout);
+  values.ReadCredentials(options.credentials);
+  values.Read("connections", options.connections);
+  values.Read("shared_memory", options.shared_memory);
+  std::string wire_dtype = "float32";
+  values.Read("wire_dtype", wire_dtype);
+  options.wire_dtype = DTypeNamed(wire_dtype);
+  return self.Open([options] { return Client::Connect(options); });
+}
+
+// With a scope, publishes.
+Call StartPut(const ClientHandle& self, const std::optional<std::string>& scope,
+              const nb::dict& values, const nb::dict& given) {
+  std::vector<NamedVariable> variables = VariablesOf(values);
+  const auto options = CallOptionsOf<PutOptions>(given);
+  return StartCall(self, {}, [&](Client& client) {
+    return scope ? client.Publish(*scope, std::move(variables), options)
+                 : client.Put(std::move(variables), options);
+  });
+}
+
+Call StartGet(const ClientHandle& self, const Names& names, const nb::dict& out,
+              const nb::dict& given) {
+  const Scope into = ScopeOf(out);
+  const auto options = CallOptionsOf<GetOptions>(given);
+  return StartCall(self, into, [&](Client& client) { return client.Get(names, into, options); });
+}
+
+Call StartFollow(const ClientHandle& self, const std::string& scope, uint64_t have,
+                 const nb::dict& held, const nb::dict& given) {
+  const Scope into = ScopeOf(held);
+  const auto options = CallOptionsOf<GetOptions>(given);
+  return StartCall(self, into,
+                   [&](Client& client) { return client.Follow(scope, have, into, options); });
+}
+
+// Without gradients, only reads. Rows are named after their table.
+Call StartTraining(const ClientHandle& self, const std::optional<nb::dict>& gradients,
+                   const Names& parameters, const nb::dict& lookups, const nb::dict& out,
+                   const nb::dict& given) {
+  Reads reads = {parameters};
+  for (const NamedVariable& ids : VariablesOf(lookups)) {
+    reads.rows.push_back({ids.name, std::get<LoDTensor>(ids.value), ids.name});
+  }
+  std::vector<NamedVariable> pushed;
+  if (gradients) pushed = VariablesOf(*gradients);
+  const Scope into = ScopeOf(out);
+  const auto options = CallOptionsOf<StepOptions>(given);
+  return StartCall(self, into, [&](Client& client) {
+    return gradients ? client.PushPull(std::move(pushed), std::move(reads), into, options)
+                     : client.Pull(std::move(reads), into, options);
+  });
+}
+
+Call StartDeclare(const ClientHandle& self, const std::string& name, const LoDTensor& initial,
+                  const nb::dict& optimizer) {
+  return self.Run([name, initial, rule = OptimizerOf(optimizer)](Client& client) {
+    return client.Declare(name, initial, rule);
+  });
+}
+
+Call StartDeclareTable(const ClientHandle& self, const std::string& name, const nb::dict& optimizer,
+                       const nb::dict& given) {
+  const Options values(given);
+  TableOptions table = {.optimizer = OptimizerOf(optimizer)};
+  values.Read("width", table.width);
+  values.Read("height", table.height);
+  values.Read("init_scale", table.init_scale);
+  values.Read("seed", table.seed);
+  values.Read("admit_after", table.admit_after);
+  values.Read("evict_after_idle_steps", table.evict_after_idle_steps);
+  values.Read("max_bytes", table.max_bytes);
+  values.ReadEnum("when_full", table.when_full);
+  return self.Run([name, table](Client& client) { return client.DeclareTable(name, table); });
+}
+
+// Returns the call, and a function that gives its result.
+nb::tuple StartList(const ClientHandle& self, const std::string& scope) {
+  auto listed = std::make_shared<std::vector<VariableInfo>>();
+  Call call = self.Run([listed, scope](Client& client) {
+    ASSIGN_OR_RETURN(*listed, client.List(scope));
+    return absl::OkStatus();
+  });
+  return nb::make_tuple(
+      std::move(call), nb::cpp_function([listed] {
+        nb::list rows;
+        for (const VariableInfo& info : *listed) {
+          rows.append(nb::make_tuple(info.name, NameOf(info.kind), NameOf(info.dtype), info.dims,
+                                     info.version, info.trainable));
+        }
+        return rows;
+      }));
+}
+
+}  // namespace
+
+void BindClient(nb::module_& module) {
+  using Self = ClientHandle;
+  nb::class_<Self>(module, "Client")
+      .def(nb::init<>())
+      .def("open", &OpenClient)
+      .def("close", &Self::Close)
+      .def("mode", [](const Self& self) { return static_cast<int>(self.Get()->mode()); })
+      .def("trainers", [](const Self& self) { return self.Get()->trainers(); })
+      .def("put", &StartPut)
+      .def("get", &StartGet)
+      .def("follow", &StartFollow)
+      .def("train", &StartTraining)
+      .def("declare", &StartDeclare)
+      .def("declare_table", &StartDeclareTable)
+      .def("list", &StartList)
+      .def("delete",
+           [](const Self& self, const std::string& name) {
+             return self.Run([name](Client& client) { return client.Delete(name); });
+           })
+      .def("drop_scope",
+           [](const Self& self, const std::string& scope) {
+             return self.Run([scope](Client& client) { return client.DropScope(scope); });
+           })
+      .def("set_learning_rate",
+           [](const Self& self, double lr, const Names& names) {
+             return self.Run([=](Client& client) { return client.SetLearningRate(lr, names); });
+           })
+      .def(
+          "finish",
+          [](const Self& self) { return self.Run([](Client& client) { return client.Finish(); }); })
+      .def("wait_for_trainers", [](const Self& self, const nb::dict& given) {
+        return self.Run([timeout = CallOptionsOf<PutOptions>(given).timeout](Client& client) {
+          return client.WaitForTrainers(timeout);
+        });
+      });
+}
+
+}  // namespace sluice::python

@@ -1,0 +1,136 @@
+// Arrays cross in both directions without a copy. Only their memory goes by DLPack: the dtype goes
+// by name, since older NumPy and PyTorch releases refuse some dtypes there.
+
+#include <nanobind/ndarray.h>
+
+#include <atomic>
+#include <cstring>
+
+#include "python/native/binding.h"
+
+namespace sluice::python {
+namespace {
+
+using ForeignArray = nb::ndarray<nb::ro, nb::c_contig>;
+
+// A Python array that Sluice reads or writes.
+struct Loan {
+  ForeignArray array;
+  Loan* next = nullptr;
+};
+
+// Releasing an array needs the GIL, so loans end on this stack. It has no lock to inherit in a
+// fork.
+std::atomic<Loan*> returned_loans = nullptr;
+std::atomic<bool> interpreter_exiting = false;
+
+void ReturnLoan(Loan* loan) {
+  Loan* top = returned_loans.load();
+  do {
+    loan->next = top;
+  } while (!returned_loans.compare_exchange_weak(top, loan));
+  if (top != nullptr || interpreter_exiting) return;
+  // If Python's queue is full, the next wait releases them.
+  Py_AddPendingCall(
+      [](void*) {
+        ReleaseReturnedArrays();
+        return 0;
+      },
+      nullptr);
+}
+
+Place PlaceOf(const ForeignArray& array) {
+  const int type = array.device_type();
+  if (type == nb::device::cuda::value) return Place::Cuda(array.device_id());
+  if (type != nb::device::cpu::value && type != nb::device::cuda_host::value) {
+    Check(InvalidArgument("an array must be on the CPU or on a CUDA device"));
+  }
+  return Place::Host();
+}
+
+LoDTensor Borrow(const ForeignArray& array, std::string_view dtype, LoD lod) {
+  const Buffer buffer(const_cast<void*>(array.data()), array.nbytes(), PlaceOf(array),
+                      std::shared_ptr<Loan>(new Loan{array}, ReturnLoan));
+  Dims dims(array.shape_ptr(), array.shape_ptr() + array.ndim());
+  LoDTensor tensor = Checked(LoDTensor::Wrap(DTypeNamed(dtype), std::move(dims), buffer));
+  Check(tensor.SetLoD(std::move(lod)));
+  return tensor;
+}
+
+// The elements as integers of their width.
+template <typename... Framework>
+nb::ndarray<Framework...> Lend(const LoDTensor& tensor) {
+  const nb::capsule owner(new Buffer(tensor.buffer()), [](void* buffer) noexcept {
+    if (!Forked()) delete static_cast<Buffer*>(buffer);
+  });
+  const std::vector<size_t> shape(tensor.dims().begin(), tensor.dims().end());
+  const nb::dlpack::dtype integer = {static_cast<uint8_t>(nb::dlpack::dtype_code::Int),
+                                     static_cast<uint8_t>(8 * SizeOf(tensor.dtype())), 1};
+  const Place place = tensor.place();
+  const int device_type = place.is_cuda() ? nb::device::cuda::value : nb::device::cpu::value;
+  return nb::ndarray<Framework...>(tensor.buffer().data(), shape.size(), shape.data(), owner,
+                                   nullptr, integer, device_type, place.device);
+}
+
+NcclId NcclIdOf(const nb::bytes& bytes) {
+  NcclId id;
+  if (bytes.size() != id.bytes.size()) {
+    Check(InvalidArgument("an NCCL id has ", id.bytes.size(), " bytes, not ", bytes.size()));
+  }
+  std::memcpy(id.bytes.data(), bytes.data(), bytes.size());
+  return id;
+}
+
+}  // namespace
+
+void ReleaseReturnedArrays() {
+  for (Loan* loan = returned_loans.exchange(nullptr); loan != nullptr;) {
+    delete std::exchange(loan, loan->next);
+  }
+}
+
+DType DTypeNamed(std::string_view name) {
+  using enum DType;
+  std::string known;
+  for (const DType dtype :
+       {kFloat32, kInt64, kFloat16, kBFloat16, kFloat64, kInt32, kInt16, kInt8, kUInt8, kBool}) {
+    if (NameOf(dtype) == name) return dtype;
+    (known += ' ') += NameOf(dtype);
+  }
+  Check(InvalidArgument("dtype ", name, " is not supported; use one of", known));
+  return kFloat32;
+}
+
+void BindVariables(nb::module_& module) {
+  nb::class_<LoDTensor>(module, "Tensor")
+      .def_static("borrow", &Borrow, nb::arg().noconvert(), nb::arg(), nb::arg())
+      .def("dtype", [](const LoDTensor& tensor) { return NameOf(tensor.dtype()); })
+      .def("dims", &LoDTensor::dims)
+      .def("lod", &LoDTensor::lod)
+      .def("to_numpy", &Lend<nb::numpy>)
+      .def("to_dlpack", &Lend<>);
+
+  nb::class_<SelectedRows>(module, "Rows")
+      .def_static("wrap",
+                  [](const LoDTensor& rows, int64_t height, const LoDTensor& values) {
+                    return Checked(SelectedRows::Wrap(rows.buffer(), height, values));
+                  })
+      .def("rows",
+           [](const SelectedRows& sparse) {
+             const auto count = static_cast<int64_t>(sparse.rows().size());
+             return Checked(LoDTensor::Wrap(DType::kInt64, {count}, sparse.rows_buffer()));
+           })
+      .def("height", &SelectedRows::height)
+      .def("values", [](const SelectedRows& sparse) { return sparse.value(); });
+
+  nb::class_<NcclId>(module, "NcclId")
+      .def_static("of", &NcclIdOf)
+      .def("data", [](const NcclId& id) { return nb::bytes(id.bytes.data(), id.bytes.size()); });
+
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function([] {
+    interpreter_exiting = true;
+    ReleaseReturnedArrays();
+  }));
+}
+
+}  // namespace sluice::python

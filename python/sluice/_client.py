@@ -1,0 +1,346 @@
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from . import _native
+from ._errors import InvalidArgumentError, choose
+from ._job import MODES, Credentials, Mode, credential_options, endpoint_list, find_job
+from ._optimizers import Optimizer, optimizer_options
+from ._pending import Pending, Resource, wait
+from ._variables import Array, Device, SelectedRows, Transfer, as_ids, is_torch
+
+
+@dataclass(frozen=True)
+class VariableInfo:
+    name: str
+    kind: Literal["lod_tensor", "selected_rows", "nccl_id"]
+    dtype: str
+    shape: tuple[int, ...]
+    """For a table, the rows that exist and the width."""
+    version: int
+    trainable: bool
+
+
+class Snapshot(Mapping[str, Any]):
+    """One whole version of a published scope. Later snapshots build on it: do not write to it."""
+
+    __eq__ = object.__eq__
+
+    def __init__(self, scope: str, call: _native.Call, transfer: Transfer) -> None:
+        self.scope = scope
+        self.version = call.version(scope)
+        self._call = call
+        self._gpu = transfer.options()["gpu"]
+        self._values = transfer.results(call)
+        for value in self._values.values():
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+def _name_list(names: Iterable[str]) -> list[str]:
+    if isinstance(names, str):
+        raise TypeError(f"expected several names; write [{names!r}]")
+    return list(names)
+
+
+class Client(Resource):
+    """One program's link to a job's servers. Thread-safe. Closing it cancels the calls in flight.
+
+    `servers` lists every HOST:PORT, in the same order in every client. Without it, the servers and
+    the rank come from `find_job`. A client with no rank can do everything but push.
+
+    A value is an array, a LoDTensor, SelectedRows or an NcclId. Results are NumPy arrays, or
+    PyTorch tensors on `device`, or are written into `out`. Times are in seconds.
+    """
+
+    def __init__(
+        self,
+        servers: str | Sequence[str] | None = None,
+        *,
+        rank: int | None = None,
+        timeout: float | None = None,
+        credentials: Credentials | None = None,
+        connections: int | None = None,
+        shared_memory: bool = True,
+        wire_dtype: Literal["float32", "float16", "bfloat16"] = "float32",
+    ) -> None:
+        if servers is None:
+            job = find_job()
+            servers, rank = job.servers, job.rank if rank is None else rank
+            if not servers:
+                raise InvalidArgumentError(
+                    "no server is known; pass servers, set SLUICE_SERVERS, or use `sluice launch`"
+                )
+        options = credential_options(credentials) | {
+            "servers": endpoint_list(servers),
+            "rank": rank,
+            "timeout": timeout,
+            "connections": connections,
+            "shared_memory": shared_memory,
+            "wire_dtype": wire_dtype,
+        }
+        self._handle = _native.Client()
+        super().__init__(self._handle, self._handle.open(options))
+        self.rank: int | None = rank
+        self.mode: Mode = MODES[self._handle.mode()]
+        self.trainers: int = self._handle.trainers()
+        """How many trainers the servers expect; 0 for a plain store."""
+
+    # Stored variables. A name is a path such as "run7/w", and reads fall back to parent scopes.
+
+    def put(self, name: str, value: Any, *, timeout: float | None = None) -> int:
+        """Stores `value`, and returns its version. The first is 1."""
+        return self.start_put({name: value}, timeout=timeout).wait()[name]
+
+    def get(
+        self,
+        name: str,
+        *,
+        out: Array | None = None,
+        device: Device = None,
+        min_version: int = 0,
+        timeout: float | None = None,
+    ) -> Any:
+        """Reads a variable, or a whole table. With `min_version`, waits for that version."""
+        outs = None if out is None else {name: out}
+        return self.start_get(
+            [name], out=outs, device=device, min_version=min_version, timeout=timeout
+        ).wait()[name]
+
+    def start_put(
+        self, values: Mapping[str, Any], *, timeout: float | None = None
+    ) -> Pending[dict[str, int]]:
+        """`put` for many variables at once, in the background."""
+        transfer = Transfer()
+        call = self._handle.put(None, transfer.variables(values), transfer.options(timeout=timeout))
+        names = list(values)
+        return Pending(call, lambda: {name: call.version(name) for name in names})
+
+    def start_get(
+        self,
+        names: Iterable[str],
+        *,
+        out: Mapping[str, Array] | None = None,
+        device: Device = None,
+        min_version: int = 0,
+        timeout: float | None = None,
+    ) -> Pending[dict[str, Any]]:
+        """`get` for many variables at once, in the background."""
+        names, transfer = _name_list(names), Transfer(device)
+        outputs = transfer.outputs(out, names)
+        options = transfer.options(min_version=min_version, timeout=timeout)
+        call = self._handle.get(names, outputs, options)
+        return Pending(call, lambda: transfer.results(call))
+
+    def list(self, scope: str = "") -> builtins.list[VariableInfo]:
+        """Everything in `scope` and below it, sorted by name."""
+        call, rows = self._handle.list(scope)
+        wait(call)
+        return [
+            VariableInfo(name, kind, dtype, tuple(dims), version, trainable)
+            for name, kind, dtype, dims, version, trainable in rows()
+        ]
+
+    def delete(self, name: str) -> None:
+        wait(self._handle.delete(name))
+
+    def drop_scope(self, scope: str) -> None:
+        wait(self._handle.drop_scope(scope))
+
+    # Published weights. A scope changes as a whole, by one writer at a time.
+
+    def publish(
+        self, scope: str, values: Mapping[str, Any], *, timeout: float | None = None
+    ) -> int:
+        """Commits `values` as the scope's next version, and returns its number."""
+        transfer = Transfer()
+        lent = transfer.variables(values)
+        call = self._handle.put(scope, lent, transfer.options(timeout=timeout))
+        wait(call, call.cancel)
+        return call.version(scope)
+
+    def follow(
+        self,
+        scope: str,
+        have: Snapshot | None = None,
+        *,
+        device: Device = None,
+        timeout: float | None = None,
+    ) -> Snapshot:
+        """Waits for a version newer than `have`, and fetches only what differs from it."""
+        return self.start_follow(scope, have, device=device, timeout=timeout).wait()
+
+    def start_follow(
+        self,
+        scope: str,
+        have: Snapshot | None = None,
+        *,
+        device: Device = None,
+        timeout: float | None = None,
+    ) -> Pending[Snapshot]:
+        """`follow` in the background."""
+        transfer = Transfer(device)
+        options = transfer.options(timeout=timeout)
+        if have is None:
+            call = self._handle.follow(scope, 0, {}, options)
+        elif (have.scope, have._gpu) == (scope, options["gpu"]):
+            call = self._handle.follow(scope, have.version, have._call.results(), options)
+        else:
+            raise InvalidArgumentError("`have` must come from the same scope and device")
+        return Pending(call, lambda: Snapshot(scope, call, transfer))
+
+    # Training. Pushes and reads take effect in the order of the calls.
+
+    def declare(self, name: str, initial: Array, optimizer: Optimizer) -> None:
+        """Creates a float32 parameter, or joins the one that exists if shape and optimizer agree.
+
+        In a synchronous job the values are rank 0's.
+        """
+        values = Transfer().tensor(initial.detach().cpu() if is_torch(initial) else initial)
+        wait(self._handle.declare(name, values, optimizer_options(optimizer)))
+
+    def declare_table(
+        self,
+        name: str,
+        width: int,
+        optimizer: Optimizer,
+        *,
+        height: int = 0,
+        init_scale: float = 0.01,
+        seed: int = 0,
+        admit_after: int = 1,
+        evict_after_idle_steps: int = 0,
+        max_bytes: int = 0,
+        when_full: Literal["refuse", "evict"] = "refuse",
+    ) -> None:
+        """Creates or joins a table of float32 rows that appear on first use.
+
+        Height 0 accepts any 64-bit id. A new row is uniform in [-init_scale, init_scale], and
+        depends on the seed and its id alone.
+        """
+        options = {
+            "width": width,
+            "height": height,
+            "init_scale": init_scale,
+            "seed": seed,
+            "admit_after": admit_after,
+            "evict_after_idle_steps": evict_after_idle_steps,
+            "max_bytes": max_bytes,
+            "when_full": choose("when_full", when_full, ("refuse", "evict")),
+        }
+        wait(self._handle.declare_table(name, optimizer_options(optimizer), options))
+
+    def set_learning_rate(self, lr: float, names: Iterable[str] | None = None) -> None:
+        """For the named parameters and tables, or for all."""
+        chosen = [] if names is None else _name_list(names)
+        if chosen or names is None:
+            wait(self._handle.set_learning_rate(lr, chosen))
+
+    def push(
+        self,
+        gradients: Mapping[str, Array | SelectedRows],
+        *,
+        samples: int = 1,
+        timeout: float | None = None,
+    ) -> None:
+        """Hands over gradients, named after their parameters, and ends this trainer's step.
+
+        A synchronous step applies the mean of the trainers' gradients, weighted by `samples`.
+        """
+        self.start_push(gradients, samples=samples, timeout=timeout).wait()
+
+    def start_push(
+        self,
+        gradients: Mapping[str, Array | SelectedRows],
+        *,
+        samples: int = 1,
+        end_step: bool = True,
+        timeout: float | None = None,
+    ) -> Pending[None]:
+        """`push` in the background. Without `end_step`, more of the step's gradients follow."""
+        transfer = Transfer()
+        pushed = transfer.variables(gradients)
+        options = transfer.options(samples=samples, end_step=end_step, timeout=timeout)
+        return Pending(self._handle.train(pushed, [], {}, {}, options), lambda: None)
+
+    def pull(
+        self,
+        names: Iterable[str],
+        *,
+        out: Mapping[str, Array] | None = None,
+        device: Device = None,
+        timeout: float | None = None,
+    ) -> dict[str, Array]:
+        """Reads dense parameters, all from one step."""
+        return self._train(None, _name_list(names), out, device, timeout=timeout)
+
+    def push_pull(
+        self,
+        gradients: Mapping[str, Array | SelectedRows],
+        names: Iterable[str] | None = None,
+        *,
+        samples: int = 1,
+        out: Mapping[str, Array] | None = None,
+        device: Device = None,
+        timeout: float | None = None,
+    ) -> dict[str, Array]:
+        """`push` then `pull` in one round trip. `names` defaults to the dense gradients'."""
+        if names is None:
+            names = (name for name, g in gradients.items() if not isinstance(g, SelectedRows))
+        return self._train(
+            gradients, _name_list(names), out, device, samples=samples, timeout=timeout
+        )
+
+    def lookup(
+        self, table: str, ids: Array, *, read_only: bool = False, timeout: float | None = None
+    ) -> Array:
+        """Rows of a table or of a dense parameter, shaped [*ids.shape, width], beside `ids`.
+
+        With `read_only`, it creates no rows and does not count as use.
+        """
+        ids, transfer = as_ids(ids), Transfer()
+        # Rows for a GPU pass through the host, so that PyTorch's fast allocator gives their memory.
+        flat = ids.reshape(-1).cpu() if is_torch(ids) else ids.reshape(-1)
+        options = transfer.options(read_only=read_only, timeout=timeout)
+        call = self._handle.train(None, [], {table: transfer.tensor(flat)}, {}, options)
+        wait(call, call.cancel)
+        rows = Transfer("cpu" if is_torch(ids) else None).results(call)[table]
+        rows = rows.reshape(*ids.shape, rows.shape[1])
+        return rows.to(ids.device) if is_torch(ids) else rows
+
+    def finish(self) -> None:
+        """This trainer pushes no more, and steps go on without it. It can still read."""
+        wait(self._handle.finish())
+
+    def wait_for_trainers(self, timeout: float | None = None) -> None:
+        """Waits until every trainer has finished, so that reads give the final weights."""
+        wait(self._handle.wait_for_trainers({"timeout": timeout}))
+
+    def _train(
+        self,
+        gradients: Mapping[str, Any] | None,
+        names: Sequence[str],
+        out: Mapping[str, Array] | None,
+        device: Device,
+        **options: Any,
+    ) -> dict[str, Array]:
+        transfer = Transfer(device)
+        pushed = None if gradients is None else transfer.variables(gradients)
+        outputs = transfer.outputs(out, names)
+        call = self._handle.train(pushed, names, {}, outputs, transfer.options(**options))
+        wait(call, call.cancel)
+        return transfer.results(call)

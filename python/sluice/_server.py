@@ -1,0 +1,79 @@
+import math
+import os
+import time
+
+from . import _native
+from ._errors import choose
+from ._job import MODES, Credentials, Mode, Path, credential_options
+from ._pending import TURN, Resource, wait
+
+
+class Server(Resource):
+    """A parameter server on threads of this process. The options are those of `pserver`.
+
+    With no `trainers` it is a plain variable store. Times are in seconds.
+    """
+
+    def __init__(
+        self,
+        listen: str = "127.0.0.1:0",
+        *,
+        trainers: int = 0,
+        mode: Mode = "sync",
+        staleness: int | None = None,
+        geo_steps: int | None = None,
+        step_timeout: float | None = None,
+        heartbeat_timeout: float | None = None,
+        threads: int | None = None,
+        max_memory_bytes: int | None = None,
+        config_file: Path = "",
+        checkpoint_dir: Path = "",
+        credentials: Credentials | None = None,
+        read_token: str = "",
+        insecure: bool = False,
+        shared_memory: bool = True,
+    ) -> None:
+        options = credential_options(credentials) | {
+            "listen": listen,
+            "trainers": trainers,
+            "mode": choose("mode", mode, MODES),
+            "staleness": staleness,
+            "geo_steps": geo_steps,
+            "step_timeout": step_timeout,
+            "heartbeat_timeout": heartbeat_timeout,
+            "threads": threads,
+            "max_memory_bytes": max_memory_bytes,
+            "config_file": os.fspath(config_file),
+            "checkpoint_dir": os.fspath(checkpoint_dir),
+            "read_token": read_token,
+            "insecure": insecure,
+            "shared_memory": shared_memory,
+        }
+        self._handle = _native.Server()
+        super().__init__(self._handle, self._handle.open(options))
+        self.address: str = self._handle.address()
+        """HOST:PORT, with the port that was bound."""
+
+    def wait_for_job(self, timeout: float = math.inf) -> bool:
+        """Returns whether the job has ended: every trainer finished and left, or it failed."""
+        deadline = time.monotonic() + timeout
+        while not self._handle.wait(max(0, min(TURN, deadline - time.monotonic()))):
+            if time.monotonic() >= deadline:
+                return False
+        return True
+
+    def close(self, grace: float = 10) -> None:
+        """Stops, giving transfers `grace` seconds. Raises the job's error, if it failed."""
+        try:
+            if self._finalizer.alive and not _native.forked():
+                wait(self._handle.stop(grace))
+        finally:
+            super().close()
+
+
+def tune_process_for_transfers() -> None:
+    """Keeps glibc's malloc from returning gRPC's read buffers to the kernel after every message.
+
+    It speeds up large transfers over TCP, and lets the whole process hold more freed memory.
+    """
+    _native.tune_process_for_transfers()

@@ -1,0 +1,225 @@
+"""How Python's values become the C++ library's, and back. PyTorch is imported only on request."""
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from . import _native
+from ._errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    import torch
+
+Array: TypeAlias = Any
+"""A NumPy array or a PyTorch tensor. As an input, also whatever NumPy makes an array of."""
+Device: TypeAlias = "str | torch.device | None"
+"""Where results go. None gives NumPy arrays, and a device gives PyTorch tensors."""
+Native: TypeAlias = _native.Tensor | _native.Rows | _native.NcclId
+
+
+@dataclass(frozen=True, eq=False)
+class LoDTensor:
+    """An array with levels of offsets that cut its rows into sequences."""
+
+    values: Array
+    lod: Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True, eq=False)
+class SelectedRows:
+    """`values[i]` belongs to row `rows[i]`. Rows may repeat. Height 0 allows any 64-bit id."""
+
+    rows: Array
+    values: Array
+    height: int = 0
+
+
+class NcclId(bytes):
+    """The 128 bytes of an ncclUniqueId."""
+
+
+def is_torch(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def as_array(value: Array) -> Array:
+    if isinstance(value, np.ndarray) or is_torch(value):
+        return value
+    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        return np.from_dlpack(value)
+    return np.asarray(value)
+
+
+def as_ids(value: Array) -> Array:
+    """As int64. Unsigned 64-bit ids keep their bits."""
+    ids = as_array(value)
+    if math.prod(ids.shape) and not str(ids.dtype).removeprefix("torch.").startswith(("i", "u")):
+        raise InvalidArgumentError(f"ids must be integers, not {ids.dtype}")
+    return ids.long() if is_torch(ids) else ids.astype(np.int64, copy=False)
+
+
+def empty_like(array: Array, shape: Sequence[int]) -> Array:
+    return array.new_empty(shape) if is_torch(array) else np.empty(shape, array.dtype.name)
+
+
+def resolve(device: Device) -> "torch.device | None":
+    """With the number of the GPU filled in."""
+    if device is None:
+        return None
+    import torch
+
+    chosen = torch.device(device)
+    if chosen.type not in ("cpu", "cuda"):
+        raise InvalidArgumentError(f"device must be the CPU or a CUDA device, not {chosen}")
+    if chosen.type == "cuda" and chosen.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return chosen
+
+
+def gpu_of(device: "torch.device | None") -> int | None:
+    return device.index if device is not None and device.type == "cuda" else None
+
+
+def _numpy_dtype(name: str) -> np.dtype[Any]:
+    try:
+        return np.dtype(name)
+    except TypeError:
+        raise InvalidArgumentError(
+            f'NumPy has no {name}; pass device="cpu" for a PyTorch tensor, or import ml_dtypes'
+        ) from None
+
+
+def _to_array(tensor: _native.Tensor, device: "torch.device | None") -> Array:
+    dims = tensor.dims()
+    if device is None:
+        dtype = _numpy_dtype(tensor.dtype())
+        return np.empty(dims, dtype) if 0 in dims else tensor.to_numpy().view(dtype)
+    import torch
+
+    torch_dtype = getattr(torch, tensor.dtype())
+    if 0 in dims:
+        return torch.empty(dims, dtype=torch_dtype, device=device)
+    return torch.from_dlpack(tensor.to_dlpack()).view(torch_dtype)
+
+
+class Transfer:
+    """Lends one call's arrays to the library, and hands back its results."""
+
+    def __init__(self, device: Device = None) -> None:
+        self._device = resolve(device)
+        self._gpus: set[int] = set()
+        self._outputs: dict[str, Array] = {}
+        self._stand_ins: list[tuple[Array, Array]] = []
+
+    def tensor(self, value: Array, lod: Sequence[Sequence[int]] = ()) -> _native.Tensor:
+        array = self._dense(value)
+        if not is_torch(array):
+            # Older NumPy releases export few dtypes, but always these.
+            name = array.dtype.name
+            if array.dtype.hasobject or array.itemsize not in (1, 2, 4, 8):
+                raise InvalidArgumentError(f"dtype {name} is not supported")
+            return _native.Tensor.borrow(array.view(f"i{array.itemsize}"), name, lod)
+        import torch
+
+        if array.is_cuda:
+            self._gpus.add(array.device.index)
+        name = str(array.dtype).removeprefix("torch.")
+        exported = array.view(torch.uint8) if name == "bool" else array
+        return _native.Tensor.borrow(torch.utils.dlpack.to_dlpack(exported), name, lod)
+
+    def rows(self, value: SelectedRows) -> _native.Rows:
+        ids = as_ids(value.rows)
+        if ids.ndim != 1:
+            raise InvalidArgumentError(f"rows must have one dimension, not {ids.ndim}")
+        ids = ids.cpu() if is_torch(ids) else ids
+        return _native.Rows.wrap(self.tensor(ids), value.height, self.tensor(value.values))
+
+    def variables(self, values: Mapping[str, Any]) -> dict[str, Native]:
+        if not isinstance(values, Mapping):
+            raise TypeError(f"expected a mapping from names to values, not {type(values)}")
+        return {name: self._variable(value) for name, value in values.items()}
+
+    def output(self, array: Array) -> _native.Tensor:
+        """For an array to write to. If it is not contiguous, `finish` copies the result into it."""
+        if not is_torch(array) and not (isinstance(array, np.ndarray) and array.flags.writeable):
+            raise InvalidArgumentError("an output must be a writable array or a tensor")
+        dense = self._dense(array)
+        self._stand_ins.append((array, dense))
+        return self.tensor(dense)
+
+    def outputs(self, out: Mapping[str, Array] | None, names: Sequence[str]) -> dict[str, Native]:
+        self._outputs = dict(out or {})
+        if unknown := self._outputs.keys() - names:
+            raise InvalidArgumentError(f"out has {min(unknown)!r}, which this call does not read")
+        return {name: self.output(array) for name, array in self._outputs.items()}
+
+    def options(self, **options: Any) -> dict[str, Any]:
+        """Call it after the arrays have been lent."""
+        options.update(gpu=gpu_of(self._device), in_place=bool(self._outputs))
+        if self._gpus:
+            import torch
+
+            streams = {torch.cuda.current_stream(gpu).cuda_stream for gpu in self._gpus}
+            if len(streams) > 1:
+                raise InvalidArgumentError("one call cannot follow the streams of several GPUs")
+            options["stream"] = streams.pop()
+        return options
+
+    def finish(self) -> None:
+        for array, dense in self._stand_ins:
+            if is_torch(array):
+                _written(array, dense)
+            elif dense is not array:
+                array[...] = dense
+
+    def results(self, call: _native.Call) -> dict[str, Any]:
+        self.finish()
+        return {
+            name: self._outputs[name]
+            if name in self._outputs and isinstance(value, _native.Tensor)
+            else self._value(value)
+            for name, value in call.results().items()
+        }
+
+    @staticmethod
+    def _dense(value: Array) -> Array:
+        """The same memory if it is in row-major order, and otherwise a copy."""
+        array = as_array(value)
+        if not is_torch(array):
+            return np.require(array, array.dtype.newbyteorder("="), "CA")
+        if array.is_sparse:
+            raise InvalidArgumentError("pass a sparse tensor as sluice.SelectedRows")
+        return array.detach().resolve_neg().contiguous()
+
+    def _variable(self, value: Any) -> Native:
+        if isinstance(value, SelectedRows):
+            return self.rows(value)
+        if isinstance(value, LoDTensor):
+            return self.tensor(value.values, [[int(i) for i in level] for level in value.lod])
+        if isinstance(value, NcclId):
+            return _native.NcclId.of(bytes(value))
+        return self.tensor(value)
+
+    def _value(self, value: Native) -> Any:
+        if isinstance(value, _native.NcclId):
+            return NcclId(value.data())
+        if isinstance(value, _native.Rows):
+            host = None if self._device is None else resolve("cpu")
+            values = _to_array(value.values(), self._device)
+            return SelectedRows(_to_array(value.rows(), host), values, value.height())
+        array = _to_array(value, self._device)
+        return LoDTensor(array, lod) if (lod := value.lod()) else array
+
+
+def _written(tensor: "torch.Tensor", dense: "torch.Tensor") -> None:
+    import torch
+
+    if dense.data_ptr() != tensor.data_ptr():
+        tensor.detach().copy_(dense)
+    elif hasattr(torch.autograd.graph, "increment_version") and not tensor.is_inference():
+        # So that autograd notices if it had saved the old values.
+        torch.autograd.graph.increment_version(tensor)

@@ -1,0 +1,141 @@
+"""What only a process of its own can show: signals, fork, exit, imports and the examples."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+
+INTERRUPTS = """
+import signal, socket, time, numpy as np, sluice
+from concurrent.futures import ThreadPoolExecutor
+
+def interrupt(wait):
+    start = time.monotonic()
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        wait()
+    except KeyboardInterrupt:
+        assert time.monotonic() - start < 60
+        print("interrupted")
+
+# The same handler as Ctrl-C's.
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+server = sluice.Server(trainers=2)
+client = sluice.Client(server.address, rank=1)
+silent = socket.create_server(("127.0.0.1", 0))
+interrupt(lambda: client.get("never", min_version=1))
+interrupt(lambda: client.declare("w", np.ones(1, "f"), sluice.SGD()))
+interrupt(server.wait_for_job)
+interrupt(lambda: sluice.Client("127.0.0.1:%d" % silent.getsockname()[1]))
+interrupt(lambda: sluice.Communicator(sluice.Job(world=2, servers=[server.address], id="alone")))
+
+jobs = [sluice.Job(rank, 2, servers=[server.address]) for rank in range(2)]
+rings = list(ThreadPoolExecutor().map(sluice.Communicator, jobs))
+interrupt(rings[0].barrier)
+try:
+    rings[1].barrier()
+except sluice.Error as error:
+    print(error)
+assert client.put("still", [1]) == 1
+"""
+
+
+def test_ctrl_c_interrupts_every_kind_of_wait(run):
+    output = run("-c", INTERRUPTS)
+    assert output.splitlines().count("interrupted") == 6
+    assert "rank 0 aborted: it was interrupted" in output
+
+
+FORKS = """
+import os, sys, sluice
+
+def in_child(work):
+    if os.fork() == 0:
+        work()
+        sys.exit()
+    assert os.wait()[1] == 0
+
+def use():
+    with sluice.Server() as server, sluice.Client(server.address) as client:
+        assert client.put("x", [1]) == 1
+
+def refused():
+    for call in (lambda: client.get("x"), pending.wait, server.wait_for_job, use):
+        try:
+            call()
+        except sluice.Error as error:
+            print(error)
+
+in_child(use)
+server = sluice.Server()
+client = sluice.Client(server.address)
+pending = client.start_get(["x"], min_version=1)
+in_child(refused)
+client.put("x", [7])
+assert pending.wait()["x"] == 7
+"""
+
+
+def test_use_after_fork_is_refused_and_the_parent_goes_on(run):
+    assert run("-c", FORKS).count("cannot be used after fork") == 4
+
+
+def test_exit_is_quiet_with_calls_in_flight(run):
+    script = """
+import numpy as np, sluice, sys
+server = sluice.Server()
+client = sluice.Client(server.address)
+calls = [client.start_put({"x": np.ones(1 << 22)}), client.start_get(["y"], min_version=1)]
+assert "torch" not in sys.modules
+"""
+    assert run("-c", script) == ""
+
+
+BESIDE = """
+import {}
+from concurrent.futures import ThreadPoolExecutor
+with sluice.Server() as server, sluice.Client(server.address) as client:
+    client.put("x", torch.arange(3))
+    with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        print(channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=60))
+    print(client.get("x", device="cpu"))
+    for throws in (lambda: torch.ones(2) @ torch.ones(3), lambda: client.get("y")):
+        try:
+            throws()
+        except (RuntimeError, sluice.Error):
+            print("caught")
+"""
+
+
+@pytest.mark.parametrize("order", ["sluice, torch, grpc", "grpc, torch, sluice"])
+def test_imports_beside_torch_and_grpcio(run, torch, order):
+    if not importlib.util.find_spec("grpc"):
+        pytest.skip("needs grpcio")
+    assert "b'\\x08\\x01'\ntensor([0, 1, 2])\ncaught\ncaught" in run("-c", BESIDE.format(order))
+
+
+def test_remote_scope_example(run):
+    output = run("examples/remote_scope.py")
+    assert "run7/touched selected_rows" in output and "sum: 7.5" in output
+
+
+def test_recommender_example_under_torchrun(run, torch, free_port, tmp_path):
+    torchrun = f"-m torch.distributed.run --nproc_per_node 2 --master_port {free_port}"
+    # Debian 12's torchrun cannot parse its own defaults for these two.
+    torchrun += " --redirects=1 --tee=1 --monitor_interval=0.1"
+    output = run(*torchrun.split(), "--log_dir", tmp_path, "examples/recommender.py")
+    accuracies = [float(text) for text in re.findall(r"of 2: accuracy (\d\.\d+)", output)]
+    assert len(accuracies) == 2 and min(accuracies) > 0.95
+
+
+def test_follow_weights_example(run, torch):
+    output = run("examples/follow_weights.py", launch="--trainers 2")
+    assert "[trainer 1] version 5: error 0.0000" in output
+
+
+def test_the_manuals_first_examples_run(run):
+    root = Path(__file__).parents[2]
+    for page in (root / "docs/python.md", *root.glob("README.md")):
+        for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)[:1]:
+            assert run("-c", example)
