@@ -128,7 +128,7 @@ class Client(Resource):
         transfer = Transfer()
         call = self._handle.put(None, transfer.variables(values), transfer.options(timeout=timeout))
         names = list(values)
-        return Pending(call, lambda: {name: call.version(name) for name in names})
+        return Pending(self, call, lambda: {name: call.version(name) for name in names})
 
     def start_get(
         self,
@@ -144,7 +144,7 @@ class Client(Resource):
         outputs = transfer.outputs(out, names)
         options = transfer.options(min_version=min_version, timeout=timeout)
         call = self._handle.get(names, outputs, options)
-        return Pending(call, lambda: transfer.results(call))
+        return Pending(self, call, lambda: transfer.results(call))
 
     def list(self, scope: str = "") -> builtins.list[VariableInfo]:
         """Everything in `scope` and below it, sorted by name."""
@@ -201,7 +201,7 @@ class Client(Resource):
             call = self._handle.follow(scope, have.version, have._call.results(), options)
         else:
             raise InvalidArgumentError("`have` must come from the same scope and device")
-        return Pending(call, lambda: Snapshot(scope, call, transfer))
+        return Pending(self, call, lambda: Snapshot(scope, call, transfer))
 
     # Training. Pushes and reads take effect in the order of the calls.
 
@@ -275,7 +275,7 @@ class Client(Resource):
         transfer = Transfer()
         pushed = transfer.variables(gradients)
         options = transfer.options(samples=samples, end_step=end_step, timeout=timeout)
-        return Pending(self._handle.train(pushed, [], {}, {}, options), lambda: None)
+        return Pending(self, self._handle.train(pushed, [], {}, {}, options), lambda: None)
 
     def pull(
         self,

@@ -30,7 +30,8 @@ def wait(call: _native.Call, stop: Callable[[], None] | None = None) -> None:
 class Pending(Generic[T]):
     """A call in flight. Leave its arrays alone until it ends, by its deadline at the latest."""
 
-    def __init__(self, call: _native.Call, collect: Callable[[], T]) -> None:
+    def __init__(self, client: object, call: _native.Call, collect: Callable[[], T]) -> None:
+        self._client = client  # Collecting it would cancel the call.
         self._call = call
         self._collect = collect
         self._result: list[T] = []

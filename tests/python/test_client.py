@@ -99,6 +99,13 @@ def test_a_result_outlives_client_and_server(sluice):
     assert_array_equal(result, np.arange(100_000))
 
 
+def test_a_pending_call_keeps_its_client_open(sluice):
+    with sluice.Server() as server:
+        pending = sluice.Client(server.address).start_get(["x"], min_version=1)
+        sluice.Client(server.address).put("x", GRID)
+        assert_array_equal(pending.wait()["x"], GRID)
+
+
 def test_other_kinds_come_back(sluice, client):
     nccl_id = sluice.NcclId(range(128))
     sent = {

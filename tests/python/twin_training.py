@@ -49,6 +49,7 @@ def main(device):
         twin(batch).backward()
         twin_optimizer.step()
 
+    optimizer.finish()
     last = weights()
     gap = max((last[name] - value).abs().max() for name, value in twin.state_dict().items())
     moved = min((last[name] - first[name]).abs().max() for name in first)
