@@ -190,7 +190,7 @@ class Transfer:
         """The same memory if it is in row-major order, and otherwise a copy."""
         array = as_array(value)
         if not is_torch(array):
-            return np.require(array, array.dtype.newbyteorder("="), "CA")
+            return np.require(array, array.dtype.newbyteorder("="), ("C", "A"))
         if array.is_sparse:
             raise InvalidArgumentError("pass a sparse tensor as sluice.SelectedRows")
         return array.detach().resolve_neg().contiguous()
