@@ -124,6 +124,27 @@ def test_clipping_and_accumulating_need_overlap_off(sluice, torch, twins):
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
+def test_a_gradient_scaler_is_undone_and_overflows_are_skipped(sluice, torch, client, twins):
+    if not hasattr(torch.amp, "GradScaler"):
+        pytest.skip("this PyTorch has no GradScaler for the CPU")
+    model, twin, inputs = twins
+    scaler = torch.amp.GradScaler("cpu")
+
+    def step(optimizer, factor):
+        optimizer.zero_grad()
+        scaler.scale(model(inputs).square().mean() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    optimizer = sluice.torch.Optimizer(model, sluice.SGD(0.5), client=client, overlap=False)
+    step(optimizer, float("inf"))
+    step(optimizer, 1)
+    descend(twin, torch.optim.SGD(twin.parameters(), 0.5), inputs)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    with pytest.raises(RuntimeError, match="overlap=False"):
+        step(sluice.torch.Optimizer(model, sluice.SGD(0.5)), 1)
+
+
 def test_a_step_with_nan_changes_nothing(sluice, torch, client, twins):
     model, twin, inputs = twins
     optimizer = sluice.torch.Optimizer(model, sluice.SGD(0.5), client=client, bucket_bytes=0)

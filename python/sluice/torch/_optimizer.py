@@ -50,6 +50,9 @@ class Optimizer(torch.optim.Optimizer):
     ends. If the job has no servers, rank 0 hosts one.
     """
 
+    # Has GradScaler call `step` even after an overflow, for which the other trainers are waiting.
+    _step_supports_amp_scaling = True
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -85,9 +88,10 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         try:
+            usable = self._unscale()
             self._check_early_pushes()
             self._send_learning_rates()
-            self._exchange(self._unsent_gradients(), samples)
+            self._exchange(self._unsent_gradients() if usable else {}, samples if usable else 0)
         except Exception:
             self._withdraw()
             raise
@@ -149,6 +153,18 @@ class Optimizer(torch.optim.Optimizer):
         gradients = {n: _for_wire(g) for n, g in ready.items()}
         early.pushes.append(self.client.start_push(gradients, end_step=False))
         early.sent.update({n: (g, g._version) for n, g in ready.items()})
+
+    def _unscale(self) -> bool:
+        """Undoes a GradScaler's factor, if there is one. Returns False after an overflow."""
+        overflowed, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        if overflowed is None:
+            return True
+        if self._hooks or self._tables:
+            raise RuntimeError("GradScaler needs overlap=False, and no tables; or use bfloat16")
+        for parameter in self._parameters.values():
+            if scale is not None and parameter.grad is not None:
+                parameter.grad.div_(scale)
+        return not overflowed
 
     def _check_early_pushes(self) -> None:
         for push in self._early.pushes:
