@@ -7,6 +7,7 @@
 #include "core/copy.h"
 #include "core/gpu.h"
 #include "core/status.h"
+#include "core/stream_copy.h"
 
 namespace sluice {
 namespace {
@@ -84,13 +85,16 @@ bool SliceReader::Split(size_t size, SliceReader& part) {
   return Skip(size);
 }
 
-absl::Status SliceReader::ReadInto(const Buffer& to) {
+absl::Status SliceReader::ReadInto(const Buffer& to, bool uncached) {
   if (to.size() > remaining_) {
     return InvalidArgument("the message has ", remaining_, " bytes left, but ", to.size(),
                            " are needed");
   }
   if (to.size() > 0 && to.place().is_cuda()) return ReadIntoGpu(to);
-  Read(to.data(), to.size());
+  Consume(to.size(), [next = to.data(), uncached](const uint8_t* data, size_t run) mutable {
+    uncached ? StreamCopy(next, data, run) : static_cast<void>(std::memcpy(next, data, run));
+    next += run;
+  });
   return absl::OkStatus();
 }
 

@@ -38,7 +38,8 @@ class SliceReader {
 
   // Fills `to`, in any place, with the next bytes. A GPU copy passes through pinned pieces of
   // bounded size and has finished on return. No queued kernel may still touch `to`.
-  absl::Status ReadInto(const Buffer& to);
+  // `uncached` is for host memory that nobody will read soon; see StreamCopy.
+  absl::Status ReadInto(const Buffer& to, bool uncached = false);
 
  private:
   // Calls visit(data, size) on each run of the next `size` bytes, and moves past them.
