@@ -53,6 +53,7 @@ struct ClientState {
   std::unique_ptr<Dialer> dialer;
   WriteOrder store_order;
   Sequencer training_order;
+  std::atomic<bool> calls_are_quick = false;
   std::shared_ptr<GeoCalls> geo;  // Set by Connect, for a trainer in geo mode.
 
  private:

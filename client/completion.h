@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -25,12 +26,20 @@ class Completion {
   // Asks for the work to end soon.
   virtual void Cancel() {}
 
+ protected:
+  // Called on a thread that is about to wait for the end, and on one that leaves a callback
+  // instead.
+  virtual void Hasten() {}
+  virtual void Unattended() {}
+
+  bool published() const { return done_; }
+
  private:
   friend class sluice::Pending;
 
   Mutex mutex_;
   CondVar published_;
-  bool done_ ABSL_GUARDED_BY(mutex_) = false;
+  std::atomic<bool> done_ = false;  // Set under the mutex.
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
   Versions versions_ ABSL_GUARDED_BY(mutex_);
   bool versions_sorted_ ABSL_GUARDED_BY(mutex_) = false;

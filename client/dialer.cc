@@ -18,7 +18,7 @@ class ClientLane final : public Lane {
  public:
   ClientLane(EventLoop& loop, const std::shared_ptr<grpc::Channel>& channel,
              const std::string& token)
-      : lease_(loop.Lease()) {
+      : Lane(loop) {
     if (!token.empty()) context_.AddMetadata(kTokenHeader, kTokenScheme + token);
     stream_ = grpc::GenericStub(channel).PrepareCall(&context_, kSessionMethod, &loop.queue());
   }
@@ -66,7 +66,6 @@ class ClientLane final : public Lane {
     std::exchange(done_, nullptr)(shared_from_this(), std::move(welcome));
   }
 
-  const std::shared_ptr<void> lease_;  // First, so that it outlasts the call.
   grpc::ClientContext context_;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
   grpc::Status status_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <string>
@@ -30,6 +31,8 @@ class Dialer {
   // Connects afresh and exchanges Hello and Welcome. `done` runs once, on the event loop. Cancel
   // the returned lane to give up.
   std::shared_ptr<Lane> Dial(const std::string& address, v1::Hello hello, Done done);
+
+  EventLoop& loop() const { return *loop_; }
 
   // Starts one more thread for a bulk lane, while there are cores for it.
   void AddThread();

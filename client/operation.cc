@@ -5,12 +5,17 @@
 #include "client/client_state.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "transport/event_loop.h"
 
 namespace sluice {
 namespace {
 
 // A server's own error for a deadline says who was missing, so it gets this long to arrive.
 constexpr absl::Duration kWaitForServersReason = absl::Seconds(1);
+
+// After a call this short, the next waiter polls the network itself for as long, which saves the
+// two wake-ups of an I/O thread and its own. A busy machine or a far server never gets here.
+constexpr absl::Duration kQuickCall = absl::Microseconds(300);
 
 }  // namespace
 
@@ -57,6 +62,24 @@ void Operation::Round(std::vector<Exchange> exchanges, OnAnswers on_answers, OnE
   for (Connection* connection : used) connection->Flush();
 }
 
+void Operation::Hasten() {
+  std::shared_ptr<void> lease;
+  EventLoop* loop = nullptr;
+  {
+    MutexLock lock(state_mutex_);
+    if (ended_) return;
+    loop = &client_.dialer->loop();
+    if (!client_.calls_are_quick) return loop->WakeNappers();
+    lease = loop->Lease();
+  }
+  loop->Drive([this] { return published(); }, After(kQuickCall));
+}
+
+void Operation::Unattended() {
+  MutexLock lock(state_mutex_);
+  if (!ended_) client_.dialer->loop().WakeNappers();
+}
+
 void Operation::OnAnswer(const std::shared_ptr<Progress>& round, size_t index, Answer answer) {
   const bool ok = answer.status.ok();
   {
@@ -91,6 +114,7 @@ void Operation::Succeed(const std::function<absl::Status(Versions&)>& deliver) {
     FlushServers(*round);
   }
   client_.timer.Cancel(alarm);
+  client_.calls_are_quick = elapsed() < kQuickCall;
   Versions versions;
   absl::Status status = deliver ? deliver(versions) : absl::OkStatus();
   for (const auto& hook : hooks) hook(status);

@@ -58,6 +58,8 @@ class Operation final : public internal::Completion,
     OnError on_error;
   };
 
+  void Hasten() override;
+  void Unattended() override;
   void OnAnswer(const std::shared_ptr<Progress>& round, size_t index, Answer answer);
   void FlushServers(const Progress& round);
   void Expire();

@@ -113,7 +113,7 @@ absl::Status Training::Push(Call& call, const Targets& targets) {
   contributions.reserve(call.request.train().gradients());
   for (size_t i = 0; i < call.request.train().gradients(); ++i) {
     NamedVariable& gradient = call.values[i];
-    const absl::Status status = targets[i]->parameter().Check(gradient.value);
+    const absl::Status status = targets[i]->parameter().CheckOn(gradient.value, &pool_);
     if (!status.ok()) return Annotate(status, "push ", Quote(gradient.name));
     contributions.push_back({targets[i], std::exchange(gradient.value, NcclId())});
   }

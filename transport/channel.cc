@@ -1,5 +1,6 @@
 #include "transport/channel.h"
 
+#include <grpc/grpc.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/security/server_credentials.h>
@@ -28,6 +29,10 @@ constexpr std::array<Setting, 4> kSharedSettings = {{
     {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 8 * kMiB},
     {GRPC_ARG_ENABLE_CHANNELZ, 0},
 }};
+
+// Shutting gRPC down, as dropping its last object would, can block for ten seconds after a large
+// write. So it stays up.
+void KeepGrpcAlive() { [[maybe_unused]] static const bool started = (grpc_init(), true); }
 
 struct Pems {
   std::string ca;
@@ -85,6 +90,7 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerCredentials(
 
 std::shared_ptr<grpc::Channel> NewChannel(
     const std::string& address, const std::shared_ptr<grpc::ChannelCredentials>& credentials) {
+  KeepGrpcAlive();
   grpc::ChannelArguments arguments;
   for (const Setting& setting : kSharedSettings) arguments.SetInt(setting.name, setting.value);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
@@ -95,6 +101,7 @@ std::shared_ptr<grpc::Channel> NewChannel(
 }
 
 void ConfigureServer(grpc::ServerBuilder& builder) {
+  KeepGrpcAlive();
   for (const Setting& setting : kSharedSettings) {
     builder.AddChannelArgument(setting.name, setting.value);
   }

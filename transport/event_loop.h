@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <thread>
@@ -19,6 +20,10 @@ inline void* Tag(std::function<void(bool ok)> callback) {
 }
 
 // Threads that run the callbacks of one completion queue. Thread-safe.
+//
+// gRPC passes the sockets from one waiting thread to the next at every event, and a small call
+// spends more time in those wake-ups than in work. So threads that are not needed stand by outside
+// gRPC.
 class EventLoop {
  public:
   // `queue` must outlive the loop, which shuts it down.
@@ -31,14 +36,34 @@ class EventLoop {
   // Starts threads until there are that many.
   void Grow(int threads);
 
+  // Says that there is work for every thread, for the next moments.
+  void Rouse();
+  // Rouses the others if no thread is free to take an event. Call it now and then.
+  void CoverForBusyThreads();
+
+  // Runs callbacks on this thread, without sleeping, until `done` or the deadline, while the loop's
+  // own threads stand by. They return within two milliseconds. Requires a lease.
+  void Drive(const std::function<bool()>& done, Deadline deadline);
+
+  // Has them return now.
+  void WakeNappers();
+
   // gRPC aborts if an operation starts on a queue that is shut down, so each stream holds a lease.
   std::shared_ptr<void> Lease();
 
  private:
+  void Serve();
+  void StandByWhileUnneeded();
+
   grpc::CompletionQueue& queue_;
+  std::atomic<int> listening_ = 0;  // The loop's threads that wait for an event.
+  std::atomic<Deadline> roused_until_ = Deadline();
+  std::atomic<Deadline> driven_until_ = Deadline();
 
   Mutex mutex_;
   CondVar released_;
+  CondVar needed_;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   int leases_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<std::thread> threads_ ABSL_GUARDED_BY(mutex_);
 };

@@ -4,6 +4,8 @@
 
 namespace sluice {
 
+Lane::Lane(EventLoop& loop) : loop_(loop), lease_(loop.Lease()) {}
+
 void* Lane::Hold(Callback done) {
   return Tag([self = shared_from_this(), done = std::move(done)](bool ok) { done(ok); });
 }

@@ -7,12 +7,15 @@
 
 namespace sluice {
 
+class EventLoop;
+
 // Either end of one gRPC stream. At most one read and one write may be in flight; each keeps the
 // lane alive, and its callback runs on the event loop.
 class Lane : public std::enable_shared_from_this<Lane> {
  public:
   using Callback = std::function<void(bool ok)>;
 
+  explicit Lane(EventLoop& loop);
   virtual ~Lane() = default;
 
   // On success the frame is in received().
@@ -22,6 +25,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   // Fails the operations in flight and all later ones. Thread-safe.
   virtual void Cancel() = 0;
 
+  EventLoop& loop() const { return loop_; }
   grpc::ByteBuffer& received() { return received_; }
 
  protected:
@@ -29,6 +33,8 @@ class Lane : public std::enable_shared_from_this<Lane> {
   void* Hold(Callback done);
 
  private:
+  EventLoop& loop_;
+  const std::shared_ptr<void> lease_;
   grpc::ByteBuffer received_;
 };
 

@@ -1,6 +1,7 @@
 #include <utility>
 
 #include "core/status.h"
+#include "transport/event_loop.h"
 #include "transport/link.h"
 
 namespace sluice {
@@ -18,6 +19,7 @@ void Link::Read(const LanePtr& lane) {
 
 void Link::Receive(const LanePtr& lane, ParsedFrame parsed) {
   const v1::Frame& frame = parsed.frame;
+  if (frame.chunk_of() != 0 || frame.message() != 0) lane->lane->loop().Rouse();
   if (frame.chunk_of() != 0 && !lane->first) {
     MutexLock lock(mutex_);
     if (handler_ == nullptr) return;

@@ -1,5 +1,6 @@
 #include "core/status.h"
 #include "core/text.h"
+#include "transport/event_loop.h"
 #include "transport/link.h"
 
 namespace sluice {
@@ -94,6 +95,7 @@ void Link::Pump(const LanePtr& lane) {
     lane->writing = true;
   }
   if (message != nullptr) {
+    lane->lane->loop().Rouse();
     absl::StatusOr<grpc::ByteBuffer> chunk = EncodeChunk(*lane, message->payload, frame);
     if (chunk.ok()) {
       bytes.Swap(&*chunk);

@@ -7,9 +7,16 @@
 
 #include "core/gpu.h"
 #include "core/status.h"
+#include "core/stream_copy.h"
 #include "serde/slices.h"
 
 namespace sluice {
+namespace {
+
+// A payload this large has left the cache by the time that anyone reads it.
+constexpr uint64_t kUncachedBytes = 16 * kMiB;
+
+}  // namespace
 
 Payload::Payload(std::vector<Buffer> blobs) : blobs_(std::move(blobs)) {
   ends_.reserve(blobs_.size());
@@ -48,7 +55,9 @@ absl::Status Payload::Scatter(uint64_t offset, uint64_t size, SliceReader& from)
     RETURN_IF_ERROR(from.ReadInto(staged));
     return Scatter(offset, staged);
   }
-  for (const Buffer& piece : pieces) RETURN_IF_ERROR(from.ReadInto(piece));
+  for (const Buffer& piece : pieces) {
+    RETURN_IF_ERROR(from.ReadInto(piece, this->size() >= kUncachedBytes));
+  }
   return absl::OkStatus();
 }
 
@@ -58,7 +67,11 @@ absl::Status Payload::Exchange(uint64_t offset, const Buffer& flat, bool into_fl
     std::byte* to = into_flat ? other : piece.data();
     const std::byte* from = into_flat ? piece.data() : other;
     if (!piece.place().is_cuda()) {
-      std::memcpy(to, from, piece.size());
+      if (!into_flat && size() >= kUncachedBytes) {
+        StreamCopy(to, from, piece.size());
+      } else {
+        std::memcpy(to, from, piece.size());
+      }
       return absl::OkStatus();
     }
     const int device = piece.place().device;

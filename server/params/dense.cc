@@ -45,7 +45,7 @@ class Dense final : public DenseParameter {
         steps_(start.steps),
         tensors_(TensorsOf(start)) {}
 
-  absl::Status Check(const Variable& gradient) const override {
+  absl::Status CheckOn(const Variable& gradient, ThreadPool* pool) const override {
     if (const auto* sparse = std::get_if<SelectedRows>(&gradient)) {
       RETURN_IF_ERROR(CheckRows(sparse->rows()));
       return CheckSparse(*sparse, width_);
@@ -56,7 +56,7 @@ class Dense final : public DenseParameter {
       return InvalidArgument("the gradient has dims ", FormatDims(dense->dims()),
                              " but the parameter has ", FormatDims(dims_));
     }
-    return CheckElements(*dense);
+    return CheckElements(*dense, pool);
   }
 
   absl::Status Apply(std::span<const Gradient> gradients, ThreadPool& pool) override {

@@ -19,7 +19,9 @@ class Parameter {
 
   // Checks dtype, shape, row range and finiteness, and in a table that refuses when full, room.
   // Changes nothing.
-  virtual absl::Status Check(const Variable& gradient) const = 0;
+  absl::Status Check(const Variable& gradient) const { return CheckOn(gradient, nullptr); }
+  // The same, with a large dense gradient read across `pool` if that is not null.
+  virtual absl::Status CheckOn(const Variable& gradient, ThreadPool* pool) const = 0;
 
   // One optimizer step on sum(weight * gradient), summed in the order of the gradients and then of
   // their rows. Without a dense gradient only the listed rows move. Every call counts as a step,

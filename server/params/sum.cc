@@ -1,5 +1,6 @@
 #include "server/params/sum.h"
 
+#include <atomic>
 #include <bit>
 #include <cstring>
 #include <vector>
@@ -23,13 +24,19 @@ Term TermOf(const Gradient& gradient) {
   return {values.buffer().data(), values.dtype(), gradient.weight};
 }
 
-absl::Status CheckElements(const LoDTensor& values) {
+absl::Status CheckElements(const LoDTensor& values, ThreadPool* pool) {
   if (!IsTrainingFloat(values.dtype())) {
     return InvalidArgument("the gradient is ", NameOf(values.dtype()),
                            " but must be float32, float16 or bfloat16");
   }
   if (values.place().is_cuda()) return InvalidArgument("the gradient must be in host memory");
-  if (!AllFinite(values)) {
+  std::atomic<bool> finite = true;
+  auto check = [&](int64_t begin, int64_t end) {
+    const std::byte* first = values.buffer().data() + begin * SizeOf(values.dtype());
+    if (!ElementsFinite(first, values.dtype(), end - begin)) finite = false;
+  };
+  pool != nullptr ? pool->ParallelFor(values.numel(), 1 << 18, check) : check(0, values.numel());
+  if (!finite) {
     return InvalidArgument("the gradient holds NaN or infinity",
                            values.dtype() == DType::kFloat16 ? " (float16 ends at 65504)" : "");
   }

@@ -37,7 +37,7 @@ absl::StatusOr<LoDTensor> AllocateIn(const MemoryBudget& budget, DType dtype, Di
 Term TermOf(const Gradient& gradient);
 
 // Checks the place, dtype and finiteness of a gradient's elements.
-absl::Status CheckElements(const LoDTensor& values);
+absl::Status CheckElements(const LoDTensor& values, ThreadPool* pool = nullptr);
 // The same, and that the rows have `width` elements.
 absl::Status CheckSparse(const SelectedRows& gradient, int64_t width);
 // Height 0 is no bound.

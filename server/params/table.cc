@@ -71,7 +71,7 @@ class PagedTable final : public Table {
 
   absl::Status Init() { return store_.Init(); }
 
-  absl::Status Check(const Variable& gradient) const override {
+  absl::Status CheckOn(const Variable& gradient, ThreadPool*) const override {
     const auto* sparse = std::get_if<SelectedRows>(&gradient);
     if (sparse == nullptr) {
       return InvalidArgument("a table takes its gradient as selected_rows, not as ",

@@ -37,11 +37,12 @@ void Listener::Start(EventLoop& loop, grpc::ServerCompletionQueue& queue) {
 }
 
 void Listener::AwaitCall(int method, EventLoop& loop, grpc::ServerCompletionQueue& queue) {
-  auto lane = std::make_shared<ServerLane>(loop.Lease());
+  auto lane = std::make_shared<ServerLane>(loop);
   RequestAsyncBidiStreaming(method, &lane->context_, &lane->stream_, &queue, &queue,
                             Tag([this, lane, method, &loop, &queue](bool ok) {
                               if (!ok) return;
                               AwaitCall(method, loop, queue);
+                              loop.Rouse();
                               accept_(methods_[method], lane);
                             }));
 }

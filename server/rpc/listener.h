@@ -20,7 +20,7 @@ namespace sluice {
 // treating it so lets the server check the token before it reads anything.
 class ServerLane final : public Lane {
  public:
-  explicit ServerLane(std::shared_ptr<void> lease) : lease_(std::move(lease)) {}
+  using Lane::Lane;
 
   void Read(Callback done) override { stream_.Read(&received(), Hold(std::move(done))); }
   void Write(const grpc::ByteBuffer& frame, bool more, Callback done) override;
@@ -35,7 +35,6 @@ class ServerLane final : public Lane {
  private:
   friend class Listener;
 
-  const std::shared_ptr<void> lease_;  // First, so that it outlasts the call.
   grpc::ServerContext context_;
   grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> stream_{&context_};
 };

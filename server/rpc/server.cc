@@ -103,9 +103,11 @@ void Server::State::AcceptFluid(const std::string& method,
 }
 
 void Server::State::Watch(Deadline due) {
-  const absl::Duration period = std::min(engine.options().heartbeat_timeout / 4, absl::Seconds(1));
+  const absl::Duration period =
+      std::min(engine.options().heartbeat_timeout / 4, absl::Milliseconds(250));
   // If this process was stopped, its clients only seem silent.
   if (Since(due) < period) sessions.CloseSilent();
+  loop->CoverForBusyThreads();
   const Deadline next = After(period);
   engine.timer().Schedule(next, [this, next] { Watch(next); });
 }

@@ -34,8 +34,8 @@ grpc::ByteBuffer WelcomeFrame(v1::Welcome welcome) {
 // The server's side of one link.
 class Sessions::Session final : public Link::Handler {
  public:
-  Session(Sessions& sessions, const Caller& caller)
-      : sessions_(sessions), engine_(sessions.engine_), caller_(caller) {}
+  Session(Sessions& sessions, EventLoop& loop, const Caller& caller)
+      : sessions_(sessions), engine_(sessions.engine_), loop_(loop), caller_(caller) {}
 
   void set_link(const std::shared_ptr<Link>& link) { link_ = link; }
 
@@ -64,6 +64,9 @@ class Sessions::Session final : public Link::Handler {
 
  private:
   std::shared_ptr<Inbox> OnRequest(v1::Request head) {
+    // One thread is fastest for one client's small calls, and for nothing else.
+    const bool same_client = sessions_.last_client_.exchange(caller_.client) == caller_.client;
+    if (!same_client || !(head.has_put() || head.has_get() || head.has_train())) loop_.Rouse();
     auto reply = [link = link_, call = head.call()](Reply result) {
       if (const std::shared_ptr<Link> open = link.lock()) SendReply(*open, call, std::move(result));
     };
@@ -85,6 +88,7 @@ class Sessions::Session final : public Link::Handler {
 
   Sessions& sessions_;
   Engine& engine_;
+  EventLoop& loop_;
   const Caller caller_;
   std::weak_ptr<Link> link_;
   std::atomic<bool> for_good_ = false;
@@ -118,7 +122,7 @@ absl::Status Sessions::Greet(const std::shared_ptr<ServerLane>& lane, Access acc
 absl::Status Sessions::Begin(const std::shared_ptr<ServerLane>& lane, const Caller& caller,
                              const v1::Hello& hello) {
   ASSIGN_OR_RETURN(v1::Welcome welcome, engine_.Connect(caller, hello));
-  auto session = std::make_shared<Session>(*this, caller);
+  auto session = std::make_shared<Session>(*this, lane->loop(), caller);
   auto link = std::make_shared<Link>(
       Link::Options{.chunk_bytes = hello.chunk_bytes(), .max_unfinished = kMaxUnfinishedUploads},
       session);

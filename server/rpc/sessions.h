@@ -41,6 +41,7 @@ class Sessions {
   std::vector<std::shared_ptr<Link>> Links();
 
   Engine& engine_;
+  std::atomic<uint64_t> last_client_ = 0;
 
   Mutex mutex_;
   CondVar closed_;
