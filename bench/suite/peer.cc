@@ -8,6 +8,7 @@
 #include <array>
 #include <cstdlib>
 #include <iostream>
+#include <optional>
 
 #include "bench/suite/protobuf_baseline.h"
 #include "bench/suite/tcp_baseline.h"
@@ -23,48 +24,64 @@ absl::StatusOr<std::unique_ptr<Peer>> Peer::Start(const std::vector<std::string>
   std::unique_ptr<Peer> peer(new Peer());
   peer->token_ = Cat(RandomId(), RandomId());
   setenv("SLUICE_TOKEN", peer->token_.c_str(), 1);
+  peer->sluice_.host = peer->tcp_.host = peer->protobuf_.host = host;
+  RETURN_IF_ERROR(peer->Spawn(command, "sluice", {&peer->sluice_}));
+  RETURN_IF_ERROR(peer->Spawn(command, "baselines", {&peer->tcp_, &peer->protobuf_}));
+  return peer;
+}
+
+absl::Status Peer::Spawn(std::vector<std::string> command, const char* role,
+                         const std::vector<HostPort*>& endpoints) {
+  command.emplace_back(role);
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     return Unavailable("cannot make a socket pair");
   }
-  peer->socket_ = ends[0];
+  Child& child = children_.emplace_back(Child{.socket = ends[0]});
   std::vector<char*> arguments;
   arguments.reserve(command.size() + 1);
-  for (const std::string& word : command) arguments.push_back(const_cast<char*>(word.c_str()));
+  for (std::string& word : command) arguments.push_back(word.data());
   arguments.push_back(nullptr);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
   posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
-  posix_spawnp(&peer->pid_, arguments[0], &actions, nullptr, arguments.data(), environ);
+  posix_spawnp(&child.pid, arguments[0], &actions, nullptr, arguments.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
   close(ends[1]);
 
   std::string line;
-  for (char c = 0; read(peer->socket_, &c, 1) == 1 && c != '\n';) line += c;
+  for (char c = 0; read(child.socket, &c, 1) == 1 && c != '\n';) line += c;
   std::istringstream ports(line);
-  for (HostPort* endpoint : {&peer->sluice_, &peer->tcp_, &peer->protobuf_}) {
-    endpoint->host = host;
+  for (HostPort* endpoint : endpoints) {
     if (!(ports >> endpoint->port)) return Unavailable(command[0], " did not start the peer");
   }
-  return peer;
+  return absl::OkStatus();
 }
 
-absl::Status Peer::Serve(const std::string& host) {
-  ServerOptions options = {.listen = HostPort{host, 0}.ToString(), .trainers = 1};
-  ASSIGN_OR_RETURN(options.credentials.token, TokenFromEnvironment());
-  ASSIGN_OR_RETURN(const Server server, Server::Start(options));
-  ASSIGN_OR_RETURN(const int tcp_port, ServeTcp(host));
-  int protobuf_port = 0;
-  ASSIGN_OR_RETURN(const std::shared_ptr<void> protobuf, ServeProtobuf(host, protobuf_port));
-  std::cout << server.port() << ' ' << tcp_port << ' ' << protobuf_port << std::endl;
+absl::Status Peer::Serve(const std::string& role, const std::string& host) {
+  std::optional<Server> server;
+  std::shared_ptr<void> protobuf;
+  if (role == "sluice") {
+    ServerOptions options = {.listen = HostPort{host, 0}.ToString(), .trainers = 1};
+    ASSIGN_OR_RETURN(options.credentials.token, TokenFromEnvironment());
+    ASSIGN_OR_RETURN(server, Server::Start(options));
+    std::cout << server->port() << std::endl;
+  } else {
+    ASSIGN_OR_RETURN(const int tcp_port, ServeTcp(host));
+    int protobuf_port = 0;
+    ASSIGN_OR_RETURN(protobuf, ServeProtobuf(host, protobuf_port));
+    std::cout << tcp_port << ' ' << protobuf_port << std::endl;
+  }
   std::cin.ignore(std::numeric_limits<std::streamsize>::max());
   std::_Exit(0);  // Freeing millions of rows one by one would take seconds.
 }
 
 Peer::~Peer() {
-  close(socket_);
-  if (pid_ > 0) waitpid(pid_, nullptr, 0);
+  for (const Child& child : children_) {
+    close(child.socket);
+    if (child.pid > 0) waitpid(child.pid, nullptr, 0);
+  }
 }
 
 }  // namespace sluice::bench

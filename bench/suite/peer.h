@@ -11,15 +11,17 @@
 
 namespace sluice::bench {
 
-// The second process of a benchmark: a Sluice server for one trainer, and the baselines' servers.
-// It ends when this object, or this process, does.
+// The other side of a benchmark: a process with a Sluice server for one trainer, and one with the
+// baselines' servers. They are apart because gRPC's servers in one process poll each other's
+// sockets. Both end when this object, or this process, does.
 class Peer {
  public:
-  // `command` runs a program that calls Serve. It gets the token in SLUICE_TOKEN.
+  // `command` runs a program that calls Serve with the role that is appended to it. It gets the
+  // token in SLUICE_TOKEN.
   static absl::StatusOr<std::unique_ptr<Peer>> Start(const std::vector<std::string>& command,
                                                      const std::string& host);
   // Prints the ports, and serves until standard input closes.
-  static absl::Status Serve(const std::string& host);
+  static absl::Status Serve(const std::string& role, const std::string& host);
 
   Peer(const Peer&) = delete;
   Peer& operator=(const Peer&) = delete;
@@ -33,8 +35,15 @@ class Peer {
  private:
   Peer() = default;
 
-  pid_t pid_ = -1;
-  int socket_ = -1;  // The peer's standard input and output.
+  absl::Status Spawn(std::vector<std::string> command, const char* role,
+                     const std::vector<HostPort*>& endpoints);
+
+  struct Child {
+    pid_t pid = -1;
+    int socket = -1;  // Its standard input and output.
+  };
+
+  std::vector<Child> children_;
   std::string token_;
   HostPort sluice_;
   HostPort tcp_;

@@ -31,18 +31,19 @@ class BenchCommand : public Command {
     flags.Add("--json", &json_, "Print the medians, in seconds, as JSON");
     flags.Add("--connections", &client_.connections, "For bulk data; 0 chooses by the cores");
     flags.Bytes("--chunk-bytes", &client_.chunk_bytes, "The size of the pieces of a large payload");
-    flags.Add("--peer-host", &host_, "The IPv4 address that the second process listens on");
-    flags.Add("--peer-prefix", &prefix_, "Words before its command, such as ip,netns,exec,NAME");
-    flags.Add("--serve", &serve_, "Be that second process");
+    flags.Add("--peer-host", &host_, "The IPv4 address that the server processes listen on");
+    flags.Add("--peer-prefix", &prefix_, "Words before their command, such as ip,netns,exec,NAME");
+    flags.Choice("--serve", &role_, {{"sluice", "sluice"}, {"baselines", "baselines"}},
+                 "Be one of those processes");
   }
 
   absl::Status Run(FlagSet&) override {
     TuneProcessForTransfers();
-    if (serve_) return bench::Peer::Serve(host_);
+    if (!role_.empty()) return bench::Peer::Serve(role_, host_);
     ASSIGN_OR_RETURN(const std::vector<bench::Case> cases, Chosen());
     std::vector<std::string> command = prefix_;
     command.insert(command.end(), {std::filesystem::read_symlink("/proc/self/exe").string(),
-                                   "bench", "--serve", "--peer-host", host_});
+                                   "bench", "--peer-host", host_, "--serve"});
     ASSIGN_OR_RETURN(const auto peer, bench::Peer::Start(command, host_));
     nlohmann::ordered_json all;
     for (const bench::Case& one : cases) {
@@ -75,7 +76,7 @@ class BenchCommand : public Command {
 
   bool quick_ = false;
   bool json_ = false;
-  bool serve_ = false;
+  std::string role_;
   std::vector<std::string> only_;
   std::vector<std::string> prefix_;
   std::string host_ = "127.0.0.1";
