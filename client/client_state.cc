@@ -66,6 +66,16 @@ void ClientState::AddLayout(const v1::Placement& placement) {
   layouts_[placement.shape().name()] = std::make_shared<v1::Placement>(placement);
 }
 
+uint64_t ClientState::FollowedInstance(const std::string& scope) {
+  MutexLock lock(mutex_);
+  return followed_[scope];
+}
+
+void ClientState::SetFollowedInstance(const std::string& scope, uint64_t instance) {
+  MutexLock lock(mutex_);
+  followed_[scope] = instance;
+}
+
 void ClientState::LoseStep(const absl::Status& why) {
   MutexLock lock(mutex_);
   lost_step_.Update(Annotate(why, "an earlier push failed, so this trainer cannot go on"));
@@ -74,6 +84,12 @@ void ClientState::LoseStep(const absl::Status& why) {
 absl::Status ClientState::lost_step() {
   MutexLock lock(mutex_);
   return lost_step_;
+}
+
+absl::Status StepsDiffer() {
+  return DataLoss(
+      "the servers stand at different steps, so a trainer died halfway through a push; ",
+      "`sluice status` shows them");
 }
 
 absl::StatusOr<std::vector<Answer>> RunRound(ClientState& client, const char* verb,

@@ -42,6 +42,10 @@ struct ClientState {
   Layout FindLayout(const std::string& name);
   void AddLayout(const v1::Placement& placement);
 
+  // The instance of the server from which `scope` was last followed, or 0.
+  uint64_t FollowedInstance(const std::string& scope);
+  void SetFollowedInstance(const std::string& scope, uint64_t instance);
+
   // After this, the servers may disagree on this trainer's step, and it must not push again.
   void LoseStep(const absl::Status& why);
   absl::Status lost_step();
@@ -62,8 +66,13 @@ struct ClientState {
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   absl::flat_hash_set<OperationPtr> operations_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<std::string, Layout> layouts_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, uint64_t> followed_ ABSL_GUARDED_BY(mutex_);
   absl::Status lost_step_ ABSL_GUARDED_BY(mutex_);
 };
+
+// Servers that stay at different steps for this many reads have stopped there.
+inline constexpr int kMaxTornReads = 1000;
+absl::Status StepsDiffer();
 
 // One round, waited for.
 absl::StatusOr<std::vector<Answer>> RunRound(ClientState& client, const char* verb,

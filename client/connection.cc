@@ -90,6 +90,11 @@ absl::StatusOr<v1::Welcome> Connection::AwaitWelcome(Deadline deadline) {
                      ": ", last_error_.ok() ? "it does not answer" : last_error_.message());
 }
 
+uint64_t Connection::instance() const {
+  MutexLock lock(mutex_);
+  return welcome_ ? welcome_->instance() : 0;
+}
+
 std::string Connection::Describe() const {
   MutexLock lock(mutex_);
   return DescribeLocked();
@@ -184,6 +189,9 @@ void Connection::OnWelcome(const v1::Welcome& welcome) {
       const v1::Request& request = call.head.request();
       return call.ever_sent && !request.has_get() && !request.has_follow() && !request.has_list();
     };
+    FailWhere(
+        [&](const Outstanding& call) { return restarted && call.head.request().has_follow(); },
+        Aborted(what, ", and its versions begin again; follow once more"));
     FailWhere(in_doubt, Aborted(what, " during the call, which may or may not have applied"));
   }
   welcome_ = welcome;

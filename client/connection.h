@@ -45,6 +45,9 @@ class Connection {
   // Writes what is queued, and reports the calls that have failed.
   void Flush();
 
+  // Changes when the server restarts.
+  uint64_t instance() const;
+
   // For a timeout's message: "server A (last heard 3 s ago)".
   std::string Describe() const;
 

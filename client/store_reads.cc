@@ -15,15 +15,25 @@ namespace {
 using internal::ByServer;
 using internal::ClientState;
 
+// What a reader of a published scope has.
+struct Following {
+  std::string scope;
+  uint64_t have = 0;
+  // The version that changes count from: `have`, or 0 if this client did not fetch that itself.
+  uint64_t since = 0;
+  uint64_t instance = 0;
+};
+
 // Asks where the variables are, then fetches their parts. If a writer replaced those in between, it
 // asks again.
 class Reading : public std::enable_shared_from_this<Reading> {
  public:
-  Reading(OperationPtr operation, Landing landing, std::vector<Exchange> questions, uint64_t since)
+  Reading(OperationPtr operation, Landing landing, std::vector<Exchange> questions,
+          Following following)
       : operation_(std::move(operation)),
         landing_(std::move(landing)),
         questions_(std::move(questions)),
-        since_(since) {}
+        following_(std::move(following)) {}
 
   void Ask() {
     std::vector<Exchange> questions = questions_;
@@ -41,7 +51,7 @@ class Reading : public std::enable_shared_from_this<Reading> {
  private:
   absl::Status Fetch(std::vector<Answer> answers) {
     answers_ = std::move(answers);
-    auto assembly = std::make_shared<Assembly>(operation_->client(), landing_, since_);
+    auto assembly = std::make_shared<Assembly>(operation_->client(), landing_, following_.since);
     uint64_t uploads = 1;
     for (const Answer& answer : answers_) {
       for (const v1::Placement& placement : answer.response.placements()) {
@@ -57,7 +67,10 @@ class Reading : public std::enable_shared_from_this<Reading> {
         [self, assembly](std::vector<Answer>& parts) {
           const absl::StatusOr<bool> one_step = assembly->Take(parts);
           if (!one_step.ok()) return self->operation_->Fail(one_step.status());
-          *one_step ? self->Deliver(*assembly) : self->Ask();
+          if (*one_step) return self->Deliver(*assembly);
+          ++self->torn_reads_ < internal::kMaxTornReads
+              ? self->Ask()
+              : self->operation_->Fail(internal::StepsDiffer());
         },
         [self, same_as_before](const Answer& failed) {
           if (!absl::IsAborted(failed.status)) return self->operation_->Fail(failed.status);
@@ -72,11 +85,8 @@ class Reading : public std::enable_shared_from_this<Reading> {
   void Deliver(Assembly& assembly) {
     operation_->Succeed([&](Operation::Versions& versions) {
       RETURN_IF_ERROR(assembly.Deliver(versions));
-      for (size_t i = 0; i < answers_.size(); ++i) {
-        Answer& answer = answers_[i];
-        if (questions_[i].request.has_follow()) {
-          versions = {{questions_[i].request.follow().scope(), answer.response.step()}};
-        }
+      if (!following_.scope.empty()) EndFollow(versions);
+      for (Answer& answer : answers_) {
         for (int k = 0; k < answer.values.size() && k < answer.response.versions_size(); ++k) {
           landing_.scope.Set(answer.values[k].name, std::move(answer.values[k].value));
           versions.emplace_back(std::move(answer.values[k].name), answer.response.versions(k));
@@ -86,20 +96,32 @@ class Reading : public std::enable_shared_from_this<Reading> {
     });
   }
 
+  // `versions` holds the variables that were delivered.
+  void EndFollow(Operation::Versions& versions) const {
+    std::map<std::string, uint64_t> delivered(versions.begin(), versions.end());
+    for (const std::string& name : landing_.scope.Names()) {
+      if (following_.have != 0 && !delivered.contains(name)) landing_.scope.Erase(name);
+    }
+    operation_->client().SetFollowedInstance(following_.scope, following_.instance);
+    versions = {{following_.scope, answers_[0].response.step()}};
+  }
+
   const OperationPtr operation_;
   const Landing landing_;
   const std::vector<Exchange> questions_;
-  const uint64_t since_;
+  const Following following_;
+  int torn_reads_ = 0;
   std::vector<Answer> answers_;
   uint64_t last_uploads_ = 0;
 };
 
 Sequencer::Task AskTask(const OperationPtr& operation, const Landing& landing,
-                        std::vector<Exchange> questions, uint64_t since) {
-  return [reading = std::make_shared<Reading>(operation, landing, std::move(questions), since)] {
-    reading->Ask();
-    return absl::OkStatus();
-  };
+                        std::vector<Exchange> questions, const Following& following) {
+  return
+      [reading = std::make_shared<Reading>(operation, landing, std::move(questions), following)] {
+        reading->Ask();
+        return absl::OkStatus();
+      };
 }
 
 }  // namespace
@@ -120,7 +142,7 @@ Pending Client::Get(std::vector<std::string> names, const Scope& into, const Get
   const OperationPtr operation =
       Operation::Start(*state_, "get", options.timeout.value_or(state_->options.timeout));
   state_->store_order.Run(operation, std::move(keys), false, std::move(fence),
-                          AskTask(operation, landing, std::move(homes.exchanges()), 0));
+                          AskTask(operation, landing, std::move(homes.exchanges()), {}));
   return Pending(operation);
 }
 
@@ -134,12 +156,16 @@ Pending Client::Follow(const std::string& scope, uint64_t have, const Scope& int
   std::vector<Exchange> question = {{state_->ServerOf(scope, 0)}};
   v1::Follow& follow = *question[0].request.mutable_follow();
   follow.set_scope(scope);
-  follow.set_min_version(std::max(have + 1, options.min_version));
+  const uint64_t instance = state_->connections[question[0].server]->instance();
+  const uint64_t followed = state_->FollowedInstance(scope);
+  const bool restarted = followed != 0 && followed != instance;
+  follow.set_min_version(std::max(restarted ? 1 : have + 1, options.min_version));
+  const Following following = {scope, have, followed == instance ? have : 0, instance};
   const OperationPtr operation =
       Operation::Start(*state_, "follow", options.timeout.value_or(state_->options.timeout));
   state_->store_order.Run(
       operation, {}, false, std::move(fence),
-      AskTask(operation, {into, options.place, options.in_place}, std::move(question), have));
+      AskTask(operation, {into, options.place, options.in_place}, std::move(question), following));
   return Pending(operation);
 }
 

@@ -45,7 +45,16 @@ v1::Train SettingsOf(const ClientState& client, const Step& step) {
   return train;
 }
 
-absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>& step) {
+absl::Status WithFateOfGradients(const ClientState& client, const Answer& failed) {
+  const bool taken = failed.response.pushed();
+  if (!taken && failed.from_server && client.servers() == 1) return failed.status;
+  return {failed.status.code(),
+          Cat(failed.status.message(), "; the gradients ", taken ? "were" : "may have been",
+              " taken, so do not push them again")};
+}
+
+absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>& step,
+                      int torn_reads = 0) {
   ClientState& client = operation->client();
   if (step->pushes) RETURN_IF_ERROR(client.lost_step());
   auto plan = std::make_shared<StepPlan>(client, LandingOf(*step));
@@ -60,22 +69,26 @@ absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>
       if (!*certain) client.LoseStep(status);
     });
   }
-  auto on_answers = [operation, step, plan, certain](std::vector<Answer>& answers) {
+  auto on_answers = [operation, step, plan, certain, torn_reads](std::vector<Answer>& answers) {
     *certain = true;
     // A step cannot come between the reads of a trainer that takes part in it, but can for others.
     const bool one_step = std::all_of(answers.begin(), answers.end(), [&](const Answer& answer) {
       return answer.response.step() == answers[0].response.step();
     });
-    if (!one_step && !step->pushes) {
-      if (absl::Status again = SendStep(operation, step); !again.ok()) operation->Fail(again);
+    if (!one_step) {
+      if (step->pushes || torn_reads == internal::kMaxTornReads) {
+        return operation->Fail(internal::StepsDiffer());
+      }
+      if (absl::Status again = SendStep(operation, step, torn_reads + 1); !again.ok())
+        operation->Fail(again);
       return;
     }
     operation->Succeed([&](auto& versions) { return plan->Deliver(answers, versions); });
   };
-  auto on_error = [operation, certain](const Answer& failed) {
+  auto on_error = [operation, certain, pushes = step->pushes](const Answer& failed) {
     *certain = failed.from_server && operation->client().servers() == 1 &&
                !absl::IsDeadlineExceeded(failed.status);
-    operation->Fail(failed.status);
+    operation->Fail(pushes ? WithFateOfGradients(operation->client(), failed) : failed.status);
   };
   operation->Round(plan->Requests(SettingsOf(client, *step)), on_answers, on_error);
   return absl::OkStatus();

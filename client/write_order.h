@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <string_view>
 #include <vector>
 
@@ -25,10 +26,27 @@ class WriteOrder {
   void Stop() { sequencer_.Stop(); }
 
  private:
+  // A call's place in line. A write that ends before its turn, as by Cancel, keeps its place, since
+  // those behind it still have to wait for those in front.
+  struct Ticket {
+    OperationPtr operation;
+    std::vector<uint64_t> keys;
+    Fence fence;
+    Sequencer::Task task;
+    int ahead = 0;
+    bool ended = false;
+    std::vector<std::shared_ptr<Ticket>> behind;
+  };
+  using TicketPtr = std::shared_ptr<Ticket>;
+
+  void End(const TicketPtr& write);
+  void Start(Ticket& ticket, bool defer);
+
   Sequencer sequencer_;
 
   Mutex mutex_;
-  absl::flat_hash_map<uint64_t, OperationPtr> last_write_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<uint64_t, TicketPtr> last_write_ ABSL_GUARDED_BY(mutex_);
+  std::set<OperationPtr> writes_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace sluice

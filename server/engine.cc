@@ -204,12 +204,15 @@ absl::Status Engine::Authorise(const Call& call) {
   if (options_.trainers == 0 && (places_data || op == Op::kFinish || op == Op::kAwaitTrainers)) {
     return FailedPrecondition("this server is a plain store; start it with --trainers to train");
   }
-  if (!places_data || caller.server_count == 0) return absl::OkStatus();
+  if (caller.server_count == 0) return absl::OkStatus();
   const uint64_t claimed = static_cast<uint64_t>(caller.server_count) << 32 | caller.server_index;
   uint64_t known = 0;
-  if (op == Op::kDeclare) position_.compare_exchange_strong(known, claimed);
+  const bool spreads = caller.server_count > 1 && (op == Op::kPut || op == Op::kStage);
+  if (op == Op::kDeclare || spreads) position_.compare_exchange_strong(known, claimed);
   known = position_;
   if (known == 0 || known == claimed) return absl::OkStatus();
+  // A tool may look at some of a job's servers, but all of them in another order is a mistake.
+  if (!places_data && known >> 32 != caller.server_count) return absl::OkStatus();
   return FailedPrecondition("this client lists the server as number ", caller.server_index, " of ",
                             caller.server_count, ", but the job has it as number ",
                             known & UINT32_MAX, " of ", known >> 32,

@@ -69,7 +69,7 @@ class Engine {
   const uint64_t instance_;
   const MemoryBudget budget_;
   std::atomic<bool> draining_ = false;
-  // The index and count that the first client to train gave, packed. 0 until then.
+  // The index and count that the first client to place data gave, packed. 0 until then.
   std::atomic<uint64_t> position_ = 0;
 
   Timer timer_;

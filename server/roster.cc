@@ -25,6 +25,14 @@ absl::StatusOr<Roster::Trainer*> Roster::Admit(const Caller& caller, bool& repla
     return PermissionDenied("a newer process has joined as trainer ", caller.rank,
                             ", so this one is shut out; give each trainer its own rank");
   }
+  // Its last push may have reached only some of the servers, which would stay a step apart for
+  // good.
+  if (mode_ == Mode::kSync && caller.server_count > 1 && trainer.client != caller.client &&
+      trainer.steps > 0 && !trainer.finished) {
+    return PermissionDenied(
+        "another process took ", trainer.steps, " steps as trainer ", caller.rank,
+        ", and cannot be replaced in a synchronous job; restart the servers too");
+  }
   replaced = trainer.client != caller.client;
   if (replaced && trainer.client != 0) earlier.push_back(trainer.client);
   const bool returns = trainer.left || (replaced && trainer.finished && mode_ != Mode::kSync);
@@ -36,6 +44,7 @@ absl::StatusOr<Roster::Trainer*> Roster::Admit(const Caller& caller, bool& repla
   }
   trainer.client = caller.client;
   trainer.present = caller.client != 0;
+  trainer.closed = false;
   trainer.seen = true;
   trainer.last_heard = Clock::now();
   return &trainer;
@@ -67,9 +76,12 @@ void Roster::Leave(Trainer& trainer) {
   trainer.left = true;
 }
 
-bool Roster::any_present() const {
-  return std::any_of(trainers_.begin(), trainers_.end(),
-                     [](const auto& entry) { return entry.second.present; });
+bool Roster::AnyPresent(absl::Duration patience) const {
+  return std::any_of(trainers_.begin(), trainers_.end(), [&](const auto& entry) {
+    const Trainer& trainer = entry.second;
+    return trainer.present ||
+           (trainer.client != 0 && !trainer.closed && Since(trainer.last_heard) < patience);
+  });
 }
 
 std::string Roster::Name(bool slowest_only) const {

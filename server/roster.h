@@ -25,6 +25,7 @@ class Roster {
     std::vector<uint64_t> earlier_clients;
     bool seen = false;
     bool present = false;  // Its client is connected.
+    bool closed = false;   // Its client said goodbye.
     bool finished = false;
     bool left = false;
     Clock::time_point last_heard;
@@ -50,7 +51,8 @@ class Roster {
   uint64_t fastest() const { return fastest_; }
   bool all_done() const { return active_at_.empty() && finished_ > 0; }
   bool any_finished() const { return finished_ > 0; }
-  bool any_present() const;
+  // Whether a trainer is connected, or lost its connection less than `patience` ago.
+  bool AnyPresent(absl::Duration patience) const;
 
   // "trainer 3 (last heard 58 s ago), trainer 4 (never connected)": the slowest active trainers, or
   // all active ones.

@@ -1,5 +1,6 @@
 #include "server/steps.h"
 
+#include <algorithm>
 #include <mutex>
 #include <utility>
 
@@ -70,6 +71,7 @@ void Steps::ClientGone(uint64_t client, bool for_good) {
     Roster::Trainer* trainer = roster_.FindClient(client);
     if (trainer == nullptr) return;
     trainer->present = false;
+    trainer->closed |= for_good;
     trainer->waiting_since.reset();
     if (for_good && options_.mode != Mode::kSync) roster_.Leave(*trainer);
     roster_changed_.NotifyAll();
@@ -185,6 +187,11 @@ void Steps::Sweep(absl::Duration stalled) {
 
 absl::Status Steps::FindFailure() {
   absl::Duration longest_wait;
+  const bool someone_lives =
+      std::any_of(roster_.trainers().begin(), roster_.trainers().end(), [&](const auto& entry) {
+        return entry.second.present &&
+               Since(entry.second.last_heard) < options_.heartbeat_timeout / 2;
+      });
   for (auto& [rank, trainer] : roster_.trainers()) {
     if (trainer.waiting_since) longest_wait = std::max(longest_wait, Since(*trainer.waiting_since));
     const absl::Duration silence = Since(trainer.last_heard);
@@ -194,7 +201,7 @@ absl::Status Steps::FindFailure() {
     if (options_.mode != Mode::kSync) {
       LogWarning(dead + "; going on without it");
       roster_.Leave(trainer);
-    } else if (roster_.fastest() > trainer.steps || roster_.any_finished()) {
+    } else if (roster_.fastest() > trainer.steps || roster_.any_finished() || someone_lives) {
       return Unavailable("step ", applied_ + 1, ": ", dead);
     }
   }
@@ -206,7 +213,11 @@ absl::Status Steps::FindFailure() {
 bool Steps::WaitForEnd(Deadline deadline) {
   MutexLock lock(mutex_);
   do {
-    if ((roster_.all_done() || !failure_.ok()) && !applying_ && !roster_.any_present()) return true;
+    // A trainer whose link broke may still want the final weights.
+    const absl::Duration patience =
+        failure_.ok() ? options_.heartbeat_timeout : absl::ZeroDuration();
+    const bool over = (roster_.all_done() || !failure_.ok()) && !applying_;
+    if (over && !roster_.AnyPresent(patience)) return true;
   } while (roster_changed_.WaitUntil(mutex_, deadline));
   return false;
 }
@@ -271,7 +282,13 @@ void Steps::Advance() {
     if (roster_.all_done()) roster_changed_.NotifyAll();
   }
   if (wake_trainers) room_.Wake(kStepTopic);
-  if (ended) room_.Wake(kEndTopic);
+  if (!ended) return;
+  room_.Wake(kEndTopic);
+  if (const absl::Status why = failure(); !why.ok()) {
+    room_.Fail(
+        [](const Call& call) { return call.request.has_declare() || call.request.has_train(); },
+        why);
+  }
 }
 
 absl::Status Steps::ApplyStep(std::map<int, Share> shares) {

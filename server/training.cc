@@ -37,6 +37,7 @@ void Training::Declare(const CallPtr& call) {
 }
 
 absl::StatusOr<bool> Training::DeclareOrJoin(const CallPtr& call) {
+  RETURN_IF_ERROR(steps_.failure());
   const v1::Declare& declaration = call->request.declare();
   const WaitRoom::Waiter waiter = {call, [this](const CallPtr& woken) { Declare(woken); },
                                    [](const Call& late) {

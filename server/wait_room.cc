@@ -1,7 +1,5 @@
 #include "server/wait_room.h"
 
-#include <algorithm>
-
 #include "core/status.h"
 
 namespace sluice {
@@ -30,27 +28,31 @@ void WaitRoom::Wake(const std::string& topic) {
 }
 
 void WaitRoom::Cancel(uint64_t client, uint64_t call) {
-  CallPtr cancelled;
-  {
-    MutexLock lock(mutex_);
-    auto found = std::find_if(entries_.begin(), entries_.end(), [&](const auto& entry) {
-      const Call& parked = *entry.second.waiter.call;
-      return parked.caller.client == client && parked.request.call() == call;
-    });
-    if (found == entries_.end()) return;
-    cancelled = Remove(found).call;
-  }
-  cancelled->Finish(Cancelled("the client gave up"));
+  Fail(
+      [&](const Call& parked) {
+        return parked.caller.client == client && parked.request.call() == call;
+      },
+      Cancelled("the client gave up"));
 }
 
-void WaitRoom::Close(const absl::Status& why) {
+void WaitRoom::Fail(const std::function<bool(const Call&)>& matches, const absl::Status& why) {
   std::vector<Waiter> failed;
   {
     MutexLock lock(mutex_);
-    closed_ = why;
-    while (!entries_.empty()) failed.push_back(Remove(entries_.begin()));
+    for (auto next = entries_.begin(); next != entries_.end();) {
+      const auto entry = next++;
+      if (matches(*entry->second.waiter.call)) failed.push_back(Remove(entry));
+    }
   }
   for (const Waiter& waiter : failed) waiter.call->Finish(why);
+}
+
+void WaitRoom::Close(const absl::Status& why) {
+  {
+    MutexLock lock(mutex_);
+    closed_ = why;
+  }
+  Fail([](const Call&) { return true; }, why);
 }
 
 size_t WaitRoom::size() const {

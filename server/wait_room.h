@@ -34,6 +34,7 @@ class WaitRoom {
   // These run callbacks, so call them with no lock held.
   void Wake(const std::string& topic);
   void Cancel(uint64_t client, uint64_t call);
+  void Fail(const std::function<bool(const Call&)>& matches, const absl::Status& why);
   // Fails every waiting call, and every later Park.
   void Close(const absl::Status& why);
 

@@ -9,6 +9,7 @@
 #include "core/log.h"
 #include "core/token.h"
 #include "proto/health.pb.h"
+#include "proto/send_recv.pb.h"
 #include "sluice/server.h"
 
 namespace sluice {
@@ -67,6 +68,12 @@ class Pserver : public Command {
     if (options_.trainers == 0 && flags.Given("--mode")) {
       return InvalidArgument("--mode needs --trainers");
     }
+    if (flags.Given("--staleness") && options_.mode != Mode::kSsp) {
+      return InvalidArgument("--staleness needs --mode ssp");
+    }
+    if (flags.Given("--geo-steps") && options_.mode != Mode::kGeo) {
+      return InvalidArgument("--geo-steps needs --mode geo");
+    }
     if (options_.credentials.token.empty()) {
       ASSIGN_OR_RETURN(options_.credentials.token, TokenFromEnvironment());
     }
@@ -76,7 +83,9 @@ class Pserver : public Command {
     const sigset_t stop_signals = BlockStopSignals();
     TuneProcessForTransfers();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    grpc::health::v1::HealthCheckRequest::descriptor();  // Links the schema, for reflection.
+    // These link the schemas that only reflection reads.
+    grpc::health::v1::HealthCheckRequest::descriptor();
+    sendrecv::VariableMessage::descriptor();
 
     ASSIGN_OR_RETURN(Server server, Server::Start(options_));
     LogInfo("listening on " + server.address());

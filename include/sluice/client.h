@@ -31,7 +31,7 @@ struct ClientOptions {
   // Connections for bulk data to each server. 0 chooses by the number of cores.
   int connections = 0;
   // Large payloads travel in pieces of this size.
-  size_t chunk_bytes = kMiB;
+  size_t chunk_bytes = 2 * kMiB;
   // Variables of at least this size are split over the servers, by rows.
   size_t split_bytes = 4 * kMiB;
   // Moves bulk data through shared memory when a server is on this host.
@@ -129,7 +129,8 @@ class Client {
   Pending Publish(const std::string& scope, std::vector<NamedVariable> variables,
                   const PutOptions& options = {});
   // Waits for a version after `have`, and makes `into` hold all of it. Unless `have` is 0, `into`
-  // must hold version `have`, and only the variables and rows changed since then travel.
+  // must hold version `have` and nothing else, and only the variables and rows changed since then
+  // travel. If the servers restart, a call in flight is ABORTED and versions begin again at 1.
   Pending Follow(const std::string& scope, uint64_t have, const Scope& into,
                  const GetOptions& options = {});
 
@@ -144,7 +145,9 @@ class Client {
   absl::Status SetLearningRate(double lr, const std::vector<std::string>& names = {});
 
   // Hands over gradients, dense or SelectedRows, named after their parameters. A push that ends a
-  // synchronous step finishes when the step has applied. A refused push leaves the step open.
+  // synchronous step finishes when the step has applied. A push that is refused for its
+  // names, shapes, rows or values changes nothing, and leaves the step open. After another error,
+  // the message says whether the gradients were taken.
   Pending Push(std::vector<NamedVariable> gradients, const StepOptions& options = {});
   // Waits for parameters that nobody has declared yet.
   Pending Pull(Reads reads, const Scope& into, const StepOptions& options = {});

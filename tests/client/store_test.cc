@@ -205,6 +205,42 @@ TEST_P(Stored, AFollowerGetsWholeVersionsWhileTheWriterRunsAhead) {
   }
 }
 
+TEST_P(Stored, ACancelledPutDoesNotLetLaterOnesPassEarlierOnes) {
+  const Pending slow = client_.Put({{"x", Filled({kMiB}, 1)}});
+  client_.Put({{"x", Filled({1}, 2)}}).Cancel();
+  ASSERT_OK(client_.Put({{"x", Filled({1}, 3)}}).Wait());
+  ASSERT_OK(slow.Wait());
+  EXPECT_TRUE(Same(Must(GetOne(client_, "x")), Filled({1}, 3)));
+}
+
+TEST(ServerOrder, AnotherOrderIsRefusedOnceDataIsPlaced) {
+  const Cluster cluster(2);
+  ASSERT_OK(cluster.Connect({.split_bytes = 8}).Put({{"x", Ramp({8})}}).Wait());
+  Client swapped =
+      Must(Client::Connect({.servers = {cluster.addresses()[1], cluster.addresses()[0]}}));
+  EXPECT_ERROR(swapped.Put({{"x", Ramp({2})}}).Wait(), kFailedPrecondition, "same order");
+}
+
+TEST(Published, AFollowerStartsAfreshAfterARestartAndDropsWhatIsGone) {
+  Cluster before(1);
+  Cluster after(1);
+  Relay relay(before.server(0).port());
+  Client reader = Must(Client::Connect({.servers = {relay.address()}}));
+  const Scope scope;
+  ASSERT_OK(before.Connect().Publish("m", {{"a", Ramp({2}, 1)}, {"old", Ramp({2})}}).Wait());
+  ASSERT_OK(reader.Follow("m", 0, scope).Wait());
+  const Pending interrupted = reader.Follow("m", 1, scope);
+  for (const float b : {7, 8}) {
+    ASSERT_OK(after.Connect().Publish("m", {{"a", Ramp({2}, 7)}, {"b", Ramp({2}, b)}}).Wait());
+  }
+  relay.Retarget(after.server(0).port());
+  relay.Cut();
+  EXPECT_ERROR(interrupted.Wait(), kAborted, "restarted");
+  ASSERT_OK(reader.Follow("m", 1, scope).Wait());
+  EXPECT_TRUE(Same(Must(scope.Find("a")), Ramp({2}, 7)));
+  EXPECT_THAT(scope.Names(), ::testing::ElementsAre("a", "b"));
+}
+
 TEST(Published, OnlyTheChangedRowsTravel) {
   Cluster cluster(1);
   Relay relay(cluster.server(0).port());

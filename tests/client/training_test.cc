@@ -180,6 +180,29 @@ TEST(SyncTraining, WrongRanksAndServerOrdersAreRefused) {
   EXPECT_ERROR(clients[0].Push({}).Wait(), kPermissionDenied, "trainer 0", "shut out");
 }
 
+TEST(SyncTraining, ATrainerThatHasSteppedOnSeveralServersCannotBeReplaced) {
+  const Cluster cluster(2, {.trainers = 1});
+  ASSERT_OK(JoinAll(cluster, 1, Ramp({8}))[0].Push({}).Wait());
+  EXPECT_ERROR(Client::Connect({.servers = cluster.addresses(), .rank = 0}), kPermissionDenied,
+               "1 steps as trainer 0");
+}
+
+TEST(SyncTraining, RankZeroLeavingBeforeItDeclaresIsNamed) {
+  const Cluster cluster(1, {.trainers = 2, .heartbeat_timeout = absl::Seconds(1)});
+  cluster.Connect({.rank = 0});
+  EXPECT_ERROR(cluster.Connect({.rank = 1}).Declare("w", Ramp({2}), kPlainStep), kUnavailable,
+               "trainer 0");
+}
+
+TEST(Training, AnErrorAfterThePushSaysThatItWasTaken) {
+  const Cluster cluster(1, {.trainers = 2, .mode = Mode::kSsp, .staleness = 0});
+  std::vector<Client> clients = JoinAll(cluster, 2, Filled({2}, 0));
+  EXPECT_ERROR(
+      clients[0].Push({{"w", Filled({2}, 1)}}, {.timeout = absl::Milliseconds(500)}).Wait(),
+      kDeadlineExceeded, "trainer 1", "were taken");
+  EXPECT_THAT(GetFloats(clients[1], "w"), Each(-1));
+}
+
 TEST(Training, HalfPrecisionTravelsOverFullWeightsAndTheRateCanChange) {
   for (const DType wire : {DType::kFloat16, DType::kBFloat16}) {
     const Cluster cluster(2, {.trainers = 1});
