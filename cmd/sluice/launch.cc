@@ -21,8 +21,8 @@ struct ServerFlag {
 
 // The servers check these values themselves.
 constexpr auto kServerFlags = std::to_array<ServerFlag>({
-    {"--checkpoint-dir", "DIR", "Where the job saves, and resumes from", "SLUICE_CHECKPOINT_DIR"},
-    {"--checkpoint-every", "STEPS", "Steps between checkpoints", "SLUICE_CHECKPOINT_EVERY"},
+    {"--checkpoint-dir", "DIR", "Where Fluid's CheckpointNotify may write",
+     "SLUICE_CHECKPOINT_DIR"},
     {"--config", "FILE", "The servers' TOML file"},
     {"--staleness", "N", "How many steps a trainer may lead by, with --mode ssp"},
     {"--geo-steps", "N", "Local steps between exchanges, with --mode geo"},
@@ -73,12 +73,7 @@ class LaunchCommand final : public Command {
   absl::Status Run(FlagSet& flags) override {
     RETURN_IF_ERROR(PlanVariables());
     RETURN_IF_ERROR(PlanServers(flags));
-    if (flags.Given("--grace")) {
-      plan_.server_grace = plan_.trainer_grace;
-    } else if (flags.Given("--checkpoint-dir") || flags.Given("--config")) {
-      // Servers save when they are told to stop.
-      plan_.server_grace = absl::Minutes(10);
-    }
+    if (flags.Given("--grace")) plan_.server_grace = plan_.trainer_grace;
     ASSIGN_OR_RETURN(status_, RunGuarded([this] { return RunPlan(plan_); }));
     return status_ == 0 ? absl::OkStatus() : Aborted("the job ended with status ", status_);
   }

@@ -127,7 +127,7 @@ class Attempt {
     return absl::OkStatus();
   }
 
-  // Restoring a checkpoint can take any time, so this waits for as long as the server lives.
+  // Loading its first values can take any time, so this waits for as long as the server lives.
   absl::Status AwaitServer(const Child& server, const std::string& port_file) {
     for (int port = 0; Healthy(); children_.Poll(After(absl::Milliseconds(5)))) {
       if (std::ifstream(port_file) >> port) {

@@ -17,8 +17,8 @@ Words operator+(Words words, const Words& more) {
 }
 
 Words Launch(int servers, int trainers, const std::string& mode = "sync") {
-  const Words launch = {Binary("sluice"), "launch", "--servers", Cat(servers), "--trainers",
-                        Cat(trainers)};
+  const Words launch = {Binary("sluice"), "launch",     "--servers",
+                        Cat(servers),     "--trainers", Cat(trainers)};
   return launch + (servers > 0 ? Words{"--mode", mode} : Words{}) + Words{"--"};
 }
 
@@ -40,8 +40,8 @@ class Jobs : public ::testing::Test {
   // Every weight after ten steps.
   std::vector<float> TenSteps(const Words& launch, const Words& flags) {
     const std::string path = folder_ / Cat("model", runs_);
-    Train(launch, flags + Words{"--train", clicks_, "--steps", "10", "--optimizer", "sgd",
-                                "--save", path});
+    Train(launch,
+          flags + Words{"--train", clicks_, "--steps", "10", "--optimizer", "sgd", "--save", path});
     const trainer::Model model = Must(trainer::LoadModel(path));
     std::vector<float> weights = ToFloats(model.table.value());
     for (const trainer::Parameter& parameter : model.dense) {
@@ -99,7 +99,8 @@ class GpuStrategies : public NamedJobs {
 std::string NameOfParam(const testing::TestParamInfo<std::string>& info) { return info.param; }
 
 INSTANTIATE_TEST_SUITE_P(, Strategies, testing::Values("ps", "allreduce", "hybrid"), NameOfParam);
-INSTANTIATE_TEST_SUITE_P(, GpuStrategies, testing::Values("ps", "allreduce", "hybrid"), NameOfParam);
+INSTANTIATE_TEST_SUITE_P(, GpuStrategies, testing::Values("ps", "allreduce", "hybrid"),
+                         NameOfParam);
 INSTANTIATE_TEST_SUITE_P(, Modes, testing::Values("sync", "async", "ssp", "geo"), NameOfParam);
 
 TEST_P(Strategies, LearnAdult) {
@@ -114,7 +115,9 @@ TEST_P(Strategies, SeveralDevicesEqualOne) {
   ExpectLikeOneTrainer(LaunchFor(GetParam()), {"--strategy", GetParam(), "--devices", "3"}, 1e-5);
 }
 
-TEST_P(GpuStrategies, LearnAdult) { ExpectGoodOnAdult(LaunchFor(GetParam()), Flags(), 0.85, 0.905); }
+TEST_P(GpuStrategies, LearnAdult) {
+  ExpectGoodOnAdult(LaunchFor(GetParam()), Flags(), 0.85, 0.905);
+}
 
 TEST_P(GpuStrategies, TwoTrainersEqualOneOnTheCpu) {
   ExpectLikeOneTrainer(LaunchFor(GetParam()), Flags(), 1e-5);
@@ -124,14 +127,25 @@ TEST_P(GpuStrategies, SeveralDevicesEqualOneOnTheCpu) {
   ExpectLikeOneTrainer(LaunchFor(GetParam()), Flags() + Words{"--devices", "2"}, 1e-5);
 }
 
-TEST_P(Modes, LearnAdultWithFourTrainers) { ExpectGoodOnAdult(Launch(2, 4, GetParam()), {}, 0.8, 0.9); }
+TEST_P(Modes, LearnAdultWithFourTrainers) {
+  ExpectGoodOnAdult(Launch(2, 4, GetParam()), {}, 0.8, 0.9);
+}
+
+TEST_F(Jobs, RanksWithDifferentBatchesAreRefused) {
+  const std::string script =
+      Cat("exec ", Binary("trainer"), " --train ", clicks_, " --batch 1$SLUICE_RANK");
+  const Finished run = RunProcess(Launch(1, 2) + Words{"sh", "-c", script});
+  EXPECT_NE(run.status, 0);
+  EXPECT_THAT(run.err, ::testing::HasSubstr("trainers 0 and 1 differ"));
+}
 
 TEST_F(Jobs, TheWeightsDoNotDependOnServersOrThreads) {
   const Words flags = {"--train", clicks_, "--batch", "8"};
   const nlohmann::json digest = Train(Launch(1, 2), flags)["weights_digest"];
   EXPECT_EQ(Train(Launch(2, 2), flags)["weights_digest"], digest);
-  EXPECT_EQ(Train(Launch(3, 2), flags + Words{"--threads", "4", "--readers", "3"})["weights_digest"],
-            digest);
+  EXPECT_EQ(
+      Train(Launch(3, 2), flags + Words{"--threads", "4", "--readers", "3"})["weights_digest"],
+      digest);
   EXPECT_NE(Train(Launch(1, 2), flags + Words{"--seed", "1"})["weights_digest"], digest);
 }
 
@@ -151,8 +165,8 @@ TEST_F(Jobs, ASavedModelScoresAsItDidAfterTraining) {
   const std::string model = folder_ / "model.safetensors";
   WriteFile(test, data::GenerateClickLog(1000, 40));
   const nlohmann::json trained =
-      Train({}, {"--train", clicks_, "--test", test, "--save", model, "--seed", "5", "--hidden", "7",
-                 "--predictions", folder_ / "before"});
+      Train({}, {"--train", clicks_, "--test", test, "--save", model, "--seed", "5", "--hidden",
+                 "7", "--predictions", folder_ / "before"});
   const nlohmann::json loaded = Train({}, {"--load", model, "--test", test});
   for (const char* key : {"accuracy", "auc", "logloss", "test_rows", "weights_digest"}) {
     EXPECT_EQ(loaded[key], trained[key]) << key;

@@ -1,5 +1,7 @@
 #include "cmd/trainer/learn/learner.h"
 
+#include <utility>
+
 #include "core/status.h"
 #include "executor/ops/update.h"
 
@@ -7,6 +9,7 @@ namespace sluice::trainer {
 namespace {
 
 constexpr const char* kNextIds = "next_ids";
+constexpr const char* kFingerprint = "trainer/fingerprint";
 constexpr const char* kStepNumber = "step";
 
 const LoDTensor& IdsOf(const Feed& feed) {
@@ -47,11 +50,49 @@ absl::Status Learner::JoinServers() {
   }
   RETURN_IF_ERROR(
       client_->DeclareTable(kTable, ServerTableOptions(model_.architecture, setup_.optimizer)));
+  if (client_->mode() == Mode::kSync) RETURN_IF_ERROR(CheckSameJob());
   if (!dense_on_servers()) return absl::OkStatus();
   for (const Parameter& parameter : model_.dense) {
     RETURN_IF_ERROR(client_->Declare(parameter.name, parameter.value, setup_.optimizer));
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<uint64_t> Learner::StepsOnServers() {
+  ASSIGN_OR_RETURN(const std::vector<VariableInfo> variables, client_->List());
+  for (const VariableInfo& variable : variables) {
+    if (variable.name == kTable) return variable.version - 1;
+  }
+  return 0;
+}
+
+absl::Status Learner::CheckSameJob() {
+  ASSIGN_OR_RETURN(const uint64_t steps, StepsOnServers());
+  if (steps > 0) {
+    return FailedPrecondition("the servers hold ", steps, " steps of an earlier run; restart them");
+  }
+  if (setup_.job.rank == 0) {
+    return client_->Put({{kFingerprint, LoDTensor::FromVector<int64_t>({setup_.fingerprint})}})
+        .Wait();
+  }
+  const Scope scope;
+  RETURN_IF_ERROR(client_->Get({kFingerprint}, scope, {.min_version = 1}).Wait());
+  ASSIGN_OR_RETURN(const LoDTensor first, scope.Get<LoDTensor>(kFingerprint));
+  if (first.span<int64_t>().size() == 1 && first.span<int64_t>()[0] == setup_.fingerprint)
+    return absl::OkStatus();
+  return FailedPrecondition("trainers 0 and ", setup_.job.rank,
+                            " differ in their data, --batch or --seed; ",
+                            "give each the whole file, and it takes its own share");
+}
+
+// Outside synchronous mode, the others may be any distance behind.
+absl::Status Learner::AwaitOthers() {
+  for (uint64_t seen = 0;;) {
+    absl::Status status = client_->WaitForTrainers();
+    if (!absl::IsDeadlineExceeded(status)) return status;
+    ASSIGN_OR_RETURN(const uint64_t steps, StepsOnServers());
+    if (std::exchange(seen, steps) == steps) return status;
+  }
 }
 
 absl::Status Learner::JoinRing() {
@@ -133,7 +174,7 @@ absl::StatusOr<double> Learner::Step(int64_t step, const StepInput& input, const
 absl::StatusOr<std::optional<Model>> Learner::Finish() {
   if (client_) RETURN_IF_ERROR(client_->Finish());
   if (setup_.job.rank != 0) return std::nullopt;
-  if (client_) RETURN_IF_ERROR(client_->WaitForTrainers());
+  if (client_) RETURN_IF_ERROR(AwaitOthers());
   RETURN_IF_ERROR(CollectWeights());
   return model_;
 }

@@ -25,6 +25,8 @@ class Learner {
     ClientOptions client;
     bool share_gpu = false;
     bool insecure = false;
+    // Of the data and settings, which the ranks of a synchronous job on servers must share.
+    int64_t fingerprint = 0;
   };
 
   // Waits for the servers and the other ranks.
@@ -49,6 +51,9 @@ class Learner {
   bool dense_on_servers() const { return setup_.strategy == Strategy::kServers; }
 
   absl::Status JoinServers();
+  absl::StatusOr<uint64_t> StepsOnServers();
+  absl::Status CheckSameJob();
+  absl::Status AwaitOthers();
   absl::Status JoinRing();
   absl::Status BuildExecutor();
   absl::Status PullFirst(const StepInput& input);

@@ -12,6 +12,7 @@
 #include "cmd/trainer/learn/loop.h"
 #include "cmd/trainer/learn/model_file.h"
 #include "cmd/trainer/learn/report.h"
+#include "core/hash.h"
 #include "core/status.h"
 #include "core/thread_pool.h"
 
@@ -29,7 +30,8 @@ absl::Status CheckOutputPath(const std::string& path, const Options& options) {
       return InvalidArgument("will not write over ", path, ", which is also an input");
     }
   }
-  const fs::path checked = fs::exists(path, ignored) ? path : fs::absolute(path).parent_path().string();
+  const fs::path checked =
+      fs::exists(path, ignored) ? path : fs::absolute(path).parent_path().string();
   if (access(checked.c_str(), W_OK) == 0) return absl::OkStatus();
   return InvalidArgument("cannot write ", path, ": ", std::strerror(errno));
 }
@@ -61,8 +63,8 @@ absl::StatusOr<std::vector<Place>> ChoosePlaces(const Options& options, const Jo
   if (!options.cuda) return places;
   const int gpus = GpuCount();
   if (gpus == 0) {
-    return FailedPrecondition("--device cuda: ", SLUICE_WITH_CUDA ? "no usable GPU was found"
-                                                                  : "this build has no CUDA");
+    return FailedPrecondition(
+        "--device cuda: ", SLUICE_WITH_CUDA ? "no usable GPU was found" : "this build has no CUDA");
   }
   if (options.devices > gpus && !options.share_gpu) {
     return FailedPrecondition("--devices is ", options.devices, " but there are ", gpus,
@@ -91,14 +93,15 @@ absl::StatusOr<Learner::Setup> ChooseSetup(const Options& options, const Job& jo
   // The model's ops are short, and waking a thread takes as long as one of them. So each place gets
   // one thread, and one more waits in the collectives.
   const bool collectives = strategy != Strategy::kServers && job.world > 1;
-  return Learner::Setup{.strategy = strategy,
-                        .optimizer = ChooseOptimizer(options),
-                        .places = std::move(places),
-                        .threads = options.threads.value_or(options.devices + (collectives ? 1 : 0)),
-                        .job = job,
-                        .client = options.client,
-                        .share_gpu = options.share_gpu,
-                        .insecure = options.insecure};
+  return Learner::Setup{
+      .strategy = strategy,
+      .optimizer = ChooseOptimizer(options),
+      .places = std::move(places),
+      .threads = options.threads.value_or(options.devices + (collectives ? 1 : 0)),
+      .job = job,
+      .client = options.client,
+      .share_gpu = options.share_gpu,
+      .insecure = options.insecure};
 }
 
 LoopOptions ChooseLoop(const Options& options, std::ostream* progress) {
@@ -128,13 +131,15 @@ absl::StatusOr<Datasets> OpenDatasets(const Options& options, const Job& job) {
   return Datasets{std::move(train), std::move(test)};
 }
 
-absl::Status ScoreAndReport(const Options& options, const Model& model, const data::Dataset& dataset,
-                            Place place, Report report, std::ostream& out) {
+absl::Status ScoreAndReport(const Options& options, const Model& model,
+                            const data::Dataset& dataset, Place place, Report report,
+                            std::ostream& out) {
   if (!options.save.empty()) RETURN_IF_ERROR(SaveModel(model, options.save));
   ASSIGN_OR_RETURN(std::vector<Prediction> predictions, Predict(model, dataset, place));
   if (!options.predictions.empty()) {
     std::string lines;
-    for (const Prediction& one : predictions) absl::StrAppendFormat(&lines, "%.7g\n", ProbabilityOf(one));
+    for (const Prediction& one : predictions)
+      absl::StrAppendFormat(&lines, "%.7g\n", ProbabilityOf(one));
     RETURN_IF_ERROR(WriteText(options.predictions, std::move(lines)));
   }
   if (dataset.has_labels()) report.metrics = Measure(std::move(predictions));
@@ -150,8 +155,9 @@ absl::Status ScoreSavedModel(const Options& options, const Job& job, std::ostrea
   ASSIGN_OR_RETURN(const Model model, LoadModel(options.load));
   const data::Labels labels =
       options.predictions.empty() ? data::Labels::kRequired : data::Labels::kOptional;
-  ASSIGN_OR_RETURN(const data::Dataset test, data::Dataset::OpenLike(model.architecture.schema,
-                                                                     options.test, options.read, labels));
+  ASSIGN_OR_RETURN(
+      const data::Dataset test,
+      data::Dataset::OpenLike(model.architecture.schema, options.test, options.read, labels));
   out << test.Describe() << '\n';
   return ScoreAndReport(options, model, test, places.front(), {.test_rows = test.rows()}, out);
 }
@@ -163,7 +169,10 @@ absl::StatusOr<std::optional<Model>> TrainModel(const Options& options, const Le
   const bool first = setup.job.rank == 0;
   ASSIGN_OR_RETURN(Model initial, InitialModel({train.schema(), options.embedding_dim,
                                                 options.hidden, options.seed}));
-  ASSIGN_OR_RETURN(const auto learner, Learner::Create(setup, std::move(initial)));
+  Learner::Setup own = setup;
+  own.fingerprint = static_cast<int64_t>(
+      HashBytes(Cat(train.schema().ToJson(), train.rows(), ' ', options.batch, ' ', options.seed)));
+  ASSIGN_OR_RETURN(const auto learner, Learner::Create(std::move(own), std::move(initial)));
   ParallelExecutor& executor = learner->executor();
   if (first && !options.graph.empty()) {
     RETURN_IF_ERROR(WriteText(options.graph, executor.ToGraphviz()));
