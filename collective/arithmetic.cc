@@ -11,15 +11,24 @@ namespace {
 template <typename Visit>
 auto WithElement(DType dtype, const Visit& visit) {
   switch (dtype) {
-    case DType::kInt8: return visit(int8_t{});
-    case DType::kInt16: return visit(int16_t{});
-    case DType::kInt32: return visit(int32_t{});
-    case DType::kInt64: return visit(int64_t{});
-    case DType::kFloat16: return visit(Eigen::half{});
-    case DType::kBFloat16: return visit(Eigen::bfloat16{});
-    case DType::kFloat32: return visit(float{});
-    case DType::kFloat64: return visit(double{});
-    default: return visit(uint8_t{});
+    case DType::kInt8:
+      return visit(int8_t{});
+    case DType::kInt16:
+      return visit(int16_t{});
+    case DType::kInt32:
+      return visit(int32_t{});
+    case DType::kInt64:
+      return visit(int64_t{});
+    case DType::kFloat16:
+      return visit(Eigen::half{});
+    case DType::kBFloat16:
+      return visit(Eigen::bfloat16{});
+    case DType::kFloat32:
+      return visit(float{});
+    case DType::kFloat64:
+      return visit(double{});
+    default:
+      return visit(uint8_t{});
   }
 }
 

@@ -105,8 +105,9 @@ absl::StatusOr<Communicator> Communicator::Reform() {
     ++next.world;
   }
   if (next.world > 1 && is_lost(0) && old.servers.empty() && old.endpoints.empty()) {
-    return FailedPrecondition("the coordinator was lost with rank 0; give servers or every rank's "
-                              "endpoint to survive that");
+    return FailedPrecondition(
+        "the coordinator was lost with rank 0; give servers or every rank's "
+        "endpoint to survive that");
   }
   return Create(std::move(next));
 }

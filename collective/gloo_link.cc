@@ -49,10 +49,17 @@ void SetReduction(Options& options, const Buffer& in, const Buffer& out, Reducti
     options.setOutput(reinterpret_cast<T*>(out.data()), count);
   };
   switch (SizeOf(reduction.dtype)) {
-    case 1: set(uint8_t{}); break;
-    case 2: set(uint16_t{}); break;
-    case 4: set(uint32_t{}); break;
-    default: set(uint64_t{});
+    case 1:
+      set(uint8_t{});
+      break;
+    case 2:
+      set(uint16_t{});
+      break;
+    case 4:
+      set(uint32_t{});
+      break;
+    default:
+      set(uint64_t{});
   }
   options.setReduceFunction(CombineFor(reduction));
 }
@@ -63,9 +70,8 @@ class TcpGlooLink final : public GlooLink {
 
   absl::Status AllReduce(uint32_t tag, const Buffer& in, const Buffer& out,
                          Reduction reduction) override {
-    return Run<gloo::AllreduceOptions>(tag, gloo::allreduce, [&](auto& options) {
-      SetReduction(options, in, out, reduction);
-    });
+    return Run<gloo::AllreduceOptions>(
+        tag, gloo::allreduce, [&](auto& options) { SetReduction(options, in, out, reduction); });
   }
 
   absl::Status Reduce(uint32_t tag, const Buffer& in, const Buffer& out,
@@ -110,9 +116,8 @@ class TcpGlooLink final : public GlooLink {
 
   absl::Status AllGather(uint32_t tag, const Buffer& data,
                          const std::vector<size_t>& sizes) override {
-    return Run<gloo::AllgathervOptions>(tag, gloo::allgatherv, [&](auto& options) {
-      options.setOutput(data.data(), sizes);
-    });
+    return Run<gloo::AllgathervOptions>(
+        tag, gloo::allgatherv, [&](auto& options) { options.setOutput(data.data(), sizes); });
   }
 
  private:

@@ -16,15 +16,24 @@ namespace {
 
 RowSums::Element ElementOf(DType dtype) {
   switch (dtype) {
-    case DType::kBool: return RowSums::kBool;
-    case DType::kInt16: return RowSums::kInt16;
-    case DType::kInt32: return RowSums::kInt32;
-    case DType::kInt64: return RowSums::kInt64;
-    case DType::kFloat16: return RowSums::kFloat16;
-    case DType::kBFloat16: return RowSums::kBFloat16;
-    case DType::kFloat32: return RowSums::kFloat32;
-    case DType::kFloat64: return RowSums::kFloat64;
-    default: return RowSums::kInt8;
+    case DType::kBool:
+      return RowSums::kBool;
+    case DType::kInt16:
+      return RowSums::kInt16;
+    case DType::kInt32:
+      return RowSums::kInt32;
+    case DType::kInt64:
+      return RowSums::kInt64;
+    case DType::kFloat16:
+      return RowSums::kFloat16;
+    case DType::kBFloat16:
+      return RowSums::kBFloat16;
+    case DType::kFloat32:
+      return RowSums::kFloat32;
+    case DType::kFloat64:
+      return RowSums::kFloat64;
+    default:
+      return RowSums::kInt8;
   }
 }
 
@@ -82,8 +91,13 @@ absl::StatusOr<SelectedRows> MergeRows(const SelectedRows& input, Stream stream)
       ASSIGN_OR_RETURN(indices, indices.CopyTo(value.place(), stream));
     }
     const int64_t* order = indices.span<int64_t>().data();
-    const RowSums sums = {ElementOf(value.dtype()), value.buffer().data(), merged.buffer().data(),
-                          order + ids.size(), order, dims[0], RowWidth(dims)};
+    const RowSums sums = {ElementOf(value.dtype()),
+                          value.buffer().data(),
+                          merged.buffer().data(),
+                          order + ids.size(),
+                          order,
+                          dims[0],
+                          RowWidth(dims)};
     if (on_gpu) {
       RETURN_IF_ERROR(SumRowsOnGpu(sums, value.place().device, stream));
     } else {

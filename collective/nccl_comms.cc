@@ -82,8 +82,8 @@ absl::StatusOr<NcclId> NewNcclId() {
 
 absl::StatusOr<GpuIdentity> IdentifyGpu(int device) {
   cudaDeviceProp properties{};
-  RETURN_IF_ERROR(
-      Annotate(gpu::Check(cudaGetDeviceProperties(&properties, device), "look up"), "GPU ", device));
+  RETURN_IF_ERROR(Annotate(gpu::Check(cudaGetDeviceProperties(&properties, device), "look up"),
+                           "GPU ", device));
   std::string uuid;
   for (const unsigned char byte : properties.uuid.bytes) {
     uuid += Cat(std::hex, std::setw(2), std::setfill('0'), int{byte});

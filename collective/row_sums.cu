@@ -38,15 +38,24 @@ int LaunchFor(const RowSums& sums, cudaStream_t stream) {
 
 int LaunchRowSums(const RowSums& sums, cudaStream_t stream) {
   switch (sums.element) {
-    case RowSums::kBool: return LaunchFor<bool, int>(sums, stream);
-    case RowSums::kInt8: return LaunchFor<uint8_t>(sums, stream);
-    case RowSums::kInt16: return LaunchFor<uint16_t>(sums, stream);
-    case RowSums::kInt32: return LaunchFor<uint32_t>(sums, stream);
-    case RowSums::kInt64: return LaunchFor<uint64_t>(sums, stream);
-    case RowSums::kFloat16: return LaunchFor<__half, float>(sums, stream);
-    case RowSums::kBFloat16: return LaunchFor<__nv_bfloat16, float>(sums, stream);
-    case RowSums::kFloat32: return LaunchFor<float>(sums, stream);
-    case RowSums::kFloat64: return LaunchFor<double>(sums, stream);
+    case RowSums::kBool:
+      return LaunchFor<bool, int>(sums, stream);
+    case RowSums::kInt8:
+      return LaunchFor<uint8_t>(sums, stream);
+    case RowSums::kInt16:
+      return LaunchFor<uint16_t>(sums, stream);
+    case RowSums::kInt32:
+      return LaunchFor<uint32_t>(sums, stream);
+    case RowSums::kInt64:
+      return LaunchFor<uint64_t>(sums, stream);
+    case RowSums::kFloat16:
+      return LaunchFor<__half, float>(sums, stream);
+    case RowSums::kBFloat16:
+      return LaunchFor<__nv_bfloat16, float>(sums, stream);
+    case RowSums::kFloat32:
+      return LaunchFor<float>(sums, stream);
+    case RowSums::kFloat64:
+      return LaunchFor<double>(sums, stream);
   }
   return cudaErrorInvalidValue;
 }

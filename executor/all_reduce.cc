@@ -18,7 +18,8 @@ class BucketSum {
 
   absl::Status operator()(OpContext& context) {
     std::vector<Stream> streams(context.replicas());
-    for (int place = 0; place < streams.size(); ++place) streams[place] = context.On(place).stream();
+    for (int place = 0; place < streams.size(); ++place)
+      streams[place] = context.On(place).stream();
     std::map<DType, std::vector<int>> dense;
     for (int member = 0; member < names_.size(); ++member) {
       RETURN_IF_ERROR(CheckKinds(context, member));

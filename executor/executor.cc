@@ -52,7 +52,8 @@ absl::StatusOr<std::vector<std::string>> RunStartup(ExecutorOptions& options) {
   RETURN_IF_ERROR(status);
   runner->replicas().front().Store(true);
   for (const auto& variable : runner->graph().variables()) {
-    if (variable.writes > 0 && !executor::IsToken(variable.name)) written.emplace_back(variable.name);
+    if (variable.writes > 0 && !executor::IsToken(variable.name))
+      written.emplace_back(variable.name);
   }
   return written;
 }
@@ -93,7 +94,8 @@ absl::StatusOr<executor::GradientSizes> SetUpVariables(ExecutorOptions& options,
   executor::GradientSizes sizes;
   for (const std::string& name : options.parameters) {
     if (!PlaceScope(options.scope, 0).Find(name).ok()) {
-      return NotFound("parameter ", Quote(name), " is neither written at start-up nor in the scope");
+      return NotFound("parameter ", Quote(name),
+                      " is neither written at start-up nor in the scope");
     }
     if (!std::binary_search(written->begin(), written->end(), name)) {
       RETURN_IF_ERROR(Replicate(options, name));
@@ -228,7 +230,8 @@ absl::StatusOr<std::vector<std::vector<Variable>>> ParallelExecutor::Run(
   RETURN_IF_ERROR(state_->CheckRun(feeds, fetches));
   ASSIGN_OR_RETURN(const int64_t total, state_->TotalSamples(feeds, options));
   absl::Status status = runner.Run(feeds, total);
-  // The ring goes first: its wait has a deadline, and ends the kernels that a lost rank would stall.
+  // The ring goes first: its wait has a deadline, and ends the kernels that a lost rank would
+  // stall.
   if (state_->ring != nullptr) status.Update(state_->ring->Synchronize());
   status.Update(runner.Settle());
   RETURN_IF_ERROR(status);

@@ -52,8 +52,9 @@ absl::Status QueueCopy(const Buffer& to, const Buffer& from, Stream stream) {
 absl::StatusOr<LoDTensor> Recycler::Allocate(DType dtype, Dims dims, Place place) {
   constexpr size_t kMaxBlocks = 4;
   ASSIGN_OR_RETURN(const uint64_t bytes, ByteSize(dtype, dims));
-  Buffer* block = std::find_if(blocks_.begin(), blocks_.end(),
-                               [](const Buffer& held) { return held.size() == 0 || held.unique(); });
+  Buffer* block = std::find_if(blocks_.begin(), blocks_.end(), [](const Buffer& held) {
+    return held.size() == 0 || held.unique();
+  });
   if (block == blocks_.end()) {
     block = blocks_.size() < kMaxBlocks ? &blocks_.emplace_back() : &blocks_.back();
     *block = Buffer();
@@ -144,7 +145,8 @@ absl::Status Replica::LoadFromScope(int variable) {
 absl::Status Replica::Import(int variable, const Variable& value) {
   Slot& slot = slots_[variable];
   const LoDTensor* from = ElementsOf(value);
-  if (from == nullptr || (graph_->variables()[variable].writes == 0 && LivesIn(value, slot.place))) {
+  if (from == nullptr ||
+      (graph_->variables()[variable].writes == 0 && LivesIn(value, slot.place))) {
     slot.value = value;
     return absl::OkStatus();
   }

@@ -82,7 +82,7 @@ class Replica {
 
   // On a GPU only.
   std::vector<std::shared_ptr<CUstream_st>> streams_;  // By lane; null if no op uses it.
-  std::vector<std::optional<gpu::Event>> done_;  // By op, if another stream waits for it.
+  std::vector<std::optional<gpu::Event>> done_;        // By op, if another stream waits for it.
   gpu::Event loaded_;
 };
 

@@ -59,7 +59,8 @@ void Scaling(int ops, int threads) {
   std::array<std::vector<double>, 2> runs;
   for (int round = 0; round < 41; ++round) {
     for (size_t size = 0; size < 2; ++size) {
-      ExecutorOptions options{.places = {Place::Host()}, .program = programs[size], .threads = threads};
+      ExecutorOptions options{
+          .places = {Place::Host()}, .program = programs[size], .threads = threads};
       std::optional<ParallelExecutor> executor;
       builds[size].push_back(
           Milliseconds([&] { executor = Require(ParallelExecutor::Create(std::move(options))); }));
@@ -130,8 +131,11 @@ void OverlapOnGpu() {
     for (int i = 0; i < kernels; ++i) RETURN_IF_ERROR(ops::Launch(context, matrix.grid(), kernel));
     return absl::OkStatus();
   };
-  const Body copy = [&](OpContext& context) { return executor::QueueCopy(to, from, context.stream()); };
-  kernels = std::lround(kernels * TimeLayers(gpu, copy, copy, true) / TimeLayers(gpu, compute, compute, true));
+  const Body copy = [&](OpContext& context) {
+    return executor::QueueCopy(to, from, context.stream());
+  };
+  kernels = std::lround(kernels * TimeLayers(gpu, copy, copy, true) /
+                        TimeLayers(gpu, compute, compute, true));
   Overlap("GPU, copies to the host", gpu, compute, copy);
 }
 

@@ -7,7 +7,16 @@ import os
 import subprocess
 import sys
 
-from common import DEFAULT_SLUICE, ELEMENTS, RATE, REPEATS, free_port, median_seconds, report, sluice_bench
+from common import (
+    DEFAULT_SLUICE,
+    ELEMENTS,
+    RATE,
+    REPEATS,
+    free_port,
+    median_seconds,
+    report,
+    sluice_bench,
+)
 
 
 def play_role() -> None:
@@ -40,7 +49,9 @@ def measure() -> float:
         "DMLC_NUM_WORKER": "1",
     }
     processes = [
-        subprocess.Popen([sys.executable, __file__], env={**job, "DMLC_ROLE": role}, stdout=subprocess.PIPE)
+        subprocess.Popen(
+            [sys.executable, __file__], env={**job, "DMLC_ROLE": role}, stdout=subprocess.PIPE
+        )
         for role in ("scheduler", "server", "worker")
     ]
     try:

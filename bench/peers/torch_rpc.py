@@ -8,7 +8,16 @@ import sys
 from multiprocessing.queues import SimpleQueue
 
 import torch
-from common import DEFAULT_SLUICE, ELEMENTS, RATE, REPEATS, free_port, median_seconds, report, sluice_bench
+from common import (
+    DEFAULT_SLUICE,
+    ELEMENTS,
+    RATE,
+    REPEATS,
+    free_port,
+    median_seconds,
+    report,
+    sluice_bench,
+)
 from torch.distributed import rpc
 
 held: dict[str, torch.Tensor] = {}

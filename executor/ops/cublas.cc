@@ -30,9 +30,9 @@ class Cublas {
     ASSIGN_OR_RETURN(cublasHandle_t handle, Borrow(device));
     cublasStatus_t result = set_stream_(handle, stream);
     if (result == CUBLAS_STATUS_SUCCESS) {
-      result = sgemm_(handle, Operation(b), Operation(a), product.columns, product.rows, a.columns,
-                      &one, b.data, Stride(b), a.data, Stride(a), &zero, product.data,
-                      product.columns);
+      result =
+          sgemm_(handle, Operation(b), Operation(a), product.columns, product.rows, a.columns, &one,
+                 b.data, Stride(b), a.data, Stride(a), &zero, product.data, product.columns);
     }
     MutexLock lock(mutex_);
     idle_[device].push_back(handle);
@@ -43,7 +43,8 @@ class Cublas {
   Cublas() {
     const std::string name = Cat("libcublas.so.", CUBLAS_VER_MAJOR);
     void* library = dlopen(name.c_str(), RTLD_LAZY);
-    if (library == nullptr) library = dlopen(Cat(SLUICE_CUDA_LIBRARY_DIR, "/", name).c_str(), RTLD_LAZY);
+    if (library == nullptr)
+      library = dlopen(Cat(SLUICE_CUDA_LIBRARY_DIR, "/", name).c_str(), RTLD_LAZY);
     const auto find = [&](auto& function, const char* symbol) {
       function = reinterpret_cast<std::decay_t<decltype(function)>>(dlsym(library, symbol));
       return function != nullptr;

@@ -45,7 +45,8 @@ absl::Status RunUnpool(OpContext& context, int slots) {
   ASSIGN_OR_RETURN(const Matrix wide, InputMatrix(context, 4, features.rows, 1));
   ASSIGN_OR_RETURN(const LoDTensor* ids, InputTensor(context, 5, DType::kInt64, Place::Host()));
   ASSIGN_OR_RETURN(const Sequences in, InputSequences(context, features.rows, slots, rows));
-  ASSIGN_OR_RETURN(LoDTensor value, context.Allocate(0, DType::kFloat32, {rows.rows, rows.columns}));
+  ASSIGN_OR_RETURN(LoDTensor value,
+                   context.Allocate(0, DType::kFloat32, {rows.rows, rows.columns}));
   const Matrix sums(value);
   RETURN_IF_ERROR(Clear(context, sums));
   RETURN_IF_ERROR(Launch(context, {features.rows * slots, rows.columns},
@@ -127,10 +128,10 @@ Program Embedding::Backward(const std::string& wide_gradient) const {
 }
 
 Program Linear::Forward() const {
-  return {{"linear " + output,
-           {input, weight, bias},
-           {output},
-           [active = relu](OpContext& context) { return RunLinear(context, active); }}};
+  return {
+      {"linear " + output, {input, weight, bias}, {output}, [active = relu](OpContext& context) {
+         return RunLinear(context, active);
+       }}};
 }
 
 Program Linear::Backward() const {

@@ -50,10 +50,10 @@ absl::StatusOr<LocalTable> LocalTable::Create(Options options, const std::vector
 }
 
 Op LocalTable::Lookup(const std::string& ids, const std::string& rows, bool read_only) {
-  return {"look up " + options_.name,
-          {ids},
-          {rows, token()},
-          [this, read_only](OpContext& context) { return RunLookup(context, read_only); }};
+  return {
+      "look up " + options_.name, {ids}, {rows, token()}, [this, read_only](OpContext& context) {
+        return RunLookup(context, read_only);
+      }};
 }
 
 Op LocalTable::Update(const std::string& step) {

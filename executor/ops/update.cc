@@ -27,7 +27,8 @@ absl::StatusOr<Rule> RuleOf(const Optimizer& optimizer, int64_t step) {
 }
 
 absl::StatusOr<Rule> RuleAtInput(const Optimizer& optimizer, const OpContext& context, int input) {
-  ASSIGN_OR_RETURN(const LoDTensor* step, InputTensor(context, input, DType::kInt64, Place::Host()));
+  ASSIGN_OR_RETURN(const LoDTensor* step,
+                   InputTensor(context, input, DType::kInt64, Place::Host()));
   if (step->numel() != 1) return InvalidArgument("the step must be one number");
   return RuleOf(optimizer, step->span<int64_t>()[0]);
 }

@@ -75,7 +75,8 @@ void RingTest::RunRanks(const std::function<void(CommunicatorOptions)>& body,
     environment["SLUICE_SERVERS"] = server->address();
   } else {
     std::string& list = environment["SLUICE_ENDPOINTS"];
-    for (const std::string& endpoint : endpoints.all()) list += (list.empty() ? "" : ",") + endpoint;
+    for (const std::string& endpoint : endpoints.all())
+      list += (list.empty() ? "" : ",") + endpoint;
   }
   const ::testing::TestInfo& test = *::testing::UnitTest::GetInstance()->current_test_info();
   const std::vector<std::string> command = {

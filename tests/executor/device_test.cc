@@ -1,6 +1,7 @@
+#include "executor/ops/device.h"
+
 #include <random>
 
-#include "executor/ops/device.h"
 #include "executor/ops/layers.h"
 #include "executor/ops/local_table.h"
 #include "executor/ops/update.h"
@@ -75,7 +76,8 @@ TEST(GpuUpdates, MatchTheServers) {
 
 TEST(Updates, AReadOnlyLookupKeepsNoRows) {
   const auto initialize = [](int64_t id, float* row) { *row = static_cast<float>(id); };
-  ops::LocalTable table = Must(ops::LocalTable::Create({"t", 1, Sgd(), initialize}, {Place::Host()}));
+  ops::LocalTable table =
+      Must(ops::LocalTable::Create({"t", 1, Sgd(), initialize}, {Place::Host()}));
   ASSERT_OK(table.Import(Must(SelectedRows::Create({4}, 0, Filled({1, 1}, -1)))));
   const Feed feed{{{"ids", LoDTensor::FromVector<int64_t>({9, 4, 9, 2})}}};
   const auto fetched = Must(OnHost({table.Lookup("ids", "rows", true)}).Run({feed}, {"rows"}));
@@ -102,8 +104,8 @@ TEST(GpuStreams, RandomProgramsEqualTheCpu) {
     ExecutorOptions options{.threads = 4};
     for (const std::string& name : names) options.scope.Set(name, Noise({1, 64}, random));
     for (int i = 0; i < 20; ++i) {
-      options.program.push_back(AddOnStream(names[random() % 6], names[random() % 6],
-                                            random() % 4, random() % 4 == 0));
+      options.program.push_back(
+          AddOnStream(names[random() % 6], names[random() % 6], random() % 4, random() % 4 == 0));
     }
     const auto run_on = [&](Place place) {
       ExecutorOptions copy = options;
@@ -121,8 +123,9 @@ TEST(GpuStreams, RandomProgramsEqualTheCpu) {
 
 TEST(GpuStreams, ARunDoesNotWaitForTheWholeDevice) {
   SKIP_WITHOUT_GPU();
-  ExecutorOptions options{.places = {Place::Cuda()},
-                          .program = {AddOnStream("a", "b", 0, false), AddOnStream("b", "a", 1, false)}};
+  ExecutorOptions options{
+      .places = {Place::Cuda()},
+      .program = {AddOnStream("a", "b", 0, false), AddOnStream("b", "a", 1, false)}};
   for (const char* name : {"a", "b"}) options.scope.Set(name, Filled({1, 1}, 1));
   ParallelExecutor executor = Must(ParallelExecutor::Create(options));
   ASSERT_OK(executor.Run());

@@ -33,7 +33,9 @@ class Gate {
   bool open_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-inline float& First(const Variable& variable) { return std::get<LoDTensor>(variable).span<float>()[0]; }
+inline float& First(const Variable& variable) {
+  return std::get<LoDTensor>(variable).span<float>()[0];
+}
 
 // Sets every output to float32 [1].
 inline Op Compute(std::string name, std::vector<std::string> inputs,

@@ -47,7 +47,8 @@ struct RandomOp {
       return absl::OkStatus();
     }
     if (style != kJoint) return Apply(context);
-    for (int place = 0; place < context.replicas(); ++place) RETURN_IF_ERROR(Apply(context.On(place)));
+    for (int place = 0; place < context.replicas(); ++place)
+      RETURN_IF_ERROR(Apply(context.On(place)));
     return absl::OkStatus();
   }
 
@@ -186,7 +187,8 @@ TEST(Scheduler, ADeferredOpHoldsNoThread) {
     answerer = std::thread(done, absl::OkStatus());
     return absl::OkStatus();
   };
-  ParallelExecutor executor = OnHost({{"waits", {}, {"x"}, waits}, Action("answers", answers)}, 1, 1);
+  ParallelExecutor executor =
+      OnHost({{"waits", {}, {"x"}, waits}, Action("answers", answers)}, 1, 1);
   EXPECT_THAT(RunAndFetch(executor, "x"), ElementsAre(7));
   answerer.join();
 }
@@ -235,7 +237,8 @@ TEST(Scheduler, ReusesMemoryButNotThatOfAFetch) {
 
 TEST(Scheduler, DrawsVersionsAndHazards) {
   const auto copy = [](OpContext& context) { return First(context.input(0)); };
-  const std::string dot = OnHost({Compute("re\"ad", {"x"}, {"y"}, copy), Assign("x", 1)}).ToGraphviz();
+  const std::string dot =
+      OnHost({Compute("re\"ad", {"x"}, {"y"}, copy), Assign("x", 1)}).ToGraphviz();
   EXPECT_THAT(dot, HasSubstr("[label=\"x v0\"]"));
   EXPECT_THAT(dot, HasSubstr("[label=\"x v1\"]"));
   EXPECT_THAT(dot, HasSubstr("label=\"re\\\"ad\""));

@@ -83,7 +83,8 @@ absl::StatusOr<Model> InitialModel(const Architecture& architecture) {
   widths.push_back(architecture.embedding_dim);
   for (const int64_t width : widths) {
     if (width < 1 || width > kMaxWidth) {
-      return InvalidArgument("a layer or embedding width of ", width, " is not from 1 to ", kMaxWidth);
+      return InvalidArgument("a layer or embedding width of ", width, " is not from 1 to ",
+                             kMaxWidth);
     }
   }
   widths.back() = 1;
@@ -114,7 +115,8 @@ std::vector<std::string> DenseNames(const Model& model) {
 }
 
 TableOptions ServerTableOptions(const Architecture& architecture, const Optimizer& optimizer) {
-  return {.width = 1 + architecture.embedding_dim, .optimizer = optimizer, .seed = architecture.seed};
+  return {
+      .width = 1 + architecture.embedding_dim, .optimizer = optimizer, .seed = architecture.seed};
 }
 
 ops::LocalTable::Options LocalTableOptions(const Architecture& architecture,

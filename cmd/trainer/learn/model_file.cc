@@ -29,7 +29,8 @@ std::vector<NamedVariable> SortedWeights(const Model& model) {
   std::vector<NamedVariable> weights = {
       {kTable, model.table.value()},
       {kTableIds, LoDTensor::FromVector(std::vector<int64_t>(ids.begin(), ids.end()))}};
-  for (const Parameter& parameter : model.dense) weights.push_back({parameter.name, parameter.value});
+  for (const Parameter& parameter : model.dense)
+    weights.push_back({parameter.name, parameter.value});
   std::sort(weights.begin(), weights.end(),
             [](const NamedVariable& a, const NamedVariable& b) { return a.name < b.name; });
   return weights;

@@ -23,8 +23,9 @@ int64_t StepsInATurn(std::vector<data::BatchReader>& readers) {
   const absl::StatusOr<data::Batch> batch = readers.front().Read(0, 0);
   if (!batch.ok()) return 1;  // The reader's thread meets the error again, and reports it.
   const size_t bytes = batch->ids.buffer().size() + batch->dense.buffer().size() + kKiB;
-  return std::max<int64_t>(1, std::min<int64_t>(data::BatchOptions().window_rows / batch->global_rows,
-                                                kMaxTurnBytes / bytes));
+  return std::max<int64_t>(1,
+                           std::min<int64_t>(data::BatchOptions().window_rows / batch->global_rows,
+                                             kMaxTurnBytes / bytes));
 }
 
 }  // namespace

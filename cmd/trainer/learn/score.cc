@@ -16,8 +16,9 @@ std::optional<double> AreaUnderCurve(std::vector<Prediction> predictions) {
   double positives = 0;
   double ordered_pairs = 0;
   for (auto tie = predictions.begin(); tie != predictions.end();) {
-    const auto end = std::find_if(tie + 1, predictions.end(),
-                                  [&](const Prediction& other) { return other.logit != tie->logit; });
+    const auto end = std::find_if(tie + 1, predictions.end(), [&](const Prediction& other) {
+      return other.logit != tie->logit;
+    });
     const auto tied_positives = static_cast<double>(
         std::count_if(tie, end, [](const Prediction& one) { return one.positive; }));
     const double tied_negatives = static_cast<double>(end - tie) - tied_positives;
