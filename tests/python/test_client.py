@@ -228,6 +228,8 @@ def test_following_leaves_older_snapshots_whole(client):
     assert_array_equal(first["a"], GRID)
     assert_array_equal(second["a"], changed)
     assert np.shares_memory(first["b"], second["b"]) and not second["b"].flags.writeable
+    client.publish("model", {"a": changed})
+    assert list(client.follow("model", second)) == ["a"]
 
 
 def test_the_wheel_has_the_librarys_version(sluice):
