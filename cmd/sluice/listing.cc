@@ -61,6 +61,7 @@ void PrintVariablesAsTable(const std::vector<VariableInfo>& variables) {
 class LsCommand : public Command {
  public:
   void Define(FlagSet& flags) override {
+    options_.timeout = absl::Seconds(10);
     flags.Add("SCOPE", &scope_, "List only this scope and those below it");
     flags.Add("--json", &json_, "Print JSON");
     AddClientFlags(flags, &options_);
