@@ -112,6 +112,8 @@ class Link : public std::enable_shared_from_this<Link> {
   std::shared_ptr<Handler> handler();
 
   // link_send.cc
+  // How many chunks may be on their way on the lane.
+  uint32_t SlotsOf(const LaneState& lane) const;
   void Pump(const LanePtr& lane);
   std::shared_ptr<Outgoing> TakeChunk(LaneState& lane, v1::Frame& frame)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -25,6 +25,7 @@ void Link::Receive(const LanePtr& lane, ParsedFrame parsed) {
     if (handler_ == nullptr) return;
     if (frame.chunk_of() > last_received_) return parked_.push_back({lane, std::move(parsed)});
   }
+  const bool moves_slots = frame.chunk_of() != 0 || frame.freed_slots() != 0;
   absl::Status status = ReceiveSignals(*lane, frame);
   if (status.ok() && frame.chunk_of() != 0) {
     status = ReceiveChunk(lane, parsed);
@@ -32,7 +33,7 @@ void Link::Receive(const LanePtr& lane, ParsedFrame parsed) {
     status = ReceiveControl(parsed);
   }
   if (!status.ok()) return Close(status);
-  if (lane->segment != nullptr) Pump(lane);
+  if (moves_slots) Pump(lane);
   Read(lane);
 }
 
@@ -124,8 +125,8 @@ absl::Status Link::ReceiveChunk(const LanePtr& lane, ParsedFrame& parsed) {
                     : payload.Scatter(offset, size, parsed.data);
     });
   }
-  if (shared) {
-    ++lane->slots_read;
+  if (shared) ++lane->slots_read;
+  {
     MutexLock lock(mutex_);
     ++lane->slots_to_free;
   }

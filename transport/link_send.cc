@@ -6,6 +6,10 @@
 namespace sluice {
 namespace {
 
+// How far a sender runs ahead of the receiver's copies on one socket. gRPC's own window grows to
+// hundreds of megabytes when the receiver is slow, all of which it would buffer.
+constexpr size_t kLaneWindowBytes = 16 * kMiB;
+
 // Below this average size, copying pieces together costs less than a slice for each.
 constexpr size_t kMinSliceBytes = 16 * kKiB;
 
@@ -75,6 +79,11 @@ void Link::Send(v1::Frame frame) {
   Flush();
 }
 
+uint32_t Link::SlotsOf(const LaneState& lane) const {
+  if (lane.segment != nullptr) return SharedSegment::kSlots;
+  return std::clamp<size_t>(kLaneWindowBytes / options_.chunk_bytes, 4, 256);
+}
+
 void Link::Pump(const LanePtr& lane) {
   grpc::ByteBuffer bytes;
   bool more = false;
@@ -89,8 +98,8 @@ void Link::Pump(const LanePtr& lane) {
       more = !control_.empty();
     } else {
       message = TakeChunk(*lane, frame);
+      if (message == nullptr && lane->slots_to_free < SlotsOf(*lane) / 4) return;
       frame.set_freed_slots(std::exchange(lane->slots_to_free, 0));
-      if (message == nullptr && frame.freed_slots() == 0) return;
     }
     lane->writing = true;
   }
@@ -112,10 +121,8 @@ void Link::Pump(const LanePtr& lane) {
 
 std::shared_ptr<Link::Outgoing> Link::TakeChunk(LaneState& lane, v1::Frame& frame) {
   if (outgoing_.empty() || (lane.first && lanes_.size() > 1)) return nullptr;
-  if (lane.segment != nullptr) {
-    if (lane.slots_in_use == SharedSegment::kSlots) return nullptr;
-    ++lane.slots_in_use;
-  }
+  if (lane.slots_in_use == SlotsOf(lane)) return nullptr;
+  ++lane.slots_in_use;
   std::shared_ptr<Outgoing> message = outgoing_.front();
   frame.set_chunk_of(message->number);
   frame.set_chunk_index(message->taken++);
@@ -142,7 +149,7 @@ absl::StatusOr<grpc::ByteBuffer> Link::EncodeChunk(LaneState& lane, const Payloa
 }
 
 void Link::FailChunk(LaneState& lane, uint64_t message, const absl::Status& why) {
-  if (lane.segment != nullptr) {
+  {
     MutexLock lock(mutex_);
     --lane.slots_in_use;
   }
