@@ -9,5 +9,6 @@ add_custom_command(
 add_library(sluice_bench_stubs STATIC ${stubs})
 target_include_directories(sluice_bench_stubs SYSTEM PRIVATE ${generated})
 target_link_libraries(sluice_bench_stubs PUBLIC gRPC::grpc++ protobuf::libprotobuf)
+set_target_properties(sluice_bench_stubs PROPERTIES UNITY_BUILD OFF)
 
 sluice_library(bench PUBLIC sluice_core PRIVATE sluice_bench_stubs sluice_client sluice_server)
