@@ -1,11 +1,15 @@
 sluice_library(executor
   PUBLIC sluice_core absl::inlined_vector
-  PRIVATE $<TARGET_NAME_IF_EXISTS:sluice_client> $<TARGET_NAME_IF_EXISTS:sluice_collective>)
+  PRIVATE sluice_client sluice_collective)
 
 find_package(Eigen3 CONFIG REQUIRED)
 sluice_library(ops FOLDER ops PUBLIC sluice_executor PRIVATE Eigen3::Eigen ${CMAKE_DL_LIBS})
 # Lets loops with a square root use vectors.
 target_compile_options(sluice_ops PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno>)
+if(SLUICE_SANITIZE)
+  # Eigen is unusably slow without inlining.
+  target_compile_options(sluice_ops PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+endif()
 if(SLUICE_WITH_CUDA)
   target_compile_definitions(sluice_ops PRIVATE SLUICE_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
 endif()

@@ -3,6 +3,5 @@ add_executable(sluice ${files})
 sluice_configure(sluice)
 find_package(nlohmann_json CONFIG REQUIRED)
 target_link_libraries(sluice PRIVATE sluice_flags sluice_proto nlohmann_json::nlohmann_json)
-foreach(library sluice_bench sluice_collective sluice_client sluice_server sluice_files)
-  target_link_libraries(sluice PRIVATE $<TARGET_NAME_IF_EXISTS:${library}>)
-endforeach()
+target_link_libraries(sluice PRIVATE
+  sluice_bench sluice_collective sluice_client sluice_server sluice_files)

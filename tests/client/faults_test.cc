@@ -8,17 +8,10 @@
 #include "core/memory_budget.h"
 #include "tests/client/pserver.h"
 #include "tests/support/relay.h"
+#include "tests/support/sanitizer.h"
 
 namespace sluice::test {
 namespace {
-
-#if defined(__SANITIZE_ADDRESS__)
-constexpr bool kSanitized = true;
-#elif defined(__has_feature)
-constexpr bool kSanitized = __has_feature(address_sanitizer);
-#else
-constexpr bool kSanitized = false;
-#endif
 
 TEST(BrokenLink, APushWhoseReplyIsLostAppliesOnce) {
   Cluster cluster(1, {.trainers = 1, .mode = Mode::kAsync});

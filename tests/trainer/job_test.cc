@@ -4,6 +4,7 @@
 #include "cmd/trainer/data/click_log.h"
 #include "cmd/trainer/learn/model_file.h"
 #include "tests/support/process.h"
+#include "tests/support/sanitizer.h"
 
 // Runs the trainer as its users do.
 namespace sluice::test {
@@ -66,6 +67,7 @@ class Jobs : public ::testing::Test {
 
   void ExpectGoodOnAdult(const Words& launch, const Words& flags, double accuracy, double auc) {
     if (!HasAdult()) GTEST_SKIP() << "no Adult data";
+    if (kSanitized) GTEST_SKIP() << "too slow under a sanitizer; the small jobs run the same code";
     const nlohmann::json report =
         Train(launch, flags + Words{"--train", DataFile("adult/adult.data"), "--test",
                                     DataFile("adult/adult.test"), "--positive", ">50K"});
