@@ -5,7 +5,7 @@
 namespace sluice {
 namespace internal {
 
-void Completion::Publish(absl::Status status, Versions versions) {
+void Completion::Publish(const absl::Status& status, Versions versions) {
   std::vector<std::function<void(const absl::Status&)>> callbacks;
   {
     MutexLock lock(mutex_);
@@ -18,9 +18,9 @@ void Completion::Publish(absl::Status status, Versions versions) {
   for (const auto& callback : callbacks) callback(status);
 }
 
-Pending Finished(absl::Status status) {
+Pending Finished(const absl::Status& status) {
   auto completion = std::make_shared<Completion>();
-  completion->Publish(std::move(status));
+  completion->Publish(status);
   return Pending(std::move(completion));
 }
 

@@ -21,7 +21,7 @@ class Completion {
   virtual ~Completion() = default;
 
   // Wakes the waiters and runs the callbacks. Call it once.
-  void Publish(absl::Status status, Versions versions = {});
+  void Publish(const absl::Status& status, Versions versions = {});
 
   // Asks for the work to end soon.
   virtual void Cancel() {}
@@ -47,6 +47,6 @@ class Completion {
 };
 
 // A call that has already finished.
-Pending Finished(absl::Status status);
+Pending Finished(const absl::Status& status);
 
 }  // namespace sluice::internal

@@ -166,6 +166,7 @@ absl::Status GeoTrainer::Push(const std::vector<NamedVariable>& gradients) {
   return absl::OkStatus();
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): changed through a structured binding.
 absl::Status GeoTrainer::Refresh(Needs needs, bool exchange) {
   std::vector<NamedVariable> deltas;
   if (exchange) {

@@ -119,7 +119,7 @@ void Operation::Succeed(const std::function<absl::Status(Versions&)>& deliver) {
   absl::Status status = deliver ? deliver(versions) : absl::OkStatus();
   for (const auto& hook : hooks) hook(status);
   client_.Unregister(self);
-  Publish(std::move(status), std::move(versions));
+  Publish(status, std::move(versions));
 }
 
 void Operation::Fail(const absl::Status& why) {

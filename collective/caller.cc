@@ -25,7 +25,7 @@ Caller::~Caller() {
 
 absl::Status Caller::Call(const absl::StatusOr<Plan>& plan, const CollectiveOptions& options) {
   Watchdog& watchdog = *ring_.watchdog;
-  const absl::Status refusal = plan.ok() ? CheckStreams(options.streams) : plan.status();
+  absl::Status refusal = plan.ok() ? CheckStreams(options.streams) : plan.status();
   std::string description =
       refusal.ok() ? plan->description : Cat("a bad call (", refusal.message(), ")");
   const uint64_t hash = HashBytes(description);

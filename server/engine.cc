@@ -240,7 +240,7 @@ absl::Status Engine::Fetch(Call& call) {
 void Engine::Meet(const CallPtr& call) {
   rendezvous_.Meet(call->request.meet(), call->caller.client, call->deadline,
                    [call](absl::StatusOr<v1::MeetResponse> met) {
-                     if (met.ok()) *call->reply.response.mutable_meet() = *std::move(met);
+                     if (met.ok()) call->reply.response.mutable_meet()->Swap(&*met);
                      call->Finish(met.status());
                    });
 }

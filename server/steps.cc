@@ -291,6 +291,7 @@ void Steps::Advance() {
   }
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): changed through a structured binding.
 absl::Status Steps::ApplyStep(std::map<int, Share> shares) {
   double samples = 0;
   for (const auto& [rank, share] : shares) samples += static_cast<double>(share.samples);

@@ -126,7 +126,8 @@ class Link : public std::enable_shared_from_this<Link> {
   void Read(const LanePtr& lane);
   void Receive(const LanePtr& lane, ParsedFrame parsed);
   absl::Status ReceiveControl(ParsedFrame& parsed);
-  absl::Status BeginIncoming(uint64_t number, bool awaits_seal, std::shared_ptr<Inbox> inbox);
+  absl::Status BeginIncoming(uint64_t number, bool awaits_seal,
+                             const std::shared_ptr<Inbox>& inbox);
   absl::Status ReceiveChunk(const LanePtr& lane, ParsedFrame& parsed);
   absl::Status ReceiveSignals(LaneState& lane, const v1::Frame& frame);
   // Counts one chunk, or the seal, and delivers the message after the last.

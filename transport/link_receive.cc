@@ -61,7 +61,7 @@ absl::Status Link::ReceiveControl(ParsedFrame& parsed) {
   const uint64_t number = parsed.frame.message();
   const bool awaits_seal = parsed.frame.await_seal();
   std::shared_ptr<Inbox> inbox = current->OnFrame(parsed.frame);
-  if (number != 0) return BeginIncoming(number, awaits_seal, std::move(inbox));
+  if (number != 0) return BeginIncoming(number, awaits_seal, inbox);
   if (inbox == nullptr) return absl::OkStatus();
   if (inbox->size() != parsed.data.remaining()) {
     inbox->Finish(InvalidArgument("the values need ", inbox->size(), " bytes but the payload has ",
@@ -73,7 +73,8 @@ absl::Status Link::ReceiveControl(ParsedFrame& parsed) {
   return absl::OkStatus();
 }
 
-absl::Status Link::BeginIncoming(uint64_t number, bool awaits_seal, std::shared_ptr<Inbox> inbox) {
+absl::Status Link::BeginIncoming(uint64_t number, bool awaits_seal,
+                                 const std::shared_ptr<Inbox>& inbox) {
   std::vector<Parked> parked;
   absl::Status refusal;
   {

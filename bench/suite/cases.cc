@@ -172,6 +172,7 @@ absl::StatusOr<Result> ManySmall(const Setting& setting) {
   ProtobufClient protobuf(setting.peer.protobuf().ToString());
   std::vector<NamedVariable> variables;
   std::vector<std::string> names;
+  variables.reserve(kVariables);
   for (int i = 0; i < kVariables; ++i) {
     variables.push_back({names.emplace_back(Cat("layer", i, ".w")), SliceRows(all, i, i + 1)});
   }

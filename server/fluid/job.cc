@@ -146,6 +146,7 @@ void Job::ApplyNow(int rank, const std::string& parameter, Variable gradient, St
   backend_.Push(rank, std::move(gradients), false, pushed);
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): changed through a structured binding.
 absl::StatusOr<Job::Step> Job::Prepare(Phases::Shares shares) {
   Step step;
   for (auto& [rank, slots] : shares) {

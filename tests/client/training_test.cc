@@ -47,7 +47,7 @@ void TrainWithDelays(const Cluster& cluster, int rank, int steps, uint32_t delay
     ASSERT_OK(client.Pull({{"dense"}, {{"rows", Ids(ids), "r"}, {"table", Ids(ids), "t"}}}, scope)
                   .Wait());
     auto gradient = [&](const char* name) {
-      const LoDTensor read = Must(scope.Get<LoDTensor>(name));
+      LoDTensor read = Must(scope.Get<LoDTensor>(name));
       for (float& value : read.span<float>()) value = std::sin(value * (rank + 1));
       return read;
     };

@@ -127,6 +127,7 @@ TEST(Geo, OneTrainerKeepsItsOptimizersStateAcrossExchanges) {
 TEST(Geo, ConcurrentTrainersLoseNoUpdate) {
   GeoJob job(4, 8);
   std::vector<std::thread> trainers;
+  trainers.reserve(4);
   for (int rank = 0; rank < 4; ++rank) {
     trainers.emplace_back([&client = job[rank], rank] {
       ASSERT_OK(client.Declare("w", Filled({1}, 0), Sgd{.lr = 1}));
