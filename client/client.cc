@@ -1,5 +1,6 @@
 #include "sluice/client.h"
 
+#include <algorithm>
 #include <set>
 
 #include "client/client_state.h"
@@ -7,12 +8,24 @@
 #include "client/meet.h"
 #include "core/endpoint.h"
 #include "core/hash.h"
+#include "core/loopback.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "transport/link.h"
 
 namespace sluice {
 namespace {
+
+// Over sockets, small chunks stay in the cache between the kernel's copy and ours. Through shared
+// memory, larger ones need fewer messages and fewer waits for a GPU.
+size_t ChooseChunkBytes(const ClientOptions& options) {
+  const bool local =
+      std::all_of(options.servers.begin(), options.servers.end(), [](const std::string& server) {
+        const absl::StatusOr<HostPort> endpoint = ParseHostPort(server);
+        return endpoint.ok() && IsLoopbackHost(endpoint->host);
+      });
+  return local && options.shared_memory ? 2 * kMiB : kMiB;
+}
 
 absl::Status CheckClientOptions(const ClientOptions& options) {
   if (options.servers.empty()) return InvalidArgument("no server was given");
@@ -62,6 +75,7 @@ absl::Status CheckOneJob(const std::vector<std::string>& servers,
 }  // namespace
 
 absl::StatusOr<Client> Client::Connect(ClientOptions options) {
+  if (options.chunk_bytes == 0) options.chunk_bytes = ChooseChunkBytes(options);
   RETURN_IF_ERROR(CheckClientOptions(options));
   auto state = std::make_unique<internal::ClientState>(std::move(options));
   ASSIGN_OR_RETURN(state->dialer, Dialer::Create(state->options.credentials));

@@ -30,7 +30,7 @@ class BenchCommand : public Command {
     flags.Add("--only", &only_, "The cases to run; by default all that this machine can");
     flags.Add("--json", &json_, "Print the medians, in seconds, as JSON");
     flags.Add("--connections", &client_.connections, "For bulk data; 0 chooses by the cores");
-    flags.Bytes("--chunk-bytes", &client_.chunk_bytes, "The size of the pieces of a large payload");
+    flags.Bytes("--chunk-bytes", &client_.chunk_bytes, "The pieces of a large payload; 0 chooses");
     flags.Add("--peer-host", &host_, "The IPv4 address that the server processes listen on");
     flags.Add("--peer-prefix", &prefix_, "Words before their command, such as ip,netns,exec,NAME");
     flags.Choice("--serve", &role_, {{"sluice", "sluice"}, {"baselines", "baselines"}},

@@ -30,8 +30,8 @@ struct ClientOptions {
   Credentials credentials;
   // Connections for bulk data to each server. 0 chooses by the number of cores.
   int connections = 0;
-  // Large payloads travel in pieces of this size.
-  size_t chunk_bytes = 2 * kMiB;
+  // Large payloads travel in pieces of this size. 0 chooses by the likely transport.
+  size_t chunk_bytes = 0;
   // Variables of at least this size are split over the servers, by rows.
   size_t split_bytes = 4 * kMiB;
   // Moves bulk data through shared memory when a server is on this host.

@@ -1,25 +1,17 @@
 #include "server/rpc/access.h"
 
-#include <arpa/inet.h>
 #include <grpcpp/server_context.h>
 
 #include <string_view>
 
 #include "core/endpoint.h"
+#include "core/loopback.h"
 #include "core/status.h"
 #include "core/token.h"
 #include "transport/channel.h"
 
 namespace sluice {
 namespace {
-
-bool IsLoopbackHost(const std::string& host) {
-  in_addr v4{};
-  in6_addr v6{};
-  if (inet_pton(AF_INET, host.c_str(), &v4) == 1) return ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET;
-  if (inet_pton(AF_INET6, host.c_str(), &v6) == 1) return IN6_IS_ADDR_LOOPBACK(&v6);
-  return host == "localhost";
-}
 
 // Takes a time that depends on the length of `offered` alone.
 bool SameSecret(std::string_view offered, std::string_view secret) {
