@@ -34,8 +34,9 @@ def play_role() -> None:
         weights.wait_to_read()
 
     seconds = median_seconds(step)
-    if (weights.asnumpy() != -RATE * (REPEATS + 2)).any():
-        raise RuntimeError("MXNet gave the wrong weights")
+    # A pull also lands in the array that was pushed, so each later gradient is the weights.
+    if (weights.asnumpy() != -RATE * (1 - RATE) ** (REPEATS + 1)).any():
+        raise RuntimeError(f"MXNet gave the weight {weights[0].asscalar()}")
     print(seconds)
 
 
