@@ -189,6 +189,8 @@ void Engine::Start(const CallPtr& call) {
       return call->Finish();
     case Op::kMeet:
       return Meet(call);
+    case Op::kCheckpoint:
+    case Op::kResume:
     case Op::OP_NOT_SET:
       return call->Finish(Unimplemented("this server does not know the request; upgrade it"));
   }

@@ -57,7 +57,15 @@ class Pserver : public Command {
                 "Limit for variables, tables and uploads; 0 is 80% of the machine");
     flags.Add("--shared-memory", &options_.shared_memory, "Use it for clients on this host");
     flags.Add("--checkpoint-dir", &options_.checkpoint_dir,
-              "The only folder that Fluid's CheckpointNotify may write to");
+              "Folder, shared by the job's servers, to save to and restore from");
+    flags.Add("--checkpoint-every", &options_.checkpoint_every,
+              "Steps between checkpoints; for a plain store, changes");
+    flags.Add("--checkpoint-keep", &options_.checkpoint_keep, "Checkpoints to keep").AtLeast(1);
+    flags.Add("--server-index", &options_.server_index, "This server's place in the list, from 0")
+        .AtLeast(0);
+    flags.Add("--server-count", &options_.server_count,
+              "Servers in the job; 0 learns both from the clients")
+        .AtLeast(0);
     flags.Add("--trace-dir", &options_.trace_dir, "Lets Fluid's profile field write traces here");
     AddCredentialFlags(flags, &options_.credentials);
     flags.Add("--read-token-file", &read_token_file_, "Holds a second token, which may only read");

@@ -38,6 +38,10 @@ struct ClientOptions {
   bool shared_memory = true;
   // Gradients and pulled values travel as this type: kFloat32, kFloat16 or kBFloat16.
   DType wire_dtype = DType::kFloat32;
+  // This synchronous trainer holds state that the servers lack, such as weights of its own. The
+  // job then takes only the checkpoints that a trainer asks for, after a Put of that state, and
+  // returns to the last one whenever such a trainer restarts.
+  bool local_state = false;
 };
 
 struct PutOptions {
@@ -81,12 +85,23 @@ struct StepOptions {
   int64_t samples = 1;
   // False when more of this step's gradients follow in later pushes.
   bool end_step = true;
+  // Where this trainer stands in its data after this step, in any form of up to 4 KiB. The push
+  // that ends the step sets it, and Resume hands it back.
+  std::string position;
   // Lookups create no rows and do not count as use.
   bool read_only = false;
   // As in GetOptions. `stream` orders the reading of gradients too.
   Place place;
   bool in_place = false;
   Stream stream = nullptr;
+};
+
+// How far a trainer has come.
+struct Progress {
+  // The steps that it has ended.
+  uint64_t steps = 0;
+  // The StepOptions::position of the last one.
+  std::string position;
 };
 
 struct VariableInfo {
@@ -105,7 +120,8 @@ struct VariableInfo {
 // After a broken connection a call is sent again until its deadline, and applies once.
 class Client {
  public:
-  // Waits for every server to answer.
+  // Waits for every server to answer. A trainer shuts out earlier clients of its rank. If the
+  // servers of a synchronous job no longer agree, it returns them all to the last checkpoint.
   static absl::StatusOr<Client> Connect(ClientOptions options);
 
   Client(Client&&) noexcept;
@@ -162,6 +178,16 @@ class Client {
   absl::Status Finish();
   // Waits until every trainer has finished, so that reads give the final weights.
   absl::Status WaitForTrainers(std::optional<absl::Duration> timeout = {});
+
+  // Recovery. When a server restarts or the job returns to a checkpoint, a trainer's calls fail
+  // with ABORTED: it then connects anew, and calls Resume. Without checkpoints they fail with
+  // DATA_LOSS.
+
+  // Where this trainer must go on from. Call it before the first push.
+  absl::StatusOr<Progress> Resume();
+  // Finishes when every server has a checkpoint on disk. A synchronous trainer calls it between
+  // steps, gets exactly that state, and may go on training at once.
+  Pending Checkpoint(std::optional<absl::Duration> timeout = {});
 
   Mode mode() const;
   // The number of trainers that the servers expect; 0 for a plain store.

@@ -29,8 +29,20 @@ struct ServerOptions {
   // For variables, optimizer state, tables and uploads together. 0 is 80% of the memory that the
   // machine or the container allows.
   uint64_t max_memory_bytes = 0;
-  // The only folder that clients may have the server save to. Empty refuses them.
+  // The folder, shared by a job's servers, that checkpoints go to and are restored from. No
+  // request can name a path outside it. Empty turns checkpoints off.
   std::string checkpoint_dir;
+  // Steps between checkpoints; for a plain store, changes. With 0, they are taken only on request,
+  // at Stop, and when the job ends.
+  uint64_t checkpoint_every = 0;
+  // How many complete checkpoints stay on disk.
+  int checkpoint_keep = 3;
+  // Where this server stands in its clients' list. With a count of 0 it learns that from them, and
+  // restores its share of a checkpoint only then.
+  int server_index = 0;
+  int server_count = 0;
+  // HOST:PORT for Prometheus metrics over HTTP. Empty serves none.
+  std::string metrics_listen;
   // Where traces go that clients start with Fluid's profile field. Empty ignores the field.
   std::string trace_dir;
   // With a token, every client must present it, or `read_token` to read only.
@@ -62,7 +74,7 @@ class Server {
   bool WaitForJob(absl::Duration timeout);
 
   // Refuses new calls, fails those that only wait, and lets transfers finish for up to `grace`.
-  // Returns the job's error, if it failed.
+  // Then takes a checkpoint, if anything changed. Returns the job's error, or the checkpoint's.
   absl::Status Stop(absl::Duration grace = absl::Seconds(10));
 
  private:
