@@ -191,6 +191,7 @@ void Engine::Start(const CallPtr& call) {
       return Meet(call);
     case Op::kCheckpoint:
     case Op::kResume:
+    case Op::kTrace:  // Sessions answers it.
     case Op::OP_NOT_SET:
       return call->Finish(Unimplemented("this server does not know the request; upgrade it"));
   }

@@ -41,7 +41,7 @@ struct ServerOptions {
   // restores its share of a checkpoint only then.
   int server_index = 0;
   int server_count = 0;
-  // HOST:PORT for Prometheus metrics over HTTP. Empty serves none.
+  // HOST:PORT for Prometheus metrics over HTTP. It asks for no token. Empty serves none.
   std::string metrics_listen;
   // Where traces go that clients start with Fluid's profile field. Empty ignores the field.
   std::string trace_dir;
@@ -69,6 +69,8 @@ class Server {
   int port() const;
   // HOST:PORT with the port that was bound.
   std::string address() const;
+  // The port that was bound for `metrics_listen`, or 0.
+  int metrics_port() const;
 
   // Returns whether the job has ended: every trainer finished and left, or the job failed.
   bool WaitForJob(absl::Duration timeout);
