@@ -129,9 +129,9 @@ absl::StatusOr<NcclId> Communicator::nccl_id() const {
   return FailedPrecondition("this ring is not one NCCL communicator");
 }
 
-absl::StatusOr<ncclComm*> Communicator::nccl_comm(int place) const {
+absl::StatusOr<ncclComm*> Communicator::nccl_comm(int place_index) const {
   RETURN_IF_ERROR(status());
-  return state_->ring().backend->nccl_comm(place);
+  return state_->ring().backend->nccl_comm(place_index);
 }
 
 }  // namespace sluice

@@ -65,7 +65,7 @@ absl::Status AddDevices(const CommunicatorOptions& options, Introduction& introd
 }  // namespace
 
 absl::StatusOr<Introduction> Introduce(const CommunicatorOptions& options) {
-  RETURN_IF_ERROR(Annotate(CheckPath(options.job), "the job's name"));
+  RETURN_IF_ERROR(Annotate(CheckPath(options.job_id), "the job's name"));
   if (!IsUtf8(options.node)) return InvalidArgument("the node's name is not UTF-8");
   if (options.timeout <= absl::ZeroDuration() ||
       options.heartbeat_timeout <= absl::ZeroDuration()) {
@@ -73,7 +73,7 @@ absl::StatusOr<Introduction> Introduce(const CommunicatorOptions& options) {
   }
   Introduction introduction{.description = Cat("host ", OwnHostName())};
   RingJoin& join = introduction.join;
-  join.set_job(options.job);
+  join.set_job(options.job_id);
   join.set_ring(options.ring);
   join.set_generation(options.generation);
   join.set_rank(options.rank);
@@ -127,7 +127,7 @@ CommunicatorOptions CommunicatorOptions::For(const Job& job, std::vector<Place> 
   options.servers = job.servers;
   options.endpoints = job.endpoints;
   options.coordinator = job.coordinator;
-  if (!job.id.empty()) options.job = job.id;
+  if (!job.id.empty()) options.job_id = job.id;
   options.generation = job.restart;
   return options;
 }

@@ -43,7 +43,7 @@ class RingBuilder {
     }
     if (!status.ok()) return uses_nccl_ ? AddNcclAdvice(status) : status;
     if (options_.scope && ring_.nccl_id) {
-      options_.scope->Set(Cat(options_.job, "/ring_", options_.ring, "/generation_",
+      options_.scope->Set(Cat(options_.job_id, "/ring_", options_.ring, "/generation_",
                               options_.generation, "/nccl_id"),
                           *ring_.nccl_id);
     }

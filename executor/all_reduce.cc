@@ -17,7 +17,7 @@ class BucketSum {
   BucketSum(Ring& ring, std::vector<std::string> names) : ring_(&ring), names_(std::move(names)) {}
 
   absl::Status operator()(OpContext& context) {
-    std::vector<Stream> streams(context.replicas());
+    std::vector<Stream> streams(context.place_count());
     for (int place = 0; place < streams.size(); ++place)
       streams[place] = context.On(place).stream();
     std::map<DType, std::vector<int>> dense;
@@ -39,7 +39,7 @@ class BucketSum {
  private:
   template <typename T>
   static std::vector<T> All(OpContext& context, int member) {
-    std::vector<T> values(context.replicas());
+    std::vector<T> values(context.place_count());
     for (int place = 0; place < values.size(); ++place) {
       values[place] = std::get<T>(context.On(place).input(member));
     }
@@ -48,7 +48,7 @@ class BucketSum {
 
   absl::Status CheckKinds(OpContext& context, int member) const {
     const VariableKind kind = KindOf(context.input(member));
-    for (int place = 0; place < context.replicas(); ++place) {
+    for (int place = 0; place < context.place_count(); ++place) {
       const VariableKind other = KindOf(context.On(place).input(member));
       if (other == kind && kind != VariableKind::kNcclId) continue;
       return InvalidArgument(Quote(names_[member]), " must be dense on every place or sparse on ",

@@ -32,7 +32,7 @@ class ServerExchange {
   template <typename T>
   static absl::StatusOr<std::vector<T>> Download(OpContext& context, size_t input) {
     std::vector<T> values;
-    for (int place = 0; place < context.replicas(); ++place) {
+    for (int place = 0; place < context.place_count(); ++place) {
       const OpContext& there = context.On(place);
       ASSIGN_OR_RETURN(Variable copy,
                        executor::CopyVariable(there.input(input), Place::Host(), there.stream()));
@@ -81,7 +81,7 @@ class ServerExchange {
   absl::StatusOr<Pending> Start(OpContext& context, Reads reads, const Scope& into) const {
     StepOptions options{
         .samples = 0, .end_step = exchange_.end_step, .read_only = exchange_.read_only};
-    for (int place = 0; place < context.replicas(); ++place) {
+    for (int place = 0; place < context.place_count(); ++place) {
       options.samples += context.On(place).samples();
     }
     if (exchange_.push.empty()) return client_->Pull(std::move(reads), into, options);
@@ -99,7 +99,7 @@ class ServerExchange {
   }
 
   absl::Status Deliver(OpContext& context, const Scope& received) const {
-    for (int place = 0; place < context.replicas(); ++place) {
+    for (int place = 0; place < context.place_count(); ++place) {
       int output = 0;
       for (const std::string& name : exchange_.pull) {
         RETURN_IF_ERROR(Upload(context.On(place), output++, received, name));

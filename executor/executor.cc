@@ -239,7 +239,9 @@ absl::StatusOr<std::vector<std::vector<Variable>>> ParallelExecutor::Run(
   return state_->Fetch(fetches);
 }
 
-Scope ParallelExecutor::scope(int place) const { return PlaceScope(state_->scope, place); }
+Scope ParallelExecutor::scope(int place_index) const {
+  return PlaceScope(state_->scope, place_index);
+}
 
 std::string ParallelExecutor::ToGraphviz() const {
   return state_->runner->graph().ToGraphviz(static_cast<int>(state_->runner->replicas().size()));

@@ -19,8 +19,8 @@ class Graph::Builder {
   absl::Status Add(int index) {
     const Op& op = graph_.op(index);
     if (!op.run) return InvalidArgument("it has no function to run");
-    if (op.stream < 0 || op.stream >= kMaxStreams) {
-      return InvalidArgument("stream ", op.stream, " is not between 0 and ", kMaxStreams - 1);
+    if (op.stream_index < 0 || op.stream_index >= kMaxStreams) {
+      return InvalidArgument("stream ", op.stream_index, " is not between 0 and ", kMaxStreams - 1);
     }
     for (const std::string& name : op.inputs) Read(index, Intern(name));
     for (const std::string& name : op.outputs) {

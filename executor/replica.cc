@@ -83,7 +83,7 @@ absl::StatusOr<Replica> Replica::Create(const Graph& graph, Place place, Scope s
 }
 
 int Replica::LaneOf(int op) const {
-  return graph_->op(op).joint ? kJointLane : graph_->op(op).stream;
+  return graph_->op(op).joint ? kJointLane : graph_->op(op).stream_index;
 }
 
 absl::Status Replica::CreateStreams() {

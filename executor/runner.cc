@@ -26,9 +26,9 @@ class Runner::Context final : public OpContext {
 
   Place place() const override { return replica_.place(); }
   Stream stream() const override { return replica_.stream(op_); }
-  int replica() const override { return place_; }
-  int replicas() const override { return static_cast<int>(runner_.replicas_.size()); }
-  OpContext& On(int replica) override;
+  int place_index() const override { return place_; }
+  int place_count() const override { return static_cast<int>(runner_.replicas_.size()); }
+  OpContext& On(int place_index) override;
   int64_t samples() const override { return replica_.samples(); }
   int64_t total_samples() const override { return runner_.total_samples_; }
 
@@ -187,7 +187,7 @@ class Runner::Call {
   absl::Status answer_;  // Written by whichever thread answers.
 };
 
-OpContext& Runner::Context::On(int replica) { return call_.On(replica); }
+OpContext& Runner::Context::On(int place_index) { return call_.On(place_index); }
 
 std::function<void(const absl::Status&)> Runner::Context::Defer(
     std::function<absl::Status()> then) {

@@ -64,7 +64,7 @@ Op LocalTable::Update(const std::string& step) {
 }
 
 absl::Status LocalTable::RunLookup(OpContext& context, bool read_only) {
-  Copy& copy = copies_.at(context.replica());
+  Copy& copy = copies_.at(context.place_index());
   ASSIGN_OR_RETURN(const LoDTensor* ids, InputTensor(context, 0, DType::kInt64, Place::Host()));
   ASSIGN_OR_RETURN(const Matrix out, OutputMatrix(context, 0, ids->numel(), options_.width));
   const size_t held = copy.ids.size();
@@ -78,7 +78,7 @@ absl::Status LocalTable::RunLookup(OpContext& context, bool read_only) {
 }
 
 absl::Status LocalTable::RunUpdate(OpContext& context) {
-  Copy& copy = copies_.at(context.replica());
+  Copy& copy = copies_.at(context.place_index());
   ASSIGN_OR_RETURN(const Rule rule, RuleAtInput(options_.optimizer, context, 1));
   const auto* gradient = std::get_if<SelectedRows>(&context.input(0));
   if (gradient == nullptr || gradient->value().dtype() != DType::kFloat32 ||

@@ -22,7 +22,7 @@ namespace sluice {
 enum class ReduceOp { kSum, kMean, kMin, kMax };
 
 struct CommunicatorOptions {
-  // Rank, world, addresses and name from what FindJob found. The generation counts its restarts.
+  // Rank, world, addresses and job id from what FindJob found. The generation counts its restarts.
   static CommunicatorOptions For(const Job& job, std::vector<Place> places = {Place::Host()});
 
   // This process's number, and the number of processes.
@@ -42,10 +42,10 @@ struct CommunicatorOptions {
   std::string listen;
 
   // Only ranks that agree on all three meet. Each attempt gets a fresh id.
-  std::string job = "job";
+  std::string job_id = "job";
   int ring = 0;
   int generation = 0;
-  // Receives the id of a ring of GPUs, as "JOB/ring_RING/generation_GENERATION/nccl_id".
+  // Receives the id of a ring of GPUs, as "JOB_ID/ring_RING/generation_GENERATION/nccl_id".
   std::optional<Scope> scope;
 
   // For start-up, and for calls that set none.
@@ -179,7 +179,7 @@ class Communicator {
   // it, and frees it on failure. It is non-blocking, so NCCL calls may return ncclInProgress.
   // Finish your own calls on it before destroying the communicator.
   absl::StatusOr<NcclId> nccl_id() const;
-  absl::StatusOr<ncclComm*> nccl_comm(int place = 0) const;
+  absl::StatusOr<ncclComm*> nccl_comm(int place_index = 0) const;
 
  private:
   struct State;

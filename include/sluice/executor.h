@@ -85,8 +85,8 @@ class ParallelExecutor {
       const std::vector<Feed>& feeds = {}, const std::vector<std::string>& fetches = {},
       const RunOptions& options = {});
 
-  // The variables of places[place].
-  Scope scope(int place) const;
+  // The variables of places[place_index].
+  Scope scope(int place_index) const;
 
   // The graph of ops and variable versions, with the ops that the executor added.
   std::string ToGraphviz() const;

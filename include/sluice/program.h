@@ -19,11 +19,11 @@ class OpContext {
   // stream, and the op's device is current. Null on the CPU.
   virtual Stream stream() const = 0;
 
-  // This place's number among the executor's places.
-  virtual int replica() const = 0;
-  virtual int replicas() const = 0;
+  // This place's number among the executor's places, and how many those are.
+  virtual int place_index() const = 0;
+  virtual int place_count() const = 0;
   // For a joint op: its context on another place.
-  virtual OpContext& On(int replica) = 0;
+  virtual OpContext& On(int place_index) = 0;
 
   // The rows of this run's batch on this place, and on all places of all processes.
   virtual int64_t samples() const = 0;
@@ -55,7 +55,7 @@ struct Op {
   // Called for each place, maybe for several at once.
   std::function<absl::Status(OpContext&)> run;
   // On a GPU, ops with different numbers, from 0 to 15, use different streams.
-  int stream = 0;
+  int stream_index = 0;
   // Called once for all places instead, with the first one's context, on streams that only joint
   // ops use. A gradient that a joint op reads is the op's to combine: it gets no allreduce.
   bool joint = false;

@@ -16,7 +16,7 @@ Call OpenRing(Ring& self, const nb::dict& given) {
   values.Read("servers", options.servers);
   values.Read("endpoints", options.endpoints);
   values.Read("coordinator", options.coordinator);
-  values.Read("job", options.job);
+  values.Read("job", options.job_id);
   values.Read("ring", options.ring);
   values.Read("generation", options.generation);
   values.Read("timeout", options.timeout);

@@ -37,7 +37,7 @@ class Replicas : public ::testing::Test {
     auto run = [=](OpContext& context) {
       if (awaits != nullptr) RETURN_IF_ERROR(awaits->Wait());
       const LoDTensor gradient = Must(std::get<LoDTensor>(context.input(0)).CopyTo(Place::Host()));
-      for (float& value : gradient.span<float>()) value *= context.replica() + 1;
+      for (float& value : gradient.span<float>()) value *= context.place_index() + 1;
       context.Set(0, gradient);
       if (opens != nullptr) opens->Open();
       return absl::OkStatus();
@@ -56,7 +56,7 @@ class Replicas : public ::testing::Test {
 TEST_F(Replicas, FourPlacesAreFourSeparateCopiesOfOneStartUp) {
   int startups = 0;
   const auto bump = [](OpContext& context) {
-    for (const int input : {0, 1}) First(context.input(input)) += context.replica();
+    for (const int input : {0, 1}) First(context.input(input)) += context.place_index();
     return absl::OkStatus();
   };
   options_.places.resize(4);
@@ -132,7 +132,7 @@ TEST_F(Replicas, CollectivesKeepTheirOrderWhenOpsFinishInAnother) {
 
 TEST_F(Replicas, SparseGradientsAreGatheredInPlaceOrder) {
   const auto sparse = [](OpContext& context) {
-    const int place = context.replica();
+    const int place = context.place_index();
     context.Set(0, Must(SelectedRows::Create({5, 6 + place}, 9, Ramp({2, 1}, 10 * place))));
     return absl::OkStatus();
   };

@@ -47,7 +47,7 @@ struct RandomOp {
       return absl::OkStatus();
     }
     if (style != kJoint) return Apply(context);
-    for (int place = 0; place < context.replicas(); ++place)
+    for (int place = 0; place < context.place_count(); ++place)
       RETURN_IF_ERROR(Apply(context.On(place)));
     return absl::OkStatus();
   }

@@ -16,7 +16,7 @@ class Exchanges : public ::testing::Test {
   // On place p, p + 1.
   static Op Backward(const std::string& name) {
     return Compute("backward", {}, {GradientOf(name)},
-                   [](OpContext& c) { return c.replica() + 1; });
+                   [](OpContext& c) { return c.place_index() + 1; });
   }
 
   Server server_ = Must(Server::Start({.trainers = 1}));
