@@ -33,6 +33,9 @@ class Engine {
   // Allocate the values of requests from this.
   const MemoryBudget& budget() const { return budget_; }
   Timer& timer() { return timer_; }
+  absl::StatusOr<std::shared_ptr<Trainable>> FindTrainable(const std::string& name) {
+    return store_.FindTrainable(name);
+  }
 
   // Runs a request that is never sent twice, in no order with others. The engine keeps the values'
   // memory, so the caller must not change it.
