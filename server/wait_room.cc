@@ -7,11 +7,13 @@ namespace sluice {
 absl::Status WaitRoom::Park(std::string topic, Waiter waiter) {
   MutexLock lock(mutex_);
   RETURN_IF_ERROR(closed_);
-  if (entries_.size() >= kMaxWaiting) {
+  auto& own = clients_[waiter.call->caller.client];
+  if (entries_.size() >= kMaxWaiting && own.size() >= kReservedPerClient) {
     return ResourceExhausted(entries_.size(), " requests are waiting, which is the server's limit");
   }
   Key key(std::move(topic), ++parked_);
   const Timer::Id alarm = timer_.Schedule(waiter.call->deadline, [this, key] { Expire(key); });
+  own.emplace(waiter.call->request.call(), key);
   entries_.emplace(std::move(key), Entry{std::move(waiter), alarm});
   return absl::OkStatus();
 }
@@ -28,11 +30,16 @@ void WaitRoom::Wake(const std::string& topic) {
 }
 
 void WaitRoom::Cancel(uint64_t client, uint64_t call) {
-  Fail(
-      [&](const Call& parked) {
-        return parked.caller.client == client && parked.request.call() == call;
-      },
-      Cancelled("the client gave up"));
+  CallPtr cancelled;
+  {
+    MutexLock lock(mutex_);
+    const auto own = clients_.find(client);
+    if (own == clients_.end()) return;
+    const auto found = own->second.lower_bound({call, Key()});
+    if (found == own->second.end() || found->first != call) return;
+    cancelled = Remove(entries_.find(found->second)).call;
+  }
+  cancelled->Finish(Cancelled("the client gave up"));
 }
 
 void WaitRoom::Fail(const std::function<bool(const Call&)>& matches, const absl::Status& why) {
@@ -62,6 +69,10 @@ size_t WaitRoom::size() const {
 
 WaitRoom::Waiter WaitRoom::Remove(Entries::iterator entry) {
   timer_.Cancel(entry->second.alarm);
+  const Call& call = *entry->second.waiter.call;
+  const auto own = clients_.find(call.caller.client);
+  own->second.erase({call.request.call(), entry->first});
+  if (own->second.empty()) clients_.erase(own);
   return std::move(entries_.extract(entry).mapped().waiter);
 }
 

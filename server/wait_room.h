@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,8 @@ namespace sluice {
 class WaitRoom {
  public:
   static constexpr size_t kMaxWaiting = 65536;
+  // A client may park this many even in a full room, so that no other client can stop its steps.
+  static constexpr size_t kReservedPerClient = 16;
 
   struct Waiter {
     CallPtr call;
@@ -55,6 +58,8 @@ class WaitRoom {
 
   mutable Mutex mutex_;
   Entries entries_ ABSL_GUARDED_BY(mutex_);
+  // The entries by client, and then by call.
+  std::map<uint64_t, std::set<std::pair<uint64_t, Key>>> clients_ ABSL_GUARDED_BY(mutex_);
   uint64_t parked_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status closed_ ABSL_GUARDED_BY(mutex_);
 };
