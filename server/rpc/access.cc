@@ -56,4 +56,9 @@ absl::StatusOr<Access> Authenticate(const ServerOptions& options,
   return Unauthenticated("the token is not this server's");
 }
 
+uint64_t SessionId(uint64_t client, Access access) {
+  constexpr uint64_t kReaderBit = uint64_t{1} << 63;
+  return access == Access::kRead && client != 0 ? client | kReaderBit : client & ~kReaderBit;
+}
+
 }  // namespace sluice

@@ -110,7 +110,7 @@ absl::Status Sessions::Greet(const std::shared_ptr<ServerLane>& lane, Access acc
                            " bytes, not ", hello.chunk_bytes());
   }
   if (hello.rank() < 0) return InvalidArgument("rank ", hello.rank(), " is negative");
-  const Caller caller = {.client = hello.client(),
+  const Caller caller = {.client = SessionId(hello.client(), access),
                          .epoch = hello.epoch(),
                          .rank = hello.has_rank() ? hello.rank() : -1,
                          .read_only = access == Access::kRead,
