@@ -1,5 +1,6 @@
 #include "core/path.h"
 
+#include "core/control_characters.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -12,11 +13,11 @@ absl::Status CheckPath(std::string_view path) {
                            kMaxPathBytes);
   }
   if (!IsUtf8(path)) return InvalidArgument("name ", Quote(path), " is not UTF-8");
+  if (HasControlCharacter(path)) {
+    return InvalidArgument("name ", Quote(path), " holds a control character");
+  }
   size_t depth = 0;
   for (size_t i = 0; i < path.size(); ++i) {
-    if (static_cast<uint8_t>(path[i]) < ' ' || path[i] == '\x7f') {
-      return InvalidArgument("name ", Quote(path), " holds a control character");
-    }
     if (path[i] != '/') continue;
     if (i == 0 || i + 1 == path.size() || path[i - 1] == '/') {
       return InvalidArgument("name ", Quote(path), " has an empty part; write it as scope/name");

@@ -5,6 +5,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_join.h"
+#include "core/control_characters.h"
 #include "core/status.h"
 
 namespace sluice {
@@ -21,7 +22,8 @@ std::string ThreeDigits(double value) {
 std::string Quote(std::string_view name) {
   constexpr size_t kMaxShown = 200;
   const std::string shown(name.substr(0, kMaxShown));
-  return Cat('"', IsUtf8(shown) ? absl::Utf8SafeCEscape(shown) : absl::CEscape(shown),
+  const bool readable = IsUtf8(shown) && !HasControlCharacter(shown);
+  return Cat('"', readable ? absl::Utf8SafeCEscape(shown) : absl::CEscape(shown),
              name.size() > kMaxShown ? "...\"" : "\"");
 }
 

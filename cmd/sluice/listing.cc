@@ -9,6 +9,7 @@
 
 #include "cmd/flags/shared_flags.h"
 #include "cmd/sluice/subcommand.h"
+#include "core/control_characters.h"
 #include "core/text.h"
 #include "serde/files/tensor_file.h"
 
@@ -38,8 +39,7 @@ void PrintVariablesAsTable(const std::vector<VariableInfo>& variables) {
       {"NAME", "KIND", "DTYPE", "DIMS", variables[0].version != 0 ? "VERSION" : ""}};
   for (const VariableInfo& variable : variables) {
     // A file's names may hold anything, terminal escapes included.
-    const bool plain = std::none_of(variable.name.begin(), variable.name.end(),
-                                    [](unsigned char c) { return c < ' ' || c == 0x7f; });
+    const bool plain = !HasControlCharacter(variable.name);
     rows.push_back({plain ? variable.name : Quote(variable.name), Cat(NameOf(variable.kind)),
                     Cat(NameOf(variable.dtype)), FormatDims(variable.dims),
                     variable.version == 0
