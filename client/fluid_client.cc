@@ -6,6 +6,7 @@
 #include "core/endpoint.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "core/token.h"
 #include "serde/fluid_names.h"
 #include "sluice/serde.h"
 #include "transport/channel.h"
@@ -72,9 +73,10 @@ struct FluidClient::State {
 
 absl::StatusOr<FluidClient> FluidClient::Create(FluidClientOptions options) {
   RETURN_IF_ERROR(ParseHostPort(options.server).status());
-  for (const char c : options.credentials.token) {
-    if (c < ' ' || c > '~') return InvalidArgument("a token must be printable ASCII");
+  if (options.credentials.token.empty()) {
+    ASSIGN_OR_RETURN(options.credentials.token, TokenFromEnvironment());
   }
+  RETURN_IF_ERROR(CheckToken(options.credentials.token));
   ASSIGN_OR_RETURN(const auto credentials, ClientCredentials(options.credentials));
   auto state = std::make_shared<State>();
   state->channel = NewChannel(options.server, credentials);

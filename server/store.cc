@@ -111,6 +111,10 @@ void Store::Get(const CallPtr& call) {
 
 absl::StatusOr<bool> Store::Collect(const CallPtr& call, DeferredReads& deferred) {
   const v1::Get& get = call->request.get();
+  if (get.names_size() > kMaxValuesPerCall) {
+    return ResourceExhausted("one call asks for ", get.names_size(), " variables; the limit is ",
+                             kMaxValuesPerCall);
+  }
   for (const std::string& name : get.names()) RETURN_IF_ERROR(CheckPath(name));
   std::vector<PathMap<Entry>::const_iterator> found;
   found.reserve(get.names_size());

@@ -34,7 +34,8 @@ absl::Status NotWhole(const v1::Placement& placement) {
                             " parts over the servers, which only Sluice's own client can join");
 }
 
-absl::StatusOr<LoDTensor> GatherRows(const Variable& from, std::span<const int64_t> ids) {
+absl::StatusOr<LoDTensor> GatherRows(const Variable& from, std::span<const int64_t> ids,
+                                     const MemoryBudget& budget) {
   const auto* tensor = std::get_if<LoDTensor>(&from);
   if (tensor == nullptr || tensor->dims().empty()) {
     return FailedPrecondition("only a dense tensor has rows to look up");
@@ -42,8 +43,10 @@ absl::StatusOr<LoDTensor> GatherRows(const Variable& from, std::span<const int64
   const int64_t height = tensor->dims()[0];
   const int64_t width = RowWidth(tensor->dims());
   const size_t row_bytes = width * SizeOf(tensor->dtype());
+  ASSIGN_OR_RETURN(Buffer memory, budget.Allocate(ids.size() * row_bytes));
   ASSIGN_OR_RETURN(LoDTensor rows,
-                   LoDTensor::Allocate(tensor->dtype(), {static_cast<int64_t>(ids.size()), width}));
+                   LoDTensor::Wrap(tensor->dtype(), {static_cast<int64_t>(ids.size()), width},
+                                   std::move(memory)));
   std::byte* next = rows.buffer().data();
   for (const int64_t id : ids) {
     if (id < 0 || id >= height) return OutOfRange("row ", id, " is outside height ", height);
@@ -133,7 +136,7 @@ absl::StatusOr<LoDTensor> Backend::Lookup(const std::string& name, const LoDTens
   }
   if (!placement.trainable()) {
     ASSIGN_OR_RETURN(const Variable stored, Get(name));
-    absl::StatusOr<LoDTensor> rows = GatherRows(stored, ids.span<int64_t>());
+    absl::StatusOr<LoDTensor> rows = GatherRows(stored, ids.span<int64_t>(), engine_.budget());
     if (!rows.ok()) return Annotate(rows.status(), "look up ", Quote(name));
     return rows;
   }
