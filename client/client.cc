@@ -81,8 +81,8 @@ absl::StatusOr<Client> Client::Connect(ClientOptions options) {
   ASSIGN_OR_RETURN(state->dialer, Dialer::Create(state->options.credentials));
   const Deadline deadline = After(state->options.timeout);
   for (int i = 0; i < state->servers(); ++i) {
-    state->connections.push_back(
-        std::make_unique<Connection>(state->options, RandomId(), i, *state->dialer, state->timer));
+    state->connections.push_back(std::make_unique<Connection>(
+        state->options, RandomId(), i, *state->dialer, state->timer, state->trace));
   }
   std::vector<v1::Welcome> welcomes;
   for (const auto& connection : state->connections) {

@@ -52,6 +52,7 @@ struct ClientState {
 
   const ClientOptions options;
   v1::Welcome job;  // Set by Connect.
+  ClientTrace trace;
   Timer timer;
   std::vector<std::unique_ptr<Connection>> connections;
   std::unique_ptr<Dialer> dialer;

@@ -48,6 +48,9 @@ class Connection::Handler final : public Link::Handler {
       return connection_.OnResponse(epoch_, std::move(*frame.mutable_response()),
                                     frame.message() != 0);
     }
+    if (frame.has_trace_prompt()) {
+      connection_.SendSpans(connection_.trace_.Answer(frame.trace_prompt()));
+    }
     if (frame.goodbye()) {
       {
         MutexLock lock(connection_.mutex_);
@@ -75,8 +78,13 @@ class Connection::Handler final : public Link::Handler {
 };
 
 Connection::Connection(const ClientOptions& options, uint64_t client, int index, Dialer& dialer,
-                       Timer& timer)
-    : options_(options), client_(client), index_(index), dialer_(dialer), timer_(timer) {
+                       Timer& timer, ClientTrace& trace)
+    : options_(options),
+      client_(client),
+      index_(index),
+      dialer_(dialer),
+      timer_(timer),
+      trace_(trace) {
   Dial();
 }
 
@@ -101,6 +109,7 @@ std::string Connection::Describe() const {
 }
 
 void Connection::SayGoodbye() {
+  if (trace_.recorder().leased()) SendSpans(trace_.Take());
   {
     MutexLock lock(mutex_);
     refusal_ = Cancelled("the client was closed");

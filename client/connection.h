@@ -11,6 +11,7 @@
 
 #include "client/dialer.h"
 #include "client/exchange.h"
+#include "client/trace.h"
 #include "core/timer.h"
 #include "sluice/client.h"
 
@@ -27,8 +28,8 @@ class Connection {
  public:
   using Done = std::function<void(Answer)>;
 
-  Connection(const ClientOptions& options, uint64_t client, int index, Dialer& dialer,
-             Timer& timer);
+  Connection(const ClientOptions& options, uint64_t client, int index, Dialer& dialer, Timer& timer,
+             ClientTrace& trace);
 
   const std::string& address() const { return options_.servers[index_]; }
 
@@ -82,12 +83,15 @@ class Connection {
   void SendHeartbeat() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::shared_ptr<Inbox> OnResponse(uint64_t epoch, v1::Response response, bool chunked);
   void Complete(uint64_t epoch, uint64_t id, Answer answer);
+  void SendSpans(v1::Frame frame);
+  void RecordSpan(Clock::time_point began, std::string name, uint64_t bytes);
 
   const ClientOptions& options_;
   const uint64_t client_;
   const int index_;
   Dialer& dialer_;
   Timer& timer_;
+  ClientTrace& trace_;
 
   mutable Mutex mutex_;
   CondVar changed_;

@@ -2,7 +2,9 @@
 
 #include "client/connection.h"
 #include "core/status.h"
+#include "core/text.h"
 #include "transport/link.h"
+#include "transport/messages/spans.h"
 #include "transport/messages/values.h"
 
 namespace sluice {
@@ -26,7 +28,7 @@ uint64_t Connection::Queue(Exchange exchange, Deadline deadline, Done done) {
   auto call = std::make_shared<Outstanding>();
   v1::Request& request = *call->head.mutable_request() = std::move(exchange.request);
   call->blobs = EncodeValues(exchange.values, *request.mutable_values());
-  for (const Buffer& blob : call->blobs) call->bytes += blob.size();
+  call->bytes = TotalBytes(call->blobs);
   call->began = Clock::now();
   call->deadline = deadline;
   call->training = request.ordered() || request.has_declare() || request.has_await_trainers();
@@ -146,8 +148,12 @@ std::shared_ptr<Inbox> Connection::OnResponse(uint64_t epoch, v1::Response respo
     Complete(epoch, id, {blobs.status()});
     return nullptr;
   }
-  auto complete = [this, epoch, id,
+  const Clock::time_point began = trace_.recorder().leased() ? Clock::now() : Clock::time_point();
+  auto complete = [this, epoch, id, began,
                    head = std::move(response)](absl::StatusOr<std::vector<Buffer>> filled) mutable {
+    if (began != Clock::time_point() && filled.ok()) {
+      RecordSpan(began, "receive", TotalBytes(*filled));
+    }
     auto values = filled.ok() ? DecodeValues(head.values(), *std::move(filled)) : filled.status();
     if (!values.ok()) return Complete(epoch, id, {values.status()});
     Complete(epoch, id, {absl::OkStatus(), true, std::move(head), *std::move(values)});
@@ -165,10 +171,25 @@ void Connection::Complete(uint64_t epoch, uint64_t id, Answer answer) {
     if (epoch == epoch_) call = Remove(id);
   }
   if (call == nullptr) return;
+  if (trace_.recorder().leased()) {
+    RecordSpan(call->began, OpName(call->head.request().op_case()), call->bytes);
+  }
   call->blobs.clear();
   call->destination = nullptr;
   std::exchange(call->done, nullptr)(std::move(answer));
   Flush();
+}
+
+void Connection::SendSpans(v1::Frame frame) {
+  {
+    MutexLock lock(mutex_);
+    if (link_ != nullptr) link_->Enqueue(frame).IgnoreError();
+  }
+  Flush();
+}
+
+void Connection::RecordSpan(Clock::time_point began, std::string name, uint64_t bytes) {
+  trace_.recorder().AddSince(began, std::move(name), "server " + address(), FormatBytes(bytes));
 }
 
 void Connection::Flush() {

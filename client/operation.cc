@@ -118,6 +118,9 @@ void Operation::Succeed(const std::function<absl::Status(Versions&)>& deliver) {
   Versions versions;
   absl::Status status = deliver ? deliver(versions) : absl::OkStatus();
   for (const auto& hook : hooks) hook(status);
+  if (TraceRecorder* trace = client_.trace.recorder().IfLeased()) {
+    trace->AddSince(began_, verb_, ClientTrace::kCalls, std::string(status.message()));
+  }
   client_.Unregister(self);
   Publish(status, std::move(versions));
 }

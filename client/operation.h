@@ -32,7 +32,7 @@ class Operation final : public internal::Completion,
       : client_(client), verb_(verb), timeout_(timeout), deadline_(After(timeout)) {}
 
   internal::ClientState& client() const { return client_; }
-  absl::Duration elapsed() const { return timeout_ - Until(deadline_); }
+  absl::Duration elapsed() const { return Since(began_); }
   absl::Duration remaining() const { return Until(deadline_); }
   bool ended() const;
 
@@ -68,6 +68,7 @@ class Operation final : public internal::Completion,
   const char* const verb_;
   const absl::Duration timeout_;
   const Deadline deadline_;
+  const Clock::time_point began_ = Clock::now();
 
   mutable Mutex state_mutex_;
   Timer::Id alarm_ ABSL_GUARDED_BY(state_mutex_);

@@ -1,6 +1,7 @@
 #include "client/status.h"
 
 #include "client/client_state.h"
+#include "core/endpoint.h"
 #include "core/status.h"
 
 namespace sluice {
@@ -15,6 +16,30 @@ absl::StatusOr<std::vector<v1::ServerStatus>> FetchStatus(Client& client) {
   statuses.reserve(answers.size());
   for (Answer& answer : answers) statuses.push_back(std::move(*answer.response.mutable_status()));
   return statuses;
+}
+
+absl::StatusOr<std::vector<ServerContact>> ServerContact::ForEach(const ClientOptions& options) {
+  if (options.timeout <= absl::ZeroDuration()) return InvalidArgument("timeout must be positive");
+  std::vector<ServerContact> contacts;
+  for (const std::string& server : options.servers) {
+    RETURN_IF_ERROR(ParseHostPort(server).status());
+    ClientOptions alone = options;
+    alone.servers = {server};
+    contacts.push_back(ServerContact(std::move(alone)));
+  }
+  return contacts;
+}
+
+absl::StatusOr<v1::Response> ServerContact::Ask(const v1::Request& request) {
+  if (!client_) {
+    ASSIGN_OR_RETURN(client_, Client::Connect(options_));
+  }
+  internal::ClientState& state = internal::ClientState::Of(*client_);
+  absl::StatusOr<std::vector<Answer>> answers =
+      RunRound(state, "the request", options_.timeout, ToAll(state, request));
+  if (answers.ok()) return std::move(answers->front().response);
+  client_.reset();
+  return answers.status();
 }
 
 }  // namespace sluice

@@ -68,7 +68,7 @@ Engine::Engine(ServerOptions options)
       pool_((options_.threads != 0 ? options_.threads : CoreCount()) - 1),
       room_(timer_),
       store_(room_, weights_),
-      steps_(options_, room_, store_, weights_, pool_),
+      steps_(options_, room_, store_, weights_, pool_, telemetry_),
       training_(store_, steps_, weights_, pool_, budget_),
       rendezvous_(timer_),
       ledger_({[this](const CallPtr& call) { Start(call); },
@@ -143,6 +143,7 @@ void Engine::Drain() {
 v1::ServerStatus Engine::Status() const {
   v1::ServerStatus status;
   steps_.Report(status);
+  telemetry_.Report(store_, status);
   status.set_memory_bytes(budget_.used());
   status.set_memory_limit_bytes(budget_.limit());
   status.set_waiting_requests(room_.size());

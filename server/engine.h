@@ -12,6 +12,7 @@
 #include "server/rendezvous.h"
 #include "server/steps.h"
 #include "server/store.h"
+#include "server/telemetry.h"
 #include "server/training.h"
 #include "server/uploads.h"
 #include "sluice/server.h"
@@ -33,6 +34,7 @@ class Engine {
   // Allocate the values of requests from this.
   const MemoryBudget& budget() const { return budget_; }
   Timer& timer() { return timer_; }
+  Telemetry& telemetry() { return telemetry_; }
   absl::StatusOr<std::shared_ptr<Trainable>> FindTrainable(const std::string& name) {
     return store_.FindTrainable(name);
   }
@@ -75,6 +77,7 @@ class Engine {
   // The index and count that the first client to place data gave, packed. 0 until then.
   std::atomic<uint64_t> position_ = 0;
 
+  Telemetry telemetry_;
   Timer timer_;
   ThreadPool pool_;
   std::shared_mutex weights_;

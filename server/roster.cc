@@ -58,6 +58,7 @@ Roster::Trainer* Roster::FindClient(uint64_t client) {
 }
 
 void Roster::EndStep(Trainer& trainer) {
+  trainer.held_up += WaitedForAlone(trainer);
   ++active_at_[trainer.steps + 1];
   Deactivate(trainer);
   fastest_ = std::max(fastest_, ++trainer.steps);
@@ -120,7 +121,15 @@ void Roster::Report(v1::ServerStatus& status) const {
     const absl::Duration current =
         trainer.waiting_since ? Since(*trainer.waiting_since) : absl::ZeroDuration();
     reported.set_waited_ms(absl::ToInt64Milliseconds(trainer.waited + current));
+    reported.set_held_up_ms(absl::ToInt64Milliseconds(trainer.held_up));
   }
+}
+
+absl::Duration Roster::WaitedForAlone(const Trainer& trainer) const {
+  if (trainer.steps != slowest() || active_at_.begin()->second > 1) return absl::ZeroDuration();
+  std::optional<Clock::time_point> latest;
+  for (const auto& [rank, other] : trainers_) latest = std::max(latest, other.waiting_since);
+  return latest ? Since(*latest) : absl::ZeroDuration();
 }
 
 void Roster::Deactivate(const Trainer& trainer) {

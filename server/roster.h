@@ -32,6 +32,7 @@ class Roster {
     uint64_t steps = 0;  // That it has ended.
     std::optional<Clock::time_point> waiting_since;
     absl::Duration waited;
+    absl::Duration held_up;  // How long others have waited for it alone.
   };
 
   explicit Roster(const ServerOptions& options);
@@ -62,6 +63,8 @@ class Roster {
   std::map<int, Trainer>& trainers() { return trainers_; }
 
  private:
+  // How long all who wait now have been waiting, if that is for `trainer` alone.
+  absl::Duration WaitedForAlone(const Trainer& trainer) const;
   void Deactivate(const Trainer& trainer);
 
   const Mode mode_;

@@ -50,12 +50,13 @@ class Batch {
 }  // namespace
 
 Steps::Steps(const ServerOptions& options, WaitRoom& room, Store& store, std::shared_mutex& weights,
-             ThreadPool& pool)
+             ThreadPool& pool, Telemetry& telemetry)
     : options_(options),
       room_(room),
       store_(store),
       weights_(weights),
       pool_(pool),
+      telemetry_(telemetry),
       roster_(options) {}
 
 absl::Status Steps::Join(const Caller& caller) {
@@ -96,6 +97,7 @@ void Steps::WhenReady(const CallPtr& call, const Next& next) {
           {call, [this, next](const CallPtr& woken) { WhenReady(woken, next); }, explain});
       if (status.ok()) return;
     } else if (status.ok() && (*admitted)->waiting_since) {
+      telemetry_.Waited(*(*admitted)->waiting_since, call->caller);
       (*admitted)->waited += Since(*std::exchange((*admitted)->waiting_since, std::nullopt));
     }
   }
@@ -302,9 +304,10 @@ absl::Status Steps::ApplyStep(std::map<int, Share> shares) {
               static_cast<float>(static_cast<double>(share.samples) / samples));
   }
   {
+    const Clock::time_point began = Clock::now();
     const std::unique_lock no_readers(weights_);
     RETURN_IF_ERROR(Annotate(batch.Apply(false, pool_), "step ", applied_ + 1));
-    ++applied_;
+    telemetry_.Applied(began, ++applied_);
   }
   store_.WeightsChanged();
   return absl::OkStatus();
@@ -314,8 +317,10 @@ absl::Status Steps::ApplyNow(std::vector<Contribution> contributions) {
   Batch batch;
   batch.Add(std::move(contributions), 1);
   {
+    const Clock::time_point began = Clock::now();
     const std::shared_lock beside_others(weights_);
     RETURN_IF_ERROR(batch.Apply(options_.mode == Mode::kGeo, pool_));
+    telemetry_.Applied(began, 0);
   }
   store_.WeightsChanged();
   return absl::OkStatus();

@@ -9,6 +9,7 @@
 #include "core/thread_pool.h"
 #include "server/roster.h"
 #include "server/store.h"
+#include "server/telemetry.h"
 #include "server/wait_room.h"
 
 namespace sluice {
@@ -25,7 +26,7 @@ class Steps {
   using Next = std::function<void(const CallPtr&)>;
 
   Steps(const ServerOptions& options, WaitRoom& room, Store& store, std::shared_mutex& weights,
-        ThreadPool& pool);
+        ThreadPool& pool, Telemetry& telemetry);
 
   // A trainer's client has connected.
   absl::Status Join(const Caller& caller);
@@ -77,6 +78,7 @@ class Steps {
   Store& store_;
   std::shared_mutex& weights_;
   ThreadPool& pool_;
+  Telemetry& telemetry_;
   std::atomic<uint64_t> applied_ = 0;
 
   mutable Mutex mutex_;

@@ -7,7 +7,9 @@
 #include <algorithm>
 #include <iostream>
 #include <mutex>
+#include <sstream>
 
+#include "absl/strings/str_replace.h"
 #include "core/log.h"
 
 namespace sluice {
@@ -31,13 +33,15 @@ void BindFlag(CLI::App& app, FlagSet& flags, const Flag& flag) {
   };
   if (flag.arity == Flag::Arity::kSwitch) {
     const std::string negation = flag.initial.empty() ? "" : ",!--no-" + flag.name.substr(2);
-    app.add_flag_function(
+    CLI::Option* option = app.add_flag_function(
         flag.name + negation, [set](int64_t count) { set({count > 0 ? "true" : "false"}); },
         flag.help);
+    if (flag.hidden) option->group("");
     return;
   }
   CLI::Option* option = app.add_option(flag.name, CLI::callback_t(set), flag.help);
   option->type_name(flag.type)->default_str(flag.initial);
+  if (flag.hidden) option->group("");
   option->required(flag.required && !TakesTheRest(flag));
   if (flag.arity == Flag::Arity::kOne) {
     option->take_last();
@@ -102,7 +106,11 @@ int RunProgram(const NamedCommand& program, int argc, const char* const* argv,
   try {
     ParseWords(app, flags, argc, argv);
   } catch (const CLI::Success& done) {
-    return app.exit(done);
+    std::ostringstream text;
+    const int status = app.exit(done, text);
+    // CLI11 shows a negated switch with its value.
+    std::cout << absl::StrReplaceAll(text.str(), {{"{false}", ""}});
+    return status;
   } catch (const CLI::ParseError& error) {
     return RefuseUsage(program.name, ExplainParseError(app, error));
   }

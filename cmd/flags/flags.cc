@@ -53,6 +53,14 @@ decltype(Flag::set) SetList(std::vector<T>* list, Parse parse) {
   };
 }
 
+// A positional's name says it all.
+const char* TextFlagType(std::string_view name) {
+  if (!name.starts_with('-')) return "";
+  if (name.ends_with("-file")) return "FILE";
+  if (name.ends_with("-dir")) return "DIR";
+  return name.ends_with("-listen") ? "HOST:PORT" : "TEXT";
+}
+
 }  // namespace
 
 absl::StatusOr<absl::Duration> ParseDurationFlag(const std::string& text) {
@@ -103,7 +111,8 @@ Flag& FlagSet::Custom(std::string name, std::string type, std::string initial, s
 }
 
 Flag& FlagSet::Add(std::string name, std::string* value, std::string help) {
-  return Custom(std::move(name), "TEXT", *value, std::move(help),
+  const char* type = TextFlagType(name);
+  return Custom(std::move(name), type, *value, std::move(help),
                 [value](const Flag&, const std::string& text) {
                   *value = text;
                   return absl::OkStatus();
@@ -136,7 +145,7 @@ Flag& FlagSet::Add(std::string name, std::vector<std::string>* value, std::strin
   const auto parse = [](const Flag&, const std::string& text) {
     return absl::StatusOr<std::string>(text);
   };
-  const char* type = name.starts_with('-') ? "A,B" : "TEXT";
+  const char* type = name.starts_with('-') ? "A,B" : "";
   Flag& flag = Custom(std::move(name), type, absl::StrJoin(*value, ","), std::move(help),
                       SetList(value, parse));
   flag.arity = Flag::Arity::kMany;

@@ -30,6 +30,16 @@ struct Flag {
     required = true;
     return *this;
   }
+  // The word that --help shows for the value, such as FILE.
+  Flag& Takes(std::string word) {
+    type = std::move(word);
+    return *this;
+  }
+  // Leaves a flag that is not meant for users out of --help.
+  Flag& Hidden() {
+    hidden = true;
+    return *this;
+  }
   // For integers.
   Flag& AtLeast(int64_t value) {
     least = value;
@@ -45,6 +55,7 @@ struct Flag {
   // Checks and stores one value.
   std::function<absl::Status(const Flag&, const std::string&)> set;
   bool required = false;
+  bool hidden = false;
   int64_t least = std::numeric_limits<int64_t>::min();
   // The values that were set.
   std::vector<std::string> given;

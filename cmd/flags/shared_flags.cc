@@ -18,16 +18,20 @@ absl::StatusOr<Job> FindServers() {
 
 }  // namespace
 
+void AddTlsFlags(FlagSet& flags, Credentials* credentials) {
+  flags.Add("--tls-ca", &credentials->ca_file, "Who signs the other end's certificate")
+      .Takes("FILE");
+  flags.Add("--tls-cert", &credentials->cert_file, "This end's certificate").Takes("FILE");
+  flags.Add("--tls-key", &credentials->key_file, "This end's private key").Takes("FILE");
+}
+
 void AddCredentialFlags(FlagSet& flags, Credentials* credentials) {
   flags.Custom("--token-file", "FILE", "", "Holds the job's secret (default: $SLUICE_TOKEN)",
                [credentials](const Flag&, const std::string& path) -> absl::Status {
                  ASSIGN_OR_RETURN(credentials->token, ReadTokenFile(path));
                  return absl::OkStatus();
                });
-  flags.Add("--tls-ca", &credentials->ca_file, "Who signs the other end's certificate").type =
-      "FILE";
-  flags.Add("--tls-cert", &credentials->cert_file, "This end's certificate").type = "FILE";
-  flags.Add("--tls-key", &credentials->key_file, "This end's private key").type = "FILE";
+  AddTlsFlags(flags, credentials);
 }
 
 void AddClientFlags(FlagSet& flags, ClientOptions* options) {
@@ -49,9 +53,10 @@ void AddJobFlags(FlagSet& flags, JobOptions* options) {
   flags.Add("--world", &options->world, "The number of trainers (default: from the launcher)");
   flags.Add("--local-rank", &options->local_rank, "This trainer's number on its host");
   flags.Add("--endpoints", &options->endpoints, "HOST:PORT of each trainer, by rank");
-  flags.Add("--endpoint", &options->endpoint, "HOST:PORT at which the others reach this trainer");
-  flags.Add("--coordinator", &options->coordinator,
-            "HOST:PORT of rank 0, in a job with no servers");
+  flags.Add("--endpoint", &options->endpoint, "Where the others reach this trainer")
+      .Takes("HOST:PORT");
+  flags.Add("--coordinator", &options->coordinator, "Where rank 0 is, in a job with no servers")
+      .Takes("HOST:PORT");
   flags.Add("--job-id", &options->id, "Tells this job from others");
 }
 

@@ -10,7 +10,11 @@
 // Flags that mean the same in every program.
 namespace sluice {
 
-// --token-file, --tls-ca, --tls-cert and --tls-key.
+inline constexpr char kDefaultListen[] = "127.0.0.1:6170";
+
+// --tls-ca, --tls-cert and --tls-key.
+void AddTlsFlags(FlagSet& flags, Credentials* credentials);
+// --token-file and the TLS flags.
 void AddCredentialFlags(FlagSet& flags, Credentials* credentials);
 
 // --servers, --timeout and the credential flags. Without --servers, the servers are those that the

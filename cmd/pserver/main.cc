@@ -1,12 +1,16 @@
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 
-#include <csignal>
+#include <climits>
 #include <filesystem>
 #include <fstream>
 
 #include "cmd/flags/command.h"
 #include "cmd/flags/shared_flags.h"
+#include "cmd/flags/stop_signals.h"
+#include "core/endpoint.h"
 #include "core/log.h"
+#include "core/loopback.h"
+#include "core/text.h"
 #include "core/token.h"
 #include "proto/health.pb.h"
 #include "proto/send_recv.pb.h"
@@ -26,33 +30,40 @@ absl::Status WritePortFile(const std::string& path, int port) {
   return file && !error ? absl::OkStatus() : InvalidArgument("cannot write the port to ", path);
 }
 
-// Blocked before any thread starts, so that they reach sigtimedwait alone.
-sigset_t BlockStopSignals() {
-  sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGTERM);
-  sigaddset(&signals, SIGINT);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  return signals;
+// A Kubernetes StatefulSet names its pods NAME-0, NAME-1 and so on.
+absl::StatusOr<int> ParseServerIndex(const std::string& text) {
+  const size_t dash = text.rfind('-');
+  const bool named = dash != std::string::npos && dash > 0;
+  const auto index = ParseIntegerFlag(named ? text.substr(dash + 1) : text, 0, INT_MAX);
+  if (index.ok()) return static_cast<int>(*index);
+  return InvalidArgument(Quote(text), " is neither a number from 0 nor a name such as pserver-0");
+}
+
+void LogMetricsAddress(const std::string& listen, int port) {
+  const std::string host = ParseHostPort(listen)->host;
+  LogInfo(Cat("metrics at http://", HostPort{host, port}.ToString(), "/metrics",
+              IsLoopbackHost(host) ? "" : ", which anyone who can reach it may read"));
 }
 
 class Pserver : public Command {
  public:
   void Define(FlagSet& flags) override {
-    options_.listen = "127.0.0.1:6170";
-    flags.Add("--listen", &options_.listen, "HOST:PORT to serve on; port 0 picks a free one");
+    options_.listen = kDefaultListen;
+    flags.Add("--listen", &options_.listen, "Where to serve; port 0 picks a free one");
     flags.Add("--port-file", &port_file_, "Receives the port once the server is ready");
     flags.Add("--trainers", &options_.trainers, "Trainers in the job; 0 is a plain store")
         .AtLeast(0);
     AddModeFlag(flags, &options_.mode);
-    flags.Add("--config", &options_.config_file, "TOML file of variables, tables and optimizers");
+    flags.Add("--config", &options_.config_file, "TOML file of variables, tables and optimizers")
+        .Takes("FILE");
     flags.Add("--staleness", &options_.staleness, "ssp: steps that a trainer may lead the slowest");
     flags.Add("--geo-steps", &options_.geo_steps, "geo: local steps between exchanges");
     flags.Add("--step-timeout", &options_.step_timeout, "How long to wait for a slow trainer");
     flags.Add("--heartbeat-timeout", &options_.heartbeat_timeout,
               "How long a trainer may be silent before it counts as dead");
     flags.Add("--drain-timeout", &drain_timeout_, "How long transfers may go on after SIGTERM");
-    flags.Add("--threads", &options_.threads, "0 chooses by the number of cores");
+    flags.Add("--threads", &options_.threads,
+              "For the network, and as many for updates; 0 chooses by the cores");
     flags.Bytes("--max-memory", &options_.max_memory_bytes,
                 "Limit for variables, tables and uploads; 0 is 80% of the machine");
     flags.Add("--shared-memory", &options_.shared_memory, "Use it for clients on this host");
@@ -61,11 +72,18 @@ class Pserver : public Command {
     flags.Add("--checkpoint-every", &options_.checkpoint_every,
               "Steps between checkpoints; for a plain store, changes");
     flags.Add("--checkpoint-keep", &options_.checkpoint_keep, "Checkpoints to keep").AtLeast(1);
-    flags.Add("--server-index", &options_.server_index, "This server's place in the list, from 0")
+    flags.Custom("--server-index", "N", "0",
+                 "This server's place in the list, from 0, or a pod's name that ends in -N",
+                 [this](const Flag&, const std::string& text) -> absl::Status {
+                   ASSIGN_OR_RETURN(options_.server_index, ParseServerIndex(text));
+                   return absl::OkStatus();
+                 });
+    flags
+        .Add("--server-count", &options_.server_count,
+             "Servers in the job; 0 learns both from the clients")
         .AtLeast(0);
-    flags.Add("--server-count", &options_.server_count,
-              "Servers in the job; 0 learns both from the clients")
-        .AtLeast(0);
+    flags.Add("--metrics-listen", &options_.metrics_listen,
+              "Where to serve Prometheus metrics, over HTTP and with no token");
     flags.Add("--trace-dir", &options_.trace_dir, "Lets Fluid's profile field write traces here");
     AddCredentialFlags(flags, &options_.credentials);
     flags.Add("--read-token-file", &read_token_file_, "Holds a second token, which may only read");
@@ -88,7 +106,7 @@ class Pserver : public Command {
     if (!read_token_file_.empty()) {
       ASSIGN_OR_RETURN(options_.read_token, ReadTokenFile(read_token_file_));
     }
-    const sigset_t stop_signals = BlockStopSignals();
+    const StopSignals stop;
     TuneProcessForTransfers();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     // These link the schemas that only reflection reads.
@@ -96,11 +114,12 @@ class Pserver : public Command {
     sendrecv::VariableMessage::descriptor();
 
     ASSIGN_OR_RETURN(Server server, Server::Start(options_));
+    if (server.metrics_port() != 0)
+      LogMetricsAddress(options_.metrics_listen, server.metrics_port());
     LogInfo("listening on " + server.address());
     if (!port_file_.empty()) RETURN_IF_ERROR(WritePortFile(port_file_, server.port()));
-    constexpr timespec kNoWait = {};
     while (!server.WaitForJob(absl::Milliseconds(50))) {
-      if (sigtimedwait(&stop_signals, nullptr, &kNoWait) > 0) break;
+      if (stop.Wait(absl::ZeroDuration())) break;
     }
     return server.Stop(drain_timeout_);
   }

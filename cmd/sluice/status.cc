@@ -1,86 +1,81 @@
 #include "client/status.h"
 
-#include <iostream>
-#include <nlohmann/json.hpp>
+#include <unistd.h>
 
-#include "absl/strings/ascii.h"
+#include <iostream>
+#include <thread>
+
 #include "cmd/flags/shared_flags.h"
+#include "cmd/flags/stop_signals.h"
+#include "cmd/sluice/status_report.h"
 #include "cmd/sluice/subcommand.h"
-#include "core/text.h"
 
 namespace sluice {
 namespace {
 
-std::string ModeWord(const v1::ServerStatus& status) {
-  if (status.trainers().empty()) return "store";
-  const std::string name = v1::Mode_Name(status.mode());
-  return absl::AsciiStrToLower(name.substr(name.find('_') + 1));
-}
-
-std::string StateWord(const v1::ServerStatus::Trainer& trainer) {
-  return absl::AsciiStrToLower(v1::ServerStatus::Trainer::State_Name(trainer.state()));
-}
-
-void PrintStatus(const std::string& server, const v1::ServerStatus& status) {
-  std::cout << server << "  " << ModeWord(status);
-  if (!status.trainers().empty()) std::cout << ", step " << status.step();
-  std::cout << ", " << FormatBytes(status.memory_bytes()) << " of "
-            << FormatBytes(status.memory_limit_bytes()) << '\n';
-  if (!status.failure().empty()) std::cout << "  failed: " << status.failure() << '\n';
-  for (const v1::ServerStatus::Trainer& trainer : status.trainers()) {
-    std::cout << "  trainer " << trainer.rank() << "  " << StateWord(trainer);
-    if (trainer.state() != v1::ServerStatus::Trainer::ABSENT) {
-      std::cout << ", " << trainer.steps() << " steps, heard "
-                << FormatSeconds(absl::Milliseconds(trainer.silent_ms())) << " ago, waited "
-                << FormatSeconds(absl::Milliseconds(trainer.waited_ms()));
-    }
-    std::cout << (trainer.holding_up() ? "  <- holding up the step\n" : "\n");
+// All at once, so that servers that are down cost one timeout together.
+std::vector<ServerReport> LookAt(std::vector<ServerContact>& contacts) {
+  v1::Request request;
+  request.mutable_get_status();
+  std::vector<ServerReport> reports(contacts.size());
+  std::vector<std::thread> threads;
+  threads.reserve(contacts.size());
+  for (size_t i = 0; i < contacts.size(); ++i) {
+    threads.emplace_back([&, i] {
+      const absl::StatusOr<v1::Response> response = contacts[i].Ask(request);
+      reports[i] = {
+          contacts[i].address(),
+          response.ok() ? absl::StatusOr<v1::ServerStatus>(response->status()) : response.status()};
+    });
   }
-}
-
-nlohmann::ordered_json StatusJson(const std::string& server, const v1::ServerStatus& status) {
-  auto trainers = nlohmann::ordered_json::array();
-  for (const v1::ServerStatus::Trainer& trainer : status.trainers()) {
-    trainers.push_back({{"rank", trainer.rank()},
-                        {"state", StateWord(trainer)},
-                        {"steps", trainer.steps()},
-                        {"silent_seconds", trainer.silent_ms() / 1e3},
-                        {"waited_seconds", trainer.waited_ms() / 1e3},
-                        {"holding_up", trainer.holding_up()}});
-  }
-  return {{"server", server},
-          {"mode", ModeWord(status)},
-          {"step", status.step()},
-          {"failure", status.failure()},
-          {"memory_bytes", status.memory_bytes()},
-          {"memory_limit_bytes", status.memory_limit_bytes()},
-          {"trainers", trainers}};
+  for (std::thread& thread : threads) thread.join();
+  return reports;
 }
 
 class StatusCommand : public Command {
  public:
   void Define(FlagSet& flags) override {
-    options_.timeout = absl::Seconds(10);
-    AddClientFlags(flags, &options_);
+    options_.timeout = absl::Seconds(2);
     flags.Add("--json", &json_, "Print a JSON list, one entry for each server");
+    flags.Add("--watch", &watch_, "Look again and again, with rates, until Ctrl-C");
+    flags.Add("--interval", &interval_, "The time between two looks of --watch");
+    AddClientFlags(flags, &options_);
   }
 
-  absl::Status Run(FlagSet&) override {
+  absl::Status Run(FlagSet& flags) override {
+    if (flags.Given("--interval") && !watch_) return InvalidArgument("--interval needs --watch");
+    if (interval_ < absl::Milliseconds(10)) return InvalidArgument("--interval is below 10ms");
     RETURN_IF_ERROR(RequireServers(options_));
-    ASSIGN_OR_RETURN(Client client, Client::Connect(options_));
-    ASSIGN_OR_RETURN(const std::vector<v1::ServerStatus> statuses, FetchStatus(client));
-    auto all = nlohmann::ordered_json::array();
-    for (size_t i = 0; i < statuses.size(); ++i) {
-      json_ ? all.push_back(StatusJson(options_.servers[i], statuses[i]))
-            : PrintStatus(options_.servers[i], statuses[i]);
-    }
-    if (json_) std::cout << all.dump(2) << '\n';
-    return absl::OkStatus();
+    ASSIGN_OR_RETURN(std::vector<ServerContact> contacts, ServerContact::ForEach(options_));
+    return watch_ ? Watch(contacts) : LookOnce(contacts);
   }
 
  private:
+  absl::Status LookOnce(std::vector<ServerContact>& contacts) const {
+    const std::vector<ServerReport> reports = LookAt(contacts);
+    std::cout << (json_ ? StatusJson(reports, false) : StatusText(reports, {}));
+    absl::Status first_failure;
+    for (const ServerReport& report : reports) first_failure.Update(report.status.status());
+    return first_failure;
+  }
+
+  absl::Status Watch(std::vector<ServerContact>& contacts) const {
+    const StopSignals stop;
+    const bool redraws = isatty(STDOUT_FILENO) != 0;
+    std::vector<ServerReport> earlier;
+    do {
+      std::vector<ServerReport> reports = LookAt(contacts);
+      if (!json_) std::cout << (redraws ? "\033[H\033[2J" : earlier.empty() ? "" : "\n");
+      std::cout << (json_ ? StatusJson(reports, true) : StatusText(reports, earlier)) << std::flush;
+      earlier = std::move(reports);
+    } while (std::cout && !stop.Wait(interval_));
+    return absl::OkStatus();
+  }
+
   ClientOptions options_;
   bool json_ = false;
+  bool watch_ = false;
+  absl::Duration interval_ = absl::Seconds(1);
 };
 
 const Subcommand<StatusCommand> kStatus("status", "Show the servers, and who holds up the step");

@@ -15,6 +15,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// No client has this id.
+constexpr uint64_t kProfileOwner = 0;
+
 absl::Status CreateFolderOf(const fs::path& file) {
   std::error_code error;
   fs::create_directories(file.parent_path(), error);
@@ -58,7 +61,7 @@ void Disk::Save(std::string path, NamedVariable variable, StatusCallback done) {
 
 void Disk::StartTrace() {
   if (!options_.trace_dir.empty()) {
-    tracing_ = true;
+    if (recorder_.Lease(kProfileOwner, absl::InfiniteDuration())) tracing_ = true;
   } else if (!warned_.exchange(true)) {
     // An error would end the trainer.
     LogWarning("a client asked for a trace; start the server with --trace-dir to allow that");
@@ -74,10 +77,7 @@ void Disk::StopTrace() {
     status.ok() ? LogInfo(Cat("wrote the trace ", file))
                 : LogWarning(Cat("the trace ", file, ": ", status.message()));
   });
-}
-
-void Disk::Record(TraceSpan span) {
-  if (tracing_) recorder_.Add(std::move(span));
+  recorder_.Release();
 }
 
 void Disk::Submit(std::function<void()> task) {

@@ -14,7 +14,8 @@ namespace sluice::fluid {
 // a thread of their own, which starts on first use. Thread-safe.
 class Disk {
  public:
-  explicit Disk(const ServerOptions& options) : options_(options) {}
+  Disk(const ServerOptions& options, TraceRecorder& recorder)
+      : options_(options), recorder_(recorder) {}
   // Writes an open trace, and finishes the files that were asked for.
   ~Disk() { StopTrace(); }
 
@@ -23,19 +24,18 @@ class Disk {
   // Writes a Paddle file to a path that Confine gave.
   void Save(std::string path, NamedVariable variable, StatusCallback done);
 
-  // Repeats change nothing. Without a trace folder, neither does anything.
+  // Repeats change nothing. Without a trace folder, or during `sluice trace`, neither does
+  // anything.
   void StartTrace();
   void StopTrace();
-  bool tracing() const { return tracing_; }
-  void Record(TraceSpan span);
 
  private:
   void Submit(std::function<void()> task);
 
   const ServerOptions& options_;
+  TraceRecorder& recorder_;
   std::atomic<bool> tracing_ = false;
   std::atomic<bool> warned_ = false;
-  TraceRecorder recorder_;
 
   Mutex mutex_;
   std::unique_ptr<ThreadPool> writer_ ABSL_GUARDED_BY(mutex_);

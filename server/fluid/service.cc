@@ -77,7 +77,8 @@ class FluidService::Handlers {
       : budget_(engine.budget()),
         backend_(engine),
         job_(backend_, engine.timer()),
-        disk_(engine.options()) {}
+        trace_(engine.telemetry().trace()),
+        disk_(engine.options(), trace_) {}
 
   void Dispatch(const Method& method, PlainCall call) {
     const MessageHeader& header = call.header();
@@ -87,11 +88,11 @@ class FluidService::Handlers {
     }
     if (!call.read_only && header.profile == 1) disk_.StartTrace();
     if (!call.read_only && header.profile == 2) disk_.StopTrace();
-    if (disk_.tracing()) {
-      const TraceSpan span{
-          method.name, Cat("trainer ", header.trainer_id, ": ", Quote(header.name)), absl::Now()};
-      call.done = [this, span, done = std::move(call.done)](auto reply) {
-        disk_.Record({span.name, span.track, span.begin, absl::Now()});
+    if (trace_.leased()) {
+      call.done = [this, name = method.name, began = Clock::now(),
+                   track = Cat("trainer ", header.trainer_id, ": ", Quote(header.name)),
+                   done = std::move(call.done)](auto reply) {
+        if (trace_.leased()) trace_.AddSince(began, name, track);
         done(std::move(reply));
       };
     }
@@ -215,6 +216,7 @@ class FluidService::Handlers {
   const MemoryBudget budget_;
   fluid::Backend backend_;
   fluid::Job job_;
+  TraceRecorder& trace_;
   fluid::Disk disk_;
 };
 

@@ -8,6 +8,7 @@
 #include "server/config.h"
 #include "server/fluid/service.h"
 #include "server/rpc/health.h"
+#include "server/rpc/metrics.h"
 #include "server/rpc/sessions.h"
 #include "transport/channel.h"
 
@@ -37,8 +38,10 @@ struct Server::State {
   Sessions sessions;
   FluidService fluid;
   Health health;
+  std::unique_ptr<MetricsServer> metrics;
 
   HostPort endpoint;
+  int metrics_port = 0;
   std::deque<Listener> listeners;
   std::unique_ptr<grpc::ServerCompletionQueue> queue;
   std::unique_ptr<grpc::Server> server;
@@ -50,6 +53,10 @@ absl::Status Server::State::Listen() {
   const ServerOptions& options = engine.options();
   ASSIGN_OR_RETURN(endpoint, ParseHostPort(options.listen));
   ASSIGN_OR_RETURN(const auto credentials, ServerCredentials(options.credentials));
+  if (!options.metrics_listen.empty()) {
+    ASSIGN_OR_RETURN(metrics, MetricsServer::Start(options.metrics_listen, engine));
+    metrics_port = metrics->port();
+  }
   using Lane = std::shared_ptr<ServerLane>;
   listeners.emplace_back(kSluiceService, std::vector<std::string>{"Session"},
                          [this](const std::string&, const Lane& lane) { AcceptSession(lane); });
@@ -89,17 +96,21 @@ void Server::State::AcceptFluid(const std::string& method,
                                 const std::shared_ptr<ServerLane>& lane) {
   const absl::StatusOr<Access> access = Authenticate(engine.options(), lane->context());
   if (!access.ok()) return lane->Finish(access.status());
-  lane->Read([this, method, lane, read_only = *access == Access::kRead](bool ok) {
-    if (!ok) return lane->Finish(InvalidArgument("no request came"));
-    grpc::ByteBuffer request;
-    request.Swap(&lane->received());
-    const absl::Duration left = absl::FromChrono(lane->context().deadline()) - absl::Now();
-    const Deadline deadline = After(std::min(left, engine.options().step_timeout));
-    fluid.Handle(method, request, {.read_only = read_only}, deadline,
-                 [lane](const absl::StatusOr<grpc::ByteBuffer>& reply) {
-                   reply.ok() ? lane->Finish(*reply) : lane->Finish(reply.status());
-                 });
-  });
+  lane->Read(
+      [this, method, lane, read_only = *access == Access::kRead, began = Clock::now()](bool ok) {
+        if (!ok) return lane->Finish(InvalidArgument("no request came"));
+        grpc::ByteBuffer request;
+        request.Swap(&lane->received());
+        Telemetry::Requests& counts = engine.telemetry().requests(Telemetry::kFluidKind);
+        counts.received_bytes += request.Length();
+        const absl::Duration left = absl::FromChrono(lane->context().deadline()) - absl::Now();
+        const Deadline deadline = After(std::min(left, engine.options().step_timeout));
+        fluid.Handle(method, request, {.read_only = read_only}, deadline,
+                     [lane, &counts, began](const absl::StatusOr<grpc::ByteBuffer>& reply) {
+                       counts.Count(began, reply.ok(), reply.ok() ? reply->Length() : 0);
+                       reply.ok() ? lane->Finish(*reply) : lane->Finish(reply.status());
+                     });
+      });
 }
 
 void Server::State::Watch(Deadline due) {
@@ -122,6 +133,7 @@ void Server::State::Stop(absl::Duration grace) {
     if (server != nullptr) server->Shutdown(absl::ToChronoTime(absl::Now() + Until(deadline)));
     engine.timer().Stop();
     loop.reset();
+    metrics.reset();
   });
 }
 
@@ -144,6 +156,8 @@ Server::~Server() = default;
 int Server::port() const { return state_->endpoint.port; }
 
 std::string Server::address() const { return state_->endpoint.ToString(); }
+
+int Server::metrics_port() const { return state_->metrics_port; }
 
 bool Server::WaitForJob(absl::Duration timeout) { return state_->engine.WaitForJob(timeout); }
 

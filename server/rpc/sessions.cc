@@ -2,7 +2,9 @@
 
 #include <utility>
 
+#include "absl/strings/str_replace.h"
 #include "core/status.h"
+#include "core/text.h"
 #include "transport/messages/values.h"
 
 namespace sluice {
@@ -10,17 +12,48 @@ namespace {
 
 constexpr size_t kMaxUnfinishedUploads = 4096;
 
-void SendReply(Link& link, uint64_t call, Reply reply) {
+// What it takes to count and trace a request when its answer leaves.
+struct Arrival {
+  Caller caller;
+  uint64_t call;
+  int kind;
+  Clock::time_point began;
+};
+
+void CountUpload(Telemetry& telemetry, const Arrival& arrival, uint64_t bytes) {
+  if (bytes == 0) return;
+  telemetry.requests(arrival.kind).received_bytes += bytes;
+  if (!telemetry.trace().leased()) return;
+  telemetry.trace().AddSince(arrival.began, "receive", Telemetry::TrackOf(arrival.caller),
+                             FormatBytes(bytes));
+}
+
+void CountAnswer(Telemetry& telemetry, const Arrival& arrival, const absl::Status& status,
+                 uint64_t bytes) {
+  telemetry.requests(arrival.kind).Count(arrival.began, status.ok(), bytes);
+  if (!telemetry.trace().leased() || arrival.kind == v1::Request::kTrace) return;
+  telemetry.trace().AddSince(arrival.began, Telemetry::KindName(arrival.kind),
+                             Telemetry::TrackOf(arrival.caller), std::string(status.message()));
+}
+
+void SendReply(Link& link, Telemetry& telemetry, const Arrival& arrival, Reply reply) {
   v1::Frame frame;
   v1::Response& response = *frame.mutable_response() = std::move(reply.response);
-  response.set_call(call);
+  response.set_call(arrival.call);
   response.set_code(static_cast<int>(reply.status.code()));
   response.set_error(std::string(reply.status.message()));
-  const absl::Status queued =
-      link.Enqueue(frame, EncodeValues(reply.values, *response.mutable_values())).status();
-  if (!queued.ok()) return SendReply(link, call, {queued});
+  std::vector<Buffer> blobs = EncodeValues(reply.values, *response.mutable_values());
+  const uint64_t bytes = TotalBytes(blobs);
+  const absl::Status queued = link.Enqueue(frame, std::move(blobs)).status();
+  if (!queued.ok()) return SendReply(link, telemetry, arrival, {queued});
   reply.values.clear();
+  CountAnswer(telemetry, arrival, reply.status, bytes);
   link.Flush();
+}
+
+// gRPC gives a URI, such as "ipv6:%5B::1%5D:4711".
+std::string PeerAddress(const std::string& peer) {
+  return absl::StrReplaceAll(peer, {{"ipv4:", ""}, {"ipv6:", ""}, {"%5B", "["}, {"%5D", "]"}});
 }
 
 grpc::ByteBuffer WelcomeFrame(v1::Welcome welcome) {
@@ -48,6 +81,8 @@ class Sessions::Session final : public Link::Handler {
       engine_.Heard(caller_);
       frame.clear_forget();
       link_.lock()->Send(frame);
+    } else if (frame.has_spans()) {
+      sessions_.traces_.Accept(caller_, std::move(*frame.mutable_spans()));
     } else if (frame.goodbye()) {
       for_good_ = true;
       link_.lock()->Close(absl::OkStatus());
@@ -67,9 +102,17 @@ class Sessions::Session final : public Link::Handler {
     // One thread is fastest for one client's small calls, and for nothing else.
     const bool same_client = sessions_.last_client_.exchange(caller_.client) == caller_.client;
     if (!same_client || !(head.has_put() || head.has_get() || head.has_train())) loop_.Rouse();
-    auto reply = [link = link_, call = head.call()](Reply result) {
-      if (const std::shared_ptr<Link> open = link.lock()) SendReply(*open, call, std::move(result));
+    const Arrival arrival = {caller_, head.call(), head.op_case(), Clock::now()};
+    auto reply = [&sessions = sessions_, link = link_, arrival](Reply result) {
+      const std::shared_ptr<Link> open = link.lock();
+      if (open == nullptr) return;
+      if (result.response.has_status()) sessions.AddAddresses(*result.response.mutable_status());
+      SendReply(*open, sessions.engine_.telemetry(), arrival, std::move(result));
     };
+    if (head.has_trace()) {
+      reply(sessions_.Trace(caller_, head.trace()));
+      return nullptr;
+    }
     if (!engine_.Announce(caller_, head, std::move(reply))) return nullptr;
     absl::StatusOr<std::vector<Buffer>> blobs = AllocateBlobs(
         head.values(), [this](int, size_t size, bool) { return engine_.budget().Allocate(size); });
@@ -77,11 +120,12 @@ class Sessions::Session final : public Link::Handler {
       engine_.Deliver(caller_, std::move(head), blobs.status());
       return nullptr;
     }
-    auto deliver = [&engine = engine_, caller = caller_,
+    auto deliver = [&engine = engine_, arrival,
                     request = std::move(head)](absl::StatusOr<std::vector<Buffer>> filled) mutable {
+      if (filled.ok()) CountUpload(engine.telemetry(), arrival, TotalBytes(*filled));
       auto values =
           filled.ok() ? DecodeValues(request.values(), *std::move(filled)) : filled.status();
-      engine.Deliver(caller, std::move(request), std::move(values));
+      engine.Deliver(arrival.caller, std::move(request), std::move(values));
     };
     return std::make_shared<Inbox>(*std::move(blobs), std::move(deliver));
   }
@@ -127,17 +171,17 @@ absl::Status Sessions::Begin(const std::shared_ptr<ServerLane>& lane, const Call
       Link::Options{.chunk_bytes = hello.chunk_bytes(), .max_unfinished = kMaxUnfinishedUploads},
       session);
   session->set_link(link);
-  Open replaced = {caller, hello.chunk_bytes(), link};
+  // As the link's first frame, the welcome cannot be overtaken by a lane that it lets in.
+  v1::Frame frame;
+  *frame.mutable_welcome() = std::move(welcome);
+  link->Enqueue(frame).IgnoreError();
+  Open replaced = {caller, hello.chunk_bytes(), link, PeerAddress(lane->context().peer())};
   {
     MutexLock lock(mutex_);
     Open& open = open_[caller.client];
     if (open.caller.epoch < caller.epoch) std::swap(open, replaced);
   }
   if (replaced.link != nullptr) replaced.link->Close(absl::OkStatus());
-  // As the link's first frame, the welcome cannot be overtaken by a lane that it lets in.
-  v1::Frame frame;
-  *frame.mutable_welcome() = std::move(welcome);
-  link->Enqueue(frame).IgnoreError();
   link->AddLane(lane);
   if (engine_.draining()) link->Close(absl::OkStatus());
   return absl::OkStatus();
@@ -197,12 +241,31 @@ void Sessions::Remove(const Caller& caller) {
   if (open_.empty()) closed_.NotifyAll();
 }
 
-std::vector<std::shared_ptr<Link>> Sessions::Links() {
+std::vector<std::shared_ptr<Link>> Sessions::Links(uint64_t except_client) {
   std::vector<std::shared_ptr<Link>> links;
   MutexLock lock(mutex_);
   links.reserve(open_.size());
-  for (const auto& [client, open] : open_) links.push_back(open.link);
+  for (const auto& [client, open] : open_) {
+    if (client != except_client) links.push_back(open.link);
+  }
   return links;
+}
+
+Reply Sessions::Trace(const Caller& caller, const v1::Trace& request) {
+  Reply reply = traces_.Fetch(caller, request);
+  if (!reply.status.ok()) return reply;
+  for (const auto& link : Links(caller.client)) link->Send(TraceRelay::Prompt(request));
+  return reply;
+}
+
+void Sessions::AddAddresses(v1::ServerStatus& status) {
+  std::map<int, v1::ServerStatus::Trainer*> by_rank;
+  for (auto& trainer : *status.mutable_trainers()) by_rank[trainer.rank()] = &trainer;
+  MutexLock lock(mutex_);
+  for (const auto& [client, open] : open_) {
+    const auto found = by_rank.find(open.caller.rank);
+    if (found != by_rank.end()) found->second->set_address(open.address);
+  }
 }
 
 }  // namespace sluice

@@ -6,6 +6,7 @@
 #include "server/engine.h"
 #include "server/rpc/access.h"
 #include "server/rpc/listener.h"
+#include "server/rpc/trace_relay.h"
 #include "transport/link.h"
 
 namespace sluice {
@@ -14,7 +15,7 @@ namespace sluice {
 // the links and the engine. Thread-safe.
 class Sessions {
  public:
-  explicit Sessions(Engine& engine) : engine_(engine) {}
+  explicit Sessions(Engine& engine) : engine_(engine), traces_(engine.telemetry().trace()) {}
 
   void Accept(const std::shared_ptr<ServerLane>& lane, Access access);
 
@@ -30,6 +31,7 @@ class Sessions {
     Caller caller;
     size_t chunk_bytes = 0;
     std::shared_ptr<Link> link;
+    std::string address;
   };
 
   absl::Status Greet(const std::shared_ptr<ServerLane>& lane, Access access);
@@ -38,9 +40,12 @@ class Sessions {
   absl::Status AddBulkLane(const std::shared_ptr<ServerLane>& lane, const Caller& caller,
                            const v1::Hello& hello);
   void Remove(const Caller& caller);
-  std::vector<std::shared_ptr<Link>> Links();
+  std::vector<std::shared_ptr<Link>> Links(uint64_t except_client = 0);
+  Reply Trace(const Caller& caller, const v1::Trace& request);
+  void AddAddresses(v1::ServerStatus& status);
 
   Engine& engine_;
+  TraceRelay traces_;
   std::atomic<uint64_t> last_client_ = 0;
 
   Mutex mutex_;

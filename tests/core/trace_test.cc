@@ -17,6 +17,33 @@ TEST(Trace, KeepsOnlyTheLatestSpans) {
   EXPECT_LE(spans[0].begin, spans[0].end);
   EXPECT_THAT(spans[0].track, HasSubstr("thread"));
   EXPECT_TRUE(recorder.Take().empty());
+  EXPECT_EQ(recorder.TakeDropped(), 1);
+}
+
+TEST(Trace, OneOwnerHasTheRecorderUntilItsLeaseEnds) {
+  TraceRecorder recorder;
+  EXPECT_FALSE(recorder.leased());
+  EXPECT_TRUE(recorder.Lease(1, absl::Hours(1)));
+  EXPECT_FALSE(recorder.Lease(2, absl::Hours(1)));
+  { const ScopedSpan span(recorder.IfLeased(), "left over"); }
+  EXPECT_TRUE(recorder.Lease(1, absl::ZeroDuration()));
+  EXPECT_FALSE(recorder.leased());
+  EXPECT_TRUE(recorder.Lease(2, absl::Hours(1)));
+  EXPECT_TRUE(recorder.Take().empty());
+}
+
+TEST(Trace, SpansThatOverlapWithoutNestingGetAnotherLine) {
+  const auto span = [](const char* name, int begin, int end) {
+    return TraceSpan{name, "t", absl::FromUnixMicros(begin), absl::FromUnixMicros(end)};
+  };
+  const std::string json = ToChromeJson(
+      {{"p",
+        {span("inner", 1, 2), span("outer", 1, 5), span("across", 4, 7), span("next", 5, 6)}}});
+  for (const std::string name : {"inner", "outer", "next"}) {
+    EXPECT_THAT(json, HasSubstr(name + R"(","pid":1,"tid":2)"));
+  }
+  EXPECT_THAT(json, HasSubstr(R"(across","pid":1,"tid":3)"));
+  EXPECT_THAT(json, HasSubstr("t (2)"));
 }
 
 TEST(Trace, NamesStayTextAndTimesKeepTheirNanoseconds) {

@@ -40,6 +40,12 @@ absl::StatusOr<Variable> DecodeValue(const v1::Value& value, Buffer elements, Bu
 absl::StatusOr<std::vector<NamedVariable>> DecodeValues(const Values& values,
                                                         std::vector<Buffer> blobs);
 
+inline uint64_t TotalBytes(const std::vector<Buffer>& blobs) {
+  uint64_t bytes = 0;
+  for (const Buffer& blob : blobs) bytes += blob.size();
+  return bytes;
+}
+
 // The first row of `part` when `rows` are cut into `parts`. Part `parts` begins at `rows`.
 inline int64_t FirstRowOfPart(int64_t rows, int64_t parts, int64_t part) {
   return rows / parts * part + std::min(part, rows % parts);
