@@ -232,13 +232,13 @@ absl::Status RunDelete(ClientState& client, const std::string& name, bool scope)
   request.mutable_delete_()->set_name(name);
   request.mutable_delete_()->set_scope(scope);
   const OperationPtr operation = Operation::Start(client, "delete", client.options.timeout);
-  StageAndCommit(
-      operation, {},
-      scope ? ToAll(client, request) : std::vector<Exchange>{{client.ServerOf(name, 0), request}},
-      {}, [](std::vector<Answer>& answers, Settlement& outcome) {
-        for (const Answer& answer : answers) outcome.Replaced(answer.response);
-        return Versions();
-      });
+  std::vector<Exchange> exchanges = scope ? ToAll(client, request) : std::vector<Exchange>();
+  if (!scope) exchanges.push_back({client.ServerOf(name, 0), request});
+  StageAndCommit(operation, {}, std::move(exchanges), {},
+                 [](std::vector<Answer>& answers, Settlement& outcome) {
+                   for (const Answer& answer : answers) outcome.Replaced(answer.response);
+                   return Versions();
+                 });
   return Pending(operation).Wait();
 }
 

@@ -10,6 +10,21 @@ endif()
 find_package(gRPC CONFIG REQUIRED)
 find_path(SLUICE_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
+# gRPC's headers use Abseil's mutex. In a release build of current Abseil, such as conda-forge's, it
+# lacks a function that only code without NDEBUG calls.
+function(sluice_check_debug_mutex)
+  include(CheckCXXSourceCompiles)
+  set(CMAKE_REQUIRED_LIBRARIES absl::synchronization)
+  check_cxx_source_compiles([[
+    #undef NDEBUG
+    #include <absl/synchronization/mutex.h>
+    int main() { absl::Mutex mutex; }]] SLUICE_ABSL_HAS_DEBUG_MUTEX)
+endfunction()
+sluice_check_debug_mutex()
+if(NOT SLUICE_ABSL_HAS_DEBUG_MUTEX)
+  add_compile_definitions(NDEBUG)
+endif()
+
 set(SLUICE_WITH_CUDA OFF)
 if(SLUICE_CUDA)
   include(CheckLanguage)

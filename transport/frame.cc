@@ -2,6 +2,8 @@
 
 #include <google/protobuf/io/coded_stream.h>
 
+#include <tuple>
+
 #include "core/status.h"
 #include "core/text.h"
 
@@ -45,7 +47,7 @@ grpc::ByteBuffer EncodeFrame(const v1::Frame& frame, const std::vector<Buffer>& 
   uint8_t* next = frame.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(slices[0].begin()));
   if (data_bytes > 0) {
     *next = kDataTag;
-    Coder::WriteVarint64ToArray(data_bytes, next + 1);
+    std::ignore = Coder::WriteVarint64ToArray(data_bytes, next + 1);
     for (const Buffer& piece : data) slices.push_back(SliceOf(piece));
   }
   return {slices.data(), slices.size()};

@@ -3,6 +3,7 @@
 #include <climits>
 #include <filesystem>
 #include <fstream>
+#include <tuple>
 
 #include "cmd/flags/command.h"
 #include "cmd/flags/shared_flags.h"
@@ -110,8 +111,8 @@ class Pserver : public Command {
     TuneProcessForTransfers();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     // These link the schemas that only reflection reads.
-    grpc::health::v1::HealthCheckRequest::descriptor();
-    sendrecv::VariableMessage::descriptor();
+    std::ignore = grpc::health::v1::HealthCheckRequest::descriptor();
+    std::ignore = sendrecv::VariableMessage::descriptor();
 
     ASSIGN_OR_RETURN(Server server, Server::Start(options_));
     if (server.metrics_port() != 0)
