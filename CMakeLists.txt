@@ -1,9 +1,12 @@
 cmake_minimum_required(VERSION 3.22)
-project(Sluice VERSION 0.1.0 LANGUAGES C CXX)
+project(Sluice VERSION 0.1.0 LANGUAGES C CXX
+  DESCRIPTION "gRPC parameter server, variable store and NCCL rendezvous")
 
 set(SLUICE_CUDA AUTO CACHE STRING "Build the GPU paths: ON, OFF or AUTO")
 set(SLUICE_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
+option(SLUICE_PROGRAMS "Build pserver, trainer and sluice" ${PROJECT_IS_TOP_LEVEL})
 option(SLUICE_TESTS "Build tests, benchmarks and examples" ${PROJECT_IS_TOP_LEVEL})
+option(SLUICE_INSTALL "Add Sluice to what cmake --install installs" ${PROJECT_IS_TOP_LEVEL})
 option(SLUICE_PYTHON "Build the Python module, which needs nanobind" OFF)
 option(SLUICE_WERROR "Treat warnings as errors" OFF)
 
@@ -21,16 +24,30 @@ include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
 # A folder uses only the folders before it.
-foreach(folder proto core serde transport server client collective executor bench/suite
-               cmd/flags cmd/pserver cmd/trainer cmd/sluice)
+foreach(folder proto core serde transport server client collective executor)
   add_subdirectory(${folder})
 endforeach()
+if(NOT SKBUILD)
+  include(cmake/Library.cmake)
+endif()
+# The tests run the programs.
+if(SLUICE_PROGRAMS OR SLUICE_TESTS)
+  foreach(folder bench/suite cmd/flags cmd/pserver cmd/trainer cmd/sluice)
+    add_subdirectory(${folder})
+  endforeach()
+endif()
 
 if(SLUICE_PYTHON)
   add_subdirectory(python)
 endif()
-if(PROJECT_IS_TOP_LEVEL)
+if(SKBUILD)
+  install(TARGETS sluice_python LIBRARY DESTINATION sluice)
+  install(TARGETS pserver trainer sluice RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
+elseif(SLUICE_INSTALL)
   include(cmake/Install.cmake)
+  if(PROJECT_IS_TOP_LEVEL)
+    include(cmake/Package.cmake)
+  endif()
 endif()
 
 if(SLUICE_TESTS)

@@ -36,11 +36,12 @@ function(sluice_sources out folder)
   set(${out} ${files} PARENT_SCOPE)
 endfunction()
 
-# sluice_library(NAME [FOLDER dir] [PUBLIC libs...] [PRIVATE libs...]) builds sluice_NAME.
+# sluice_library(NAME [FOLDER dir] [PUBLIC libs...] [PRIVATE libs...]) builds sluice_NAME, once
+# something needs it.
 function(sluice_library name)
   cmake_parse_arguments(arg "" FOLDER "PUBLIC;PRIVATE" ${ARGN})
   sluice_sources(files ${CMAKE_CURRENT_SOURCE_DIR}/${arg_FOLDER})
-  add_library(sluice_${name} STATIC ${files})
+  add_library(sluice_${name} STATIC EXCLUDE_FROM_ALL ${files})
   sluice_configure(sluice_${name})
   target_link_libraries(sluice_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
 endfunction()
