@@ -1,0 +1,95 @@
+import json
+import os
+import re
+import secrets
+import shlex
+import shutil
+import subprocess
+
+import pytest
+from container_engine import ROOT
+from waiting import PATIENCE, wait_until
+
+# Lets the ring's file run where there is no GPU.
+WITHOUT_GPUS = """
+services:
+  rank-0: {deploy: !reset null}
+  rank-1: {deploy: !reset null}
+"""
+
+
+@pytest.fixture(scope="module")
+def compose_command(engine, tmp_path_factory):
+    """Docker's own Compose. With Podman, it talks to a service that this fixture starts."""
+    if not engine.is_podman:
+        yield ["docker", "compose"]
+        return
+    if not shutil.which("docker-compose"):
+        pytest.skip("docker-compose, version 2 or later, is not on PATH")
+    socket = tmp_path_factory.mktemp("podman") / "socket"
+    with subprocess.Popen(
+        ["podman", "system", "service", "-t", "0", f"unix://{socket}"]
+    ) as service:
+        wait_until(socket.exists)
+        yield ["docker-compose", f"--host=unix://{socket}"]
+        service.terminate()
+
+
+@pytest.fixture
+def up(engine, image, compose_command, name, tmp_path):
+    """Runs a Compose file until every service has exited 0, and returns their output."""
+    (tmp_path / "closed.yaml").write_text("networks: {default: {internal: true}}")
+
+    def run(*files, **settings):
+        settings |= {"SLUICE_IMAGE": image, "SLUICE_TOKEN": secrets.token_hex(16)}
+        variables = os.environ | settings
+        files = [f"--file={file}" for file in (*files, tmp_path / "closed.yaml")]
+        compose = [*compose_command, f"--project-name={name}", *files]
+
+        def containers():
+            label = f"label=com.docker.compose.project={name}"
+            return engine("ps", "-aq", "--filter", label).stdout.split()
+
+        def has_started():
+            # Compose waits for health checks, which Podman may not run unasked.
+            for container in containers() if engine.is_podman else []:
+                engine.is_healthy(container)
+            return starting.poll() is not None
+
+        starting = subprocess.Popen([*compose, "up", "--detach", "--no-build"], env=variables)
+        try:
+            wait_until(has_started)
+            assert starting.returncode == 0
+            statuses = {engine.exit_status(container) for container in containers()}
+            output = "".join(map(engine.logs, containers()))
+            print(output)
+            assert statuses == {0}
+            return output
+        finally:
+            starting.kill()
+            down = [*compose, "down", "--volumes", "--timeout=1"]
+            subprocess.run(down, env=variables, timeout=PATIENCE)
+
+    return run
+
+
+def test_the_job_trains_adult(up, adult):
+    folder, flags = adult
+    output = up(ROOT / "docker/compose.yaml", SLUICE_DATA=folder, TRAINER_FLAGS=shlex.join(flags))
+    assert float(re.search(r"adult.test: .* AUC (\S+)", output)[1]) >= 0.905
+
+
+def test_the_ring_forms_on_cpus(up, tmp_path):
+    (tmp_path / "cpu.yaml").write_text(WITHOUT_GPUS)
+    files = ROOT / "docker/compose.nccl.yaml", tmp_path / "cpu.yaml"
+    assert up(*files, RING_COMMAND="sluice check --device cpu").count("check passed") == 2
+
+
+def test_each_rank_of_the_ring_reserves_its_own_gpu(compose_command):
+    file = ROOT / "docker/compose.nccl.yaml"
+    command = [*compose_command, f"--file={file}", "config", "--format=json"]
+    model = json.loads(subprocess.check_output(command, env=os.environ | {"SLUICE_TOKEN": "t"}))
+    ranks = model["services"].values()
+    devices = [rank["deploy"]["resources"]["reservations"]["devices"][0] for rank in ranks]
+    assert [device["device_ids"] for device in devices] == [["0"], ["1"]]
+    assert {int(rank["shm_size"]) for rank in ranks} == {2**30}
