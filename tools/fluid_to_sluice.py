@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,13 @@ VarType = fluid.core.VarDesc.VarType
 COUNTER = "@LR_DECAY_COUNTER@"
 # By listen_and_serv's distributed_mode. Half-async differs from async only in the trainer.
 MODES = ["sync", "async", "async", "geo"]
+# Each optimizer op's inputs that hold state, in the order in which Sluice keeps them.
+STATE = {
+    "momentum": ["Velocity"],
+    "adagrad": ["Moment"],
+    "adam": ["Moment1", "Moment2"],
+    "ftrl": ["SquaredAccumulator", "LinearAccumulator"],
+}
 
 
 class UnsupportedError(Exception):
@@ -30,6 +38,28 @@ def toml(value: Any) -> str:
     if isinstance(value, dict):
         return "{ " + ", ".join(f"{key} = {toml(item)}" for key, item in value.items()) + " }"
     return json.dumps(value, ensure_ascii=False)
+
+
+def take_table_initializers(startup: Any) -> dict[str, dict[str, Any]]:
+    """How each distributed table's rows start. Removes the ops, which would fill a whole table."""
+    block, tables = startup.global_block(), {}
+    for index, op in reversed(list(enumerate(block.ops))):
+        for name in op.output_arg_names:
+            if block.var(name).type == VarType.SELECTED_ROWS:
+                tables[name] = {"width": block.var(name).shape[1], **first_rows(name, op)}
+                block._remove_op(index)
+    return tables
+
+
+def first_rows(table: str, op: Any) -> dict[str, Any]:
+    if op.type == "fill_constant" and op.attr("value") == 0:
+        return {"init_scale": 0}
+    if op.type == "uniform_random" and op.attr("min") == -op.attr("max"):
+        return {"init_scale": op.attr("max"), "seed": abs(op.attr("seed"))}
+    if op.type.endswith("gaussian_random") and op.attr("mean") == 0:
+        print(f"fluid_to_sluice: new rows of {table} will be uniform, not normal", file=sys.stderr)
+        return {"init_scale": op.attr("std") * math.sqrt(3), "seed": abs(op.attr("seed"))}
+    raise UnsupportedError(f"{table}: a table's rows must start at zero, or at random around it")
 
 
 class Converter:
@@ -46,9 +76,11 @@ class Converter:
         self.folder = folder
         self.scope = fluid.core.Scope()
         self.executor = fluid.Executor(fluid.CPUPlace())
+        self.initializers = take_table_initializers(startup)
         self.executor.run(startup, scope=self.scope)
         self.rates: dict[str, Any] = {}
         self.entries: list[dict[str, Any]] = []
+        self.tables: list[dict[str, Any]] = []
 
     def attribute(self, name: str, default: Any) -> Any:
         return self.serve.attr(name) if self.serve.has_attr(name) else default
@@ -76,8 +108,9 @@ class Converter:
             else:
                 self.add_parameter(gradient, block)
         lines = [f"# pserver --trainers {self.trainers} --mode {self.mode} --config config.toml"]
-        for entry in self.entries:
-            lines += ["", "[[variables]]", *(f"{key} = {toml(v)}" for key, v in entry.items())]
+        for kind, entries in (("variables", self.entries), ("tables", self.tables)):
+            for entry in entries:
+                lines += ["", f"[[{kind}]]", *(f"{key} = {toml(v)}" for key, v in entry.items())]
         return "\n".join(lines) + "\n"
 
     def tabulate_rates(self, names: set[str], steps: int | None) -> None:
@@ -103,8 +136,9 @@ class Converter:
         self.rates = {name: np.array(rates, "float32") for name, rates in table.items()}
 
     def add(self, name: str, optimizer: dict[str, Any]) -> None:
-        if self.main.global_block().var(name).type != VarType.LOD_TENSOR:
-            raise UnsupportedError(f"{name} is a distributed table; declare it under [[tables]]")
+        if name in self.initializers:
+            self.tables.append({"name": name, **self.initializers[name], "optimizer": optimizer})
+            return
         value = self.value(name)
         if value.dtype != np.float32:
             raise UnsupportedError(f"{name} is {value.dtype}, and parameters must be float32")
@@ -130,6 +164,7 @@ class Converter:
                 raise UnsupportedError(f"{name}: {update.type} with L2 decay is not supported")
             optimizer["weight_decay"] = decay
         self.add(name, optimizer)
+        self.name_state(name, update)
         if moves_all_rows or decay:
             self.entries.append({"name": name + "@MOVE_ALL_ROWS", "dims": [0]})
         sparse = self.main.global_block().var(gradient).type == VarType.SELECTED_ROWS
@@ -140,6 +175,15 @@ class Converter:
             self.entries.append(
                 {"name": name + "@RATES", "file": self.save(rate, self.rates[rate])}
             )
+
+    def name_state(self, parameter: str, op: Any) -> None:
+        """Lets save_persistables fetch the optimizer's state."""
+        links = [(key, "STATE_OF", i) for i, key in enumerate(STATE.get(op.type, []))]
+        if op.type == "adam":
+            links += [(f"Beta{i}Pow", "POWER_OF", op.attr(f"beta{i}")) for i in (1, 2)]
+        for key, kind, number in links:
+            name = f"{op.input(key)[0]}@{kind}/{parameter}"
+            self.entries.append({"name": name, "dims": [1], "value": number})
 
     def optimizer(self, op: Any) -> tuple[dict[str, Any], bool]:
         """The op's settings, and whether a sparse gradient moves the rows that it leaves out."""

@@ -83,6 +83,13 @@ absl::StatusOr<TensorRecord> ParseSelectedRows(Cursor in) {
   if (record.dims.empty() || record.dims[0] < count) {
     return InvalidArgument(count, " rows are listed but the dims are ", FormatDims(record.dims));
   }
+  // That height is only the table's capacity, and does not bound the ids.
+  if (record.dims[0] == record.height && count < record.height) {
+    for (Cursor ids(record.rows); !ids.rest().empty() && record.height != 0;) {
+      ASSIGN_OR_RETURN(const int64_t id, ids.Number<int64_t>("a row"));
+      if (id >= record.height) record.height = 0;
+    }
+  }
   record.dims[0] = count;
   record.elements = record.elements.first(count * RowWidth(record.dims) * SizeOf(record.dtype));
   return record;

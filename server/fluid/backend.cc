@@ -80,13 +80,14 @@ void Backend::Await(const std::string& name, Deadline deadline, StatusCallback d
   engine_.Handle({}, std::move(request), {}, StatusOnly(std::move(done)));
 }
 
-absl::StatusOr<std::vector<std::string>> Backend::Parameters() {
+absl::StatusOr<std::vector<std::string>> Backend::List(const std::string& scope,
+                                                       bool only_trainable) {
   v1::Request request;
-  request.mutable_list();
+  request.mutable_list()->set_scope(scope);
   ASSIGN_OR_RETURN(const Reply reply, Ask(std::move(request)));
   std::vector<std::string> names;
   for (const v1::Placement& placement : reply.response.placements()) {
-    if (placement.trainable()) names.push_back(placement.shape().name());
+    if (placement.trainable() || !only_trainable) names.push_back(placement.shape().name());
   }
   return names;
 }
@@ -122,6 +123,12 @@ absl::StatusOr<Variable> Backend::GetLocal(const std::string& name) {
   request.mutable_fetch()->add_parts()->set_name(placement.shape().name());
   ASSIGN_OR_RETURN(Reply reply, Ask(std::move(request)));
   return std::move(reply.values[0].value);
+}
+
+absl::StatusOr<DenseSnapshot> Backend::Snapshot(const std::string& parameter) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Trainable> trainable, engine_.FindTrainable(parameter));
+  if (!trainable->whole()) return NotWhole(trainable->Locate());
+  return trainable->dense()->Snapshot();
 }
 
 absl::StatusOr<LoDTensor> Backend::Lookup(const std::string& name, const LoDTensor& ids,

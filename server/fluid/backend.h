@@ -24,13 +24,18 @@ class Backend {
   void Await(const std::string& name, Deadline deadline, StatusCallback done);
   // The name of the server's only table.
   absl::StatusOr<std::string> OnlyTable();
-  absl::StatusOr<std::vector<std::string>> Parameters();
+  absl::StatusOr<std::vector<std::string>> Parameters() { return List("", true); }
 
   // Both refuse a variable of which other servers hold parts.
   absl::Status Put(const std::string& name, Variable value);
   absl::StatusOr<Variable> Get(const std::string& name);
   // As Get, but a table gives the rows that this server holds.
   absl::StatusOr<Variable> GetLocal(const std::string& name);
+  // The names in `scope` and below it.
+  absl::StatusOr<std::vector<std::string>> Names(const std::string& scope) {
+    return List(scope, false);
+  }
+  absl::StatusOr<DenseSnapshot> Snapshot(const std::string& parameter);
   // Rows of a parameter, a table or a stored tensor. `training` creates a table's missing rows.
   absl::StatusOr<LoDTensor> Lookup(const std::string& name, const LoDTensor& ids, bool training);
 
@@ -40,6 +45,7 @@ class Backend {
   absl::Status Finish(int rank);
 
  private:
+  absl::StatusOr<std::vector<std::string>> List(const std::string& scope, bool only_trainable);
   absl::StatusOr<Reply> Ask(v1::Request request, std::vector<NamedVariable> values = {},
                             int rank = -1);
 

@@ -7,6 +7,7 @@
 #include "core/shape.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "server/fluid/optimizer_state.h"
 #include "server/params/gradient.h"
 #include "transport/messages/values.h"
 
@@ -15,7 +16,6 @@ namespace {
 
 constexpr char kRatesSuffix[] = "@RATES";
 constexpr char kMoveAllRowsSuffix[] = "@MOVE_ALL_ROWS";
-constexpr char kSkipFirstStepSuffix[] = "@SKIP_FIRST_STEP";
 constexpr char kPullChangedRowsSuffix[] = "@PULL_CHANGED_ROWS";
 
 absl::StatusOr<std::map<std::string, LoDTensor>> FindSchedules(Backend& backend) {

@@ -10,6 +10,7 @@
 #include "server/fluid/backend.h"
 #include "server/fluid/disk.h"
 #include "server/fluid/job.h"
+#include "server/fluid/optimizer_state.h"
 
 namespace sluice {
 namespace {
@@ -140,7 +141,7 @@ class FluidService::Handlers {
     if (name.ends_with(fluid::kWithoutBarrier)) {
       name.resize(name.size() - fluid::kWithoutBarrier.size());
     }
-    call.done(ReplyWith(call.header(), name, backend_.Get(name)));
+    call.done(ReplyWith(call.header(), name, fluid::GetVariableOrState(backend_, name)));
   }
 
   void Prefetch(const PlainCall& call) {

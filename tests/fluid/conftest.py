@@ -2,7 +2,7 @@ import pytest
 
 
 @pytest.fixture
-def pserver(bin_dir, tmp_path):
+def pserver(start_pserver, tmp_path):
     """Starts servers, with a config given as text. Each must exit cleanly when the test ends."""
     from plain_client import Pserver
 
@@ -12,7 +12,7 @@ def pserver(bin_dir, tmp_path):
         if config is not None:
             (tmp_path / "config.toml").write_text(config)
             flags += ("--config", tmp_path / "config.toml")
-        started.append(Pserver(bin_dir, tmp_path, *flags))
+        started.append(Pserver(start_pserver(*flags)))
         return started[-1]
 
     yield start

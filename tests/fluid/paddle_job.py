@@ -17,6 +17,7 @@ from paddle.fluid.incubate.fleet.parameter_server.distribute_transpiler import f
 from paddle.fluid.incubate.fleet.parameter_server.distribute_transpiler.distributed_strategy import (  # noqa: E501
     StrategyFactory,
 )
+from paddle.fluid.transpiler import distribute_transpiler
 
 BATCH = 4
 WIDTH = 8
@@ -28,6 +29,7 @@ OPTIMIZERS = {
     "adam": lambda lr: fluid.optimizer.Adam(lr),
     "lazy_adam": lambda lr: fluid.optimizer.Adam(lr, lazy_mode=True),
     "sgd_l2": lambda lr: fluid.optimizer.SGD(lr, regularization=fluid.regularizer.L2Decay(0.1)),
+    "ftrl": lambda lr: fluid.optimizer.Ftrl(lr, l1=1e-4, l2=0.2),
     "rmsprop": lambda lr: fluid.optimizer.RMSProp(lr),
 }
 STRATEGIES = {
@@ -48,6 +50,8 @@ def parse_args():
     parser.add_argument("--mode", choices=["transpiler", *STRATEGIES], default="transpiler")
     parser.add_argument("--optimizer", choices=OPTIMIZERS, default="sgd")
     parser.add_argument("--decay", action="store_true")
+    parser.add_argument("--embedding", choices=["sparse", "dense", "table"], default="sparse")
+    parser.add_argument("--save", help="a folder for save_persistables")
     parser.add_argument("--shared-rows", action="store_true")
     parser.add_argument("--steps", type=int, default=10)
     # With these sizes, the embedding and the first layer are both split over two servers.
@@ -57,12 +61,23 @@ def parse_args():
     return parser.parse_args()
 
 
+def embed(args, ids):
+    table = args.embedding == "table"
+    if table:
+        # Paddle 1.8.5 compares an op's type with this list, so it never finds the table's lookups.
+        distribute_transpiler.LOOKUP_TABLE_TYPE = "lookup_table"
+    # Paddle deals a table's first values out in the order of lookups, so only equal ones repeat.
+    weights = fluid.ParamAttr("emb", fluid.initializer.Constant(0) if table else None)
+    sparse = args.embedding != "dense"
+    return fluid.layers.embedding(ids, [args.vocabulary, WIDTH], sparse, table, param_attr=weights)
+
+
 def build_model(args):
     fluid.default_startup_program().random_seed = 7
     ids = fluid.data("ids", [None, 1], "int64", lod_level=1)
     dense = fluid.data("dense", [None, args.inputs], "float32")
     label = fluid.data("label", [None, 1], "float32")
-    rows = fluid.layers.embedding(ids, [args.vocabulary, WIDTH], is_sparse=True, param_attr="emb")
+    rows = embed(args, ids)
     hidden = fluid.layers.fc(dense, args.hidden, act="tanh")
     output = fluid.layers.fc([fluid.layers.sequence_pool(rows, "sum"), hidden], 1)
     loss = fluid.layers.mean(fluid.layers.square_error_cost(output, label))
@@ -113,6 +128,8 @@ def train(args, executor, main, startup, loss):
         start = time.perf_counter()
         losses.append(executor.run(main, feed, [loss.name])[0].item())
         seconds.append(time.perf_counter() - start)
+    if args.save and args.index == 0:
+        fluid.io.save_persistables(executor, args.save, main)
     print(json.dumps({"losses": losses, "seconds": seconds}), flush=True)
     # Sluice's servers exit with the job, so the test reads the weights before it closes stdin.
     sys.stdin.read()

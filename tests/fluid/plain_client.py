@@ -1,10 +1,8 @@
 """A client of the plain service that uses only stubs generated from proto/send_recv.proto."""
 
 import importlib
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -89,19 +87,12 @@ class Client:
 
 
 class Pserver(Client):
-    """A running `pserver`, and a client of it."""
+    """A client of a running `pserver`."""
 
-    def __init__(self, bin_dir, folder, *flags):
-        port_file = Path(tempfile.mkdtemp(dir=folder)) / "port"
-        command = [bin_dir / "pserver", "--listen", "127.0.0.1:0", "--port-file", port_file]
-        self.process = subprocess.Popen([*command, *map(str, flags)])
-        deadline = time.monotonic() + TIMEOUT
-        while not port_file.exists():
-            assert self.process.poll() is None and time.monotonic() < deadline
-            time.sleep(0.005)
-        super().__init__(f"127.0.0.1:{int(port_file.read_text())}")
+    def __init__(self, started):
+        super().__init__(started.address)
+        self.process, self._stop = started.process, started.stop
 
     def stop(self):
         self.channel.close()
-        self.process.terminate()
-        return self.process.wait(TIMEOUT)
+        return self._stop()

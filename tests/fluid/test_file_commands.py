@@ -92,6 +92,14 @@ def test_lod_and_selected_rows_survive_a_paddle_file(sluice, server, service):
         assert server.get("copy", out_varname="v") == message
 
 
+def test_a_saved_lookup_table_may_hold_ids_beyond_its_capacity(sluice, server, tmp_path):
+    ids_and_capacity = struct.pack("<IQ2qq", 0, 2, 900, 1, 3)
+    tensor = struct.pack("<II", 0, 6) + bytes.fromhex("080510031001") + struct.pack("<3f", 5, 6, 7)
+    (tmp_path / "emb_0").write_bytes(ids_and_capacity + tensor)
+    sluice("put", "emb", "emb_0")
+    assert server.get("emb") == sparse("emb", [900, 1], 0, [[5], [6]])
+
+
 def test_a_failed_get_leaves_the_file_alone(sluice, server, tmp_path):
     (tmp_path / "w.npy").write_text("old")
     sluice("get", "w", "w.npy", fails_with='"w"')

@@ -4,10 +4,11 @@ import os
 import re
 import statistics
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
-from plain_client import Client
+from plain_client import Client, array_of, rows_of
 from real_paddle import PYTHON, Job, Recorder
 from recording import RECORDING, save_recording
 
@@ -20,9 +21,10 @@ def sluice_servers(job, pserver):
     for index in range(2):
         converted = job.convert(index, "--steps", "100")
         assert converted.returncode == 0, converted.stderr
-        servers.append(pserver(*converted.stdout.splitlines()[-1].split()[1:]))
+        flags = converted.stdout.splitlines()[-1].split()[1:]
+        servers.append(pserver(*flags, "--checkpoint-dir", job.folder))
         config = (job.folder / f"server{index}" / "config.toml").read_text()
-        names.append(re.findall(r'^name = "([^@"]*)"$', config, re.MULTILINE))
+        names.append(re.findall(r'^name = "([^@"]*)"\nfile', config, re.MULTILINE))
     return servers, names
 
 
@@ -33,14 +35,33 @@ def train(job, addresses, names):
 
 
 def train_on_both(job, pserver):
+    """If the job saves to `saved`, what it saved from Sluice's servers ends up in `ours`."""
     servers, names = sluice_servers(job, pserver)
     ours = train(job, [server.address for server in servers], names)
     assert [server.process.wait(60) for server in servers] == [0, 0]
+    if (job.folder / "saved").exists():
+        (job.folder / "saved").rename(job.folder / "ours")
     return ours, train(job, job.paddle_servers(), names)
 
 
+def read_saved(folder, server, sluice_command):
+    """By path, each file's header and floats. A table gives its ids and their rows, sorted."""
+    saved = {}
+    for path in filter(Path.is_file, folder.rglob("*")):
+        if path.parent.name == "__lookup_table__":
+            assert sluice_command("put", "t", path, "--servers", server.address).returncode == 0
+            table = server.get("t")
+            content = sorted(rows_of(table)), array_of(table)[np.argsort(rows_of(table))]
+        else:
+            data = path.read_bytes()
+            end = 20 + int.from_bytes(data[16:20], "little")
+            content = data[:end], np.frombuffer(data[end:], "float32")
+        saved[str(path.relative_to(folder))] = content
+    return saved
+
+
 def assert_same(ours, theirs):
-    assert {"emb.block0", "emb.block1", "fc_0.w_0.block0", "fc_0.w_0.block1"} <= set(ours[1])
+    assert {"fc_0.w_0.block0", "fc_0.w_0.block1"} <= set(ours[1])
     worst = max(np.abs(ours[1][name] - theirs[1][name]).max() for name in ours[1])
     print(f"largest difference in a weight: {worst:.2g}")
     assert worst <= 1e-5
@@ -56,13 +77,26 @@ def assert_same(ours, theirs):
         # Without the shared rows, Paddle departs from its own formulas; see docs/fluid.md.
         "--optimizer adam --shared-rows",
         "--optimizer momentum --shared-rows",
+        "--optimizer adam --embedding dense",
+        "--optimizer momentum --embedding dense",
         "--optimizer adagrad",
         "--optimizer sgd_l2",
+        # Paddle's FTRL takes no sparse gradient.
+        "--optimizer ftrl --embedding dense",
+        "--optimizer sgd --embedding table",
     ],
 )
-def test_two_trainers_end_with_the_weights_that_paddles_servers_give(pserver, tmp_path, flags):
-    with Job(tmp_path, *flags.split()) as job:
+def test_two_trainers_end_with_and_save_what_paddles_servers_give(
+    pserver, sluice_command, tmp_path, flags
+):
+    with Job(tmp_path, *flags.split(), "--save", tmp_path / "saved") as job:
         assert_same(*train_on_both(job, pserver))
+    store = pserver()
+    ours, theirs = (read_saved(tmp_path / one, store, sluice_command) for one in ("ours", "saved"))
+    assert ours.keys() == theirs.keys() and {"emb", "__lookup_table__/emb_1"} & ours.keys()
+    for name, (header, values) in ours.items():
+        assert header == theirs[name][0], name
+        np.testing.assert_allclose(values, theirs[name][1], rtol=0, atol=1e-5, err_msg=name)
 
 
 def test_step_time_with_a_64_mib_model(pserver, tmp_path):

@@ -143,6 +143,19 @@ def test_momentum_moves_absent_rows_when_asked_to_and_skips_an_empty_gradient(ps
     assert weights(server) == [7, 8, 10]
 
 
+def test_optimizer_state_is_served_under_the_names_that_the_config_gives(pserver):
+    config = CONFIG.replace('"sgd"', '"adam", beta1 = 0.5, beta2 = 0.75', 1)
+    for name, value in ("m@STATE_OF", 0), ("v@STATE_OF", 1), ("b@POWER_OF", 0.5), ("x@STATE_OF", 2):
+        config += f'[[variables]]\nname = "{name}/w.block1"\ndims = [1]\nvalue = {value}\n'
+    server = pserver("--trainers", 1, "--mode", "async", config=config)
+    server.send(gradient(0, 4))
+    assert server.peek("m").tolist() == [[2, 2]] * 3
+    assert server.peek("v").tolist() == [[4, 4]] * 3
+    assert server.peek("b").tolist() == [0.25]
+    server.refuses("GetVariableNoBarrier", named("x"), "FAILED_PRECONDITION", "no state number 2")
+    server.refuses("GetVariableNoBarrier", named("y"), "NOT_FOUND", '"y"')
+
+
 def test_geo_adds_deltas_and_each_trainer_pulls_the_rows_it_has_not_seen(pserver):
     server = pserver("--trainers", 2, "--mode", "geo", config=CONFIG)
 

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+#include "server/fluid/backend.h"
+
+namespace sluice::fluid {
+
+// Marks a parameter whose optimizer has counted one step more than Fluid's.
+inline constexpr char kSkipFirstStepSuffix[] = "@SKIP_FIRST_STEP";
+
+// As Backend::Get, but also knows the names that a Fluid program gives to optimizer state, which
+// save_persistables asks for. docs/fluid.md lists the stored variables that define them.
+absl::StatusOr<Variable> GetVariableOrState(Backend& backend, const std::string& name);
+
+}  // namespace sluice::fluid
