@@ -111,6 +111,8 @@ class GetCommand : public TransferCommand {
                  "The file's format, whatever its name");
     flags.Add("--min-version", &min_version_,
               "Wait until the variable has this version. 1 waits for it to exist");
+    flags.Add("--published", &published_,
+              "NAME is a published scope: save one whole version of it");
     flags.Add("--drop-lod", &drop_lod_, "Leave out sequence offsets, which only Paddle files hold");
   }
 
@@ -119,8 +121,11 @@ class GetCommand : public TransferCommand {
     if (!format_.has_value()) {
       ASSIGN_OR_RETURN(format_, FormatOfPath(path_));
     }
-    if (min_version_ > 0 && (fluid_ || names_a_scope())) {
-      return InvalidArgument("--min-version works on one variable, and not with --fluid");
+    if (fluid_ && (min_version_ > 0 || published_)) {
+      return InvalidArgument("--fluid works with neither --min-version nor --published");
+    }
+    if (min_version_ > 0 && names_a_scope() && !published_) {
+      return InvalidArgument("--min-version works on one variable, or with --published");
     }
     ASSIGN_OR_RETURN(Variables variables, fluid_ ? FetchFromFluid() : Fetch());
     for (NamedVariable& variable : variables) RETURN_IF_ERROR(SettleLoD(variable));
@@ -138,6 +143,7 @@ class GetCommand : public TransferCommand {
 
   absl::StatusOr<Variables> Fetch() const {
     ASSIGN_OR_RETURN(Client client, Client::Connect(options_));
+    if (published_) return FetchPublished(client);
     const Scope local;
     absl::Status single = NotFound("nothing is in scope ", Quote(name_));
     if (!names_a_scope()) single = client.Get({name_}, local, {.min_version = min_version_}).Wait();
@@ -145,6 +151,18 @@ class GetCommand : public TransferCommand {
     RETURN_IF_ERROR(single);
     ASSIGN_OR_RETURN(Variable value, local.Find(name_));
     return Variables{{name_, std::move(value)}};
+  }
+
+  absl::StatusOr<Variables> FetchPublished(Client& client) const {
+    const std::string scope = names_a_scope() ? name_.substr(0, name_.size() - 1) : name_;
+    const Scope local;
+    uint64_t have = 0;
+    do {
+      const Pending next = client.Follow(scope, have, local);
+      RETURN_IF_ERROR(next.Wait());
+      have = next.version(scope);
+    } while (have < min_version_);
+    return Collect(local, local.Names(), "");
   }
 
   // Sorted by name, as Paddle's combined files are. Names count from the scope.
@@ -157,7 +175,17 @@ class GetCommand : public TransferCommand {
     std::transform(listed.begin(), listed.end(), paths.begin(),
                    [](const VariableInfo& info) { return info.name; });
     const Scope local;
-    RETURN_IF_ERROR(client.Get(paths, local).Wait());
+    const absl::Status status = client.Get(paths, local).Wait();
+    if (absl::IsNotFound(status)) {
+      return NotFound(status.message(), "; for a published scope, give --published");
+    }
+    RETURN_IF_ERROR(status);
+    return Collect(local, paths, scope);
+  }
+
+  static absl::StatusOr<Variables> Collect(const Scope& local,
+                                           const std::vector<std::string>& paths,
+                                           const std::string& scope) {
     Variables variables;
     for (const std::string& path : paths) {
       ASSIGN_OR_RETURN(Variable value, local.Find(path));
@@ -177,6 +205,7 @@ class GetCommand : public TransferCommand {
 
   std::optional<FileFormat> format_;
   uint64_t min_version_ = 0;
+  bool published_ = false;
   bool drop_lod_ = false;
 };
 
