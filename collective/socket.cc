@@ -80,10 +80,6 @@ absl::StatusOr<Descriptor> OpenSocket(const SocketAddress& address, int type) {
 
 }  // namespace
 
-Descriptor::~Descriptor() {
-  if (fd_ >= 0) close(fd_);
-}
-
 absl::StatusOr<LocalAddress> AddressToward(const std::string& host) {
   ASSIGN_OR_RETURN(SocketAddress remote, Resolve(host, 1));
   ASSIGN_OR_RETURN(const Descriptor probe, OpenSocket(remote, SOCK_DGRAM));

@@ -5,25 +5,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "core/descriptor.h"
 
 namespace sluice::collective {
-
-// Owns a file descriptor.
-class Descriptor {
- public:
-  explicit Descriptor(int fd = -1) : fd_(fd) {}
-  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
-  Descriptor& operator=(Descriptor&& other) noexcept {
-    std::swap(fd_, other.fd_);
-    return *this;
-  }
-  ~Descriptor();
-
-  int get() const { return fd_; }
-
- private:
-  int fd_;
-};
 
 // One of this host's numeric addresses, and the interface that has it.
 struct LocalAddress {

@@ -1,61 +1,192 @@
 #include "server/rpc/metrics.h"
 
-#include <netdb.h>
-#include <prometheus/exposer.h>
+#include <prometheus/metric_family.h>
+#include <prometheus/text_serializer.h>
 
-#include <array>
+#include <algorithm>
+#include <limits>
+#include <map>
 
-#include "core/endpoint.h"
+#include "core/block_pool.h"
 #include "core/status.h"
-#include "server/rpc/metrics_page.h"
+#include "server/engine.h"
+#include "transport/messages/status_words.h"
 
 namespace sluice {
 namespace {
 
-// The HTTP server would read a name with a comma as a list of ports on every interface.
-absl::StatusOr<std::string> NumericAddress(const std::string& listen) {
-  ASSIGN_OR_RETURN(HostPort endpoint, ParseHostPort(listen));
-  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (const int error = getaddrinfo(endpoint.host.c_str(), nullptr, &hints, &found); error != 0) {
-    return InvalidArgument("cannot resolve ", endpoint.host, ": ", gai_strerror(error));
+using Labels = std::vector<prometheus::ClientMetric::Label>;
+using TrainerStatus = v1::ServerStatus::Trainer;
+
+// Higher ranks count in the totals alone.
+constexpr int kRanksWithMetrics = 1024;
+
+double SecondsOf(uint64_t millis) { return static_cast<double>(millis) / 1e3; }
+
+// Gathers samples into their families.
+class Samples {
+ public:
+  template <typename T>
+  void Gauge(const char* name, const char* help, T value, Labels labels = {}) {
+    Add(name, help, prometheus::MetricType::Gauge, std::move(labels)).gauge.value =
+        static_cast<double>(value);
   }
-  const addrinfo* chosen = found;
-  for (const addrinfo* one = found; one != nullptr; one = one->ai_next) {
-    if (chosen->ai_family != AF_INET && one->ai_family == AF_INET) chosen = one;
+
+  template <typename T>
+  void Counter(const char* name, const char* help, T value, Labels labels = {}) {
+    Add(name, help, prometheus::MetricType::Counter, std::move(labels)).counter.value =
+        static_cast<double>(value);
   }
-  std::array<char, NI_MAXHOST> host = {};
-  const int error = getnameinfo(chosen->ai_addr, chosen->ai_addrlen, host.data(), host.size(),
-                                nullptr, 0, NI_NUMERICHOST);
-  freeaddrinfo(found);
-  if (error != 0) return InvalidArgument(endpoint.host, ": ", gai_strerror(error));
-  endpoint.host = host.data();
-  return endpoint.ToString();
+
+  void Histogram(const char* name, const char* help, const Latencies& latencies,
+                 Labels labels = {}) {
+    auto& out = Add(name, help, prometheus::MetricType::Histogram, std::move(labels)).histogram;
+    for (size_t i = 0; i <= Latencies::kSeconds.size(); ++i) {
+      out.sample_count += latencies.count(i);
+      out.bucket.push_back({out.sample_count, i < Latencies::kSeconds.size()
+                                                  ? Latencies::kSeconds[i]
+                                                  : std::numeric_limits<double>::infinity()});
+    }
+    out.sample_sum = latencies.seconds();
+  }
+
+  std::string Text() const { return prometheus::TextSerializer().Serialize(families_); }
+
+ private:
+  prometheus::ClientMetric& Add(const char* name, const char* help, prometheus::MetricType type,
+                                Labels labels) {
+    const auto [place, added] = places_.try_emplace(name, families_.size());
+    if (added) families_.push_back({name, help, type});
+    prometheus::ClientMetric& metric = families_[place->second].metric.emplace_back();
+    metric.label = std::move(labels);
+    return metric;
+  }
+
+  std::map<std::string_view, size_t> places_;
+  std::vector<prometheus::MetricFamily> families_;
+};
+
+void AddServerSamples(const v1::ServerStatus& status, Samples& out) {
+  out.Gauge("sluice_info", "Always 1.", 1,
+            {{"version", SLUICE_VERSION}, {"mode", ModeWord(status)}});
+  out.Gauge("sluice_uptime_seconds", "Time since the start.", SecondsOf(status.uptime_ms()));
+  out.Gauge("sluice_clients", "Clients that the server knows.", status.clients());
+  out.Gauge("sluice_waiting_requests", "Requests that wait for a step or a variable.",
+            status.waiting_requests());
 }
+
+void AddRequestSamples(Telemetry& telemetry, Samples& out) {
+  std::vector<int> kinds = {Telemetry::kFluidKind};
+  const auto* ops = v1::Request::descriptor()->FindOneofByName("op");
+  for (int i = 0; i < ops->field_count(); ++i) kinds.push_back(ops->field(i)->number());
+  for (const int kind : kinds) {
+    const Telemetry::Requests& requests = telemetry.requests(kind);
+    const Labels op = {{"op", Telemetry::KindName(kind)}};
+    out.Histogram("sluice_request_duration_seconds",
+                  "From a request's first byte until its answer is ready, with its waits.",
+                  requests.latencies, op);
+    out.Counter("sluice_request_errors_total", "Requests that were answered with an error.",
+                requests.errors.load(), op);
+    out.Counter("sluice_received_bytes_total", "Payload of requests.",
+                requests.received_bytes.load(), op);
+    out.Counter("sluice_sent_bytes_total", "Payload of answers.", requests.sent_bytes.load(), op);
+  }
+}
+
+void AddMemorySamples(const v1::ServerStatus& status, Samples& out) {
+  out.Gauge("sluice_memory_bytes", "Memory that counts against the limit.", status.memory_bytes());
+  out.Gauge("sluice_memory_limit_bytes", "The memory limit.", status.memory_limit_bytes());
+  for (const v1::ServerStatus::Table& table : status.tables()) {
+    const Labels name = {{"table", table.name()}};
+    out.Gauge("sluice_table_rows", "A table's rows on this server.", table.rows(), name);
+    out.Gauge("sluice_table_bytes", "Their values, optimizer state and index.", table.bytes(),
+              name);
+  }
+  const auto add_pool = [&](const char* pool, const BlockPool::Usage& usage) {
+    const char* help = "The process's pooled buffers.";
+    out.Gauge("sluice_pool_bytes", help, usage.lent_bytes, {{"pool", pool}, {"state", "lent"}});
+    out.Gauge("sluice_pool_bytes", help, usage.idle_bytes, {{"pool", pool}, {"state", "idle"}});
+  };
+  add_pool("host", BlockPool::Host().usage());
+  add_pool("pinned", BlockPool::Pinned().usage());
+}
+
+void AddJobSamples(const v1::ServerStatus& status, const Latencies& updates, Samples& out) {
+  out.Gauge("sluice_step", "Steps applied; outside sync mode, those of the slowest trainer.",
+            status.step());
+  out.Gauge("sluice_job_failed", "1 once the job has failed.", !status.failure().empty());
+  out.Histogram("sluice_update_duration_seconds",
+                "Applying a step's gradients; outside sync mode, a push's.", updates);
+  std::array<int, TrainerStatus::State_ARRAYSIZE> in_state = {};
+  uint64_t fastest = status.step();
+  for (const TrainerStatus& trainer : status.trainers()) {
+    ++in_state[trainer.state()];
+    if (trainer.state() != TrainerStatus::FINISHED && trainer.state() != TrainerStatus::LOST) {
+      fastest = std::max(fastest, trainer.steps());
+    }
+  }
+  out.Gauge("sluice_staleness_steps", "How far the fastest running trainer leads the step.",
+            fastest - status.step());
+  for (int state = 0; state < in_state.size(); ++state) {
+    out.Gauge("sluice_trainers", "Trainers in each state.", in_state[state],
+              {{"state", StateWord(static_cast<TrainerStatus::State>(state))}});
+  }
+}
+
+void AddCheckpointSamples(const v1::ServerStatus::Checkpoints& checkpoints, Samples& out) {
+  out.Counter("sluice_checkpoints_written_total", "Saves that reached the disk.",
+              checkpoints.written());
+  out.Counter("sluice_checkpoints_failed_total", "Saves that failed.", checkpoints.failed());
+  if (!checkpoints.has_age_ms()) return;
+  out.Gauge("sluice_checkpoint_age_seconds", "Time since the newest checkpoint.",
+            SecondsOf(checkpoints.age_ms()));
+  out.Gauge("sluice_checkpoint_step", "The step of the newest checkpoint.", checkpoints.step());
+  out.Gauge("sluice_checkpoint_bytes", "This server's share of it.", checkpoints.bytes());
+  out.Gauge("sluice_checkpoint_write_seconds", "How long that took to write.",
+            SecondsOf(checkpoints.write_ms()));
+}
+
+class MetricsPage {
+ public:
+  explicit MetricsPage(Engine& engine) : engine_(engine) {}
+
+  std::string operator()() {
+    const v1::ServerStatus status = engine_.Status();
+    Samples out;
+    AddServerSamples(status, out);
+    AddRequestSamples(engine_.telemetry(), out);
+    AddMemorySamples(status, out);
+    if (!status.trainers().empty()) AddJobSamples(status, engine_.telemetry().updates(), out);
+    for (const TrainerStatus& trainer : status.trainers()) {
+      if (trainer.rank() < kRanksWithMetrics) AddTrainerSamples(trainer, out);
+    }
+    if (status.has_checkpoints()) AddCheckpointSamples(status.checkpoints(), out);
+    return out.Text();
+  }
+
+ private:
+  void AddTrainerSamples(const TrainerStatus& trainer, Samples& out) {
+    const Labels rank = {{"rank", Cat(trainer.rank())}};
+    out.Gauge("sluice_trainer_steps", "Steps that a trainer has ended.", trainer.steps(), rank);
+    out.Gauge("sluice_trainer_silent_seconds", "Time since it was last heard.",
+              SecondsOf(trainer.silent_ms()), rank);
+    out.Gauge("sluice_trainer_holding_up", "1 while others wait for it.", trainer.holding_up(),
+              rank);
+    uint64_t& waited = most_waited_ms_[trainer.rank()];
+    waited = std::max(waited, trainer.waited_ms());
+    out.Counter("sluice_trainer_waited_seconds_total", "Time that it has waited for others.",
+                SecondsOf(waited), rank);
+    out.Counter("sluice_trainer_held_up_seconds_total", "Time that others waited for it alone.",
+                SecondsOf(trainer.held_up_ms()), rank);
+  }
+
+  Engine& engine_;
+  // A wait that is cut short leaves the status's total, but a counter must never fall.
+  std::map<int, uint64_t> most_waited_ms_;
+};
 
 }  // namespace
 
-MetricsServer::MetricsServer() = default;
-MetricsServer::~MetricsServer() = default;
-
-absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(const std::string& listen,
-                                                                    Engine& engine) {
-  const absl::StatusOr<std::string> address = NumericAddress(listen);
-  if (!address.ok()) return Annotate(address.status(), "cannot serve metrics");
-  std::unique_ptr<MetricsServer> server(new MetricsServer());
-  try {
-    // A connection that stays silent holds one of the threads until the timeout.
-    server->exposer_ = std::make_unique<prometheus::Exposer>(std::vector<std::string>{
-        "listening_ports", *address, "num_threads", "4", "request_timeout_ms", "5000"});
-  } catch (const std::exception&) {
-    return Unavailable("cannot serve metrics on ", listen,
-                       ": the port is in use, or the address is not this machine's");
-  }
-  server->page_ = NewMetricsPage(engine);
-  server->exposer_->RegisterCollectable(server->page_);
-  return server;
-}
-
-int MetricsServer::port() const { return exposer_->GetListeningPorts().front(); }
+std::function<std::string()> MetricsOf(Engine& engine) { return MetricsPage(engine); }
 
 }  // namespace sluice

@@ -9,6 +9,7 @@
 #include "server/fluid/service.h"
 #include "server/rpc/health.h"
 #include "server/rpc/metrics.h"
+#include "server/rpc/metrics_server.h"
 #include "server/rpc/sessions.h"
 #include "transport/channel.h"
 
@@ -54,7 +55,7 @@ absl::Status Server::State::Listen() {
   ASSIGN_OR_RETURN(endpoint, ParseHostPort(options.listen));
   ASSIGN_OR_RETURN(const auto credentials, ServerCredentials(options.credentials));
   if (!options.metrics_listen.empty()) {
-    ASSIGN_OR_RETURN(metrics, MetricsServer::Start(options.metrics_listen, engine));
+    ASSIGN_OR_RETURN(metrics, MetricsServer::Start(options.metrics_listen, MetricsOf(engine)));
     metrics_port = metrics->port();
   }
   using Lane = std::shared_ptr<ServerLane>;

@@ -8,19 +8,20 @@
 #include "transport/messages/values.h"
 
 namespace sluice {
-namespace {
-
-constexpr size_t kMaxUnfinishedUploads = 4096;
 
 // What it takes to count and trace a request when its answer leaves.
-struct Arrival {
+struct RequestArrival {
   Caller caller;
   uint64_t call;
   int kind;
   Clock::time_point began;
 };
 
-void CountUpload(Telemetry& telemetry, const Arrival& arrival, uint64_t bytes) {
+namespace {
+
+constexpr size_t kMaxUnfinishedUploads = 4096;
+
+void CountUpload(Telemetry& telemetry, const RequestArrival& arrival, uint64_t bytes) {
   if (bytes == 0) return;
   telemetry.requests(arrival.kind).received_bytes += bytes;
   if (!telemetry.trace().leased()) return;
@@ -28,7 +29,7 @@ void CountUpload(Telemetry& telemetry, const Arrival& arrival, uint64_t bytes) {
                              FormatBytes(bytes));
 }
 
-void CountAnswer(Telemetry& telemetry, const Arrival& arrival, const absl::Status& status,
+void CountAnswer(Telemetry& telemetry, const RequestArrival& arrival, const absl::Status& status,
                  uint64_t bytes) {
   telemetry.requests(arrival.kind).Count(arrival.began, status.ok(), bytes);
   if (!telemetry.trace().leased() || arrival.kind == v1::Request::kTrace) return;
@@ -36,7 +37,7 @@ void CountAnswer(Telemetry& telemetry, const Arrival& arrival, const absl::Statu
                              Telemetry::TrackOf(arrival.caller), std::string(status.message()));
 }
 
-void SendReply(Link& link, Telemetry& telemetry, const Arrival& arrival, Reply reply) {
+void SendReply(Link& link, Telemetry& telemetry, const RequestArrival& arrival, Reply reply) {
   v1::Frame frame;
   v1::Response& response = *frame.mutable_response() = std::move(reply.response);
   response.set_call(arrival.call);
@@ -102,7 +103,7 @@ class Sessions::Session final : public Link::Handler {
     // One thread is fastest for one client's small calls, and for nothing else.
     const bool same_client = sessions_.last_client_.exchange(caller_.client) == caller_.client;
     if (!same_client || !(head.has_put() || head.has_get() || head.has_train())) loop_.Rouse();
-    const Arrival arrival = {caller_, head.call(), head.op_case(), Clock::now()};
+    const RequestArrival arrival = {caller_, head.call(), head.op_case(), Clock::now()};
     auto reply = [&sessions = sessions_, link = link_, arrival](Reply result) {
       const std::shared_ptr<Link> open = link.lock();
       if (open == nullptr) return;

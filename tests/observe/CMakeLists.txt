@@ -1,0 +1,1 @@
+sluice_test(observe sluice_client)
