@@ -11,14 +11,10 @@ from waiting import PATIENCE
 SMALL_CHECK = ["check", "--device", "cpu", "--max-bytes", "4KiB"]
 
 
-def family_of(host):
-    return socket.AF_INET6 if ":" in host else socket.AF_INET
-
-
 @pytest.fixture(params=["localhost", "[::1]"])
 def host(request):
     try:
-        socket.create_server((request.param.strip("[]"), 0), family=family_of(request.param)).close()
+        free_ports(request.param, 1)
     except OSError:
         pytest.skip(f"cannot listen on {request.param}")
     return request.param
@@ -36,9 +32,8 @@ def run_ranks(start_process, bin_dir):
 
 
 def free_ports(host, count):
-    holders = [
-        socket.create_server((host.strip("[]"), 0), family=family_of(host)) for _ in range(count)
-    ]
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    holders = [socket.create_server((host.strip("[]"), 0), family=family) for _ in range(count)]
     ports = [holder.getsockname()[1] for holder in holders]
     for holder in holders:
         holder.close()

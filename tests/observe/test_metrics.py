@@ -88,7 +88,9 @@ def test_names_stay_text_and_series_are_bounded(odd_server):
     assert metrics['sluice_trainers{state="absent"}'] == 2000
 
 
-@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool, of the package prometheus")
+@pytest.mark.skipif(
+    not shutil.which("promtool"), reason="needs promtool, of the package prometheus"
+)
 def test_promtool_accepts_the_page(odd_server):
     command = ["promtool", "check", "metrics"]
     result = subprocess.run(command, input=page_of(odd_server), capture_output=True, text=True)
@@ -117,7 +119,10 @@ def test_silent_and_odd_connections_do_not_stop_a_scrape(start_pserver):
 def test_an_address_that_cannot_be_served_is_named(bin_dir):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         in_use = f"127.0.0.1:{taken.getsockname()[1]}"
-        for address, cause in [(in_use, f"{in_use}: Address already in use"), ("9170", "has no port")]:
+        for address, cause in [
+            (in_use, f"{in_use}: Address already in use"),
+            ("9170", "has no port"),
+        ]:
             command = [bin_dir / "pserver", "--listen", "127.0.0.1:0", "--metrics-listen", address]
             result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
             assert result.returncode == 1

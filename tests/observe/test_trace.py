@@ -26,6 +26,13 @@ def named(process, track, name):
     return [span for spans in lines for span in spans if span["name"] == name]
 
 
+def calls_seen_twice(trace, trainer, server):
+    """The trainer's requests from the time in which that server recorded too."""
+    served = [span["ts"] for span in named(trace[server], trainer, "train")]
+    calls = named(trace.get(trainer, {}), server, "train") if served else []
+    return [call for call in calls if min(served) < call["ts"] and call["end"] < max(served)]
+
+
 def assert_nested(spans):
     ends = []
     for span in spans:
@@ -55,8 +62,9 @@ def test_servers_and_trainers_share_one_time_line(
         result = record(*(server.address for server in servers))
         assert result.returncode == 0, result.stderr
         trace = read_trace(tmp_path / "trace.json")
-        pushes = [named(trace.get(f"trainer {rank}", {}), "calls", "push") for rank in "01"]
-        return trace if min(map(len, pushes)) > 3 else None
+        trainers = [f"trainer {rank}" for rank in "01"]
+        enough = all(len(calls_seen_twice(trace, t, s)) > 3 for t in trainers for s in names)
+        return trace if enough else None
 
     trace = wait_until(trace_of_some_steps)
     assert list(trace) == [*names, "trainer 0", "trainer 1"]
@@ -70,7 +78,7 @@ def test_servers_and_trainers_share_one_time_line(
         assert steps == list(range(steps[0], steps[0] + len(steps)))
         assert any(named(trace[name], f"trainer {rank}", "wait for the step") for rank in "01")
         served = named(trace[name], "trainer 1", "train")
-        for call in named(trace["trainer 1"], name, "train")[2:4]:
+        for call in calls_seen_twice(trace, "trainer 1", name):
             assert any(call["ts"] < span["ts"] < call["end"] for span in served)
     assert named(trace["trainer 0"], "calls", "between calls")
 
