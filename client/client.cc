@@ -6,11 +6,13 @@
 #include "client/client_state.h"
 #include "client/geo_calls.h"
 #include "client/meet.h"
+#include "client/recovery.h"
 #include "core/endpoint.h"
 #include "core/hash.h"
 #include "core/loopback.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "server/params/sum.h"
 #include "transport/link.h"
 
 namespace sluice {
@@ -49,7 +51,7 @@ absl::Status CheckClientOptions(const ClientOptions& options) {
     return InvalidArgument("chunk_bytes must be between ", kMinChunkBytes, " and ", kMaxChunkBytes);
   }
   const DType wire = options.wire_dtype;
-  if (wire != DType::kFloat32 && wire != DType::kFloat16 && wire != DType::kBFloat16) {
+  if (!params::IsTrainingFloat(wire)) {
     return InvalidArgument("wire_dtype must be float32, float16 or bfloat16, not ", NameOf(wire));
   }
   return absl::OkStatus();
@@ -64,6 +66,11 @@ absl::Status CheckOneJob(const std::vector<std::string>& servers,
       return FailedPrecondition("servers ", servers[0], " and ", servers[i],
                                 " were started with different --mode or --trainers");
     }
+    if (welcomes[i].checkpoint_folder() != welcomes[0].checkpoint_folder()) {
+      return FailedPrecondition("servers ", servers[0], " and ", servers[i],
+                                " do not share one --checkpoint-dir; across hosts, it must be on ",
+                                "a file system that all of them mount");
+    }
     for (size_t k = 0; k < i; ++k) {
       if (welcomes[k].instance() != welcomes[i].instance()) continue;
       return InvalidArgument(servers[k], " and ", servers[i], " are the same server");
@@ -72,28 +79,36 @@ absl::Status CheckOneJob(const std::vector<std::string>& servers,
   return absl::OkStatus();
 }
 
+absl::Status JoinServers(internal::ClientState& state, Deadline deadline) {
+  ASSIGN_OR_RETURN(state.dialer, Dialer::Create(state.options.credentials));
+  for (int i = 0; i < state.servers(); ++i) {
+    state.connections.push_back(std::make_unique<Connection>(
+        state.options, RandomId(), i, *state.dialer, state.timer, state.trace));
+  }
+  std::vector<v1::Welcome> welcomes;
+  for (const auto& connection : state.connections) {
+    ASSIGN_OR_RETURN(welcomes.emplace_back(), connection->AwaitWelcome(deadline));
+  }
+  RETURN_IF_ERROR(CheckOneJob(state.options.servers, welcomes));
+  state.job = welcomes[0];
+  if (!state.options.rank || state.job.trainers() == 0) return absl::OkStatus();
+  if (state.mode() == Mode::kGeo) state.geo = std::make_shared<GeoCalls>(state);
+  return state.mode() == Mode::kSync ? EnterRun(state) : absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<Client> Client::Connect(ClientOptions options) {
   if (options.chunk_bytes == 0) options.chunk_bytes = ChooseChunkBytes(options);
   RETURN_IF_ERROR(CheckClientOptions(options));
-  auto state = std::make_unique<internal::ClientState>(std::move(options));
-  ASSIGN_OR_RETURN(state->dialer, Dialer::Create(state->options.credentials));
-  const Deadline deadline = After(state->options.timeout);
-  for (int i = 0; i < state->servers(); ++i) {
-    state->connections.push_back(std::make_unique<Connection>(
-        state->options, RandomId(), i, *state->dialer, state->timer, state->trace));
+  const Deadline deadline = After(options.timeout);
+  while (true) {
+    auto state = std::make_unique<internal::ClientState>(options);
+    const absl::Status status = JoinServers(*state, deadline);
+    if (status.ok()) return Client(std::move(state));
+    // A server stopped or restarted meanwhile.
+    if (!absl::IsAborted(status) || Clock::now() > deadline) return status;
   }
-  std::vector<v1::Welcome> welcomes;
-  for (const auto& connection : state->connections) {
-    ASSIGN_OR_RETURN(welcomes.emplace_back(), connection->AwaitWelcome(deadline));
-  }
-  RETURN_IF_ERROR(CheckOneJob(state->options.servers, welcomes));
-  state->job = welcomes[0];
-  if (state->mode() == Mode::kGeo && state->options.rank && state->job.trainers() > 0) {
-    state->geo = std::make_shared<GeoCalls>(*state);
-  }
-  return Client(std::move(state));
 }
 
 Client::Client(std::unique_ptr<internal::ClientState> state) : state_(std::move(state)) {}

@@ -23,11 +23,20 @@ ClientState::~ClientState() {
   geo.reset();
   store_order.Stop();
   training_order.Stop();
-  for (const auto& connection : connections) connection->SayGoodbye();
+  for (const auto& connection : connections) connection->SayGoodbye(returning && has_checkpoints());
   const Deadline deadline = After(absl::Seconds(1));
   for (const auto& connection : connections) connection->Close(deadline);
   timer.Stop();
   dialer.reset();
+}
+
+void ClientState::EnlistServers() {
+  if (!has_checkpoints() || servers() == 1 || enlisted_.exchange(true)) return;
+  v1::Request nothing;
+  nothing.mutable_settle();
+  const OperationPtr operation = Operation::Start(*this, "enlisting the servers", options.timeout);
+  operation->Round(ToAll(*this, nothing),
+                   [operation](std::vector<Answer>&) { operation->Succeed(); });
 }
 
 int ClientState::ServerOf(const std::string& name, uint32_t part) const {

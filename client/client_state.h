@@ -27,6 +27,9 @@ struct ClientState {
 
   int servers() const { return static_cast<int>(options.servers.size()); }
   Mode mode() const { return static_cast<Mode>(job.mode()); }
+  bool has_checkpoints() const { return job.checkpoint_folder() != 0; }
+  // Before a change: has every server take part in checkpoints, also those that get no data.
+  void EnlistServers();
   // The server of a variable's part.
   int ServerOf(const std::string& name, uint32_t part) const;
   // How many parts a variable of this size gets.
@@ -59,9 +62,12 @@ struct ClientState {
   WriteOrder store_order;
   Sequencer training_order;
   std::atomic<bool> calls_are_quick = false;
+  // A call was aborted, so this trainer is likely to connect anew.
+  std::atomic<bool> returning = false;
   std::shared_ptr<GeoCalls> geo;  // Set by Connect, for a trainer in geo mode.
 
  private:
+  std::atomic<bool> enlisted_ = false;
   Mutex mutex_;
   CondVar idle_;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;

@@ -18,7 +18,8 @@ constexpr absl::Duration kDialTimeout = absl::Seconds(10);
 // Whether trying again could not help.
 bool IsRefusal(const absl::Status& status) {
   return absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status) ||
-         absl::IsInvalidArgument(status) || absl::IsUnimplemented(status);
+         absl::IsInvalidArgument(status) || absl::IsUnimplemented(status) ||
+         absl::IsAborted(status) || absl::IsDataLoss(status);
 }
 
 // Ends a bulk lane's handshake, and gives the lane to its link.
@@ -108,7 +109,7 @@ std::string Connection::Describe() const {
   return DescribeLocked();
 }
 
-void Connection::SayGoodbye() {
+void Connection::SayGoodbye(bool returning) {
   if (trace_.recorder().leased()) SendSpans(trace_.Take());
   {
     MutexLock lock(mutex_);
@@ -116,6 +117,7 @@ void Connection::SayGoodbye() {
     FailWhere([](const Outstanding&) { return true; }, refusal_);
     v1::Frame goodbye;
     goodbye.set_goodbye(true);
+    goodbye.set_returning(returning);
     if (link_ != nullptr) link_->Enqueue(goodbye).IgnoreError();
   }
   Flush();
@@ -142,6 +144,7 @@ v1::Hello Connection::NewHello() const {
   hello.set_client(client_);
   hello.set_epoch(epoch_);
   if (options_.rank) hello.set_rank(*options_.rank);
+  if (options_.rank && trained_) hello.set_instance(welcome_->instance());
   hello.set_server_index(index_);
   hello.set_server_count(options_.servers.size());
   hello.set_chunk_bytes(options_.chunk_bytes);
@@ -190,8 +193,10 @@ void Connection::OnWelcome(const v1::Welcome& welcome) {
     const bool restarted = welcome.instance() != welcome_->instance();
     const std::string what = Cat(
         "server ", address(), restarted ? " restarted" : " gave up on this client after a silence");
-    if (trained_) {
-      reset_ = Aborted(what, ", so this trainer's steps are lost; restart the trainers");
+    // A trainer does not get this far after a restart: the server turns it away.
+    if (trained_ && (!restarted || welcome.checkpoint_folder() == 0)) {
+      reset_ = restarted ? DataLoss(what, " empty, so what this client declared is lost")
+                         : Aborted(what, "; connect anew, and resume");
       FailWhere([](const Outstanding& call) { return call.training; }, reset_);
     }
     auto in_doubt = [](const Outstanding& call) {

@@ -52,8 +52,8 @@ class Connection {
   // For a timeout's message: "server A (last heard 3 s ago)".
   std::string Describe() const;
 
-  // Tells the server that this client is gone.
-  void SayGoodbye();
+  // Tells the server that this client is gone, or is `returning` as a new one.
+  void SayGoodbye(bool returning);
   // Waits until the server has heard that, and disconnects.
   void Close(Deadline deadline);
 

@@ -31,7 +31,8 @@ uint64_t Connection::Queue(Exchange exchange, Deadline deadline, Done done) {
   call->bytes = TotalBytes(call->blobs);
   call->began = Clock::now();
   call->deadline = deadline;
-  call->training = request.ordered() || request.has_declare() || request.has_await_trainers();
+  call->training = request.ordered() || request.has_declare() || request.has_await_trainers() ||
+                   request.has_resume();
   call->destination = std::move(exchange.destination);
   call->done = std::move(done);
 

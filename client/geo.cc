@@ -1,6 +1,7 @@
 #include "client/geo.h"
 
 #include <algorithm>
+#include <charconv>
 
 #include "core/shape.h"
 #include "core/status.h"
@@ -82,6 +83,7 @@ absl::StatusOr<Scope> GeoTrainer::Train(const Step& step) {
     // As in a synchronous step, an empty batch moves nothing.
     if (step.options.samples > 0) RETURN_IF_ERROR(Push(step.gradients));
     steps_ += step.options.end_step;
+    if (step.options.end_step) progress_ = {progress_.steps + 1, step.options.position};
   }
   RETURN_IF_ERROR(Refresh(std::move(needs), steps_ >= period_ || pushes_ >= kRememberedPushes));
 
@@ -91,6 +93,13 @@ absl::StatusOr<Scope> GeoTrainer::Train(const Step& step) {
     RETURN_IF_ERROR(remote_(std::move(direct)));
   }
   return results;
+}
+
+Progress GeoTrainer::Resume(const std::string& exchanged) {
+  const size_t space = std::min(exchanged.find(' '), exchanged.size());
+  progress_ = {.position = exchanged.substr(std::min(space + 1, exchanged.size()))};
+  std::from_chars(exchanged.data(), exchanged.data() + space, progress_.steps);
+  return progress_;
 }
 
 absl::Status GeoTrainer::Finish() {
@@ -187,7 +196,8 @@ absl::Status GeoTrainer::Refresh(Needs needs, bool exchange) {
   }
   if (!exchange && stale.parameters.empty() && stale.rows.empty()) return absl::OkStatus();
   const Scope fetched;
-  const absl::Status status = remote_({exchange, std::move(deltas), stale, fetched});
+  const StepOptions options{.position = std::to_string(progress_.steps) + ' ' + progress_.position};
+  const absl::Status status = remote_({exchange, std::move(deltas), stale, fetched, options});
   if (status.ok()) return Adopt(stale, fetched);
   // Some servers may have added the deltas, so they are never sent again.
   return exchange ? Annotate(status, "the steps since the last geo exchange may be lost") : status;

@@ -36,6 +36,9 @@ class GeoTrainer {
   // `step.into` alone.
   absl::StatusOr<Scope> Train(const Step& step);
 
+  // Goes on from the position of an exchange, which holds the local steps too.
+  Progress Resume(const std::string& exchanged);
+
   // Sends what the servers do not have yet. From then on every read goes to them.
   absl::Status Finish();
 
@@ -89,6 +92,7 @@ class GeoTrainer {
   ThreadPool no_threads_{0};
   std::map<std::string, DenseCopy> dense_;
   std::map<std::string, TableCopy> tables_;
+  Progress progress_;
   // Since the last exchange.
   int steps_ = 0;
   int pushes_ = 0;

@@ -16,6 +16,7 @@ namespace {
 using internal::ClientState;
 
 absl::Status SendDeclaration(ClientState& client, std::vector<Exchange> exchanges) {
+  client.EnlistServers();
   ASSIGN_OR_RETURN(const std::vector<Answer> answers,
                    RunRound(client, "declare", client.StepTimeout(), std::move(exchanges)));
   for (const v1::Placement& placement : answers[0].response.placements()) {
@@ -61,13 +62,16 @@ absl::Status Client::Declare(const std::string& name, const LoDTensor& initial,
                              const Optimizer& optimizer) {
   ASSIGN_OR_RETURN(const LoDTensor values,
                    initial.place().is_cuda() ? initial.CopyTo(Place::Host()) : initial);
-  RETURN_IF_ERROR(Annotate(CheckDeclaration(name, values, optimizer), "declare ", Quote(name)));
+  if (absl::Status status = CheckDeclaration(name, values, optimizer); !status.ok()) {
+    return Annotate(status, "declare ", Quote(name));
+  }
   v1::Request request;
   v1::Declare& declare = *request.mutable_declare();
   declare.set_name(name);
   *declare.mutable_optimizer() = EncodeOptimizer(optimizer);
   declare.mutable_dims()->Add(values.dims().begin(), values.dims().end());
   declare.set_parts(state_->PartsFor(values));
+  declare.set_splits(values.buffer().size() >= state_->options.split_bytes);
   const bool gives_values = mode() != Mode::kSync || state_->options.rank.value_or(0) == 0;
   const int64_t rows = RowCount(values.dims());
   std::vector<Exchange> exchanges;

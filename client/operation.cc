@@ -117,6 +117,7 @@ void Operation::Succeed(const std::function<absl::Status(Versions&)>& deliver) {
   client_.calls_are_quick = elapsed() < kQuickCall;
   Versions versions;
   absl::Status status = deliver ? deliver(versions) : absl::OkStatus();
+  if (absl::IsAborted(status)) client_.returning = true;
   for (const auto& hook : hooks) hook(status);
   if (TraceRecorder* trace = client_.trace.recorder().IfLeased()) {
     trace->AddSince(began_, verb_, ClientTrace::kCalls, std::string(status.message()));

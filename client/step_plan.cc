@@ -6,7 +6,7 @@
 #include "core/shape.h"
 #include "core/status.h"
 #include "core/text.h"
-#include "server/params/gradient.h"
+#include "server/params/sum.h"
 #include "transport/messages/values.h"
 
 namespace sluice {
@@ -19,7 +19,7 @@ absl::StatusOr<LoDTensor> OnHost(const LoDTensor& tensor) {
 }
 
 absl::Status CheckGradientType(DType dtype) {
-  if (dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16) return {};
+  if (params::IsTrainingFloat(dtype)) return {};
   return InvalidArgument("a gradient must be float32, float16 or bfloat16, not ", NameOf(dtype));
 }
 

@@ -247,6 +247,7 @@ absl::Status RunDelete(ClientState& client, const std::string& name, bool scope)
 Pending Client::Put(std::vector<NamedVariable> variables, const PutOptions& options) {
   absl::StatusOr<std::vector<uint64_t>> keys = CheckNames(variables);
   if (!keys.ok()) return internal::Finished(keys.status());
+  state_->EnlistServers();
   const OperationPtr operation =
       Operation::Start(*state_, "put", options.timeout.value_or(state_->options.timeout));
   Fence fence(options.stream);
@@ -264,6 +265,7 @@ Pending Client::Publish(const std::string& scope, std::vector<NamedVariable> var
   absl::Status status = CheckPath(scope);
   status.Update(CheckNames(variables).status());
   if (!status.ok()) return internal::Finished(status);
+  state_->EnlistServers();
   const OperationPtr operation =
       Operation::Start(*state_, "publish", options.timeout.value_or(state_->options.timeout));
   Fence fence(options.stream);

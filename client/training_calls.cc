@@ -7,6 +7,7 @@
 #include "core/path.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "transport/messages/declarations.h"
 
 namespace sluice {
 namespace {
@@ -38,6 +39,7 @@ Landing LandingOf(const Step& step) {
 v1::Train SettingsOf(const ClientState& client, const Step& step) {
   v1::Train train;
   train.set_end_step(step.pushes && step.options.end_step);
+  if (train.end_step()) train.set_position(step.options.position);
   train.set_samples(step.options.samples);
   // Only a trainer's lookups create rows.
   train.set_read_only(step.options.read_only || !client.options.rank);
@@ -46,6 +48,8 @@ v1::Train SettingsOf(const ClientState& client, const Step& step) {
 }
 
 absl::Status WithFateOfGradients(const ClientState& client, const Answer& failed) {
+  // Resuming settles it.
+  if (absl::IsAborted(failed.status) || absl::IsDataLoss(failed.status)) return failed.status;
   const bool taken = failed.response.pushed();
   if (!taken && failed.from_server && client.servers() == 1) return failed.status;
   return {failed.status.code(),
@@ -138,6 +142,11 @@ Pending StartStep(ClientState& client, Step step) {
   }
   if (step.options.samples < 0) {
     return internal::Finished(InvalidArgument("samples is ", step.options.samples));
+  }
+  if (const size_t size = step.options.position.size();
+      size > kMaxPositionBytes && !step.skips_geo) {
+    return internal::Finished(
+        InvalidArgument("the position has ", size, " bytes; the limit is ", kMaxPositionBytes));
   }
   Fence fence(step.options.stream);
   fence.Cover(step.gradients);

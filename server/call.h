@@ -22,6 +22,10 @@ struct Caller {
   // Where the caller believes this server stands. A count of 0 makes no claim.
   int server_index = 0;
   int server_count = 0;
+  // The server itself, installing its config.
+  bool own = false;
+  // A trainer's request that belongs to one run of the job, and ends with it.
+  bool in_run = false;
 };
 
 // The values stand beside the message, in host memory, and its own `values` field is unused.

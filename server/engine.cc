@@ -3,6 +3,8 @@
 #include "core/hash.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "server/checkpoint/keeper.h"
+#include "server/config.h"
 
 namespace sluice {
 namespace {
@@ -11,8 +13,6 @@ using Op = v1::Request::OpCase;
 
 constexpr absl::Duration kSweepEvery = absl::Milliseconds(100);
 constexpr absl::Duration kDefaultRequestTimeout = absl::Seconds(120);
-
-absl::Status Stopping() { return Unavailable("the server is stopping"); }
 
 bool OnlyReads(const v1::Request& request) {
   switch (request.op_case()) {
@@ -57,6 +57,16 @@ absl::Status Engine::CheckOptions(const ServerOptions& options) {
       options.heartbeat_timeout <= absl::ZeroDuration()) {
     return InvalidArgument("the step timeout and the heartbeat timeout must be positive");
   }
+  if (options.checkpoint_every != 0 && options.checkpoint_dir.empty()) {
+    return InvalidArgument("--checkpoint-every needs --checkpoint-dir");
+  }
+  if (options.checkpoint_keep < 1) return InvalidArgument("at least 1 checkpoint must be kept");
+  if (options.server_count < 0 || options.server_count > kShards || options.server_index < 0 ||
+      options.server_index >= std::max(1, options.server_count)) {
+    return InvalidArgument("--server-index ", options.server_index,
+                           " must be below --server-count ", options.server_count,
+                           ", which is at most ", kShards);
+  }
   return absl::OkStatus();
 }
 
@@ -65,6 +75,7 @@ Engine::Engine(ServerOptions options)
       instance_(RandomId()),
       budget_(options_.max_memory_bytes != 0 ? options_.max_memory_bytes
                                              : MemoryBudget::MachineBytes() / 5 * 4),
+      seat_({options_.server_index, options_.server_count}),
       pool_((options_.threads != 0 ? options_.threads : CoreCount()) - 1),
       room_(timer_),
       store_(room_, weights_),
@@ -73,7 +84,19 @@ Engine::Engine(ServerOptions options)
       rendezvous_(timer_),
       ledger_({[this](const CallPtr& call) { Start(call); },
                [this](uint64_t client, uint64_t call) { room_.Cancel(client, call); }}) {
+  if (!options_.checkpoint_dir.empty()) {
+    keeper_ = std::make_unique<checkpoint::Keeper>(checkpoint::EngineParts{
+        options_, budget_, weights_, room_, store_, uploads_, steps_, seat_, telemetry_});
+  }
   Sweep(Clock::now());
+}
+
+absl::Status Engine::Open() {
+  auto install = [this] {
+    return options_.config_file.empty() ? absl::OkStatus()
+                                        : InstallServerConfig(options_.config_file, *this);
+  };
+  return keeper_ != nullptr ? keeper_->Open(install) : install();
 }
 
 Engine::~Engine() {
@@ -92,6 +115,13 @@ void Engine::Handle(const Caller& caller, v1::Request request, std::vector<Named
 
 absl::StatusOr<v1::Welcome> Engine::Connect(const Caller& caller, const v1::Hello& hello) {
   if (caller.client == 0 || caller.epoch == 0) return InvalidArgument("the client has no id");
+  if (draining_) return Unavailable("the server is stopping");
+  if (hello.instance() != 0 && hello.instance() != instance_) {
+    if (keeper_ != nullptr)
+      return Aborted("it restarted from a checkpoint; connect anew, and resume");
+    return DataLoss("it restarted empty, so this trainer's steps are lost; restart the job, with ",
+                    "--checkpoint-dir to recover from this");
+  }
   if (caller.rank >= 0 && options_.trainers > 0) {
     if (caller.read_only) return PermissionDenied("a read-only token cannot join as a trainer");
     RETURN_IF_ERROR(steps_.Join(caller));
@@ -101,6 +131,7 @@ absl::StatusOr<v1::Welcome> Engine::Connect(const Caller& caller, const v1::Hell
   v1::Welcome welcome;
   welcome.set_instance(instance_);
   welcome.set_known(known);
+  if (keeper_ != nullptr) welcome.set_checkpoint_folder(keeper_->folder_id());
   welcome.set_mode(static_cast<v1::Mode>(options_.mode));
   welcome.set_trainers(options_.trainers);
   welcome.set_geo_steps(options_.geo_steps);
@@ -114,11 +145,11 @@ void Engine::Heard(const Caller& caller) {
   if (caller.rank >= 0 && options_.trainers > 0) steps_.Heard(caller);
 }
 
-void Engine::Disconnect(const Caller& caller, bool for_good) {
+void Engine::Disconnect(const Caller& caller, bool for_good, bool returning) {
   ledger_.Disconnect(caller, for_good);
   if (!for_good) return;
   rendezvous_.ClientLost(caller.client);
-  if (caller.rank >= 0) steps_.ClientGone(caller.client, true);
+  if (caller.rank >= 0) steps_.ClientGone(caller.client, !returning);
 }
 
 bool Engine::Announce(const Caller& caller, const v1::Request& request, ReplyCallback done) {
@@ -131,6 +162,21 @@ void Engine::Deliver(const Caller& caller, v1::Request request,
   call->reply.status = values.status();
   if (values.ok()) call->values = *std::move(values);
   ledger_.Deliver(call);
+}
+
+absl::Status Engine::Stopping() const {
+  if (keeper_ == nullptr || options_.trainers == 0) return Unavailable("the server is stopping");
+  return Aborted("the server is stopping; when it is back, connect anew and resume");
+}
+
+void Engine::ReachCommonStep(Deadline deadline) {
+  if (keeper_ == nullptr || options_.mode != Mode::kSync || seat_.get().count < 2) return;
+  const Steps::RunState state = steps_.run_state();
+  if (state.run != 0 && !state.trainers_hold_state) steps_.FinishOpenStep(deadline);
+}
+
+absl::Status Engine::Close() {
+  return keeper_ != nullptr ? keeper_->Close(Stopping()) : absl::OkStatus();
 }
 
 void Engine::Drain() {
@@ -150,11 +196,28 @@ v1::ServerStatus Engine::Status() const {
   const Ledger::Usage usage = ledger_.usage();
   status.set_clients(usage.clients);
   status.set_remembered_calls(usage.calls);
+  if (keeper_ != nullptr) keeper_->saver().Report(*status.mutable_checkpoints());
   return status;
 }
 
 void Engine::Start(const CallPtr& call) {
   if (absl::Status refusal = Authorise(*call); !refusal.ok()) return call->Finish(refusal);
+  const Op op = call->request.op_case();
+  Caller& caller = call->caller;
+  if (keeper_ == nullptr || caller.own || op == Op::kGetStatus || op == Op::kMeet)
+    return Serve(call);
+  caller.in_run = options_.trainers > 0 && options_.mode == Mode::kSync && caller.rank >= 0 &&
+                  caller.client != 0 && op != Op::kResume;
+  // Fluid's trainers place parameters in their own way, and have their own checkpoints.
+  const bool fluid_job = caller.client == 0 && options_.trainers > 0;
+  keeper_->Admit(call, !OnlyReads(call->request) && !fluid_job,
+                 [this](const CallPtr& admitted) { Serve(admitted); });
+}
+
+void Engine::Serve(const CallPtr& call) {
+  absl::Status refusal = CheckSeat(*call);
+  if (refusal.ok() && call->caller.in_run) refusal = steps_.Join(call->caller);
+  if (!refusal.ok()) return call->Finish(refusal);
   switch (call->request.op_case()) {
     case Op::kPut:
       return store_.Put(call);
@@ -184,43 +247,57 @@ void Engine::Start(const CallPtr& call) {
     case Op::kFinish:
       return call->Finish(steps_.Finish(call->caller));
     case Op::kAwaitTrainers:
-      return steps_.AwaitTrainers(call);
+      return AwaitTrainers(call);
     case Op::kGetStatus:
       *call->reply.response.mutable_status() = Status();
       return call->Finish();
     case Op::kMeet:
       return Meet(call);
     case Op::kCheckpoint:
+      return keeper_->saver().Serve(call);
     case Op::kResume:
+      return keeper_ != nullptr ? keeper_->Resume(call) : call->Finish(steps_.Resume(*call));
     case Op::kTrace:  // Sessions answers it.
     case Op::OP_NOT_SET:
       return call->Finish(Unimplemented("this server does not know the request; upgrade it"));
   }
 }
 
-absl::Status Engine::Authorise(const Call& call) {
-  const Caller& caller = call.caller;
-  if (caller.read_only && !OnlyReads(call.request)) {
+void Engine::AwaitTrainers(const CallPtr& call) {
+  steps_.AwaitTrainers(call, [this](const CallPtr& ended) {
+    keeper_ != nullptr ? keeper_->saver().SaveThenFinish(ended) : ended->Finish();
+  });
+}
+
+absl::Status Engine::Authorise(const Call& call) const {
+  if (call.caller.read_only && !OnlyReads(call.request)) {
     return PermissionDenied("this token may only read");
   }
   const Op op = call.request.op_case();
-  const bool places_data = op == Op::kDeclare || op == Op::kTrain;
-  if (options_.trainers == 0 && (places_data || op == Op::kFinish || op == Op::kAwaitTrainers)) {
+  if (options_.trainers == 0 && (op == Op::kDeclare || op == Op::kTrain || op == Op::kFinish ||
+                                 op == Op::kAwaitTrainers || op == Op::kResume)) {
     return FailedPrecondition("this server is a plain store; start it with --trainers to train");
   }
-  if (caller.server_count == 0) return absl::OkStatus();
-  const uint64_t claimed = static_cast<uint64_t>(caller.server_count) << 32 | caller.server_index;
-  uint64_t known = 0;
-  const bool spreads = caller.server_count > 1 && (op == Op::kPut || op == Op::kStage);
-  if (op == Op::kDeclare || spreads) position_.compare_exchange_strong(known, claimed);
-  known = position_;
-  if (known == 0 || known == claimed) return absl::OkStatus();
+  if (op == Op::kCheckpoint && keeper_ == nullptr) {
+    return FailedPrecondition("this server takes no checkpoints; start it with --checkpoint-dir");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Engine::CheckSeat(const Call& call) {
+  const Seat claimed = {call.caller.server_index, call.caller.server_count};
+  if (!claimed.known()) return absl::OkStatus();
+  const Op op = call.request.op_case();
+  const bool spreads = claimed.count > 1 && (op == Op::kPut || op == Op::kStage);
+  if (op == Op::kDeclare || spreads) seat_.Settle(claimed);
+  const Seat settled = seat_.get();
+  if (!settled.known() || settled == claimed) return absl::OkStatus();
   // A tool may look at some of a job's servers, but all of them in another order is a mistake.
-  if (!places_data && known >> 32 != caller.server_count) return absl::OkStatus();
-  return FailedPrecondition("this client lists the server as number ", caller.server_index, " of ",
-                            caller.server_count, ", but the job has it as number ",
-                            known & UINT32_MAX, " of ", known >> 32,
-                            "; give every client the same servers in the same order");
+  const bool needs_all = op == Op::kDeclare || op == Op::kTrain || op == Op::kResume ||
+                         op == Op::kCheckpoint || (spreads && keeper_ != nullptr);
+  if (!needs_all && settled.count != claimed.count) return absl::OkStatus();
+  return FailedPrecondition("this client lists the server as ", claimed, ", but the job has it as ",
+                            settled, "; give every client the same servers in the same order");
 }
 
 absl::Status Engine::Fetch(Call& call) {

@@ -10,6 +10,7 @@
 #include "server/call.h"
 #include "server/ledger.h"
 #include "server/rendezvous.h"
+#include "server/seat.h"
 #include "server/steps.h"
 #include "server/store.h"
 #include "server/telemetry.h"
@@ -18,6 +19,10 @@
 #include "sluice/server.h"
 
 namespace sluice {
+
+namespace checkpoint {
+class Keeper;
+}
 
 // Everything a server does, without the network. Requests are those of proto/sluice.proto, with
 // their values beside them in host memory. Thread-safe. A reply callback runs once, on any thread,
@@ -29,6 +34,10 @@ class Engine {
   // Requires options that CheckOptions accepts.
   explicit Engine(ServerOptions options);
   ~Engine();
+
+  // Installs the config, and restores the checkpoint. Call it before any request, if the options
+  // name either.
+  absl::Status Open();
 
   const ServerOptions& options() const { return options_; }
   // Allocate the values of requests from this.
@@ -47,7 +56,8 @@ class Engine {
   // Sessions, whose requests may be sent again and arrive in two steps. See Ledger.
   absl::StatusOr<v1::Welcome> Connect(const Caller& caller, const v1::Hello& hello);
   void Heard(const Caller& caller);
-  void Disconnect(const Caller& caller, bool for_good);
+  // A trainer that is `returning` closes its client, but does not leave the job.
+  void Disconnect(const Caller& caller, bool for_good, bool returning = false);
   bool Announce(const Caller& caller, const v1::Request& request, ReplyCallback done);
   void Deliver(const Caller& caller, v1::Request request,
                absl::StatusOr<std::vector<NamedVariable>> values);
@@ -55,8 +65,14 @@ class Engine {
     ledger_.Forget(caller, calls);
   }
 
+  // Stopping takes these three steps.
+
+  // Waits, if need be, for a step that all servers of a synchronous job can save.
+  void ReachCommonStep(Deadline deadline);
   // Refuses new requests and fails those that wait. Announced ones still run.
   void Drain();
+  // Serves nothing more, and takes a checkpoint if anything has changed.
+  absl::Status Close();
   bool draining() const { return draining_; }
 
   bool WaitForJob(absl::Duration timeout) { return steps_.WaitForEnd(After(timeout)); }
@@ -65,7 +81,11 @@ class Engine {
 
  private:
   void Start(const CallPtr& call);
-  absl::Status Authorise(const Call& call);
+  void Serve(const CallPtr& call);
+  void AwaitTrainers(const CallPtr& call);
+  absl::Status Authorise(const Call& call) const;
+  absl::Status CheckSeat(const Call& call);
+  absl::Status Stopping() const;
   absl::Status Fetch(Call& call);
   void Meet(const CallPtr& call);
   void Sweep(Deadline due);
@@ -74,8 +94,7 @@ class Engine {
   const uint64_t instance_;
   const MemoryBudget budget_;
   std::atomic<bool> draining_ = false;
-  // The index and count that the first client to place data gave, packed. 0 until then.
-  std::atomic<uint64_t> position_ = 0;
+  SettledSeat seat_;
 
   Telemetry telemetry_;
   Timer timer_;
@@ -88,6 +107,7 @@ class Engine {
   Training training_;
   Rendezvous rendezvous_;
   Ledger ledger_;
+  std::unique_ptr<checkpoint::Keeper> keeper_;  // Null without checkpoints.
 };
 
 }  // namespace sluice

@@ -1,11 +1,23 @@
 #include "server/roster.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/status.h"
 #include "core/text.h"
 
 namespace sluice {
+
+bool Roster::Trainer::SkipsReplayed(bool ends_step) {
+  if (replay_steps > 0) {
+    replay_steps -= ends_step;
+    return true;
+  }
+  replay_pushes = ends_step ? 0 : replay_pushes;
+  if (replay_pushes == 0) return false;
+  --replay_pushes;
+  return true;
+}
 
 Roster::Roster(const ServerOptions& options) : mode_(options.mode), expected_(options.trainers) {
   for (int rank = 0; rank < expected_; ++rank) trainers_[rank];
@@ -25,14 +37,6 @@ absl::StatusOr<Roster::Trainer*> Roster::Admit(const Caller& caller, bool& repla
     return PermissionDenied("a newer process has joined as trainer ", caller.rank,
                             ", so this one is shut out; give each trainer its own rank");
   }
-  // Its last push may have reached only some of the servers, which would stay a step apart for
-  // good.
-  if (mode_ == Mode::kSync && caller.server_count > 1 && trainer.client != caller.client &&
-      trainer.steps > 0 && !trainer.finished) {
-    return PermissionDenied(
-        "another process took ", trainer.steps, " steps as trainer ", caller.rank,
-        ", and cannot be replaced in a synchronous job; restart the servers too");
-  }
   replaced = trainer.client != caller.client;
   if (replaced && trainer.client != 0) earlier.push_back(trainer.client);
   const bool returns = trainer.left || (replaced && trainer.finished && mode_ != Mode::kSync);
@@ -42,6 +46,8 @@ absl::StatusOr<Roster::Trainer*> Roster::Admit(const Caller& caller, bool& repla
     trainer.steps = std::max(trainer.steps, slowest());
     ++active_at_[trainer.steps];
   }
+  if (replaced) trainer.replay_steps = trainer.replay_pushes = 0;
+  trainer.awaited = false;
   trainer.client = caller.client;
   trainer.present = caller.client != 0;
   trainer.closed = false;
@@ -57,10 +63,18 @@ Roster::Trainer* Roster::FindClient(uint64_t client) {
   return nullptr;
 }
 
-void Roster::EndStep(Trainer& trainer) {
-  trainer.held_up += WaitedForAlone(trainer);
-  ++active_at_[trainer.steps + 1];
-  Deactivate(trainer);
+void Roster::EndStep(Trainer& trainer, const std::string& position) {
+  trainer.previous_position = std::exchange(trainer.work.position, position);
+  ++trainer.work.steps;
+  trainer.work.open_pushes = 0;
+  trainer.stepped = true;
+  ++total_steps_;
+  resting_ = false;
+  if (trainer.active()) {
+    trainer.held_up += WaitedForAlone(trainer);
+    ++active_at_[trainer.steps + 1];
+    Deactivate(trainer);
+  }
   fastest_ = std::max(fastest_, ++trainer.steps);
 }
 
@@ -80,9 +94,67 @@ void Roster::Leave(Trainer& trainer) {
 bool Roster::AnyPresent(absl::Duration patience) const {
   return std::any_of(trainers_.begin(), trainers_.end(), [&](const auto& entry) {
     const Trainer& trainer = entry.second;
-    return trainer.present ||
-           (trainer.client != 0 && !trainer.closed && Since(trainer.last_heard) < patience);
+    const bool may_return = trainer.awaited || (trainer.client != 0 && !trainer.closed);
+    return trainer.present || (may_return && Since(trainer.last_heard) < patience);
   });
+}
+
+bool Roster::CanEnd(uint64_t step) const {
+  return !active_at_.empty() &&
+         std::all_of(trainers_.begin(), trainers_.end(), [step](const auto& entry) {
+           return !entry.second.active() || entry.second.steps >= step || entry.second.present;
+         });
+}
+
+JobImage Roster::Export(uint64_t applied) const {
+  const bool sync = mode_ == Mode::kSync;
+  const bool ended = resting_ || (all_done() && (!sync || fastest_ <= applied));
+  JobImage job{.step = sync ? applied : mean_steps()};
+  for (const auto& [rank, trainer] : trainers_) {
+    TrainerImage& image = job.trainers.emplace_back(trainer.work);
+    image.rank = rank;
+    // All servers of a synchronous job know of an end that came before their last step.
+    image.finished = ended || (trainer.finished && (!sync || trainer.steps < applied));
+    if (sync && trainer.steps > applied) {
+      --image.steps;
+      image.position = trainer.previous_position;
+    }
+  }
+  return job;
+}
+
+void Roster::Restore(const JobImage& job) {
+  const bool sync = mode_ == Mode::kSync;
+  resting_ = !job.trainers.empty() && std::all_of(job.trainers.begin(), job.trainers.end(),
+                                                  [](const auto& one) { return one.finished; });
+  for (auto& [rank, trainer] : trainers_) trainer.work = {};
+  for (const TrainerImage& image : job.trainers) {
+    if (image.rank >= (sync ? expected_ : kMaxTrainers)) continue;
+    Trainer& trainer = trainers_[image.rank];
+    trainer.work = image;
+    trainer.awaited = !trainer.present;
+    trainer.last_heard = Clock::now();
+  }
+  active_at_.clear();
+  fastest_ = sync ? job.step : 0;
+  total_steps_ = finished_ = 0;
+  for (auto& [rank, trainer] : trainers_) {
+    trainer.finished = trainer.work.finished && !resting_ && (sync || !trainer.present);
+    trainer.left = trainer.stepped = trainer.repeats = false;
+    trainer.waiting_since.reset();
+    trainer.steps = sync ? job.step : trainer.work.steps;
+    if (sync && trainer.finished && job.step > 0) --trainer.steps;
+    total_steps_ += trainer.work.steps;
+    fastest_ = std::max(fastest_, trainer.steps);
+    finished_ += trainer.finished;
+    if (trainer.active()) ++active_at_[trainer.steps];
+  }
+}
+
+bool Roster::OnlyRestingLeft() const {
+  return resting_ && std::all_of(trainers_.begin(), trainers_.end(), [](const auto& entry) {
+           return !entry.second.active() || entry.second.awaited;
+         });
 }
 
 std::string Roster::Name(bool slowest_only) const {

@@ -12,7 +12,6 @@
 namespace sluice {
 namespace {
 
-constexpr char kStepTopic[] = "\nstep";
 constexpr char kEndTopic[] = "\nend";
 
 // Each parameter's gradients in the order added, and the parameters in the order first seen.
@@ -57,7 +56,8 @@ Steps::Steps(const ServerOptions& options, WaitRoom& room, Store& store, std::sh
       weights_(weights),
       pool_(pool),
       telemetry_(telemetry),
-      roster_(options) {}
+      roster_(options),
+      run_(options.checkpoint_dir.empty() ? 1 : 0) {}
 
 absl::Status Steps::Join(const Caller& caller) {
   MutexLock lock(mutex_);
@@ -86,7 +86,7 @@ void Steps::WhenReady(const CallPtr& call, const Next& next) {
     MutexLock lock(mutex_);
     const absl::StatusOr<Roster::Trainer*> admitted = Admit(call->caller);
     status = failure_.ok() ? admitted.status() : failure_;
-    if (status.ok() && MustWait(**admitted)) {
+    if (status.ok() && (paused_ || MustWait(**admitted))) {
       if (!(*admitted)->waiting_since) (*admitted)->waiting_since = Clock::now();
       auto explain = [this](const Call& late) {
         MutexLock explaining(mutex_);
@@ -106,34 +106,32 @@ void Steps::WhenReady(const CallPtr& call, const Next& next) {
 }
 
 absl::Status Steps::Push(Call& call, std::vector<Contribution> contributions) {
-  const v1::Train& train = call.request.train();
-  const bool sync = options_.mode == Mode::kSync;
-  {
-    MutexLock lock(mutex_);
-    RETURN_IF_ERROR(failure_);
-    ASSIGN_OR_RETURN(Roster::Trainer * trainer, Admit(call.caller));
-    if (trainer->finished) {
-      return FailedPrecondition("trainer ", call.caller.rank, " has finished, and cannot push");
-    }
-    if (sync) {
-      if (MustWait(*trainer)) {
-        return FailedPrecondition("trainer ", call.caller.rank, " has already ended this step");
-      }
-      Share& share = shares_[call.caller.rank];
-      for (Contribution& one : contributions) share.contributions.push_back(std::move(one));
-      share.samples = train.samples();
-      share.ended = train.end_step();
-      if (train.end_step()) roster_.EndStep(*trainer);
-    }
-  }
-  if (!sync) {
-    RETURN_IF_ERROR(ApplyNow(std::move(contributions)));
-    MutexLock lock(mutex_);
-    const absl::StatusOr<Roster::Trainer*> trainer = Admit(call.caller);
-    if (train.end_step() && trainer.ok() && (*trainer)->active()) roster_.EndStep(**trainer);
-  }
+  RETURN_IF_ERROR(options_.mode == Mode::kSync ? AddShare(call, std::move(contributions))
+                                               : ApplyNow(call, std::move(contributions)));
   call.reply.response.set_pushed(true);
-  if (train.end_step()) Advance();
+  if (call.request.train().end_step()) Advance();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Roster::Trainer*> Steps::AdmitPush(const Caller& caller) {
+  RETURN_IF_ERROR(failure_);
+  ASSIGN_OR_RETURN(Roster::Trainer * trainer, Admit(caller));
+  if (!trainer->finished) return trainer;
+  return FailedPrecondition("trainer ", caller.rank, " has finished, and cannot push");
+}
+
+absl::Status Steps::AddShare(const Call& call, std::vector<Contribution> contributions) {
+  const v1::Train& train = call.request.train();
+  MutexLock lock(mutex_);
+  ASSIGN_OR_RETURN(Roster::Trainer * trainer, AdmitPush(call.caller));
+  if (trainer->steps > applied_) {
+    return FailedPrecondition("trainer ", call.caller.rank, " has already ended this step");
+  }
+  Share& share = shares_[call.caller.rank];
+  for (Contribution& one : contributions) share.contributions.push_back(std::move(one));
+  share.samples = train.samples();
+  share.ended = train.end_step();
+  if (train.end_step()) roster_.EndStep(*trainer, train.position());
   return absl::OkStatus();
 }
 
@@ -153,7 +151,7 @@ absl::Status Steps::Finish(const Caller& caller) {
   return absl::OkStatus();
 }
 
-void Steps::AwaitTrainers(const CallPtr& call) {
+void Steps::AwaitTrainers(const CallPtr& call, const Next& next) {
   absl::Status status;
   {
     MutexLock lock(mutex_);
@@ -164,12 +162,13 @@ void Steps::AwaitTrainers(const CallPtr& call) {
         return DeadlineExceeded("still training after ", FormatSeconds(late.timeout), ": ",
                                 roster_.Name(false));
       };
-      status = room_.Park(kEndTopic,
-                          {call, [this](const CallPtr& woken) { AwaitTrainers(woken); }, explain});
+      status = room_.Park(
+          kEndTopic,
+          {call, [this, next](const CallPtr& woken) { AwaitTrainers(woken, next); }, explain});
       if (status.ok()) return;
     }
   }
-  call->Finish(status);
+  status.ok() ? next(call) : call->Finish(status);
 }
 
 void Steps::Sweep(absl::Duration stalled) {
@@ -197,7 +196,9 @@ absl::Status Steps::FindFailure() {
   for (auto& [rank, trainer] : roster_.trainers()) {
     if (trainer.waiting_since) longest_wait = std::max(longest_wait, Since(*trainer.waiting_since));
     const absl::Duration silence = Since(trainer.last_heard);
-    if (!trainer.active() || trainer.client == 0 || silence <= options_.heartbeat_timeout) continue;
+    const bool watched =
+        trainer.awaited ? options_.mode != Mode::kSync && someone_lives : trainer.client != 0;
+    if (!trainer.active() || !watched || silence <= options_.heartbeat_timeout) continue;
     const std::string dead = Cat("trainer ", rank, " has been silent for ", FormatSeconds(silence),
                                  ": it died, froze, or left without finishing");
     if (options_.mode != Mode::kSync) {
@@ -207,7 +208,8 @@ absl::Status Steps::FindFailure() {
       return Unavailable("step ", applied_ + 1, ": ", dead);
     }
   }
-  if (applying_ || longest_wait <= options_.step_timeout) return absl::OkStatus();
+  if (applying_ || HeldByCheckpoint() || longest_wait <= options_.step_timeout)
+    return absl::OkStatus();
   return DeadlineExceeded(ExplainWait(longest_wait).message(),
                           "; raise --step-timeout if it is only slow");
 }
@@ -218,7 +220,8 @@ bool Steps::WaitForEnd(Deadline deadline) {
     // A trainer whose link broke may still want the final weights.
     const absl::Duration patience =
         failure_.ok() ? options_.heartbeat_timeout : absl::ZeroDuration();
-    const bool over = (roster_.all_done() || !failure_.ok()) && !applying_;
+    const bool over =
+        !failure_.ok() ? !applying_ : roster_.all_done() && !applying_ && shares_.empty();
     if (over && !roster_.AnyPresent(patience)) return true;
   } while (roster_changed_.WaitUntil(mutex_, deadline));
   return false;
@@ -238,9 +241,25 @@ void Steps::Report(v1::ServerStatus& status) const {
 }
 
 absl::StatusOr<Roster::Trainer*> Steps::Admit(const Caller& caller) {
+  ASSIGN_OR_RETURN(Roster::Trainer * trainer, AdmitInAnyRun(caller));
+  if (trainer->run != 0 && trainer->run != run_) return Returned();
+  return trainer;
+}
+
+absl::Status Steps::Returned() {
+  return Aborted("the job has returned to a checkpoint; connect anew, and resume");
+}
+
+bool Steps::HeldByCheckpoint() const {
+  return paused_ || (options_.mode == Mode::kSync && roster_.slowest() > ceiling_);
+}
+
+absl::StatusOr<Roster::Trainer*> Steps::AdmitInAnyRun(const Caller& caller) {
   bool replaced = false;
   absl::StatusOr<Roster::Trainer*> trainer = roster_.Admit(caller, replaced);
   if (replaced) {
+    const uint64_t earlier_run = std::exchange((*trainer)->run, 0);
+    (*trainer)->repeats |= earlier_run != 0 && earlier_run == run_;
     // What an earlier incarnation left half pushed will be pushed again.
     auto share = shares_.find(caller.rank);
     if (share != shares_.end() && !share->second.ended) shares_.erase(share);
@@ -249,12 +268,16 @@ absl::StatusOr<Roster::Trainer*> Steps::Admit(const Caller& caller) {
 }
 
 bool Steps::MustWait(const Roster::Trainer& trainer) const {
-  if (options_.mode == Mode::kSync) return trainer.steps > applied_;
-  return options_.mode == Mode::kSsp && trainer.active() &&
+  if (options_.mode == Mode::kSync) return trainer.steps > applied_ || trainer.steps >= last_step_;
+  return options_.mode == Mode::kSsp && trainer.active() && trainer.replay_steps == 0 &&
          trainer.steps > roster_.slowest() + options_.staleness;
 }
 
 absl::Status Steps::ExplainWait(absl::Duration waited) const {
+  if (HeldByCheckpoint()) {
+    return DeadlineExceeded("the step has waited ", FormatSeconds(waited),
+                            " for a checkpoint; check the disk of ", options_.checkpoint_dir);
+  }
   return DeadlineExceeded("step ", roster_.slowest() + 1, ": no gradient in ",
                           FormatSeconds(waited), " from ", roster_.Name(true));
 }
@@ -262,27 +285,32 @@ absl::Status Steps::ExplainWait(absl::Duration waited) const {
 void Steps::Advance() {
   const bool sync = options_.mode == Mode::kSync;
   bool wake_trainers = false;
+  bool at_ceiling = false;
   bool ended = false;
   while (true) {
     std::map<int, Share> due;
     {
       MutexLock lock(mutex_);
       if (applying_) break;
-      if (!sync || !failure_.ok() || roster_.slowest() <= applied_) {
-        const uint64_t reached = roster_.slowest();
+      if (!sync || !failure_.ok() || roster_.slowest() <= applied_ || paused_ ||
+          applied_ >= ceiling_) {
+        const uint64_t reached = sync ? applied_.load() : roster_.slowest();
         wake_trainers = std::exchange(released_, reached) != reached || !failure_.ok();
         ended = roster_.all_done() || !failure_.ok();
         break;
       }
       applying_ = true;
+      applying_step_ = applied_ + 1;
       due.swap(shares_);
     }
     const absl::Status status = ApplyStep(std::move(due));
     MutexLock lock(mutex_);
     applying_ = false;
     failure_.Update(status);
-    if (roster_.all_done()) roster_changed_.NotifyAll();
+    at_ceiling = applied_ >= ceiling_;
+    if (at_ceiling || applied_ >= last_step_ || roster_.all_done()) roster_changed_.NotifyAll();
   }
+  if (at_ceiling && at_ceiling_) at_ceiling_();
   if (wake_trainers) room_.Wake(kStepTopic);
   if (!ended) return;
   room_.Wake(kEndTopic);
@@ -306,21 +334,37 @@ absl::Status Steps::ApplyStep(std::map<int, Share> shares) {
   {
     const Clock::time_point began = Clock::now();
     const std::unique_lock no_readers(weights_);
-    RETURN_IF_ERROR(Annotate(batch.Apply(false, pool_), "step ", applied_ + 1));
+    const absl::Status status = batch.Apply(false, pool_);
+    torn_ = !status.ok();
+    RETURN_IF_ERROR(Annotate(status, "step ", applied_ + 1));
     telemetry_.Applied(began, ++applied_);
   }
   store_.WeightsChanged();
   return absl::OkStatus();
 }
 
-absl::Status Steps::ApplyNow(std::vector<Contribution> contributions) {
+absl::Status Steps::ApplyNow(const Call& call, std::vector<Contribution> contributions) {
+  const v1::Train& train = call.request.train();
   Batch batch;
   batch.Add(std::move(contributions), 1);
   {
     const Clock::time_point began = Clock::now();
+    // A checkpoint sees the push both applied and counted, or neither.
     const std::shared_lock beside_others(weights_);
-    RETURN_IF_ERROR(batch.Apply(options_.mode == Mode::kGeo, pool_));
+    {
+      MutexLock lock(mutex_);
+      ASSIGN_OR_RETURN(Roster::Trainer * trainer, AdmitPush(call.caller));
+      if (trainer->SkipsReplayed(train.end_step())) return absl::OkStatus();
+      ++trainer->applying;
+    }
+    const absl::Status status = batch.Apply(options_.mode == Mode::kGeo, pool_);
     telemetry_.Applied(began, 0);
+    MutexLock lock(mutex_);
+    Roster::Trainer& trainer = roster_.trainers().at(call.caller.rank);
+    --trainer.applying;
+    RETURN_IF_ERROR(status);
+    ++trainer.work.open_pushes;
+    if (train.end_step()) roster_.EndStep(trainer, train.position());
   }
   store_.WeightsChanged();
   return absl::OkStatus();

@@ -41,7 +41,8 @@ class Steps {
   // Takes the gradients of a Train call that was found ready, and applies what is then due.
   absl::Status Push(Call& call, std::vector<Contribution> contributions);
   absl::Status Finish(const Caller& caller);
-  void AwaitTrainers(const CallPtr& call);
+  // Calls `next` once every trainer has finished.
+  void AwaitTrainers(const CallPtr& call, const Next& next);
 
   // Gives up on trainers that are silent or too slow. `stalled` is how long this process itself
   // did not run, which is not held against them.
@@ -54,7 +55,48 @@ class Steps {
   absl::Status failure() const;
   void Report(v1::ServerStatus& status) const;
 
+  // For checkpoints and recovery. A run is one stretch of a synchronous job, from its start or
+  // from a checkpoint. Without checkpoints there is only run 1.
+
+  struct RunState {
+    // 0 until the servers have agreed on one.
+    uint64_t run = 0;
+    bool trainers_hold_state = false;
+  };
+
+  // Answers a Resume call with the caller's standing, after its ENTER or REPLAY.
+  absl::Status Resume(Call& call);
+  RunState run_state() const;
+  // Drops the open step, and fails the calls of trainers that entered the run, now and later.
+  void LeaveRun();
+  // Requires LeaveRun.
+  void Restore(const JobImage& job);
+  void BeginRun(uint64_t run);
+  // Requires the weights lock, held exclusively.
+  absl::StatusOr<JobImage> Export() const;
+  // Steps applied; outside synchronous mode, for each trainer expected.
+  uint64_t progress() const;
+  // A table counts lookups towards admission.
+  void CountSightings() { counts_sightings_ = true; }
+
+  // No synchronous step after `step` applies. After raising it, call Advance with no lock held.
+  void SetCeiling(uint64_t step);
+  // Lowers it to the step that is applying, or else the last one, and returns that.
+  uint64_t LowerCeiling();
+  // Called with no lock held when the step at the ceiling has applied. Set it before any call.
+  void set_at_ceiling(std::function<void()> callback) { at_ceiling_ = std::move(callback); }
+  // While paused, trainers wait and no step begins.
+  void Pause(bool paused);
+  // Waits for the open step if it can still end, and lets no trainer learn that it did. So no
+  // server of the job can get further than this one.
+  void FinishOpenStep(Deadline deadline);
+
+  // Applies the synchronous step if it is complete, and wakes whoever can now go on.
+  void Advance();
+
  private:
+  static constexpr char kStepTopic[] = "\nstep";
+
   // One trainer's share of the open synchronous step.
   struct Share {
     std::vector<Contribution> contributions;
@@ -64,14 +106,19 @@ class Steps {
 
   absl::StatusOr<Roster::Trainer*> Admit(const Caller& caller)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<Roster::Trainer*> AdmitInAnyRun(const Caller& caller)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  static absl::Status Returned();
+  bool HeldByCheckpoint() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool MustWait(const Roster::Trainer& trainer) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status ExplainWait(absl::Duration waited) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status FindFailure() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  // Applies the synchronous step if it is complete, and wakes whoever can now go on.
-  void Advance();
+  absl::StatusOr<Roster::Trainer*> AdmitPush(const Caller& caller)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status AddShare(const Call& call, std::vector<Contribution> contributions);
   absl::Status ApplyStep(std::map<int, Share> shares);
-  absl::Status ApplyNow(std::vector<Contribution> contributions);
+  absl::Status ApplyNow(const Call& call, std::vector<Contribution> contributions);
 
   const ServerOptions options_;
   WaitRoom& room_;
@@ -80,6 +127,9 @@ class Steps {
   ThreadPool& pool_;
   Telemetry& telemetry_;
   std::atomic<uint64_t> applied_ = 0;
+  std::atomic<bool> torn_ = false;  // A step failed halfway.
+  std::atomic<bool> counts_sightings_ = false;
+  std::function<void()> at_ceiling_;
 
   mutable Mutex mutex_;
   CondVar roster_changed_;
@@ -89,6 +139,14 @@ class Steps {
   // The step that waiting trainers were last woken for.
   uint64_t released_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+
+  uint64_t run_ ABSL_GUARDED_BY(mutex_);
+  uint64_t first_step_ ABSL_GUARDED_BY(mutex_) = 0;  // Of the run.
+  uint64_t applying_step_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t ceiling_ ABSL_GUARDED_BY(mutex_) = UINT64_MAX;
+  uint64_t last_step_ ABSL_GUARDED_BY(mutex_) = UINT64_MAX;
+  bool paused_ ABSL_GUARDED_BY(mutex_) = false;
+  bool trainers_hold_state_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace sluice

@@ -8,7 +8,7 @@
 
 #include "core/path.h"
 #include "server/call.h"
-#include "server/trainable.h"
+#include "server/image.h"
 #include "server/wait_room.h"
 
 namespace sluice {
@@ -35,6 +35,14 @@ class Store {
   std::vector<std::shared_ptr<Trainable>> Trainables() const;
   // Wakes those who wait for a parameter to reach a version.
   void WeightsChanged();
+
+  // Nothing is stored, replaced or deleted from the export's start to the end of `meanwhile`.
+  void Export(ServerImage& image, const std::function<void()>& meanwhile) const;
+  // Replaces what has the same names. Wakes nobody.
+  void Import(const ServerImage& image);
+  void Clear();
+  // Changes to stored variables so far.
+  uint64_t commits() const;
 
  private:
   struct Entry {

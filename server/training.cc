@@ -5,6 +5,8 @@
 #include "core/shape.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "server/params/sum.h"
+#include "transport/messages/declarations.h"
 
 namespace sluice {
 namespace {
@@ -22,9 +24,7 @@ absl::Status CheckLookup(const Trainable& target, const Variable& ids) {
 absl::StatusOr<DType> ReadType(const v1::Train& train) {
   if (!train.has_dtype()) return DType::kFloat32;
   ASSIGN_OR_RETURN(const DType dtype, DTypeFromNumber(train.dtype()));
-  if (dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16) {
-    return dtype;
-  }
+  if (params::IsTrainingFloat(dtype)) return dtype;
   return InvalidArgument("parameters cannot be read as ", NameOf(dtype));
 }
 
@@ -57,6 +57,7 @@ absl::StatusOr<bool> Training::DeclareOrJoin(const CallPtr& call) {
   RETURN_IF_ERROR(found.status());
   if (*found == nullptr) return false;
   RETURN_IF_ERROR((*found)->CheckSame(declaration));
+  if (declaration.table().admit_after() > 1) steps_.CountSightings();
   *call->reply.response.add_placements() = (*found)->Locate();
   return true;
 }
@@ -80,6 +81,9 @@ absl::StatusOr<bool> Training::Resolve(const CallPtr& call, Targets& targets) {
   if (train.gradients() > values) return InvalidArgument("the gradients are missing");
   if (train.samples() < 0) return InvalidArgument("a batch cannot have ", train.samples(), " rows");
   RETURN_IF_ERROR(ReadType(train).status());
+  if (train.position().size() > 2 * kMaxPositionBytes) {
+    return InvalidArgument("a position of ", train.position().size(), " bytes is too long");
+  }
   for (size_t i = 0; i < values + train.pull_size(); ++i) {
     const std::string& name = i < values ? call->values[i].name : train.pull(i - values);
     const char* verb = i < train.gradients() ? "push " : i < values ? "look up " : "pull ";

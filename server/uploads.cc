@@ -40,6 +40,7 @@ absl::Status Uploads::Stage(Call& call) {
   const bool added = uploads_
                          .try_emplace(stage.upload(), Upload{.subject = stage.subject(),
                                                              .client = call.caller.client,
+                                                             .version = stage.version(),
                                                              .parts = std::move(parts)})
                          .second;
   return added ? absl::OkStatus() : AlreadyExists("upload ", stage.upload(), " is staged already");
@@ -48,6 +49,7 @@ absl::Status Uploads::Stage(Call& call) {
 absl::Status Uploads::Read(const v1::Fetch::Part& wanted, uint64_t since, Reply& reply) const {
   const PartPtr part = Find(wanted.upload(), wanted.name());
   if (part == nullptr) return Aborted("this server has no part of ", Quote(wanted.name()));
+  if (since != 0 && MayBeUndone(wanted.upload(), since)) since = 0;
   if (since != 0 && part->changed <= since) return absl::OkStatus();
   Variable value = part->value;
   if (since != 0 && !part->row_changed.empty()) {
@@ -94,6 +96,45 @@ void Uploads::Orphan(uint64_t client) {
   for (auto& [id, upload] : uploads_) {
     if (upload.client == client) upload.orphaned = Clock::now();
   }
+}
+
+std::vector<UploadImage> Uploads::Export() const {
+  std::vector<UploadImage> images;
+  MutexLock lock(mutex_);
+  for (const auto& [id, upload] : uploads_) {
+    UploadImage& image = images.emplace_back(UploadImage{id, upload.subject, upload.commit});
+    for (const auto& [name, part] : upload.parts) {
+      image.parts.push_back({{name, part->value}, part->changed});
+    }
+  }
+  return images;
+}
+
+void Uploads::Import(const std::vector<UploadImage>& images) {
+  MutexLock lock(mutex_);
+  for (const UploadImage& image : images) {
+    Upload& upload = uploads_[image.id];
+    upload = {.subject = image.subject, .commit = image.commit, .orphaned = Clock::now()};
+    for (const auto& [variable, changed] : image.parts) {
+      upload.parts[variable.name] = std::make_shared<Part>(Part{variable.value, changed});
+    }
+  }
+}
+
+void Uploads::Clear() {
+  MutexLock lock(mutex_);
+  for (const auto& [id, upload] : uploads_) {
+    if (upload.version == 0) continue;
+    undone_[upload.subject] = std::max(undone_[upload.subject], upload.version);
+  }
+  uploads_.clear();
+}
+
+bool Uploads::MayBeUndone(uint64_t upload, uint64_t version) const {
+  MutexLock lock(mutex_);
+  const auto found = uploads_.find(upload);
+  const auto undone = found != uploads_.end() ? undone_.find(found->second.subject) : undone_.end();
+  return undone != undone_.end() && version <= undone->second;
 }
 
 Uploads::PartPtr Uploads::Compare(Variable value, uint64_t version, const PartPtr& before) {

@@ -9,6 +9,7 @@
 
 #include "core/mutex.h"
 #include "server/call.h"
+#include "server/image.h"
 
 namespace sluice {
 
@@ -24,6 +25,10 @@ class Uploads {
   // That client will commit nothing more.
   void Orphan(uint64_t client);
 
+  std::vector<UploadImage> Export() const;
+  void Import(const std::vector<UploadImage>& images);
+  void Clear();
+
  private:
   struct Part {
     Variable value;
@@ -37,6 +42,7 @@ class Uploads {
   struct Upload {
     std::string subject;
     uint64_t client = 0;
+    uint64_t version = 0;
     // 0 until this server hears that the upload was committed.
     uint64_t commit = 0;
     std::optional<Clock::time_point> orphaned;
@@ -45,9 +51,13 @@ class Uploads {
 
   static PartPtr Compare(Variable value, uint64_t version, const PartPtr& before);
   PartPtr Find(uint64_t upload, const std::string& name) const;
+  // Whether a follower at that version holds values that a return to a checkpoint has undone.
+  bool MayBeUndone(uint64_t upload, uint64_t version) const;
 
   mutable Mutex mutex_;
   std::map<uint64_t, Upload> uploads_ ABSL_GUARDED_BY(mutex_);
+  // By subject: the highest version before any Clear.
+  std::map<std::string, uint64_t> undone_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace sluice

@@ -18,15 +18,21 @@ absl::Status WaitRoom::Park(std::string topic, Waiter waiter) {
   return absl::OkStatus();
 }
 
+std::vector<WaitRoom::Waiter> WaitRoom::Take(const std::string& topic) {
+  std::vector<Waiter> taken;
+  MutexLock lock(mutex_);
+  if (entries_.empty()) return taken;
+  auto next = entries_.lower_bound({topic, 0});
+  while (next != entries_.end() && next->first.first == topic) taken.push_back(Remove(next++));
+  return taken;
+}
+
 void WaitRoom::Wake(const std::string& topic) {
-  std::vector<Waiter> woken;
-  {
-    MutexLock lock(mutex_);
-    if (entries_.empty()) return;
-    auto next = entries_.lower_bound({topic, 0});
-    while (next != entries_.end() && next->first.first == topic) woken.push_back(Remove(next++));
-  }
-  for (const Waiter& waiter : woken) waiter.resume(waiter.call);
+  for (const Waiter& waiter : Take(topic)) waiter.resume(waiter.call);
+}
+
+void WaitRoom::Fail(const std::string& topic, const absl::Status& why) {
+  for (const Waiter& waiter : Take(topic)) waiter.call->Finish(why);
 }
 
 void WaitRoom::Cancel(uint64_t client, uint64_t call) {

@@ -38,6 +38,7 @@ class WaitRoom {
   void Wake(const std::string& topic);
   void Cancel(uint64_t client, uint64_t call);
   void Fail(const std::function<bool(const Call&)>& matches, const absl::Status& why);
+  void Fail(const std::string& topic, const absl::Status& why);
   // Fails every waiting call, and every later Park.
   void Close(const absl::Status& why);
 
@@ -52,6 +53,7 @@ class WaitRoom {
   using Entries = std::map<Key, Entry>;
 
   Waiter Remove(Entries::iterator entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::vector<Waiter> Take(const std::string& topic);
   void Expire(const Key& key);
 
   Timer& timer_;

@@ -19,7 +19,7 @@ struct ShardImage {
   LoDTensor candidates;
 };
 
-// A table at one step. Thread-safe, and may outlive the table.
+// A table at one step, without the sightings made since. Thread-safe, and may outlive the table.
 class TableSnapshot {
  public:
   virtual ~TableSnapshot() = default;

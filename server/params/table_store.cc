@@ -5,6 +5,7 @@
 #include <cmath>
 #include <tuple>
 
+#include "core/shape.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "server/params/sum.h"
@@ -91,12 +92,18 @@ absl::StatusOr<ShardImage> TableData::ReadShard(int shard) const {
       image.ids.span<int64_t>()[sources.size()] = entry.id;
       image.idle.span<uint32_t>()[sources.size()] = idle;
       sources.push_back(Row(entry.holding.slot()));
-    } else {
-      *candidate++ = entry.id;
-      *candidate++ = entry.holding.sightings();
-      *candidate++ = idle;
+      return;
     }
+    const auto open = open_sightings.find(entry.id);
+    const int64_t sightings =
+        entry.holding.sightings() - (open != open_sightings.end() ? open->second : 0);
+    if (sightings == 0) return;
+    *candidate++ = entry.id;
+    *candidate++ = sightings;
+    *candidate++ = idle;
   });
+  const int64_t listed = (candidate - image.candidates.span<int64_t>().data()) / 3;
+  image.candidates = SliceRows(image.candidates, 0, listed);
   GatherRows(sources, stride, image.rows.span<float>().data());
   return image;
 }
@@ -201,6 +208,7 @@ absl::Status TableStore::Sight(std::span<const int64_t> ids) {
       std::fill(row + data_.options.width, row + data_.stride, data_.layout.initial);
       ++data_.rows[shard];
     }
+    if (!holding.is_row()) ++data_.open_sightings[newcomer.id];
     data_.candidates[shard] += int{!holding.is_row()} - int{newcomer.sightings > 0};
     if (newcomer.sightings > 0) FindEntry(data_.index, newcomer.id)->holding = holding;
   }
@@ -228,6 +236,7 @@ void TableStore::MarkUsed(std::span<const int64_t> ids) {
 
 void TableStore::EndStep() {
   ++data_.steps;
+  data_.open_sightings.clear();
   if (data_.options.evict_after_idle_steps > 0) EvictIdle();
   if (data_.options.when_full == TableOptions::WhenFull::kEvict) EvictOverLimit(/*rows=*/true);
   if (CandidateBytes(data_.options) > 0) EvictOverLimit(/*rows=*/false);

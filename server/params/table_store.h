@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "server/params/id_index.h"
 #include "server/params/rule.h"
 #include "server/params/table.h"
@@ -47,6 +48,8 @@ struct TableData {
   // By shard.
   std::array<int64_t, kShards> rows{};
   std::array<int64_t, kShards> candidates{};
+  // Since the last step. A job that resumes from a snapshot makes these lookups again.
+  absl::flat_hash_map<int64_t, uint32_t> open_sightings;
 };
 
 // Decides which ids have rows: admission, room and eviction. Not thread-safe. A call that fails

@@ -5,7 +5,6 @@
 
 #include "core/endpoint.h"
 #include "core/status.h"
-#include "server/config.h"
 #include "server/fluid/service.h"
 #include "server/rpc/health.h"
 #include "server/rpc/metrics.h"
@@ -48,6 +47,7 @@ struct Server::State {
   std::unique_ptr<grpc::Server> server;
   std::unique_ptr<EventLoop> loop;
   std::once_flag stopped;
+  absl::Status last_save;
 };
 
 absl::Status Server::State::Listen() {
@@ -128,9 +128,12 @@ void Server::State::Stop(absl::Duration grace) {
   std::call_once(stopped, [&] {
     const Deadline deadline = After(grace);
     health.Drain();
+    engine.ReachCommonStep(After(grace * 0.8));
     fluid.Drain();
     engine.Drain();
     sessions.Drain(deadline);
+    // While the port is still taken, so that no successor starts from an older checkpoint.
+    last_save = engine.Close();
     if (server != nullptr) server->Shutdown(absl::ToChronoTime(absl::Now() + Until(deadline)));
     engine.timer().Stop();
     loop.reset();
@@ -142,9 +145,7 @@ absl::StatusOr<Server> Server::Start(ServerOptions options) {
   RETURN_IF_ERROR(Engine::CheckOptions(options));
   RETURN_IF_ERROR(CheckAccessOptions(options));
   auto state = std::make_unique<State>(std::move(options));
-  if (const std::string& path = state->engine.options().config_file; !path.empty()) {
-    RETURN_IF_ERROR(InstallServerConfig(path, state->engine));
-  }
+  RETURN_IF_ERROR(state->engine.Open());
   RETURN_IF_ERROR(state->Listen());
   return Server(std::move(state));
 }
@@ -164,7 +165,9 @@ bool Server::WaitForJob(absl::Duration timeout) { return state_->engine.WaitForJ
 
 absl::Status Server::Stop(absl::Duration grace) {
   state_->Stop(grace);
-  return state_->engine.job_failure();
+  absl::Status status = state_->engine.job_failure();
+  status.Update(state_->last_save);
+  return status;
 }
 
 }  // namespace sluice

@@ -86,6 +86,7 @@ class Sessions::Session final : public Link::Handler {
       sessions_.traces_.Accept(caller_, std::move(*frame.mutable_spans()));
     } else if (frame.goodbye()) {
       for_good_ = true;
+      returning_ = frame.returning();
       link_.lock()->Close(absl::OkStatus());
     }
     return nullptr;
@@ -94,7 +95,7 @@ class Sessions::Session final : public Link::Handler {
   void OnSendFailed(uint64_t, const absl::Status& why) override { link_.lock()->Close(why); }
 
   void OnClosed(const absl::Status&) override {
-    engine_.Disconnect(caller_, for_good_);
+    engine_.Disconnect(caller_, for_good_, returning_);
     sessions_.Remove(caller_);
   }
 
@@ -137,6 +138,7 @@ class Sessions::Session final : public Link::Handler {
   const Caller caller_;
   std::weak_ptr<Link> link_;
   std::atomic<bool> for_good_ = false;
+  std::atomic<bool> returning_ = false;
 };
 
 void Sessions::Accept(const std::shared_ptr<ServerLane>& lane, Access access) {

@@ -9,6 +9,9 @@
 // Optimizers and tables as sluice.v1 carries them.
 namespace sluice {
 
+// The limit of StepOptions::position.
+inline constexpr size_t kMaxPositionBytes = 4096;
+
 v1::Optimizer EncodeOptimizer(const Optimizer& optimizer);
 absl::StatusOr<Optimizer> DecodeOptimizer(const v1::Optimizer& message);
 

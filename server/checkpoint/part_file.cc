@@ -1,0 +1,189 @@
+#include "server/checkpoint/part_file.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+
+#include "core/hash.h"
+#include "core/status.h"
+#include "core/text.h"
+#include "transport/messages/values.h"
+
+namespace sluice::checkpoint {
+namespace {
+
+constexpr std::array<char, 8> kMagic = {'S', 'L', 'U', 'I', 'C', 'E', 'C', 'K'};
+// Part of the format. A block stays in the cache between its hash and its copy.
+constexpr size_t kBlockBytes = kMiB;
+constexpr size_t kGatherBytes = 64 * kKiB;
+constexpr uint64_t kWriteBackBytes = 16 * kMiB;
+
+struct FileHeader {
+  std::array<char, 8> magic = kMagic;
+  uint32_t version = kFormatVersion;
+  // Tells a newer version from a damaged one.
+  uint32_t checksum = 0;
+};
+
+// Describes the manifest.
+struct FileTrailer {
+  uint64_t offset;
+  uint64_t size;
+  uint64_t checksum;
+};
+
+uint64_t HashBlock(std::span<const std::byte> block, uint64_t seed) {
+  return HashBytes({reinterpret_cast<const char*>(block.data()), block.size()}, seed);
+}
+
+uint32_t ChecksumOf(const FileHeader& header) {
+  return HashBlock(std::as_bytes(std::span(&header, 1)).first(offsetof(FileHeader, checksum)), 0);
+}
+
+}  // namespace
+
+PartWriter::PartWriter(const Descriptor& file) : file_(file) {
+  FileHeader header;
+  header.checksum = ChecksumOf(header);
+  Write(std::as_bytes(std::span(&header, 1)));
+}
+
+v1::Array PartWriter::Add(const std::string& name, const Variable& variable) {
+  Values values;
+  const std::vector<Buffer> blobs = EncodeValues({{name, variable}}, values);
+  v1::Array array;
+  array.mutable_shape()->Swap(&values[0]);
+  *array.mutable_elements() = AddBlob({blobs[0].data(), blobs[0].size()});
+  if (blobs.size() > 1) *array.mutable_rows() = AddBlob({blobs[1].data(), blobs[1].size()});
+  return array;
+}
+
+absl::StatusOr<uint64_t> PartWriter::Finish(const v1::Manifest& manifest) {
+  if (manifest.ByteSizeLong() > INT32_MAX) {
+    return ResourceExhausted("the variables' names, dims and LoD take more than 2 GiB");
+  }
+  const std::string bytes = manifest.SerializeAsString();
+  const v1::Blob blob = AddBlob(std::as_bytes(std::span(bytes)));
+  const FileTrailer trailer = {blob.offset(), blob.size(), blob.checksum()};
+  Write(std::as_bytes(std::span(&trailer, 1)));
+  Flush(std::as_bytes(std::span(pending_)));
+  RETURN_IF_ERROR(status_);
+  RETURN_IF_ERROR(file_.Sync());
+  return size_;
+}
+
+v1::Blob PartWriter::AddBlob(std::span<const std::byte> bytes) {
+  v1::Blob blob;
+  blob.set_offset(size_);
+  blob.set_size(bytes.size());
+  for (size_t done = 0; done < bytes.size() && ok(); done += kBlockBytes) {
+    const auto block = bytes.subspan(done, std::min(kBlockBytes, bytes.size() - done));
+    blob.set_checksum(HashBlock(block, blob.checksum()));
+    Write(block);
+  }
+  return blob;
+}
+
+void PartWriter::Write(std::span<const std::byte> bytes) {
+  size_ += bytes.size();
+  const bool small = bytes.size() < kGatherBytes;
+  if (small) pending_.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  if (small && pending_.size() < kBlockBytes) return;
+  Flush(std::as_bytes(std::span(pending_)));
+  pending_.clear();
+  if (!small) Flush(bytes);
+}
+
+void PartWriter::Flush(std::span<const std::byte> bytes) {
+  if (ok()) status_ = file_.Append(bytes);
+  flushed_ += bytes.size();
+  if (flushed_ - writing_back_ < kWriteBackBytes) return;
+  // Only a hint: the disk works while the rest is hashed, and the last sync reports any error.
+  sync_file_range(file_.fd(), static_cast<off_t>(writing_back_),
+                  static_cast<off_t>(flushed_ - writing_back_), SYNC_FILE_RANGE_WRITE);
+  writing_back_ = flushed_;
+}
+
+absl::StatusOr<PartReader> PartReader::Open(const std::string& path, Checksums checksums) {
+  ASSIGN_OR_RETURN(Descriptor file, Descriptor::Open(path, O_RDONLY));
+  ASSIGN_OR_RETURN(const uint64_t size, file.Size());
+  PartReader reader(std::move(file), size, checksums);
+  RETURN_IF_ERROR(reader.CheckHeader());
+  RETURN_IF_ERROR(reader.ReadManifest());
+  return reader;
+}
+
+absl::Status PartReader::CheckHeader() const {
+  FileHeader header;
+  RETURN_IF_ERROR(file_.ReadAt(0, std::as_writable_bytes(std::span(&header, 1))));
+  const bool intact = checksums_ == Checksums::kIgnore || header.checksum == ChecksumOf(header);
+  if (header.magic != kMagic || !intact || header.version == 0) {
+    return DataLoss("it does not begin as a checkpoint does");
+  }
+  if (header.version <= kFormatVersion) return absl::OkStatus();
+  return FailedPrecondition("checkpoint ", file_.path(), " has format version ", header.version,
+                            ", and this Sluice reads up to ", kFormatVersion, "; upgrade it");
+}
+
+absl::Status PartReader::ReadManifest() {
+  FileTrailer trailer = {};
+  if (size_ < sizeof(FileHeader) + sizeof(trailer)) return DataLoss("it is cut short");
+  const uint64_t end = size_ - sizeof(trailer);
+  RETURN_IF_ERROR(file_.ReadAt(end, std::as_writable_bytes(std::span(&trailer, 1))));
+  if (trailer.size > std::min<uint64_t>(end, INT32_MAX) || trailer.offset != end - trailer.size) {
+    return DataLoss("it does not end as a checkpoint does, so it may be cut short");
+  }
+  v1::Blob blob;
+  blob.set_offset(trailer.offset);
+  blob.set_size(trailer.size);
+  blob.set_checksum(trailer.checksum);
+  const absl::StatusOr<Buffer> bytes = ReadBlob(blob, MemoryBudget());
+  RETURN_IF_ERROR(Annotate(bytes.status(), "its manifest"));
+  const bool parsed = manifest_.ParseFromArray(bytes->data(), static_cast<int>(bytes->size()));
+  return parsed ? absl::OkStatus() : DataLoss("its manifest is malformed");
+}
+
+absl::StatusOr<Buffer> PartReader::ReadBlob(const v1::Blob& blob,
+                                            const MemoryBudget& budget) const {
+  if (blob.size() > size_ || blob.offset() > size_ - blob.size()) {
+    return DataLoss("its bytes lie beyond the end of the file");
+  }
+  ASSIGN_OR_RETURN(Buffer buffer, budget.Allocate(blob.size()));
+  uint64_t checksum = 0;
+  for (size_t done = 0; done < buffer.size(); done += kBlockBytes) {
+    const std::span block(buffer.data() + done, std::min(kBlockBytes, buffer.size() - done));
+    RETURN_IF_ERROR(file_.ReadAt(blob.offset() + done, block));
+    checksum = HashBlock(block, checksum);
+  }
+  if (checksums_ == Checksums::kVerify && checksum != blob.checksum()) {
+    return DataLoss("its checksum is wrong");
+  }
+  return buffer;
+}
+
+absl::StatusOr<Variable> PartReader::Read(const v1::Array& array,
+                                          const MemoryBudget& budget) const {
+  const std::string& name = array.shape().name();
+  const absl::StatusOr<uint64_t> bytes = ElementBytes(array.shape());
+  if (!bytes.ok() || *bytes != array.elements().size()) {
+    return DataLoss(Quote(name), ": its shape and its size disagree");
+  }
+  absl::StatusOr<Buffer> elements = ReadBlob(array.elements(), budget);
+  absl::StatusOr<Buffer> rows = elements.ok() ? ReadBlob(array.rows(), budget) : elements;
+  if (!rows.ok()) return Annotate(rows.status(), Quote(name));
+  absl::StatusOr<Variable> variable =
+      DecodeValue(array.shape(), *std::move(elements), *std::move(rows));
+  if (!variable.ok()) return DataLoss(Quote(name), ": ", variable.status().message());
+  return variable;
+}
+
+absl::StatusOr<LoDTensor> PartReader::ReadTensor(const v1::Array& array,
+                                                 const MemoryBudget& budget) const {
+  ASSIGN_OR_RETURN(Variable variable, Read(array, budget));
+  if (auto* tensor = std::get_if<LoDTensor>(&variable)) return std::move(*tensor);
+  return DataLoss(Quote(array.shape().name()), " is not a dense tensor");
+}
+
+}  // namespace sluice::checkpoint

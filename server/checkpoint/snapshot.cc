@@ -1,0 +1,122 @@
+#include "server/checkpoint/snapshot.h"
+
+#include <utility>
+
+#include "core/hash.h"
+#include "core/status.h"
+#include "server/checkpoint/part_file.h"
+#include "transport/messages/declarations.h"
+
+namespace sluice::checkpoint {
+namespace {
+
+void WriteJob(const JobImage& job, v1::Manifest& manifest) {
+  manifest.set_step(job.step);
+  for (const TrainerImage& image : job.trainers) {
+    v1::Trainer& trainer = *manifest.add_trainers();
+    trainer.set_rank(image.rank);
+    trainer.set_steps(image.steps);
+    trainer.set_open_pushes(image.open_pushes);
+    trainer.set_position(image.position);
+    trainer.set_finished(image.finished);
+  }
+}
+
+void WriteStore(const ServerImage& image, PartWriter& writer, v1::Manifest& manifest) {
+  manifest.set_commits(image.commits);
+  for (const StoredImage& variable : image.stored) {
+    v1::Stored& stored = *manifest.add_stored();
+    stored.set_version(variable.version);
+    if (const auto* whole = std::get_if<Variable>(&variable.content)) {
+      *stored.mutable_whole() = writer.Add(variable.name, *whole);
+    } else {
+      *stored.mutable_split() = std::get<sluice::v1::Placement>(variable.content);
+    }
+  }
+  for (const PublicationImage& published : image.publications) {
+    v1::Publication& publication = *manifest.add_publications();
+    publication.set_scope(published.scope);
+    publication.set_version(published.version);
+    publication.set_dropped(published.dropped);
+    *publication.mutable_variables() = published.variables;
+  }
+  for (const UploadImage& staged : image.uploads) {
+    v1::Upload& upload = *manifest.add_uploads();
+    upload.set_id(staged.id);
+    upload.set_subject(staged.subject);
+    upload.set_commit(staged.commit);
+    for (const auto& [variable, changed] : staged.parts) {
+      v1::Upload::Part& part = *upload.add_parts();
+      *part.mutable_value() = writer.Add(variable.name, variable.value);
+      part.set_changed(changed);
+    }
+  }
+}
+
+void WriteDense(const DenseSnapshot& snapshot, PartWriter& writer, v1::Dense& dense) {
+  const std::string& name = dense.declaration().name();
+  *dense.mutable_optimizer() = EncodeOptimizer(snapshot.optimizer);
+  dense.set_steps(snapshot.steps);
+  *dense.mutable_value() = writer.Add(name, snapshot.value);
+  for (const LoDTensor& state : snapshot.state) *dense.add_state() = writer.Add(name, state);
+}
+
+absl::Status WriteTable(const TableSnapshot& snapshot, PartWriter& writer, v1::Table& table) {
+  const std::string& name = table.declaration().name();
+  *table.mutable_optimizer() = EncodeOptimizer(snapshot.options().optimizer);
+  table.set_steps(snapshot.steps());
+  for (int number = 0; number < kShards && writer.ok(); ++number) {
+    ASSIGN_OR_RETURN(const ShardImage image, snapshot.ReadShard(number));
+    if (image.ids.numel() == 0 && image.candidates.numel() == 0) continue;
+    v1::Table::Shard& shard = *table.add_shards();
+    shard.set_number(number);
+    *shard.mutable_ids() = writer.Add(name, image.ids);
+    *shard.mutable_idle() = writer.Add(name, image.idle);
+    *shard.mutable_rows() = writer.Add(name, image.rows);
+    *shard.mutable_candidates() = writer.Add(name, image.candidates);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Snapshot::Snapshot(ServerImage image) : image_(std::move(image)) {
+  for (const std::shared_ptr<Trainable>& trainable : image_.trainables) {
+    const Table* table = trainable->table();
+    dense_.push_back(table == nullptr ? trainable->dense()->Snapshot() : DenseSnapshot());
+    tables_.push_back(table != nullptr ? table->Snapshot() : nullptr);
+  }
+}
+
+uint64_t Snapshot::BytesToTrainBeside(int trainers) const {
+  uint64_t bytes = 0;
+  for (size_t i = 0; i < dense_.size(); ++i) {
+    bytes += image_.trainables[i]->parameter().bytes();
+    bytes += dense_[i].value.buffer().size() * (trainers + 1);
+  }
+  return bytes;
+}
+
+absl::StatusOr<uint64_t> Snapshot::Write(Seat seat, const Descriptor& file) && {
+  PartWriter writer(file);
+  v1::Manifest manifest;
+  manifest.set_server_index(seat.index);
+  manifest.set_server_count(seat.count);
+  WriteJob(image_.job, manifest);
+  for (size_t i = 0; i < dense_.size(); ++i) {
+    const sluice::v1::Declare& declaration = image_.trainables[i]->declaration();
+    if (const std::unique_ptr<TableSnapshot> snapshot = std::move(tables_[i])) {
+      v1::Table& table = *manifest.add_tables();
+      *table.mutable_declaration() = declaration;
+      RETURN_IF_ERROR(WriteTable(*snapshot, writer, table));
+    } else {
+      v1::Dense& dense = *manifest.add_dense();
+      *dense.mutable_declaration() = declaration;
+      WriteDense(std::exchange(dense_[i], {}), writer, dense);
+    }
+  }
+  WriteStore(std::exchange(image_, {}), writer, manifest);
+  return writer.Finish(manifest);
+}
+
+}  // namespace sluice::checkpoint

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "server/checkpoint/descriptor.h"
+#include "server/image.h"
+#include "server/seat.h"
+
+namespace sluice::checkpoint {
+
+// A server's state at one moment. It copies no tensor: while it lives, training moves on to new
+// memory. Not thread-safe.
+class Snapshot {
+ public:
+  // Requires that no step is applying.
+  explicit Snapshot(ServerImage image);
+
+  uint64_t step() const { return image_.job.step; }
+  // The most that training can allocate because of the snapshot, with `trainers` pushing.
+  uint64_t BytesToTrainBeside(int trainers) const;
+
+  // Writes a part, and returns its size. Lets go of each parameter as soon as it is written.
+  absl::StatusOr<uint64_t> Write(Seat seat, const Descriptor& file) &&;
+
+ private:
+  ServerImage image_;
+  // For each of the image's trainables, one of the two is set.
+  std::vector<DenseSnapshot> dense_;
+  std::vector<std::unique_ptr<TableSnapshot>> tables_;
+};
+
+}  // namespace sluice::checkpoint
