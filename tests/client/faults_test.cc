@@ -87,12 +87,14 @@ TEST(LostPeer, TrainersNoticeAServerThatRestartedEmptyAndReadersGoOn) {
   PserverProcess second({"--trainers", "1"});
   Relay relay(first.port());
   Client client = Must(Client::Connect({.servers = {relay.address()}, .rank = 0}));
+  Client other = Must(Client::Connect({.servers = {relay.address()}}));
   ASSERT_OK(client.Declare("w", Ramp({2}), Sgd{}));
   relay.Retarget(second.port());
   relay.Cut();
-  EXPECT_ERROR(client.Push({{"w", Ramp({2})}}).Wait(), kAborted, relay.address(), "restarted");
-  EXPECT_ERROR(client.Declare("w", Ramp({2}), Sgd{}), kAborted, "restarted");
-  EXPECT_OK(client.Put({{"x", Ramp({2})}}).Wait());
+  EXPECT_ERROR(client.Push({{"w", Ramp({2})}}).Wait(), kDataLoss, relay.address(), "restarted");
+  EXPECT_ERROR(client.Declare("w", Ramp({2}), Sgd{}), kDataLoss, "restarted");
+  EXPECT_THAT(Must(other.List()), ::testing::IsEmpty());
+  EXPECT_OK(other.Put({{"x", Ramp({2})}}).Wait());
 }
 
 TEST(Connect, WaitsForAServerThatStartsLater) {

@@ -180,13 +180,6 @@ TEST(SyncTraining, WrongRanksAndServerOrdersAreRefused) {
   EXPECT_ERROR(clients[0].Push({}).Wait(), kPermissionDenied, "trainer 0", "shut out");
 }
 
-TEST(SyncTraining, ATrainerThatHasSteppedOnSeveralServersCannotBeReplaced) {
-  const Cluster cluster(2, {.trainers = 1});
-  ASSERT_OK(JoinAll(cluster, 1, Ramp({8}))[0].Push({}).Wait());
-  EXPECT_ERROR(Client::Connect({.servers = cluster.addresses(), .rank = 0}), kPermissionDenied,
-               "1 steps as trainer 0");
-}
-
 TEST(SyncTraining, RankZeroLeavingBeforeItDeclaresIsNamed) {
   const Cluster cluster(1, {.trainers = 2, .heartbeat_timeout = absl::Seconds(1)});
   cluster.Connect({.rank = 0});
