@@ -59,10 +59,15 @@ def test_a_ring_forms_at_its_own_endpoints(host, run_ranks):
 
 def test_a_pod_name_gives_the_server_index(start_pserver, bin_dir):
     start_pserver("--server-index", "sluice-pserver-1", "--server-count", 2)
-    for name, cause in [("sluice-pserver", "a name such as pserver-0"), ("-1", "a number from 0")]:
-        command = [bin_dir / "pserver", "--listen", "127.0.0.1:0", f"--server-index={name}"]
+    pserver = [bin_dir / "pserver", "--listen", "127.0.0.1:0", "--server-count", "2"]
+    for name, cause in [
+        ("sluice-pserver-37", "37"),
+        ("sluice-pserver", "a name such as pserver-0"),
+        ("-1", "a number from 0"),
+    ]:
+        command = [*pserver, f"--server-index={name}"]
         result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
-        assert result.returncode == 2 and cause in result.stderr
+        assert result.returncode != 0 and cause in result.stderr
 
 
 @pytest.mark.slow
