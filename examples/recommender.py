@@ -37,7 +37,8 @@ def main() -> None:
     model = Recommender()
     optimizer = sluice.torch.Optimizer(model, sluice.Adam(lr=0.02))
 
-    for _ in range(100):
+    # Under --checkpoint-dir, a job that was killed goes on from its last checkpoint.
+    for _ in range(optimizer.resume().steps, 100):
         users, items, clicked = clicks(512)
         optimizer.zero_grad()
         nn.functional.binary_cross_entropy_with_logits(model(users, items), clicked).backward()

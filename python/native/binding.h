@@ -13,9 +13,11 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <functional>
 #include <memory>
+#include <new>
 #include <optional>
 #include <utility>
 
@@ -42,6 +44,25 @@ T Checked(absl::StatusOr<T> result) {
 bool Forked();
 // Raises if Forked(). Call it before anything that starts or needs those threads.
 void ClaimProcess();
+
+// Releases the GIL for its lifetime.
+class WithoutGil {
+ public:
+  WithoutGil() = default;
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      // At exit, Python ends a daemon thread here by unwinding it, which would abort the process.
+      for (;;) pause();
+    }
+  }
+
+ private:
+  PyThreadState* const state_ = PyEval_SaveThread();
+};
 
 // Lets go of the Python arrays that Sluice has finished with. Requires the GIL.
 void ReleaseReturnedArrays();
@@ -96,7 +117,7 @@ class Handle {
   Handle& operator=(const Handle&) = delete;
   ~Handle() {
     // The destructor would wait for threads that this process does not have.
-    if (Forked()) new auto(std::move(slot_));
+    if (Forked()) new (std::nothrow) auto(std::move(slot_));
   }
 
   // Get may be called once this has succeeded.
@@ -136,5 +157,6 @@ DType DTypeNamed(std::string_view name);
 void BindVariables(nb::module_& module);
 void BindClient(nb::module_& module);
 void BindCommunicator(nb::module_& module);
+void BindExit(nb::module_& module);
 
 }  // namespace sluice::python

@@ -80,6 +80,9 @@ T CallOptionsOf(const nb::dict& given) {
     values.Read("samples", options.samples);
     values.Read("end_step", options.end_step);
     values.Read("read_only", options.read_only);
+    nb::bytes position("");
+    values.Read("position", position);
+    options.position.assign(position.c_str(), position.size());
   }
   return options;
 }
@@ -88,7 +91,7 @@ T CallOptionsOf(const nb::dict& given) {
 template <typename Begin>
 Call StartCall(const ClientHandle& self, const Scope& into, const Begin& begin) {
   const std::shared_ptr<Client> client = self.Get();
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   return {begin(*client), into};
 }
 
@@ -100,7 +103,10 @@ Call OpenClient(ClientHandle& self, const nb::dict& given) {
   values.Read("timeout", options.timeout);
   values.ReadCredentials(options.credentials);
   values.Read("connections", options.connections);
+  values.Read("chunk_bytes", options.chunk_bytes);
+  values.Read("split_bytes", options.split_bytes);
   values.Read("shared_memory", options.shared_memory);
+  values.Read("local_state", options.local_state);
   std::string wire_dtype = "float32";
   values.Read("wire_dtype", wire_dtype);
   options.wire_dtype = DTypeNamed(wire_dtype);
@@ -191,6 +197,24 @@ nb::tuple StartList(const ClientHandle& self, const std::string& scope) {
       }));
 }
 
+// As StartList.
+nb::tuple StartResume(const ClientHandle& self) {
+  auto progress = std::make_shared<Progress>();
+  Call call = self.Run([progress](Client& client) {
+    ASSIGN_OR_RETURN(*progress, client.Resume());
+    return absl::OkStatus();
+  });
+  return nb::make_tuple(std::move(call), nb::cpp_function([progress] {
+                          const std::string& at = progress->position;
+                          return nb::make_tuple(progress->steps, nb::bytes(at.data(), at.size()));
+                        }));
+}
+
+Call StartCheckpoint(const ClientHandle& self, const nb::dict& given) {
+  const auto timeout = CallOptionsOf<PutOptions>(given).timeout;
+  return StartCall(self, {}, [&](Client& client) { return client.Checkpoint(timeout); });
+}
+
 }  // namespace
 
 void BindClient(nb::module_& module) {
@@ -208,6 +232,8 @@ void BindClient(nb::module_& module) {
       .def("declare", &StartDeclare)
       .def("declare_table", &StartDeclareTable)
       .def("list", &StartList)
+      .def("resume", &StartResume)
+      .def("checkpoint", &StartCheckpoint)
       .def("delete",
            [](const Self& self, const std::string& name) {
              return self.Run([name](Client& client) { return client.Delete(name); });

@@ -111,7 +111,7 @@ void BindCommunicator(nb::module_& module) {
       .def("abort",
            [](const Ring& self, const std::string& reason) {
              const std::shared_ptr<Communicator> ring = self.Get();
-             const nb::gil_scoped_release unlocked;
+             const WithoutGil unlocked;
              ring->Abort(reason);
            })
       .def("lost_ranks", [](const Ring& self) { return self.Get()->lost_ranks(); })

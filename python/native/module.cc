@@ -21,7 +21,7 @@ bool WaitForCall(const Call& call, double seconds) {
   ClaimProcess();
   bool done = false;
   {
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     done = call.pending.WaitFor(absl::Seconds(seconds));
   }
   ReleaseReturnedArrays();
@@ -30,7 +30,7 @@ bool WaitForCall(const Call& call, double seconds) {
 
 void CancelCall(const Call& call) {
   ClaimProcess();
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   call.pending.Cancel();
 }
 
@@ -61,6 +61,12 @@ Call OpenServer(Handle<Server>& handle, const nb::dict& given) {
   values.Read("threads", options.threads);
   values.Read("max_memory_bytes", options.max_memory_bytes);
   values.Read("checkpoint_dir", options.checkpoint_dir);
+  values.Read("checkpoint_every", options.checkpoint_every);
+  values.Read("checkpoint_keep", options.checkpoint_keep);
+  values.Read("server_index", options.server_index);
+  values.Read("server_count", options.server_count);
+  values.Read("metrics_listen", options.metrics_listen);
+  values.Read("trace_dir", options.trace_dir);
   values.Read("config_file", options.config_file);
   values.ReadCredentials(options.credentials);
   values.Read("read_token", options.read_token);
@@ -79,10 +85,11 @@ void BindServer(nb::module_& module) {
       .def("open", &OpenServer)
       .def("close", &Self::Close)
       .def("address", [](const Self& self) { return self.Get()->address(); })
+      .def("metrics_port", [](const Self& self) { return self.Get()->metrics_port(); })
       .def("wait",
            [](const Self& self, double seconds) {
              const std::shared_ptr<Server> server = self.Get();
-             const nb::gil_scoped_release unlocked;
+             const WithoutGil unlocked;
              return server->WaitForJob(absl::Seconds(seconds));
            })
       .def("stop", [](const Self& self, double grace) {
@@ -112,9 +119,9 @@ void ClaimProcess() {
 Pending InBackground(std::function<absl::Status()> work) {
   auto completion = std::make_shared<internal::Completion>();
   std::thread([completion, work = std::move(work)]() mutable {
-    absl::Status status = work();
+    const absl::Status status = work();
     work = nullptr;
-    completion->Publish(std::move(status));
+    completion->Publish(status);
   }).detach();
   return Pending(completion);
 }
@@ -175,4 +182,5 @@ NB_MODULE(_native, module) {
   py::BindServer(module);
   py::BindClient(module);
   py::BindCommunicator(module);
+  py::BindExit(module);
 }

@@ -1,54 +1,16 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
-
-import numpy as np
 
 from . import _native
 from ._errors import InvalidArgumentError, choose
 from ._job import MODES, Credentials, Mode, credential_options, endpoint_list, find_job
 from ._optimizers import Optimizer, optimizer_options
 from ._pending import Pending, Resource, wait
+from ._results import Progress, Snapshot, VariableInfo
 from ._variables import Array, Device, SelectedRows, Transfer, as_ids, is_torch
-
-
-@dataclass(frozen=True)
-class VariableInfo:
-    name: str
-    kind: Literal["lod_tensor", "selected_rows", "nccl_id"]
-    dtype: str
-    shape: tuple[int, ...]
-    """For a table, the rows that exist and the width."""
-    version: int
-    trainable: bool
-
-
-class Snapshot(Mapping[str, Any]):
-    """One whole version of a published scope. Later snapshots build on it: do not write to it."""
-
-    __eq__ = object.__eq__
-
-    def __init__(self, scope: str, call: _native.Call, transfer: Transfer) -> None:
-        self.scope = scope
-        self.version = call.version(scope)
-        self._call = call
-        self._gpu = transfer.options()["gpu"]
-        self._values = transfer.results(call)
-        for value in self._values.values():
-            if isinstance(value, np.ndarray):
-                value.flags.writeable = False
-
-    def __getitem__(self, name: str) -> Any:
-        return self._values[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
 
 
 def _name_list(names: Iterable[str]) -> list[str]:
@@ -65,6 +27,10 @@ class Client(Resource):
 
     A value is an array, a LoDTensor, SelectedRows or an NcclId. Results are NumPy arrays, or
     PyTorch tensors on `device`, or are written into `out`. Times are in seconds.
+
+    Large payloads travel in pieces of `chunk_bytes`, and variables of at least `split_bytes` are
+    split over the servers. With `local_state`, a synchronous job takes only the checkpoints that a
+    trainer asks for, and returns to the last one whenever this trainer restarts.
     """
 
     def __init__(
@@ -75,7 +41,10 @@ class Client(Resource):
         timeout: float | None = None,
         credentials: Credentials | None = None,
         connections: int | None = None,
+        chunk_bytes: int | None = None,
+        split_bytes: int | None = None,
         shared_memory: bool = True,
+        local_state: bool = False,
         wire_dtype: Literal["float32", "float16", "bfloat16"] = "float32",
     ) -> None:
         if servers is None:
@@ -90,7 +59,10 @@ class Client(Resource):
             "rank": rank,
             "timeout": timeout,
             "connections": connections,
+            "chunk_bytes": chunk_bytes,
+            "split_bytes": split_bytes,
             "shared_memory": shared_memory,
+            "local_state": local_state,
             "wire_dtype": wire_dtype,
         }
         self._handle = _native.Client()
@@ -255,26 +227,31 @@ class Client(Resource):
         gradients: Mapping[str, Array | SelectedRows],
         *,
         samples: int = 1,
+        position: bytes = b"",
         timeout: float | None = None,
     ) -> None:
         """Hands over gradients, named after their parameters, and ends this trainer's step.
 
         A synchronous step applies the mean of the trainers' gradients, weighted by `samples`.
+        `position`, up to 4 KiB, says where the trainer then stands in its data; see `resume`.
         """
-        self.start_push(gradients, samples=samples, timeout=timeout).wait()
+        self.start_push(gradients, samples=samples, position=position, timeout=timeout).wait()
 
     def start_push(
         self,
         gradients: Mapping[str, Array | SelectedRows],
         *,
         samples: int = 1,
+        position: bytes = b"",
         end_step: bool = True,
         timeout: float | None = None,
     ) -> Pending[None]:
         """`push` in the background. Without `end_step`, more of the step's gradients follow."""
         transfer = Transfer()
         pushed = transfer.variables(gradients)
-        options = transfer.options(samples=samples, end_step=end_step, timeout=timeout)
+        options = transfer.options(
+            samples=samples, position=position, end_step=end_step, timeout=timeout
+        )
         return Pending(self, self._handle.train(pushed, [], {}, {}, options), lambda: None)
 
     def pull(
@@ -294,6 +271,7 @@ class Client(Resource):
         names: Iterable[str] | None = None,
         *,
         samples: int = 1,
+        position: bytes = b"",
         out: Mapping[str, Array] | None = None,
         device: Device = None,
         timeout: float | None = None,
@@ -302,7 +280,13 @@ class Client(Resource):
         if names is None:
             names = (name for name, g in gradients.items() if not isinstance(g, SelectedRows))
         return self._train(
-            gradients, _name_list(names), out, device, samples=samples, timeout=timeout
+            gradients,
+            _name_list(names),
+            out,
+            device,
+            samples=samples,
+            position=position,
+            timeout=timeout,
         )
 
     def lookup(
@@ -329,6 +313,22 @@ class Client(Resource):
     def wait_for_trainers(self, timeout: float | None = None) -> None:
         """Waits until every trainer has finished, so that reads give the final weights."""
         wait(self._handle.wait_for_trainers({"timeout": timeout}))
+
+    # Recovery. After AbortedError, a trainer makes a new client and resumes.
+
+    def resume(self) -> Progress:
+        """Where this trainer must go on from. Call it before the first push."""
+        call, progress = self._handle.resume()
+        wait(call)
+        return Progress(*progress())
+
+    def checkpoint(self, *, timeout: float | None = None) -> None:
+        """Returns when every server has a checkpoint on disk."""
+        self.start_checkpoint(timeout=timeout).wait()
+
+    def start_checkpoint(self, *, timeout: float | None = None) -> Pending[None]:
+        """`checkpoint` in the background. Between synchronous steps, it saves that very state."""
+        return Pending(self, self._handle.checkpoint({"timeout": timeout}), lambda: None)
 
     def _train(
         self,

@@ -26,12 +26,34 @@ class DeadlineExceededError(Error, TimeoutError):
     code = "DEADLINE_EXCEEDED"
 
 
+class AbortedError(Error):
+    """The job or the scope has moved on without this call.
+
+    For a trainer, a server has restarted or the job has returned to a checkpoint: make a new
+    Client, and go on from its `resume`.
+    """
+
+    code = "ABORTED"
+
+
+class DataLossError(Error):
+    """Something is gone for good, such as the weights of a server that took no checkpoints."""
+
+    code = "DATA_LOSS"
+
+
 _TYPES: dict[str, type[Error]] = {
     "INVALID_ARGUMENT": InvalidArgumentError,
     "OUT_OF_RANGE": InvalidArgumentError,
     "NOT_FOUND": NotFoundError,
     "DEADLINE_EXCEEDED": DeadlineExceededError,
+    "ABORTED": AbortedError,
+    "DATA_LOSS": DataLossError,
 }
+
+# Tracebacks and pickles then use the public names.
+for _type in (Error, *_TYPES.values()):
+    _type.__module__ = "sluice"
 
 
 def raise_status(code: str, message: bytes) -> NoReturn:

@@ -1,7 +1,10 @@
+import functools
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
+
+import numpy as np
 
 from . import _native
 
@@ -58,10 +61,20 @@ def _close(handle: "_native._Handle") -> None:
         wait(handle.close())
 
 
+@functools.cache
+def _keep_read_buffers() -> None:
+    """glibc sizes the free memory that it keeps by the largest block freed so far, up to 32 MiB.
+
+    Until then it gives gRPC's read buffers back to the kernel after every message.
+    """
+    np.empty(31 << 20, np.uint8)
+
+
 class Resource:
     """Owns a C++ object until `close`, the end of a `with` block, collection or exit."""
 
     def __init__(self, handle: "_native._Handle", opening: _native.Call) -> None:
+        _keep_read_buffers()
         wait(opening)
         self._finalizer = weakref.finalize(self, _close, handle)
 

@@ -28,6 +28,12 @@ class Server(Resource):
         max_memory_bytes: int | None = None,
         config_file: Path = "",
         checkpoint_dir: Path = "",
+        checkpoint_every: int | None = None,
+        checkpoint_keep: int | None = None,
+        server_index: int | None = None,
+        server_count: int | None = None,
+        metrics_listen: str = "",
+        trace_dir: Path = "",
         credentials: Credentials | None = None,
         read_token: str = "",
         insecure: bool = False,
@@ -45,6 +51,12 @@ class Server(Resource):
             "max_memory_bytes": max_memory_bytes,
             "config_file": os.fspath(config_file),
             "checkpoint_dir": os.fspath(checkpoint_dir),
+            "checkpoint_every": checkpoint_every,
+            "checkpoint_keep": checkpoint_keep,
+            "server_index": server_index,
+            "server_count": server_count,
+            "metrics_listen": metrics_listen,
+            "trace_dir": os.fspath(trace_dir),
             "read_token": read_token,
             "insecure": insecure,
             "shared_memory": shared_memory,
@@ -53,6 +65,8 @@ class Server(Resource):
         super().__init__(self._handle, self._handle.open(options))
         self.address: str = self._handle.address()
         """HOST:PORT, with the port that was bound."""
+        self.metrics_port: int | None = self._handle.metrics_port() or None
+        """The port that was bound for `metrics_listen`."""
 
     def wait_for_job(self, timeout: float = math.inf) -> bool:
         """Returns whether the job has ended: every trainer finished and left, or it failed."""
@@ -63,7 +77,10 @@ class Server(Resource):
         return True
 
     def close(self, grace: float = 10) -> None:
-        """Stops, giving transfers `grace` seconds. Raises the job's error, if it failed."""
+        """Stops, giving transfers `grace` seconds, and takes a checkpoint if it has a folder.
+
+        Raises the job's error, or the checkpoint's.
+        """
         try:
             if self._finalizer.alive and not _native.forked():
                 wait(self._handle.stop(grace))
@@ -72,8 +89,8 @@ class Server(Resource):
 
 
 def tune_process_for_transfers() -> None:
-    """Keeps glibc's malloc from returning gRPC's read buffers to the kernel after every message.
+    """Lets glibc's malloc keep more freed memory, and turns off Abseil's deadlock detector.
 
-    It speeds up large transfers over TCP, and lets the whole process hold more freed memory.
+    Both hold for the whole process, and speed up large transfers over TCP a little.
     """
     _native.tune_process_for_transfers()

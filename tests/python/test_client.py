@@ -232,6 +232,16 @@ def test_following_leaves_older_snapshots_whole(client):
     assert list(client.follow("model", second)) == ["a"]
 
 
+def test_the_get_command_saves_a_published_version(sluice, sluice_command, tmp_path):
+    with sluice.Server() as server, sluice.Client(server.address) as client:
+        client.publish("model", {"w": GRID})
+        client.publish("model", {"w": GRID + 1})
+        get = "get", "model", tmp_path / "w.npy", "--servers", server.address
+        assert "--published" in sluice_command(*get).stderr
+        assert sluice_command(*get, "--published", "--min-version", 2).returncode == 0
+    assert_array_equal(np.load(tmp_path / "w.npy"), GRID + 1)
+
+
 def test_the_wheel_has_the_librarys_version(sluice):
     project = Path(__file__).parents[2] / "pyproject.toml"
     assert f'version = "{sluice.__version__}"' in project.read_text()

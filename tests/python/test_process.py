@@ -92,6 +92,22 @@ assert "torch" not in sys.modules
     assert run("-c", script) == ""
 
 
+def test_exit_is_quiet_while_a_daemon_thread_waits(run):
+    script = """
+import sluice, threading, time
+server = sluice.Server()
+server._finalizer.detach()
+threading.Thread(target=server.wait_for_job, daemon=True).start()
+
+class Slow:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.2)
+
+last_to_go = Slow()
+"""
+    assert run("-c", script) == ""
+
+
 BESIDE = """
 import {}
 from concurrent.futures import ThreadPoolExecutor

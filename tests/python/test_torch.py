@@ -183,12 +183,11 @@ def test_each_name_can_have_its_rule_and_sparse_gradients_work(sluice, torch, cl
 @pytest.mark.parametrize("mode", ["sum", "mean", "max", None])
 def test_embeddings_match_pytorch(sluice, torch, client, device, mode):
     rows = torch.randn(9, 3, generator=torch.Generator().manual_seed(1)).to(device)
-    rows[4] = 0
     # The second bag is empty, and 4 is padding.
     inputs = [torch.tensor([1, 8, 4, 1, 2, 2]), torch.tensor([0, 3, 3]), torch.arange(6.0)]
     inputs = [tensor.to(device) for tensor in inputs[: {"sum": 3, None: 1}.get(mode, 2)]]
     kind, options = ("EmbeddingBag", {"mode": mode}) if mode else ("Embedding", {})
-    ours = getattr(sluice.torch, kind).from_pretrained(rows, padding_idx=4, **options)
+    ours = getattr(sluice.torch, kind).from_pretrained(rows, False, padding_idx=4, **options)
     theirs = getattr(torch.nn, kind).from_pretrained(rows, False, padding_idx=4, **options)
     optimizer = sluice.torch.Optimizer(ours, sluice.SGD(0.1), client=client)
     torch.testing.assert_close(ours(*inputs), theirs(*inputs))
@@ -196,6 +195,41 @@ def test_embeddings_match_pytorch(sluice, torch, client, device, mode):
         module(*inputs).square().sum().backward()
         stepper.step()
     torch.testing.assert_close(client.get("embedding", device=device), theirs.weight.data)
+
+
+def test_embeddings_take_pytorchs_arguments_and_the_models_dtype(sluice, torch, client):
+    rows, ids = torch.arange(6.0).reshape(3, 2), torch.tensor([2, 0])
+    frozen = sluice.torch.Embedding.from_pretrained(rows)
+    model = torch.nn.ModuleList([frozen, sluice.torch.Embedding(3, 2, sparse=True)]).bfloat16()
+    optimizer = sluice.torch.Optimizer(model, sluice.SGD(1), client=client)
+    output = sum(table(ids) for table in model)
+    assert output.dtype == torch.bfloat16 and not model.state_dict()
+    output.sum().backward()
+    optimizer.step()
+    assert torch.equal(frozen(ids), rows[ids].bfloat16()) and (model[1](ids) < -0.9).all()
+    with pytest.raises(TypeError, match="max_norm is not supported"):
+        sluice.torch.Embedding(3, 2, max_norm=1)
+    with pytest.raises(ValueError, match="padding_idx 3"):
+        sluice.torch.Embedding(3, 2, 3)
+
+
+def test_a_second_optimizer_replaces_the_first_and_keeps_the_rows(sluice, torch, twins):
+    model = torch.nn.Sequential(sluice.torch.Embedding(3, 4, init_scale=0), twins[0])
+    ids = torch.tensor([1])
+    first = sluice.torch.Optimizer(model, sluice.SGD(0.1), bucket_bytes=0)
+    descend(model, first, ids)
+    trained = model[0](ids).detach()
+    second = sluice.torch.Optimizer(model, sluice.SGD(0.1), bucket_bytes=0)
+    assert trained.any() and torch.equal(model[0](ids), trained)
+    twin = copy.deepcopy(twins[0])
+    descend(model, second, ids)
+    descend(twin, torch.optim.SGD(twin.parameters(), 0.1), trained)
+    torch.testing.assert_close(twins[0].state_dict(), twin.state_dict())
+    with pytest.raises(RuntimeError, match="replaced"):
+        first.step()
+    other = torch.nn.Sequential(torch.nn.Identity(), twin)
+    with pytest.raises(sluice.InvalidArgumentError, match="another model"):
+        sluice.torch.Optimizer(other, sluice.SGD(0.1), client=second.client)
 
 
 def test_only_training_creates_rows(sluice, torch, client):

@@ -1,3 +1,4 @@
+import inspect
 import zlib
 from typing import Any, Literal, TypeVar
 
@@ -10,6 +11,12 @@ from .._optimizers import Optimizer
 from .._variables import SelectedRows
 
 T = TypeVar("T", bound="RemoteRows")
+
+_TABLE_OPTIONS = [
+    name
+    for name, parameter in inspect.signature(Client.declare_table).parameters.items()
+    if parameter.kind == parameter.KEYWORD_ONLY and name != "height"
+]
 
 
 class _Lookup(torch.autograd.Function):
@@ -31,6 +38,8 @@ class _Lookup(torch.autograd.Function):
 class RemoteRows(torch.nn.Module):
     """What Embedding and EmbeddingBag share."""
 
+    _follows_model: Tensor
+
     def __init__(
         self,
         num_embeddings: int | None,
@@ -43,8 +52,14 @@ class RemoteRows(torch.nn.Module):
         super().__init__()
         if client is not None and name is None:
             raise InvalidArgumentError("an embedding with its own client needs a name")
-        if padding_idx is not None and padding_idx < 0 and num_embeddings:
-            padding_idx += num_embeddings
+        if unknown := table_options.keys() - _TABLE_OPTIONS:
+            raise TypeError(f"{min(unknown)} is not supported; a table takes {_TABLE_OPTIONS}")
+        if padding_idx is not None and num_embeddings:
+            if not -num_embeddings <= padding_idx < num_embeddings:
+                raise InvalidArgumentError(f"padding_idx {padding_idx} is outside the table")
+            padding_idx %= num_embeddings
+        # Takes the dtype of `model.half()` and the like, as a weight would.
+        self.register_buffer("_follows_model", torch.empty(0), persistent=False)
         self.num_embeddings = num_embeddings
         self.embedding_dim = embedding_dim
         self.padding_idx = padding_idx
@@ -52,20 +67,21 @@ class RemoteRows(torch.nn.Module):
         self._client = client
         self._table_options = table_options
         self._initial: Tensor | None = None
-        self._trained = False
+        self._declared = False
+        self._frozen = False
         self._gradients: list[tuple[Tensor, Tensor]] = []
 
     @classmethod
-    def from_pretrained(cls: type[T], embeddings: Tensor, **options: Any) -> T:
-        """Starts from these rows, and trains them."""
+    def from_pretrained(cls: type[T], embeddings: Tensor, freeze: bool = True, **options: Any) -> T:
+        """Starts from these rows. As in torch.nn, only `freeze=False` trains them."""
         if embeddings.dim() != 2:
             raise InvalidArgumentError(f"embeddings have {embeddings.dim()} dimensions, not 2")
         constructor: Any = cls
         module: T = constructor(*embeddings.shape, **options)
         if module._table_options:
             raise InvalidArgumentError(f"{min(module._table_options)} is not for pretrained rows")
-        module._initial = embeddings.detach().float()
-        return module
+        module._initial, module._frozen = embeddings.detach().float(), freeze
+        return module.to(embeddings.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, name={self.name!r}"
@@ -77,7 +93,7 @@ class RemoteRows(torch.nn.Module):
             options: dict[str, Any] = {"seed": zlib.crc32(name.encode()), **self._table_options}
             height = self.num_embeddings or 0
             client.declare_table(name, self.embedding_dim, optimizer, height=height, **options)
-        self._client, self.name, self._trained = client, name, True
+        self._client, self.name, self._declared = client, name, True
 
     def _take_gradient(self) -> SelectedRows | None:
         taken, self._gradients = self._gradients, []
@@ -100,20 +116,21 @@ class RemoteRows(torch.nn.Module):
         return rows
 
     def _rows(self, ids: Tensor) -> Tensor:
-        if not (self._trained and torch.is_grad_enabled()):
-            return self._fetch(ids, read_only=True)
-        # Autograd calls backward only if some input requires a gradient.
-        rows: Tensor = _Lookup.apply(torch.empty(0, requires_grad=True), self, ids)
-        return rows
+        if self._declared and not self._frozen and torch.is_grad_enabled():
+            # Autograd calls backward only if some input requires a gradient.
+            rows: Tensor = _Lookup.apply(torch.empty(0, requires_grad=True), self, ids)
+        else:
+            rows = self._fetch(ids, read_only=True)
+        return rows.to(self._follows_model.dtype)
 
 
 class Embedding(RemoteRows):
     """torch.nn.Embedding with its rows on the servers. Results are on the device of the ids.
 
-    `num_embeddings` may be None, which accepts any 64-bit id. `padding_idx` reads as zeros. The
-    table takes the module's name in its model unless it is given one. With `name` and `client`,
-    the module reads an existing table without an optimizer. `table_options` go to
-    `Client.declare_table`.
+    `num_embeddings` may be None, which accepts any 64-bit id. `padding_idx` reads as zeros, or as
+    its pretrained row, and is not trained. The table takes the module's name in its model unless it
+    is given one. With `name` and `client`, the module reads an existing table without an optimizer.
+    `table_options` go to `Client.declare_table`. Gradients are sparse whatever `sparse` says.
     """
 
     def __init__(
@@ -122,6 +139,7 @@ class Embedding(RemoteRows):
         embedding_dim: int,
         padding_idx: int | None = None,
         *,
+        sparse: bool = True,
         name: str | None = None,
         client: Client | None = None,
         **table_options: Any,
@@ -132,7 +150,10 @@ class Embedding(RemoteRows):
         rows = self._rows(input)
         if self.padding_idx is None:
             return rows
-        return rows.masked_fill((input == self.padding_idx).unsqueeze(-1), 0)
+        padding = (input == self.padding_idx).unsqueeze(-1)
+        if self._initial is None:
+            return rows.masked_fill(padding, 0)
+        return torch.where(padding, rows.detach(), rows)
 
 
 class EmbeddingBag(RemoteRows):
@@ -146,6 +167,7 @@ class EmbeddingBag(RemoteRows):
         mode: Literal["sum", "mean", "max"] = "mean",
         include_last_offset: bool = False,
         padding_idx: int | None = None,
+        sparse: bool = True,
         name: str | None = None,
         client: Client | None = None,
         **table_options: Any,

@@ -1,4 +1,5 @@
 import contextlib
+import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,9 +13,20 @@ from .._errors import Error, InvalidArgumentError
 from .._optimizers import Optimizer as Rule
 from .._optimizers import optimizer_options
 from .._pending import Pending
+from .._results import Progress
 from .._variables import SelectedRows
 from ._embedding import RemoteRows
+from ._rank_state import RankState
 from ._session import join_job
+
+# After these, a push has changed nothing and its step is still open.
+_REFUSALS = {
+    "INVALID_ARGUMENT",
+    "OUT_OF_RANGE",
+    "NOT_FOUND",
+    "FAILED_PRECONDITION",
+    "RESOURCE_EXHAUSTED",
+}
 
 
 def _for_wire(gradient: Tensor) -> Tensor | SelectedRows:
@@ -39,6 +51,29 @@ class _EarlyGradients:
     pushes: list[Pending[None]] = field(default_factory=list)
 
 
+@dataclass
+class _Claims:
+    """What the optimizers of one client have taken."""
+
+    count: int = 0
+    """Only the last may step, since a step takes all that the client has pushed."""
+    names: dict[str, weakref.ref[Any]] = field(default_factory=dict)
+
+    def add(self, trained: dict[str, Any]) -> int:
+        for name, owner in trained.items():
+            if name in self.names and self.names[name]() is not owner:
+                raise InvalidArgumentError(
+                    f"another model of this job has a parameter named {name!r}; to train several, "
+                    "give one optimizer a torch.nn.ModuleDict of them"
+                )
+        self.names.update({name: weakref.ref(owner) for name, owner in trained.items()})
+        self.count += 1
+        return self.count
+
+
+_CLAIMS: weakref.WeakKeyDictionary[Client, _Claims] = weakref.WeakKeyDictionary()
+
+
 class Optimizer(torch.optim.Optimizer):
     """Trains `model` on the servers, which run `rule`: one for all, or a function of the name.
 
@@ -47,7 +82,8 @@ class Optimizer(torch.optim.Optimizer):
     or accumulate gradients before `step`. Learning-rate schedulers work as usual.
 
     Without `client`, it joins the job that the launcher describes, and finishes when the script
-    ends. If the job has no servers, rank 0 hosts one.
+    exits with status 0. If the job has no servers, rank 0 hosts one. A newer optimizer of the same
+    client replaces this one.
     """
 
     # Has GradScaler call `step` even after an overflow, for which the other trainers are waiting.
@@ -68,7 +104,15 @@ class Optimizer(torch.optim.Optimizer):
         self._tables = _tables_of(model)
         rules = {n: rule(n) if callable(rule) else rule for n in (*self._parameters, *self._tables)}
         self._make_groups(rules)
-        self.client = client or join_job()
+        # Rows that have been trained are on their server alone.
+        earlier = (table._client for table in self._tables.values() if table._declared)
+        self.client: Client = client or next(earlier, None) or join_job()
+        self._claims = _CLAIMS.setdefault(self.client, _Claims())
+        self._number = self._claims.add({**self._parameters, **self._tables})
+        if self._number > 1:
+            self._sent_rates.clear()
+        self._model = model
+        self._rank_state: RankState | None = None
         self._bucket_bytes = bucket_bytes
         self._early = _EarlyGradients()
         for name, parameter in self._parameters.items():
@@ -78,11 +122,39 @@ class Optimizer(torch.optim.Optimizer):
         self._exchange(None)
         self._hooks = [self._watch(name) for name in self._parameters if overlap]
 
-    def step(self, closure: Callable[[], Any] | None = None, *, samples: int = 1) -> Any:
+    def resume(self, scheduler: Any = None) -> Progress:
+        """Says where this rank must go on from, which in a new job is step 0.
+
+        Call it just before the training loop. It restores the model's buffers and PyTorch's random
+        generators, which every step saves from then on. A `scheduler` that the loop steps once a
+        step is moved on as far.
+        """
+        progress = self.client.resume()
+        self._rank_state = RankState(self.client, self._model, progress.steps)
+        if progress.steps == 0:
+            return progress
+        self._exchange(None)
+        self._rank_state.load()
+        self._sent_rates.clear()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            for _ in range(progress.steps if scheduler is not None else 0):
+                scheduler.step()
+        return progress
+
+    def step(
+        self, closure: Callable[[], Any] | None = None, *, samples: int = 1, position: bytes = b""
+    ) -> Any:
         """Ends this trainer's step, and loads the new weights.
 
         The trainers' gradients are weighted by `samples`: pass the batch size if it varies.
+        `resume` gives `position` back.
         """
+        if self._number != self._claims.count:
+            raise RuntimeError(
+                "a newer optimizer has replaced this one; to train several models, give one "
+                "optimizer a torch.nn.ModuleDict of them"
+            )
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -91,9 +163,11 @@ class Optimizer(torch.optim.Optimizer):
             usable = self._unscale()
             self._check_early_pushes()
             self._send_learning_rates()
-            self._exchange(self._unsent_gradients() if usable else {}, samples if usable else 0)
-        except Exception:
-            self._withdraw()
+            gradients = self._unsent_gradients() if usable else {}
+            self._end_step(gradients, samples if usable else 0, position)
+        except Exception as error:
+            if not isinstance(error, Error) or error.code in _REFUSALS:
+                self._withdraw(position)
             raise
         finally:
             self._early = _EarlyGradients()
@@ -128,7 +202,7 @@ class Optimizer(torch.optim.Optimizer):
         ]
         super().__init__(groups, {})
         self._group_names = list(members.values())
-        self._sent_rates = [rule.lr for rule in members]
+        self._sent_rates = {i: rule.lr for i, rule in enumerate(members)}
 
     def _watch(self, name: str) -> object:
         """Has backward report the parameter's gradient, for as long as the result is kept."""
@@ -140,6 +214,8 @@ class Optimizer(torch.optim.Optimizer):
         return accumulator
 
     def _on_gradient(self, name: str) -> None:
+        if self._number != self._claims.count:
+            return
         early, gradient = self._early, self._parameters[name].grad
         if gradient is None or name in early.sent or name in early.waiting:
             return
@@ -187,19 +263,26 @@ class Optimizer(torch.optim.Optimizer):
                 gradients[name] = rows
         return gradients
 
-    def _withdraw(self) -> None:
+    def _withdraw(self, position: bytes) -> None:
         """Ends a failed step with no samples, so that its early pushes count for nothing."""
         if self._early.pushes and self.client.mode == "sync":
             with contextlib.suppress(Error):
-                self._exchange({}, samples=0)
+                self._end_step({}, 0, position)
 
     def _send_learning_rates(self) -> None:
         for i, group in enumerate(self.param_groups):
-            if (rate := float(group["lr"])) != self._sent_rates[i]:
+            if (rate := float(group["lr"])) != self._sent_rates.get(i):
                 self.client.set_learning_rate(rate, self._group_names[i])
                 self._sent_rates[i] = rate
 
-    def _exchange(self, gradients: dict[str, Any] | None, samples: int = 1) -> None:
+    def _end_step(self, gradients: dict[str, Any], samples: int, position: bytes) -> None:
+        if self._rank_state is not None:
+            self._rank_state.save()
+        self._exchange(gradients, samples=samples, position=position)
+        if self._rank_state is not None:
+            self._rank_state.steps += 1
+
+    def _exchange(self, gradients: dict[str, Any] | None, **options: Any) -> None:
         """Pushes, unless `gradients` is None, and pulls every parameter."""
         out = {
             name: p if p.dtype == torch.float32 else torch.empty_like(p, dtype=torch.float32)
@@ -208,7 +291,7 @@ class Optimizer(torch.optim.Optimizer):
         if gradients is None:
             self.client.pull(out, out=out)
         else:
-            self.client.push_pull(gradients, out, out=out, samples=samples)
+            self.client.push_pull(gradients, out, out=out, **options)
         for name, parameter in self._parameters.items():
             if out[name] is not parameter:
                 parameter.detach().copy_(out[name])
@@ -217,7 +300,7 @@ class Optimizer(torch.optim.Optimizer):
 def _tables_of(model: torch.nn.Module) -> dict[str, RemoteRows]:
     tables: dict[str, RemoteRows] = {}
     for path, module in model.named_modules():
-        if not isinstance(module, RemoteRows) or (module._client and not module._trained):
+        if not isinstance(module, RemoteRows) or (module._client and not module._declared):
             continue
         name = module.name or path or "embedding"
         if tables.setdefault(name, module) is not module:

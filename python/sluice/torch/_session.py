@@ -1,8 +1,9 @@
 """The client of a script that was given none."""
 
 import atexit
+import functools
 import os
-import sys
+from typing import Any
 
 from .. import _native
 from .._client import Client
@@ -22,17 +23,37 @@ class _SoloClient(Client):
 def join_job() -> Client:
     """Connects to the job's servers. If it has none, rank 0 hosts one."""
     job = find_job()
-    if job.world == 1 and not job.servers:
+    if job.world == 1 and not job.servers and not _checkpoint_options():
         return _SoloClient()
+    return _client_of_this_rank()
+
+
+@functools.cache
+def _client_of_this_rank() -> Client:
+    """A second one would shut out the first."""
+    job, server = find_job(), None
     servers = job.servers or [_meeting_point(job)]
-    hosts = job.rank == 0 and not job.servers
-    server = Server(servers[0], trainers=job.world) if hosts else None
+    if job.rank == 0 and not job.servers:
+        server = Server(servers[0], trainers=job.world, **_checkpoint_options())
+        servers = [server.address] if job.world == 1 else servers
     client = Client(servers, rank=job.rank)
     atexit.register(_leave_job, client, server)
     return client
 
 
+def _checkpoint_options() -> dict[str, Any]:
+    folder = os.environ.get("SLUICE_CHECKPOINT_DIR")
+    every = os.environ.get("SLUICE_CHECKPOINT_EVERY") or "0"
+    if not folder:
+        return {}
+    if not every.isdecimal():
+        raise InvalidArgumentError(f"SLUICE_CHECKPOINT_EVERY is {every!r}, not a number of steps")
+    return {"checkpoint_dir": folder, "checkpoint_every": int(every), "server_count": 1}
+
+
 def _meeting_point(job: Job) -> str:
+    if job.world == 1:
+        return "127.0.0.1:0"
     if not job.coordinator:
         raise InvalidArgumentError(
             f"this job of {job.world} trainers has no servers; set SLUICE_SERVERS, or "
@@ -45,12 +66,8 @@ def _meeting_point(job: Job) -> str:
 
 
 def _leave_job(client: Client, server: Server | None) -> None:
-    # A script that crashed must not look finished to the other trainers.
-    if _native.forked() or hasattr(sys, "last_value"):
-        return
-    if client._finalizer.alive:
-        with client:
-            client.finish()
-    if server is not None:
-        with server:
-            server.wait_for_job()
+    if not _native.forked():
+        _native.finish_if_exit_succeeds(
+            client._handle if client._finalizer.alive else None,
+            server._handle if server else None,
+        )
