@@ -19,6 +19,7 @@ class ServerExchange {
     ASSIGN_OR_RETURN(Reads reads, MakeReads(context));
     const Scope received;
     ASSIGN_OR_RETURN(const Pending pending, Start(context, std::move(reads), received));
+    if (exchange_.on_start) exchange_.on_start(pending);
     pending.Then(context.Defer([this, &context, received] { return Deliver(context, received); }));
     return absl::OkStatus();
   }
@@ -85,6 +86,7 @@ class ServerExchange {
       options.samples += context.On(place).samples();
     }
     if (exchange_.push.empty()) return client_->Pull(std::move(reads), into, options);
+    if (exchange_.position) options.position = exchange_.position();
 
     // The gradients are weighted by this process's share of the batch, which the servers apply too.
     const double unweight =

@@ -7,6 +7,7 @@
 #include "cmd/flags/shared_flags.h"
 #include "cmd/sluice/launch_job.h"
 #include "cmd/sluice/subcommand.h"
+#include "core/token.h"
 
 namespace sluice::launch {
 namespace {
@@ -21,8 +22,9 @@ struct ServerFlag {
 
 // The servers check these values themselves.
 constexpr auto kServerFlags = std::to_array<ServerFlag>({
-    {"--checkpoint-dir", "DIR", "Where Fluid's CheckpointNotify may write",
-     "SLUICE_CHECKPOINT_DIR"},
+    {"--checkpoint-dir", "DIR", "The folder to save to and resume from", "SLUICE_CHECKPOINT_DIR"},
+    {"--checkpoint-every", "STEPS", "Steps between checkpoints", "SLUICE_CHECKPOINT_EVERY"},
+    {"--checkpoint-keep", "N", "Checkpoints to keep (default: 3)", "SLUICE_CHECKPOINT_KEEP"},
     {"--config", "FILE", "The servers' TOML file"},
     {"--staleness", "N", "How many steps a trainer may lead by, with --mode ssp"},
     {"--geo-steps", "N", "Local steps between exchanges, with --mode geo"},
@@ -43,10 +45,14 @@ absl::StatusOr<std::string> RandomHex(size_t bytes) {
   return absl::BytesToHexString(random);
 }
 
+std::filesystem::path OwnProgram() {
+  std::error_code ignored;
+  return std::filesystem::read_symlink("/proc/self/exe", ignored);
+}
+
 std::string FindPserver() {
   std::error_code error;
-  const std::filesystem::path beside =
-      std::filesystem::read_symlink("/proc/self/exe", error).replace_filename("pserver");
+  const std::filesystem::path beside = OwnProgram().replace_filename("pserver");
   return std::filesystem::exists(beside, error) ? beside.string() : "pserver";
 }
 
@@ -57,15 +63,18 @@ class LaunchCommand final : public Command {
     flags.Add("--trainers", &plan_.trainers, "How many copies of PROGRAM to start").AtLeast(1);
     flags.Add("--max-restarts", &plan_.max_restarts, "How often to restart the job after a failure")
         .AtLeast(0);
-    flags.Add("--grace", &plan_.trainer_grace,
-              "How long a process has between SIGTERM and SIGKILL");
+    flags.Add("--grace", &grace_, "Time between SIGTERM and SIGKILL (default: 10 s to 10 min)")
+        .initial.clear();
     AddModeFlag(flags, &mode_);
     for (size_t i = 0; i < kServerFlags.size(); ++i) {
       flags.Add(kServerFlags[i].name, &server_values_[i], kServerFlags[i].help).type =
           kServerFlags[i].type;
     }
+    flags.Add("--metrics-listen", &metrics_, "For the first server; each next one adds 1 to PORT");
     flags.Add("--server-args", &server_arguments_, "More flags, as in --server-args=--threads=4");
-    flags.Add("--pserver", &pserver_, "The server program (default: pserver, beside this one)");
+    flags.Add("--token-file", &token_file_, "Holds the job's secret (default: a random one)");
+    flags.Add("--pserver", &pserver_, "The server program (default: pserver, beside this one)")
+        .Takes("FILE");
     flags.Add("PROGRAM", &plan_.trainer_command, "The trainer and its arguments, after --")
         .Required();
   }
@@ -73,7 +82,11 @@ class LaunchCommand final : public Command {
   absl::Status Run(FlagSet& flags) override {
     RETURN_IF_ERROR(PlanVariables());
     RETURN_IF_ERROR(PlanServers(flags));
-    if (flags.Given("--grace")) plan_.server_grace = plan_.trainer_grace;
+    RETURN_IF_ERROR(PlanMetrics());
+    RETURN_IF_ERROR(PlanCheckpoints(flags));
+    if (flags.Given("--grace")) {
+      plan_.trainer_grace = plan_.interrupted_trainer_grace = plan_.server_grace = grace_;
+    }
     ASSIGN_OR_RETURN(status_, RunGuarded([this] { return RunPlan(plan_); }));
     return status_ == 0 ? absl::OkStatus() : Aborted("the job ended with status ", status_);
   }
@@ -83,7 +96,8 @@ class LaunchCommand final : public Command {
  private:
   absl::Status PlanVariables() {
     for (const char* name : kForeignVariables) plan_.variables[name] = "";
-    ASSIGN_OR_RETURN(plan_.variables["SLUICE_TOKEN"], RandomHex(32));
+    ASSIGN_OR_RETURN(plan_.variables["SLUICE_TOKEN"],
+                     token_file_.empty() ? RandomHex(32) : ReadTokenFile(token_file_));
     ASSIGN_OR_RETURN(plan_.variables["SLUICE_JOB_ID"], RandomHex(8));
     // Python holds back its output when that goes to a pipe.
     plan_.variables["PYTHONUNBUFFERED"] = "1";
@@ -111,6 +125,36 @@ class LaunchCommand final : public Command {
     return absl::OkStatus();
   }
 
+  absl::Status PlanMetrics() {
+    if (metrics_.empty()) return absl::OkStatus();
+    if (plan_.servers == 0) return NeedsServers("--metrics-listen");
+    const absl::StatusOr<HostPort> first = ParseHostPort(metrics_);
+    if (!first.ok()) return Annotate(first.status(), "--metrics-listen");
+    if (plan_.servers - 1 > UINT16_MAX - first->port) {
+      return InvalidArgument("--metrics-listen: ", plan_.servers, " ports from ", first->port,
+                             " would pass ", UINT16_MAX);
+    }
+    plan_.metrics = *first;
+    return absl::OkStatus();
+  }
+
+  absl::Status PlanCheckpoints(const FlagSet& flags) {
+    if (plan_.variables["SLUICE_CHECKPOINT_DIR"].empty()) {
+      for (const char* flag : {"--checkpoint-every", "--checkpoint-keep"}) {
+        if (flags.Given(flag)) return InvalidArgument(flag, " needs --checkpoint-dir");
+      }
+      return absl::OkStatus();
+    }
+    // The last save may be large.
+    plan_.interrupted_trainer_grace = plan_.server_grace = absl::Minutes(10);
+    // A trainer that a signal ends in the middle of a push leaves the servers a step apart, and
+    // what they save as they stop is then no checkpoint.
+    if (plan_.servers > 1 && mode_ == Mode::kSync) {
+      plan_.checkpoint_command = {OwnProgram(), "checkpoint"};
+    }
+    return absl::OkStatus();
+  }
+
   static absl::Status NeedsServers(const char* flag) {
     return InvalidArgument(flag, " is for servers, but --servers is 0");
   }
@@ -120,6 +164,9 @@ class LaunchCommand final : public Command {
   std::array<std::string, kServerFlags.size()> server_values_;
   std::vector<std::string> server_arguments_;
   std::string pserver_;
+  std::string token_file_;
+  std::string metrics_;
+  absl::Duration grace_;
   int status_ = 1;
 };
 

@@ -70,8 +70,7 @@ class Attempt {
     }
     while (Healthy() && !AllEnded(trainers_)) children_.Poll(After(absl::InfiniteDuration()));
     if (children_.stop_signal() != 0) {
-      children_.Say("stopping the job; interrupt again to kill it");
-      StopAll();
+      Interrupt();
       return {128 + children_.stop_signal()};
     }
     if (Healthy()) Stop(servers_, plan_.server_grace);
@@ -105,6 +104,44 @@ class Attempt {
     return {*failure.status, !refused && children_.stop_signal() == 0};
   }
 
+  void Interrupt() {
+    children_.Say("stopping the job; interrupt again to kill it");
+    if (!plan_.checkpoint_command.empty() && !trainers_.empty()) AskForCheckpoint();
+    Stop(trainers_, plan_.interrupted_trainer_grace);
+    Stop(servers_, plan_.server_grace);
+  }
+
+  // If this fails, the servers still save as they stop.
+  void AskForCheckpoint() {
+    const absl::StatusOr<const Child*> asker =
+        children_.Start("checkpoint", plan_.checkpoint_command, ClientVariables());
+    if (!asker.ok()) return children_.Say(Cat(asker.status().message()));
+    const Deadline deadline = After(plan_.server_grace);
+    while (!(*asker)->status && !AllEnded(trainers_) && !children_.impatient() &&
+           Clock::now() < deadline) {
+      children_.Poll(deadline);
+    }
+    Children::Signal(**asker, SIGKILL);
+  }
+
+  std::vector<std::string> ServerCommand(int index, const std::string& port_file) const {
+    std::vector<std::string> command = plan_.server_command;
+    command.insert(command.end(),
+                   {"--listen", Cat(kLaunchHost, ":0"), "--port-file", port_file, "--server-index",
+                    Cat(index), "--server-count", Cat(plan_.servers)});
+    if (std::optional<HostPort> metrics = plan_.metrics) {
+      if (metrics->port != 0) metrics->port += index;
+      command.insert(command.end(), {"--metrics-listen", metrics->ToString()});
+    }
+    return command;
+  }
+
+  Variables ClientVariables() const {
+    Variables variables = variables_;
+    variables["SLUICE_SERVERS"] = absl::StrJoin(addresses_, ",");
+    return variables;
+  }
+
   absl::Status StartServers() {
     if (plan_.servers == 0) return absl::OkStatus();
     std::error_code ignored;
@@ -114,9 +151,7 @@ class Attempt {
     }
     const absl::Cleanup remove_folder = [&] { std::filesystem::remove_all(folder, ignored); };
     for (int index = 0; index < plan_.servers; ++index) {
-      std::vector<std::string> command = plan_.server_command;
-      command.insert(command.end(),
-                     {"--listen", Cat(kLaunchHost, ":0"), "--port-file", Cat(folder, "/", index)});
+      const std::vector<std::string> command = ServerCommand(index, Cat(folder, "/", index));
       ASSIGN_OR_RETURN(const Child* server,
                        children_.Start(Cat("server ", index), command, variables_));
       servers_.push_back(server);
@@ -146,8 +181,7 @@ class Attempt {
     for (int rank = 0; rank < plan_.trainers; ++rank) {
       endpoints[rank] = Cat(kLaunchHost, ":", ports[rank]);
     }
-    Variables variables = variables_;
-    variables["SLUICE_SERVERS"] = absl::StrJoin(addresses_, ",");
+    Variables variables = ClientVariables();
     variables["SLUICE_ENDPOINTS"] = absl::StrJoin(endpoints, ",");
     variables["MASTER_ADDR"] = kLaunchHost;
     variables["MASTER_PORT"] = Cat(ports.back());

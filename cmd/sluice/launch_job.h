@@ -1,10 +1,12 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/time/time.h"
 #include "cmd/sluice/launch_children.h"
+#include "core/endpoint.h"
 
 namespace sluice::launch {
 
@@ -15,8 +17,14 @@ struct Plan {
   // How long a trainer, and then a server, has between SIGTERM and SIGKILL.
   absl::Duration trainer_grace = absl::Seconds(10);
   absl::Duration server_grace = absl::Seconds(20);
-  // Each attempt adds the server's address and port file.
+  // A trainer's, when it is the user who stops the job.
+  absl::Duration interrupted_trainer_grace = trainer_grace;
+  // Each attempt adds the server's addresses, index and port file.
   std::vector<std::string> server_command;
+  // The first server's. Port 0 lets each pick its own.
+  std::optional<HostPort> metrics;
+  // If not empty, runs before an interrupted job is stopped, with SLUICE_SERVERS set.
+  std::vector<std::string> checkpoint_command;
   std::vector<std::string> trainer_command;
   // For servers and trainers alike.
   Variables variables;

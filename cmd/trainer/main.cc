@@ -1,3 +1,4 @@
+#include <cstdlib>
 #include <iostream>
 
 #include "cmd/flags/command.h"
@@ -13,20 +14,28 @@ namespace {
 class TrainerCommand : public Command {
  public:
   void Define(FlagSet& flags) override {
-    flags.Add("--train", &options_.train, "The training file (default: a generated click log)");
-    flags.Add("--test", &options_.test, "The file to score");
+    flags.Add("--train", &options_.train, "The training file (default: a generated click log)")
+        .Takes("FILE");
+    flags.Add("--test", &options_.test, "The file to score").Takes("FILE");
     data::AddReadFlags(flags, &options_.read);
     DefineModel(flags);
     DefinePlacement(flags);
+    DefineCheckpoints(flags);
     DefineFiles(flags);
   }
 
   absl::Status Run(FlagSet& flags) override {
     if (flags.Given("--lr")) options_.lr = lr_;
     if (flags.Given("--hidden")) options_.hidden = hidden_;
+    RETURN_IF_ERROR(TakeCheckpointDefaults(flags));
     if (options_.share_gpu) PrepareProcessToShareGpu();
-    return RunTrainer(options_, std::cout);
+    StopRequest stop;
+    absl::Status status = RunTrainer(options_, stop, std::cout);
+    if (stop.signal() != 0) failure_status_ = 128 + stop.signal();
+    return status;
   }
+
+  int FailureStatus() const override { return failure_status_; }
 
  private:
   void DefineModel(FlagSet& flags) {
@@ -52,7 +61,7 @@ class TrainerCommand : public Command {
                   {"hybrid", Strategy::kHybrid}},
                  "Where the weights live (default: ps if there are servers, else allreduce)");
     flags.Choice("--device", &options_.cuda, {{"cpu", false}, {"cuda", true}}, "Where ops run");
-    flags.Add("--devices", &options_.devices, "Replicas in this process; they split its batch")
+    flags.Add("--replicas", &options_.replicas, "Replicas in this process; they split its batch")
         .AtLeast(1);
     flags.Add("--share-gpu", &options_.share_gpu, "Lets replicas share a GPU, to try things out");
     flags.Add("--threads", &options_.threads, "Threads that run ops (default: one for each device)")
@@ -61,22 +70,55 @@ class TrainerCommand : public Command {
         .AtLeast(1);
     AddClientFlags(flags, &options_.client);
     AddJobFlags(flags, &options_.job);
+    flags.Add("--listen", &options_.listen, "Where to listen, if not at this rank's endpoint")
+        .Takes("HOST:PORT");
+    flags.Add("--interface", &options_.interface, "The interface or address that others reach");
     flags.Add("--insecure", &options_.insecure,
               "Lets trainers with no server meet beyond loopback without credentials");
   }
 
+  void DefineCheckpoints(FlagSet& flags) {
+    flags.Add("--checkpoint-dir", &options_.checkpoints.dir,
+              "allreduce: the folder to save to and resume from (default: from the launcher)");
+    flags
+        .Add("--checkpoint-every", &options_.checkpoints.every,
+             "allreduce, hybrid: steps between checkpoints; 0 saves only when training stops")
+        .AtLeast(0);
+    flags.Add("--checkpoint-keep", &options_.checkpoints.keep, "allreduce: checkpoints to keep")
+        .AtLeast(1);
+  }
+
+  absl::Status TakeCheckpointDefaults(FlagSet& flags) {
+    for (const auto& [flag, variable] : {std::pair("--checkpoint-keep", "SLUICE_CHECKPOINT_KEEP"),
+                                         std::pair("--checkpoint-every", "SLUICE_CHECKPOINT_EVERY"),
+                                         std::pair("--checkpoint-dir", "SLUICE_CHECKPOINT_DIR")}) {
+      const char* value = std::getenv(variable);
+      if (flags.Given(flag)) {
+        options_.checkpoints.typed_flag = flag;
+      } else if (value != nullptr && *value != '\0') {
+        RETURN_IF_ERROR(Annotate(flags.Set(flag, value), variable));
+      }
+    }
+    return absl::OkStatus();
+  }
+
   void DefineFiles(FlagSet& flags) {
-    flags.Add("--report", &options_.report, "Writes the scores here, as JSON");
-    flags.Add("--save", &options_.save, "Writes the model here, as safetensors");
-    flags.Add("--load", &options_.load, "Scores --test with this saved model, without training");
-    flags.Add("--predictions", &options_.predictions, "Writes each scored row's probability here");
-    flags.Add("--graph", &options_.graph, "Writes the graph of a step here, for Graphviz");
-    flags.Add("--trace", &options_.trace, "Writes rank 0's last steps here, for Perfetto");
+    flags.Add("--report", &options_.report, "Writes the scores here, as JSON").Takes("FILE");
+    flags.Add("--save", &options_.save, "Writes the model here, as safetensors").Takes("FILE");
+    flags.Add("--load", &options_.load, "Scores --test with this saved model, without training")
+        .Takes("FILE");
+    flags.Add("--predictions", &options_.predictions, "Writes each scored row's probability here")
+        .Takes("FILE");
+    flags.Add("--graph", &options_.graph, "Writes the graph of a step here, for Graphviz")
+        .Takes("FILE");
+    flags.Add("--trace", &options_.trace, "Writes rank 0's last steps here, for Perfetto")
+        .Takes("FILE");
   }
 
   Options options_;
   double lr_ = 0;
   std::vector<int64_t> hidden_;
+  int failure_status_ = 1;
 };
 
 }  // namespace

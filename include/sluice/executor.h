@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "sluice/pending.h"
 #include "sluice/program.h"
 #include "sluice/scope.h"
 
@@ -121,6 +123,10 @@ struct ExchangeOptions {
   std::vector<Lookup> lookups;
   // Lookups create no rows.
   bool read_only = false;
+  // If set, gives the StepOptions::position of each push.
+  std::function<std::string()> position;
+  // If set, sees each call as it starts, so that another thread can cancel it.
+  std::function<void(const Pending&)> on_start;
 };
 
 // A joint op that sends and receives without holding a thread. Such ops run in program order.

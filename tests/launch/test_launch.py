@@ -121,6 +121,27 @@ def test_server_flags_pass_through(start):
     assert variables_of(out, 1)["SLUICE_CHECKPOINT_DIR"] == "d"
 
 
+def test_a_token_file_gives_the_job_its_token(start, tmp_path):
+    (tmp_path / "token").write_text("chosen\n")
+    _, out, _ = finish(start("--token-file token", ["env"]))
+    assert variables_of(out, 0)["SLUICE_TOKEN"] == "chosen"
+    assert "token: chosen" in out
+
+
+def test_each_server_gets_its_index_and_its_metrics_port(start):
+    _, out, _ = finish(start("--servers 2 --metrics-listen [::1]:9000", "true"))
+    for i in range(2):
+        assert f"--server-index {i} --server-count 2 --metrics-listen [::1]:900{i} " in out
+
+
+def test_servers_and_trainers_get_the_checkpoint_flags(start):
+    flags = "--checkpoint-dir d --checkpoint-every 7 --checkpoint-keep 2"
+    _, out, _ = finish(start(flags, ["env"]))
+    got = variables_of(out, 0)
+    assert flags in out
+    assert (got["SLUICE_CHECKPOINT_EVERY"], got["SLUICE_CHECKPOINT_KEEP"]) == ("7", "2")
+
+
 def test_program_arguments_arrive_unchanged(start):
     words = ["--servers", "a,b", "two words", "", "[x,y]", "--", "-h", "launch", "ls"]
     _, out, _ = finish(start("--servers 0", ["printf", "<%s>", *words]))
@@ -165,6 +186,13 @@ def test_a_server_that_refuses_to_start_is_not_restarted(start):
     status, out, _ = finish(start("--max-restarts 3", "echo ran", FAKE_START="exit 2"))
     assert status == 2
     assert out.count("arguments") == 1 and "ran" not in out
+
+
+def test_a_server_that_is_killed_before_it_is_ready_is_restarted(start):
+    dies_once = '[ "$SLUICE_RESTART" = 1 ] || kill -9 $$'
+    status, out, _ = finish(start("--max-restarts 3", "echo ran", FAKE_START=dies_once))
+    assert status == 0
+    assert out.count("arguments") == 2 and out.count("ran\n") == 1
 
 
 def test_a_missing_program_is_named(start):
@@ -231,6 +259,10 @@ def test_sigkill_leaves_no_orphans(start, tmp_path, victim):
         ("--trianers 2", "--trianers"),
         ("--mode fast", "sync|async|ssp|geo"),
         ("--servers 0 --staleness 2", "--staleness"),
+        ("--checkpoint-every 5", "needs --checkpoint-dir"),
+        ("--servers 2 --metrics-listen 127.0.0.1:65535", "--metrics-listen"),
+        ("--metrics-listen 9000", "--metrics-listen"),
+        ("--token-file absent", "absent"),
     ],
 )
 def test_bad_flags_are_refused_by_name(start, flags, words):

@@ -40,5 +40,19 @@ TEST_F(Exchanges, ARefusalReachesTheCallerAndTheNextRunWorks) {
               testing::ElementsAre(9));
 }
 
+TEST_F(Exchanges, APushCarriesThePosition) {
+  ParallelExecutor executor = OnHost(
+      {Backward("a"), ExchangeOp(client_, {.push = {"a"}, .position = [] { return "row 7"; }})});
+  ASSERT_OK(executor.Run());
+  Client successor = Must(Client::Connect({.servers = {server_.address()}, .rank = 0}));
+  EXPECT_EQ(Must(successor.Resume()).position, "row 7");
+}
+
+TEST_F(Exchanges, ACancelledCallEndsTheRun) {
+  ParallelExecutor executor = OnHost({ExchangeOp(
+      client_, {.pull = {"undeclared"}, .on_start = [](const Pending& call) { call.Cancel(); }})});
+  EXPECT_ERROR(executor.Run(), kCancelled, "receive");
+}
+
 }  // namespace
 }  // namespace sluice::test

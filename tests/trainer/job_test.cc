@@ -114,7 +114,7 @@ TEST_P(Strategies, TwoTrainersEqualOneWithTwiceTheBatch) {
 }
 
 TEST_P(Strategies, SeveralDevicesEqualOne) {
-  ExpectLikeOneTrainer(LaunchFor(GetParam()), {"--strategy", GetParam(), "--devices", "3"}, 1e-5);
+  ExpectLikeOneTrainer(LaunchFor(GetParam()), {"--strategy", GetParam(), "--replicas", "3"}, 1e-5);
 }
 
 TEST_P(GpuStrategies, LearnAdult) {
@@ -126,7 +126,7 @@ TEST_P(GpuStrategies, TwoTrainersEqualOneOnTheCpu) {
 }
 
 TEST_P(GpuStrategies, SeveralDevicesEqualOneOnTheCpu) {
-  ExpectLikeOneTrainer(LaunchFor(GetParam()), Flags() + Words{"--devices", "2"}, 1e-5);
+  ExpectLikeOneTrainer(LaunchFor(GetParam()), Flags() + Words{"--replicas", "2"}, 1e-5);
 }
 
 TEST_P(Modes, LearnAdultWithFourTrainers) {
@@ -189,6 +189,9 @@ TEST_F(Jobs, ASavedModelScoresAsItDidAfterTraining) {
 TEST_F(Jobs, RefusesWhatCannotWorkAndSaysWhy) {
   ExpectRefusal({"--strategy", "ps"}, "--servers");
   ExpectRefusal({"--test", clicks_}, "--train or --load");
+  ExpectRefusal({"--checkpoint-every", "5"}, "give --checkpoint-dir");
+  ExpectRefusal({"--servers", "127.0.0.1:0", "--checkpoint-dir", folder_ / "d"}, "each pserver");
+  ExpectRefusal({"--checkpoint-dir", clicks_}, clicks_);
   ExpectRefusal({"--lr", "0"}, "--lr");
   ExpectRefusal({"--report", folder_ / "absent/r.json"}, "cannot write");
   ExpectRefusal({"--train", clicks_, "--save", clicks_}, "also an input");

@@ -5,6 +5,7 @@
 #include "cmd/trainer/data/dataset_state.h"
 #include "cmd/trainer/data/libsvm.h"
 #include "cmd/trainer/data/table.h"
+#include "core/hash.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -20,6 +21,7 @@ absl::Status ScanRows(DatasetState& state, Visit visit) {
     if (!found) return absl::OkStatus();
     RETURN_IF_ERROR(AtLine(visit(record), state.file, record.at.line));
     state.index.AddRow(record.at.offset);
+    state.hash = HashBytes(record.text, state.hash);
   }
 }
 
@@ -121,6 +123,8 @@ int64_t Dataset::rows() const { return state_->index.rows(); }
 bool Dataset::has_labels() const { return state_->layout.has_labels; }
 
 int64_t Dataset::positive_rows() const { return state_->positive_rows; }
+
+uint64_t Dataset::hash() const { return state_->hash; }
 
 std::string Dataset::Describe() const {
   const Layout& layout = state_->layout;

@@ -67,6 +67,8 @@ class Dataset {
   int64_t rows() const;
   bool has_labels() const;
   int64_t positive_rows() const;
+  // Of the rows' text, in order.
+  uint64_t hash() const;
   // One line for the user, with what was found from the file and which lines were skipped.
   std::string Describe() const;
 

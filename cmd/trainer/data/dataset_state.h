@@ -42,6 +42,7 @@ struct DatasetState {
   Schema schema;
   BlockIndex index;
   int64_t positive_rows = 0;
+  uint64_t hash = 0;
 };
 
 }  // namespace sluice::data

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "cmd/trainer/learn/position.h"
 #include "core/status.h"
 #include "executor/ops/update.h"
 
@@ -9,8 +10,12 @@ namespace sluice::trainer {
 namespace {
 
 constexpr const char* kNextIds = "next_ids";
-constexpr const char* kFingerprint = "trainer/fingerprint";
 constexpr const char* kStepNumber = "step";
+
+// After a signal, how much longer than usual a step may take. It may be waiting for a rank that has
+// stopped already, and giving it up costs nothing unless local state is still to be saved.
+constexpr absl::Duration kPatience = absl::Milliseconds(250);
+constexpr absl::Duration kPatienceBeforeSaving = absl::Seconds(5);
 
 const LoDTensor& IdsOf(const Feed& feed) {
   return std::get<LoDTensor>(feed.variables.front().value);
@@ -18,98 +23,45 @@ const LoDTensor& IdsOf(const Feed& feed) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Learner>> Learner::Create(Setup setup, Model initial) {
-  auto learner = std::make_unique<Learner>(std::move(setup), std::move(initial));
-  const Setup& chosen = learner->setup_;
-  if (chosen.strategy == Strategy::kAllReduce) {
+Learner::Learner(Setup setup, Model initial, StopRequest& stop)
+    : setup_(std::move(setup)),
+      model_(std::move(initial)),
+      stop_(stop),
+      checkpoints_(!setup_.checkpoints.dir.empty()) {}
+
+absl::Status Learner::Join() {
+  if (setup_.strategy == Strategy::kAllReduce) {
     ASSIGN_OR_RETURN(
-        learner->table_,
-        ops::LocalTable::Create(LocalTableOptions(learner->model_.architecture, chosen.optimizer),
-                                chosen.places));
+        table_, ops::LocalTable::Create(LocalTableOptions(model_.architecture, setup_.optimizer),
+                                        setup_.places));
   } else {
-    RETURN_IF_ERROR(learner->JoinServers());
+    ASSIGN_OR_RETURN(servers_, ServerLink::Join(setup_, model_));
+    checkpoints_ = servers_->checkpoints;
   }
-  const bool several_gpus = chosen.places.size() > 1 && chosen.places.front().is_cuda();
-  if (!learner->dense_on_servers() && (chosen.job.world > 1 || several_gpus)) {
-    RETURN_IF_ERROR(learner->JoinRing());
+  if (dense_on_servers()) {
+    steps_ = servers_->steps;
+    return BuildExecutor();
   }
-  RETURN_IF_ERROR(learner->BuildExecutor());
-  return learner;
+  RETURN_IF_ERROR(JoinTeam());
+  RETURN_IF_ERROR(BuildExecutor());
+  return ResumeLocalState();
 }
 
-absl::Status Learner::JoinServers() {
-  ClientOptions options = setup_.client;
-  options.servers = setup_.job.servers;
-  options.rank = setup_.job.rank;
-  ASSIGN_OR_RETURN(client_, Client::Connect(std::move(options)));
-  const bool elastic = client_->mode() != Mode::kSync && client_->trainers() > 0;
-  if (client_->trainers() != setup_.job.world && !elastic) {
-    return FailedPrecondition("the servers expect ", client_->trainers(),
-                              " trainers but --world is ", setup_.job.world,
-                              "; start each pserver with --trainers ", setup_.job.world);
-  }
-  RETURN_IF_ERROR(
-      client_->DeclareTable(kTable, ServerTableOptions(model_.architecture, setup_.optimizer)));
-  if (client_->mode() == Mode::kSync) RETURN_IF_ERROR(CheckSameJob());
-  if (!dense_on_servers()) return absl::OkStatus();
-  for (const Parameter& parameter : model_.dense) {
-    RETURN_IF_ERROR(client_->Declare(parameter.name, parameter.value, setup_.optimizer));
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<uint64_t> Learner::StepsOnServers() {
-  ASSIGN_OR_RETURN(const std::vector<VariableInfo> variables, client_->List());
-  for (const VariableInfo& variable : variables) {
-    if (variable.name == kTable) return variable.version - 1;
-  }
-  return 0;
-}
-
-absl::Status Learner::CheckSameJob() {
-  ASSIGN_OR_RETURN(const uint64_t steps, StepsOnServers());
-  if (steps > 0) {
-    return FailedPrecondition("the servers hold ", steps, " steps of an earlier run; restart them");
-  }
-  if (setup_.job.rank == 0) {
-    return client_->Put({{kFingerprint, LoDTensor::FromVector<int64_t>({setup_.fingerprint})}})
-        .Wait();
-  }
-  const Scope scope;
-  RETURN_IF_ERROR(client_->Get({kFingerprint}, scope, {.min_version = 1}).Wait());
-  ASSIGN_OR_RETURN(const LoDTensor first, scope.Get<LoDTensor>(kFingerprint));
-  if (first.span<int64_t>().size() == 1 && first.span<int64_t>()[0] == setup_.fingerprint)
-    return absl::OkStatus();
-  return FailedPrecondition("trainers 0 and ", setup_.job.rank,
-                            " differ in their data, --batch or --seed; ",
-                            "give each the whole file, and it takes its own share");
-}
-
-// Outside synchronous mode, the others may be any distance behind.
-absl::Status Learner::AwaitOthers() {
-  for (uint64_t seen = 0;;) {
-    absl::Status status = client_->WaitForTrainers();
-    if (!absl::IsDeadlineExceeded(status)) return status;
-    ASSIGN_OR_RETURN(const uint64_t steps, StepsOnServers());
-    if (std::exchange(seen, steps) == steps) return status;
-  }
-}
-
-absl::Status Learner::JoinRing() {
-  CommunicatorOptions options = CommunicatorOptions::For(setup_.job, setup_.places);
-  options.timeout = setup_.client.timeout;
-  options.credentials = setup_.client.credentials;
-  options.insecure = setup_.insecure;
-  options.share_gpu = setup_.share_gpu;
-  ASSIGN_OR_RETURN(communicator_, Communicator::Create(std::move(options)));
-  return absl::OkStatus();
+absl::Status Learner::JoinTeam() {
+  const bool several_gpus = setup_.places.size() > 1 && setup_.places.front().is_cuda();
+  if (setup_.job.world == 1 && !several_gpus) return absl::OkStatus();
+  const Clock::time_point start = Clock::now();
+  absl::Status status = team_.Join(setup_);
+  // A rank or a server that dies during the meeting ends it with errors of many kinds.
+  const bool retry = !status.ok() && checkpoints_ && Since(start) < setup_.client.timeout / 2;
+  return retry ? Aborted(status.message()) : status;
 }
 
 absl::Status Learner::BuildExecutor() {
   ExecutorOptions options{.places = setup_.places,
                           .loss = kLoss,
                           .host_variables = {kIds, kNextIds, kStepNumber},
-                          .communicator = communicator_ ? &*communicator_ : nullptr,
+                          .communicator = team_.communicator(),
                           .threads = setup_.threads};
   Program& program = options.program;
   if (table_) program.push_back(table_->Lookup(kIds, kRows));
@@ -123,7 +75,9 @@ absl::Status Learner::BuildExecutor() {
     ExchangeOptions exchange{.lookups = {{kTable, kNextIds, kRows}}};
     if (dense_on_servers()) exchange.push = exchange.pull = DenseNames(model_);
     exchange.push.emplace_back(kTable);
-    program.push_back(ExchangeOp(*client_, std::move(exchange)));
+    exchange.position = [this] { return EncodePosition(steps_ + 1, setup_.settings); };
+    if (!team_.alone()) exchange.on_start = [this](const Pending& call) { team_.Guard(call); };
+    program.push_back(ExchangeOp(servers_->client, std::move(exchange)));
   }
   if (!dense_on_servers()) {
     options.parameters = DenseNames(model_);
@@ -137,32 +91,54 @@ absl::Status Learner::BuildExecutor() {
   return absl::OkStatus();
 }
 
+absl::Status Learner::ResumeLocalState() {
+  ASSIGN_OR_RETURN(const LoDTensor first, team_.FromFirst(TensorOfText(setup_.settings)));
+  RETURN_IF_ERROR(CheckSameSettings(TextOfTensor(first), setup_.settings, setup_.job.rank));
+  // Only rank 0 needs the folder.
+  ASSIGN_OR_RETURN(const std::vector<int64_t> saves,
+                   team_.Max({checkpoints_ && setup_.job.rank == 0 ? 1 : 0}));
+  checkpoints_ = saves[0] != 0;
+  if (checkpoints_) {
+    keeper_.emplace(setup_, team_,
+                    LocalState{model_, setup_.places, *executor_, table_ ? &*table_ : nullptr},
+                    servers_ ? &servers_->client : nullptr);
+    ASSIGN_OR_RETURN(steps_, keeper_->Restore());
+  }
+  if (!servers_ || servers_->steps == steps_) return absl::OkStatus();
+  return DataLoss("cannot resume: the servers hold the table after step ", servers_->steps,
+                  " but no dense layers to go with it; restart them, with --checkpoint-dir");
+}
+
 // Reads what the step before would have.
 absl::Status Learner::PullFirst(const StepInput& input) {
   for (int place = 0; place < input.feeds.size(); ++place) {
     Reads reads{.rows = {{kTable, IdsOf(input.feeds[place]), kRows}}};
     if (dense_on_servers()) reads.parameters = DenseNames(model_);
-    RETURN_IF_ERROR(client_->Pull(std::move(reads), executor_->scope(place)).Wait());
+    RETURN_IF_ERROR(servers_->client.Pull(std::move(reads), executor_->scope(place)).Wait());
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<double> Learner::Step(int64_t step, const StepInput& input, const StepInput* next) {
-  if (client_ && !has_rows_) RETURN_IF_ERROR(PullFirst(input));
+absl::StatusOr<double> Learner::Step(const StepInput& input, const StepInput* next) {
+  const Clock::time_point start = Clock::now();
+  stop_.Allow((keeper_ ? kPatienceBeforeSaving : kPatience) + 2 * step_time_);
+  if (servers_ && !has_rows_) RETURN_IF_ERROR(PullFirst(input));
   std::vector<Feed> feeds = input.feeds;
   for (size_t place = 0; place < feeds.size(); ++place) {
     std::vector<NamedVariable>& variables = feeds[place].variables;
-    if (client_) {
+    if (servers_) {
       variables.push_back(
           {kNextIds, next ? IdsOf(next->feeds[place]) : LoDTensor::FromVector<int64_t>({})});
     }
     if (!dense_on_servers()) {
-      variables.push_back({kStepNumber, LoDTensor::FromVector<int64_t>({step + 1})});
+      variables.push_back({kStepNumber, LoDTensor::FromVector<int64_t>({steps_ + 1})});
     }
   }
   has_rows_ = false;
   ASSIGN_OR_RETURN(const auto fetched, executor_->Run(feeds, {kLoss}, {input.global_rows}));
   has_rows_ = next != nullptr;
+  ++steps_;
+  step_time_ = Since(start);
   double sum = 0;
   for (size_t place = 0; place < feeds.size(); ++place) {
     const float mean = std::get<LoDTensor>(fetched[0][place]).span<float>()[0];
@@ -171,12 +147,53 @@ absl::StatusOr<double> Learner::Step(int64_t step, const StepInput& input, const
   return sum;
 }
 
+absl::Status Learner::BetweenSteps() {
+  bool stops = stop_.signal() != 0;
+  if (keeper_) {
+    ASSIGN_OR_RETURN(stops, keeper_->AgreeToStop(steps_, stops, step_time_));
+    const int64_t every = setup_.checkpoints.every;
+    if (!stops && (every == 0 || steps_ % every != 0)) return absl::OkStatus();
+    stop_.Allow(absl::InfiniteDuration());
+    if (!stops) return keeper_->SaveInBackground(steps_);
+    stop_.Adopt();
+    RETURN_IF_ERROR(keeper_->Save(steps_));
+    // A supervisor that sees one rank exit may kill the one that saves.
+    team_.Meet().IgnoreError();
+    stop_.Allow(kPatienceBeforeSaving);
+  }
+  return stops ? Cancelled("stopped after step ", steps_) : absl::OkStatus();
+}
+
 absl::StatusOr<std::optional<Model>> Learner::Finish() {
-  if (client_) RETURN_IF_ERROR(client_->Finish());
-  if (setup_.job.rank != 0) return std::nullopt;
-  if (client_) RETURN_IF_ERROR(AwaitOthers());
+  if (keeper_) {
+    stop_.Allow(absl::InfiniteDuration());
+    // A full disk must not cost the model too, so the error waits for Leave.
+    last_save_ = keeper_->Save(steps_);
+    if (absl::IsAborted(last_save_)) return last_save_;
+  }
+  stop_.Allow(absl::ZeroDuration());
+  const bool first = setup_.job.rank == 0;
+  if (servers_) RETURN_IF_ERROR(servers_->client.Finish());
+  // Until the last checkpoint is written, the job may need any rank to take its steps again.
+  if (servers_ && (first || checkpoints_)) RETURN_IF_ERROR(servers_->AwaitOthers());
+  if (!first) return std::nullopt;
   RETURN_IF_ERROR(CollectWeights());
   return model_;
+}
+
+absl::Status Learner::Leave() {
+  if (keeper_) RETURN_IF_ERROR(team_.Meet());
+  return last_save_;
+}
+
+absl::Status Learner::Diagnose(const absl::Status& error) const {
+  if (error.ok() || stop_.signal() != 0 || dense_on_servers()) return error;
+  const absl::Status ring = team_.status();
+  const bool lost_a_rank = absl::IsAborted(ring) || absl::IsUnavailable(ring);
+  const bool follows = absl::IsCancelled(error) || absl::IsUnavailable(error);
+  if (!absl::IsAborted(error) && !(lost_a_rank && follows)) return error;
+  const absl::Status& cause = lost_a_rank ? ring : error;
+  return checkpoints_ ? Aborted(cause.message()) : DataLoss(cause.message());
 }
 
 absl::Status Learner::CollectWeights() {
@@ -187,7 +204,7 @@ absl::Status Learner::CollectWeights() {
     std::vector<std::string> names;
     if (dense_on_servers()) names = DenseNames(model_);
     names.emplace_back(kTable);
-    RETURN_IF_ERROR(client_->Get(std::move(names), weights).Wait());
+    RETURN_IF_ERROR(servers_->client.Get(std::move(names), weights).Wait());
     ASSIGN_OR_RETURN(model_.table, weights.Get<SelectedRows>(kTable));
   }
   for (Parameter& parameter : model_.dense) {

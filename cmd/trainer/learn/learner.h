@@ -1,71 +1,71 @@
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "cmd/trainer/learn/keeper.h"
 #include "cmd/trainer/learn/model.h"
-#include "cmd/trainer/learn/options.h"
-#include "sluice/client.h"
-#include "sluice/communicator.h"
+#include "cmd/trainer/learn/server_link.h"
+#include "cmd/trainer/learn/setup.h"
+#include "cmd/trainer/learn/stop_request.h"
+#include "cmd/trainer/learn/team.h"
 
 namespace sluice::trainer {
 
 // This process's part in training a model: the step as a program, and the links to the others.
+// After an error it is of no more use, but a new one may be able to go on: see Diagnose.
 class Learner {
  public:
-  struct Setup {
-    Strategy strategy = Strategy::kAllReduce;
-    Optimizer optimizer;
-    std::vector<Place> places = {Place::Host()};
-    int threads = 0;
-    Job job;
-    // For the meeting of the ranks too.
-    ClientOptions client;
-    bool share_gpu = false;
-    bool insecure = false;
-    // Of the data and settings, which the ranks of a synchronous job on servers must share.
-    int64_t fingerprint = 0;
-  };
+  Learner(Setup setup, Model initial, StopRequest& stop);
 
-  // Waits for the servers and the other ranks.
-  static absl::StatusOr<std::unique_ptr<Learner>> Create(Setup setup, Model initial);
+  // Waits for the servers and the other ranks, and restores what the job has saved.
+  absl::Status Join();
 
-  Learner(Setup setup, Model initial) : setup_(std::move(setup)), model_(std::move(initial)) {}
-
-  // Takes step number `step`, from 0, and returns the sum of this process's losses. `next` is the
+  // Takes step number steps(), from 0, and returns the sum of this process's losses. `next` is the
   // input that follows, if any: its rows come back from the servers with this step's reply.
-  absl::StatusOr<double> Step(int64_t step, const StepInput& input, const StepInput* next);
+  absl::StatusOr<double> Step(const StepInput& input, const StepInput* next);
+  // Saves if that is due. Fails with CANCELLED once a signal has stopped the training.
+  absl::Status BetweenSteps();
 
   // Ends this rank's training. Rank 0 waits for the others, and gets the model.
   absl::StatusOr<std::optional<Model>> Finish();
+  // Call it when the model has been used. Until then the job can still take back a rank that dies.
+  absl::Status Leave();
+
+  // The cause of an error from the calls above. It is ABORTED if a new learner can resume.
+  absl::Status Diagnose(const absl::Status& error) const;
 
   const Setup& setup() const { return setup_; }
-  // Unless they are on the servers, its scopes hold each dense parameter and its ops::StateOf.
+  // All that this rank has taken, in this process or before it.
+  int64_t steps() const { return steps_; }
+  bool has_stepped() const { return step_time_ != absl::ZeroDuration(); }
   ParallelExecutor& executor() { return *executor_; }
-  // Null when the table is on the servers.
-  ops::LocalTable* local_table() { return table_ ? &*table_ : nullptr; }
 
  private:
   bool dense_on_servers() const { return setup_.strategy == Strategy::kServers; }
 
-  absl::Status JoinServers();
-  absl::StatusOr<uint64_t> StepsOnServers();
-  absl::Status CheckSameJob();
-  absl::Status AwaitOthers();
-  absl::Status JoinRing();
+  absl::Status JoinTeam();
   absl::Status BuildExecutor();
+  absl::Status ResumeLocalState();
   absl::Status PullFirst(const StepInput& input);
   absl::Status CollectWeights();
 
   const Setup setup_;
   Model model_;
-  std::optional<Client> client_;
-  std::optional<Communicator> communicator_;
+  StopRequest& stop_;
+  // Each of these five may refer to those before it.
+  std::optional<ServerLink> servers_;
+  Team team_;
   std::optional<ops::LocalTable> table_;
-  std::optional<ParallelExecutor> executor_;  // Last: it refers to the three above.
-  bool has_rows_ = false;                     // Whether the coming step's reads have been made.
+  std::optional<ParallelExecutor> executor_;
+  std::optional<Keeper> keeper_;  // If there is local state, and the job takes checkpoints.
+
+  bool checkpoints_;
+  int64_t steps_ = 0;
+  absl::Duration step_time_;
+  bool has_rows_ = false;  // Whether the coming step's reads have been made.
+  absl::Status last_save_;
 };
 
 }  // namespace sluice::trainer

@@ -10,9 +10,9 @@ namespace sluice::trainer {
 namespace {
 
 // Prints a line when an epoch ends, but not too often, and every so often within a long epoch.
-class Progress {
+class ProgressPrinter {
  public:
-  Progress(std::ostream* out, int64_t steps_per_epoch, int64_t steps)
+  ProgressPrinter(std::ostream* out, int64_t steps_per_epoch, int64_t steps)
       : out_(out), steps_per_epoch_(steps_per_epoch), steps_(steps) {}
 
   void Add(int64_t step, const StepInput& input, double loss_sum) {
@@ -85,21 +85,30 @@ absl::StatusOr<LoopResult> Train(Learner& learner, const data::Dataset& dataset,
   const int64_t per_epoch = readers.front().steps_per_epoch();
   if (options.epochs > INT64_MAX / per_epoch) return InvalidArgument("--epochs is too large");
   const int64_t steps = options.steps.value_or(options.epochs * per_epoch);
-  if (options.first_step >= steps) return LoopResult{steps};
+  const int64_t first_step = learner.steps();
+  if (first_step > steps) {
+    return FailedPrecondition("the job has taken ", first_step, " steps already, and --epochs or ",
+                              "--steps asks for ", steps);
+  }
+  if (first_step > 0 && options.progress != nullptr) {
+    *options.progress << "resuming after step " << first_step << '\n' << std::flush;
+  }
+  if (first_step == steps) return LoopResult{steps};
 
-  Prefetcher inputs(std::move(readers), static_cast<int>(learner.setup().places.size()),
-                    options.first_step, steps);
-  Progress progress(options.progress, per_epoch, steps);
+  Prefetcher inputs(std::move(readers), static_cast<int>(learner.setup().places.size()), first_step,
+                    steps);
+  ProgressPrinter progress(options.progress, per_epoch, steps);
   ASSIGN_OR_RETURN(StepInput input, inputs.Next());
-  for (int64_t step = options.first_step; step < steps; ++step) {
+  for (int64_t step = first_step; step < steps; ++step) {
     const bool last = step + 1 == steps;
     ASSIGN_OR_RETURN(StepInput next, last ? StepInput() : inputs.Next());
-    const absl::StatusOr<double> loss = learner.Step(step, input, last ? nullptr : &next);
+    const absl::StatusOr<double> loss = learner.Step(input, last ? nullptr : &next);
     if (!loss.ok()) return Annotate(loss.status(), "training step ", step + 1);
     if (!std::isfinite(*loss)) {
       return OutOfRange("training step ", step + 1, ": the loss is ", *loss, "; lower --lr");
     }
     progress.Add(step, input, *loss);
+    if (!last) RETURN_IF_ERROR(learner.BetweenSteps());
     input = std::move(next);
   }
   return LoopResult{steps, progress.samples_per_second()};

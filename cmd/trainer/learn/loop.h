@@ -15,8 +15,6 @@ struct LoopOptions {
   int64_t epochs = 1;
   // Takes the place of `epochs`.
   std::optional<int64_t> steps;
-  // The steps that were taken before.
-  int64_t first_step = 0;
   int readers = 1;
   // May be null.
   std::ostream* progress = nullptr;
@@ -28,7 +26,8 @@ struct LoopResult {
   double samples_per_second = 0;
 };
 
-// Every rank takes the same number of steps, with an empty batch where its rows run out.
+// Goes on from learner.steps(). Every rank takes the same number of steps, with an empty batch
+// where its rows run out.
 absl::StatusOr<LoopResult> Train(Learner& learner, const data::Dataset& dataset,
                                  const LoopOptions& options);
 

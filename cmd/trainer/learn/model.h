@@ -16,8 +16,9 @@ namespace sluice::trainer {
 
 // The names of variables.
 inline constexpr const char* kTable = "embedding";
-inline constexpr const char* kIds = "ids";    // A batch's distinct ids. On the host.
-inline constexpr const char* kRows = "rows";  // Their rows.
+inline constexpr const char* kTableIds = "embedding.ids";  // In files.
+inline constexpr const char* kIds = "ids";                 // A batch's distinct ids. On the host.
+inline constexpr const char* kRows = "rows";               // Their rows.
 inline constexpr const char* kLogits = "logits";
 inline constexpr const char* kLoss = "loss";
 

@@ -13,7 +13,6 @@ namespace sluice::trainer {
 namespace {
 
 constexpr int64_t kModelFormat = 1;
-constexpr const char* kTableIds = "embedding.ids";
 // int64: the format, the seed, the embedding's dim, and the widths of the hidden layers.
 constexpr const char* kSettings = "settings";
 constexpr size_t kFixedSettings = 3;

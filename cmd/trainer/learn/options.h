@@ -19,8 +19,21 @@ enum class Strategy {
 
 enum class OptimizerKind { kSgd, kAdagrad, kAdam };
 
+struct CheckpointOptions {
+  std::string dir;
+  int64_t every = 0;
+  int keep = 3;
+  // One of these flags that the command line gave, and not the environment. May be empty.
+  std::string typed_flag;
+};
+
 // What the flags say; main.cc explains each.
 struct Options {
+  double LearningRate() const {
+    if (optimizer == OptimizerKind::kSgd) return lr.value_or(0.1);
+    return lr.value_or(optimizer == OptimizerKind::kAdam ? 0.003 : 0.03);
+  }
+
   std::string train;
   std::string test;
   data::ReadOptions read;
@@ -36,13 +49,16 @@ struct Options {
 
   std::optional<Strategy> strategy;
   bool cuda = false;
-  int devices = 1;
+  int replicas = 1;
   bool share_gpu = false;
   std::optional<int> threads;
   std::optional<int> readers;
   ClientOptions client;
   JobOptions job;
+  std::string listen;
+  std::string interface;
   bool insecure = false;
+  CheckpointOptions checkpoints;
 
   std::string report;
   std::string save;

@@ -8,11 +8,13 @@
 #include <filesystem>
 
 #include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 #include "cmd/trainer/data/click_log.h"
 #include "cmd/trainer/learn/loop.h"
 #include "cmd/trainer/learn/model_file.h"
+#include "cmd/trainer/learn/position.h"
 #include "cmd/trainer/learn/report.h"
-#include "core/hash.h"
+#include "core/log.h"
 #include "core/status.h"
 #include "core/thread_pool.h"
 
@@ -59,49 +61,64 @@ absl::Status CheckTrainerOptions(const Options& options, const Job& job) {
 
 // A host's trainers take its GPUs in turn.
 absl::StatusOr<std::vector<Place>> ChoosePlaces(const Options& options, const Job& job) {
-  std::vector<Place> places(options.devices);
+  std::vector<Place> places(options.replicas);
   if (!options.cuda) return places;
   const int gpus = GpuCount();
   if (gpus == 0) {
     return FailedPrecondition(
         "--device cuda: ", SLUICE_WITH_CUDA ? "no usable GPU was found" : "this build has no CUDA");
   }
-  if (options.devices > gpus && !options.share_gpu) {
-    return FailedPrecondition("--devices is ", options.devices, " but there are ", gpus,
+  if (options.replicas > gpus && !options.share_gpu) {
+    return FailedPrecondition("--replicas is ", options.replicas, " but there are ", gpus,
                               " GPUs; --share-gpu lets replicas share one");
   }
-  for (int i = 0; i < options.devices; ++i) {
-    places[i] = Place::Cuda((job.local_rank * options.devices + i) % gpus);
+  for (int i = 0; i < options.replicas; ++i) {
+    places[i] = Place::Cuda((job.local_rank * options.replicas + i) % gpus);
   }
   return places;
 }
 
 Optimizer ChooseOptimizer(const Options& options) {
-  if (options.optimizer == OptimizerKind::kSgd) return Sgd{.lr = options.lr.value_or(0.1)};
-  if (options.optimizer == OptimizerKind::kAdam) return Adam{.lr = options.lr.value_or(0.003)};
-  return Adagrad{.lr = options.lr.value_or(0.03)};
+  if (options.optimizer == OptimizerKind::kSgd) return Sgd{.lr = options.LearningRate()};
+  if (options.optimizer == OptimizerKind::kAdam) return Adam{.lr = options.LearningRate()};
+  return Adagrad{.lr = options.LearningRate()};
 }
 
-absl::StatusOr<Learner::Setup> ChooseSetup(const Options& options, const Job& job) {
+absl::Status CheckCheckpointOptions(const CheckpointOptions& options, Strategy strategy) {
+  if (strategy == Strategy::kServers && !options.typed_flag.empty()) {
+    return InvalidArgument("with --strategy ps the servers take the checkpoints: give ",
+                           options.typed_flag, " to each pserver, or to `sluice launch`");
+  }
+  const bool needs_folder = options.every > 0 || !options.typed_flag.empty();
+  if (strategy == Strategy::kAllReduce && needs_folder && options.dir.empty()) {
+    return InvalidArgument("checkpoints need a folder: give --checkpoint-dir");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Setup> ChooseSetup(const Options& options, const Job& job) {
   const Strategy strategy =
       options.strategy.value_or(job.servers.empty() ? Strategy::kAllReduce : Strategy::kServers);
   if (strategy != Strategy::kAllReduce && job.servers.empty()) {
     return InvalidArgument("this --strategy needs pservers: give --servers, or run under ",
                            "`sluice launch --servers N`");
   }
+  RETURN_IF_ERROR(CheckCheckpointOptions(options.checkpoints, strategy));
   ASSIGN_OR_RETURN(std::vector<Place> places, ChoosePlaces(options, job));
   // The model's ops are short, and waking a thread takes as long as one of them. So each place gets
   // one thread, and one more waits in the collectives.
   const bool collectives = strategy != Strategy::kServers && job.world > 1;
-  return Learner::Setup{
-      .strategy = strategy,
-      .optimizer = ChooseOptimizer(options),
-      .places = std::move(places),
-      .threads = options.threads.value_or(options.devices + (collectives ? 1 : 0)),
-      .job = job,
-      .client = options.client,
-      .share_gpu = options.share_gpu,
-      .insecure = options.insecure};
+  return Setup{.strategy = strategy,
+               .optimizer = ChooseOptimizer(options),
+               .places = std::move(places),
+               .threads = options.threads.value_or(options.replicas + (collectives ? 1 : 0)),
+               .job = job,
+               .client = options.client,
+               .share_gpu = options.share_gpu,
+               .listen = options.listen,
+               .interface = options.interface,
+               .insecure = options.insecure,
+               .checkpoints = options.checkpoints};
 }
 
 LoopOptions ChooseLoop(const Options& options, std::ostream* progress) {
@@ -162,41 +179,64 @@ absl::Status ScoreSavedModel(const Options& options, const Job& job, std::ostrea
   return ScoreAndReport(options, model, test, places.front(), {.test_rows = test.rows()}, out);
 }
 
-// Leaves the job before it returns, so that no one waits while rank 0 scores.
-absl::StatusOr<std::optional<Model>> TrainModel(const Options& options, const Learner::Setup& setup,
-                                                const data::Dataset& train, Report& report,
-                                                std::ostream& out) {
-  const bool first = setup.job.rank == 0;
-  ASSIGN_OR_RETURN(Model initial, InitialModel({train.schema(), options.embedding_dim,
-                                                options.hidden, options.seed}));
-  Learner::Setup own = setup;
-  own.fingerprint = static_cast<int64_t>(
-      HashBytes(Cat(train.schema().ToJson(), train.rows(), ' ', options.batch, ' ', options.seed)));
-  ASSIGN_OR_RETURN(const auto learner, Learner::Create(std::move(own), std::move(initial)));
-  ParallelExecutor& executor = learner->executor();
+// From wherever the job stands to the last file that rank 0 writes.
+absl::Status TrainAndScore(const Options& options, const Datasets& datasets, Learner& learner,
+                           std::ostream& out) {
+  RETURN_IF_ERROR(learner.Join());
+  const bool first = learner.setup().job.rank == 0;
+  ParallelExecutor& executor = learner.executor();
   if (first && !options.graph.empty()) {
     RETURN_IF_ERROR(WriteText(options.graph, executor.ToGraphviz()));
   }
   const bool traces = first && !options.trace.empty();
   if (traces) executor.StartTrace();
   ASSIGN_OR_RETURN(const LoopResult result,
-                   Train(*learner, train, ChooseLoop(options, first ? &out : nullptr)));
+                   Train(learner, datasets.train, ChooseLoop(options, first ? &out : nullptr)));
   if (traces) RETURN_IF_ERROR(WriteText(options.trace, executor.StopTrace()));
-  report.steps = result.steps;
-  report.samples_per_second = result.samples_per_second;
-  return learner->Finish();
+  ASSIGN_OR_RETURN(const std::optional<Model> model, learner.Finish());
+  if (model.has_value()) {
+    if (!datasets.test) out << "no --test file, so the score is on the training rows\n";
+    RETURN_IF_ERROR(ScoreAndReport(options, *model, datasets.test.value_or(datasets.train),
+                                   learner.setup().places.front(),
+                                   {.train_rows = datasets.train.rows(),
+                                    .test_rows = datasets.test ? datasets.test->rows() : 0,
+                                    .steps = result.steps,
+                                    .samples_per_second = result.samples_per_second},
+                                   out));
+  }
+  return learner.Leave();
+}
+
+// Starts over with a new learner whenever the job returns to a checkpoint.
+absl::Status TrainThroughCrashes(const Options& options, const Setup& setup,
+                                 const Datasets& datasets, StopRequest& stop, std::ostream& out) {
+  constexpr int kMostTriesWithoutAStep = 10;
+  ASSIGN_OR_RETURN(
+      const Model initial,
+      InitialModel({datasets.train.schema(), options.embedding_dim, options.hidden, options.seed}));
+  for (int tries = 0;; ++tries) {
+    absl::SleepFor(tries * absl::Milliseconds(20));
+    Learner learner(setup, initial, stop);
+    absl::Status status = learner.Diagnose(TrainAndScore(options, datasets, learner, out));
+    if (learner.has_stepped()) tries = 0;
+    if (!absl::IsAborted(status) || stop.signal() != 0 || tries == kMostTriesWithoutAStep) {
+      return status;
+    }
+    stop.Allow(absl::ZeroDuration());
+    LogWarning(Cat(status.message(), "; joining the job again"));
+  }
 }
 
 }  // namespace
 
-absl::Status RunTrainer(const Options& options, std::ostream& out) {
+absl::Status RunTrainer(const Options& options, StopRequest& stop, std::ostream& out) {
   JobOptions given = options.job;
   given.servers = options.client.servers;
   ASSIGN_OR_RETURN(const Job job, FindJob(given));
   RETURN_IF_ERROR(CheckTrainerOptions(options, job));
   if (!options.load.empty()) return ScoreSavedModel(options, job, out);
 
-  ASSIGN_OR_RETURN(const Learner::Setup setup, ChooseSetup(options, job));
+  ASSIGN_OR_RETURN(Setup setup, ChooseSetup(options, job));
   ASSIGN_OR_RETURN(const Datasets datasets, OpenDatasets(options, job));
   const data::Dataset& train = datasets.train;
   if (job.rank == 0) {
@@ -205,12 +245,8 @@ absl::Status RunTrainer(const Options& options, std::ostream& out) {
     if (datasets.test) out << datasets.test->Describe() << '\n';
     out << std::flush;
   }
-  Report report{.train_rows = train.rows(), .test_rows = datasets.test ? datasets.test->rows() : 0};
-  ASSIGN_OR_RETURN(const auto model, TrainModel(options, setup, train, report, out));
-  if (!model.has_value()) return absl::OkStatus();
-  if (!datasets.test) out << "no --test file, so the score is on the training rows\n";
-  return ScoreAndReport(options, *model, datasets.test.value_or(train), setup.places.front(),
-                        std::move(report), out);
+  setup.settings = DescribeSettings(options, setup.strategy, job.world, train);
+  return TrainThroughCrashes(options, setup, datasets, stop, out);
 }
 
 }  // namespace sluice::trainer

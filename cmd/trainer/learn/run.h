@@ -4,10 +4,11 @@
 
 #include "absl/status/status.h"
 #include "cmd/trainer/learn/options.h"
+#include "cmd/trainer/learn/stop_request.h"
 
 namespace sluice::trainer {
 
 // Trains or loads a model; then rank 0 scores it and writes the files that `options` ask for.
-absl::Status RunTrainer(const Options& options, std::ostream& out);
+absl::Status RunTrainer(const Options& options, StopRequest& stop, std::ostream& out);
 
 }  // namespace sluice::trainer

@@ -1,0 +1,48 @@
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "client/status.h"
+#include "cmd/flags/shared_flags.h"
+#include "cmd/sluice/subcommand.h"
+#include "core/text.h"
+
+namespace sluice {
+namespace {
+
+class CheckpointCommand : public Command {
+ public:
+  void Define(FlagSet& flags) override {
+    options_.timeout = absl::Seconds(10);
+    AddClientFlags(flags, &options_);
+    flags.Add("--save-timeout", &save_timeout_, "How long the servers may take to write it");
+    flags.Add("--json", &json_, "Print a JSON list, one entry for each server");
+  }
+
+  absl::Status Run(FlagSet&) override {
+    RETURN_IF_ERROR(RequireServers(options_));
+    ASSIGN_OR_RETURN(Client client, Client::Connect(options_));
+    RETURN_IF_ERROR(client.Checkpoint(save_timeout_).Wait());
+    ASSIGN_OR_RETURN(const std::vector<v1::ServerStatus> statuses, FetchStatus(client));
+    auto all = nlohmann::ordered_json::array();
+    for (size_t i = 0; i < statuses.size(); ++i) {
+      const v1::ServerStatus::Checkpoints& newest = statuses[i].checkpoints();
+      const std::string& server = options_.servers[i];
+      all.push_back({{"server", server}, {"step", newest.step()}, {"bytes", newest.bytes()}});
+      if (json_) continue;
+      std::cout << server << "  saved " << FormatBytes(newest.bytes())
+                << (client.trainers() > 0 ? Cat(" at step ", newest.step()) : "") << '\n';
+    }
+    if (json_) std::cout << all.dump(2) << '\n';
+    return absl::OkStatus();
+  }
+
+ private:
+  ClientOptions options_;
+  absl::Duration save_timeout_ = absl::Minutes(10);
+  bool json_ = false;
+};
+
+const Subcommand<CheckpointCommand> kCheckpoint("checkpoint", "Make the servers save, and wait");
+
+}  // namespace
+}  // namespace sluice
