@@ -1,0 +1,129 @@
+"""SIGKILL at random moments. SLUICE_CHAOS_SEEDS=100 runs more seeds, and -s shows what they hit."""
+
+import collections
+import os
+import random
+import re
+import signal
+
+import pytest
+from supervisors import Kubelet, Launcher, state_and_parent
+
+SEEDS = int(os.environ.get("SLUICE_CHAOS_SEEDS", "5"))
+LAST_STEP = r"step 120/120|resuming after step 120"
+
+
+@pytest.fixture(scope="module")
+def tally():
+    hits = collections.Counter()
+    yield hits
+    print("", *(f"{count:4} {' '.join(hit)}" for hit, count in sorted(hits.items())), sep="\n")
+
+
+class Killer:
+    """Each moment's method waits for it and kills. A kill is counted under what it really hit."""
+
+    def __init__(self, job, seed):
+        self.job, self.draw = job, random.Random(seed)
+        self.hits = []
+        self.logged = 0
+
+    def in_start_up(self):
+        self.job.run_for(self.draw.uniform(0, 0.1))
+        self.kill()
+
+    def in_training(self):
+        self.job.until_logged(f"epoch {self.draw.randint(1, 9)}/")
+        self.job.run_for(self.draw.uniform(0, 0.02))
+        self.kill()
+
+    def at_the_end(self):
+        self.job.until_logged(LAST_STEP)
+        self.job.run_for(self.draw.uniform(0, 0.15) ** 2)
+        self.kill()
+
+    def soon_after(self):
+        self.job.run_for(self.draw.uniform(0, 0.8) ** 3)
+        self.kill()
+
+    def in_a_save(self):
+        """Freezes a process whose file is half written, so that it stays so until the kill."""
+        job = self.job
+        job.until_logged(f"epoch {self.draw.randint(1, 5)}/")
+        # With no server, rank 0 writes.
+        names = job.plan.names[: max(job.plan.servers, 1)]
+        writers = [job.pid(name) for name in names]
+        while not self.has_ended():
+            job.until(lambda: self.partial_file() or self.has_ended(), pause=0.0001)
+            if not (partial := self.partial_file()):
+                continue
+            index = int(re.search(r"server(\d+)of", partial.name)[1])
+            os.kill(writers[index], signal.SIGSTOP)
+            job.until(lambda pid=writers[index]: is_frozen(pid), pause=0.0001)
+            caught = partial.exists()
+            if caught:
+                self.kill("save", self.draw.choice([names[index], None]))
+            job.signal(names[index], signal.SIGCONT)
+            if caught:
+                return
+        self.kill()
+
+    def partial_file(self):
+        return next(self.job.checkpoints.glob("*.ckpt.partial"), None)
+
+    def has_ended(self):
+        return re.search(LAST_STEP, self.job.log()[self.logged :]) is not None
+
+    def phase(self):
+        if self.has_ended():
+            return "end"
+        if re.search("epoch|resuming", self.job.log()[self.logged :]):
+            return "training"
+        return "recovery" if self.hits else "start-up"
+
+    def kill(self, phase=None, victim=None):
+        def attempt():
+            name = victim or self.draw.choice(self.job.plan.names)
+            return self.job.signal(name, signal.SIGKILL) and name
+
+        name = self.job.until(attempt)
+        self.hits.append((name.split()[0], phase or self.phase()))
+        self.logged = len(self.job.log())
+        print("killed", name, "in", self.hits[-1][1])
+
+
+def is_frozen(pid):
+    threads = os.listdir(f"/proc/{pid}/task")
+    return all(state_and_parent(f"{pid}/task/{thread}")[0] in "TX" for thread in threads)
+
+
+def assert_same_result(report, expected):
+    assert report["steps"] == expected["steps"] == 120
+    assert report["weights_digest"] == expected["weights_digest"]
+
+
+@pytest.mark.parametrize(
+    "strategy, seed",
+    [("ps", seed) for seed in range(SEEDS)]
+    + [(strategy, seed) for strategy in ("hybrid", "allreduce") for seed in range(SEEDS // 5)],
+)
+def test_two_kills_change_no_bit(start_job, undisturbed, tally, strategy, seed):
+    supervisor = (Kubelet, Launcher)[seed % 2]
+    moments = ["in_a_save", "in_training", "at_the_end", "in_a_save", "in_start_up"]
+    killer = Killer(start_job(supervisor, strategy=strategy, servers=(2, 3, 1)[seed % 3]), seed)
+    getattr(killer, moments[seed % 5])()
+    killer.soon_after()
+    assert_same_result(killer.job.finish(), undisturbed(strategy))
+    tally.update((strategy, supervisor.__name__, *hit) for hit in killer.hits)
+
+
+@pytest.mark.slow
+def test_a_kill_in_the_middle_of_a_save_changes_no_bit(start_job, undisturbed, tmp_path):
+    # On a busy machine, a whole job can pass while this process waits for its turn.
+    for seed in range(20):
+        killer = Killer(start_job(Kubelet, every=1, checkpoints=tmp_path / str(seed)), seed)
+        killer.in_a_save()
+        assert_same_result(killer.job.finish(), undisturbed())
+        if killer.hits[0][1] == "save":
+            return
+    pytest.fail("no kill fell in a save")
