@@ -50,7 +50,7 @@ class RankState:
             buffer.detach().copy_(next(pieces).view(buffer.dtype).reshape(buffer.shape))
 
     def _name(self, steps: int) -> str:
-        return f"sluice.torch/rank{self._client.rank}.{'odd' if steps % 2 else 'even'}"
+        return f"@resume/torch.rank{self._client.rank}.{'odd' if steps % 2 else 'even'}"
 
     def _generators(self) -> list[Tensor]:
         return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._gpus)]
