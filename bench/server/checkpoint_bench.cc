@@ -14,7 +14,7 @@
 #include "core/hash.h"
 #include "core/mutex.h"
 #include "core/status.h"
-#include "server/checkpoint/descriptor.h"
+#include "server/checkpoint/file.h"
 #include "sluice/client.h"
 #include "sluice/server.h"
 
@@ -74,7 +74,7 @@ class Model {
 
 absl::StatusOr<double> PlainWriteSeconds(const std::string& path, const Buffer& piece) {
   const Clock::time_point start = Clock::now();
-  ASSIGN_OR_RETURN(const auto file, checkpoint::Descriptor::Open(path, O_WRONLY | O_CREAT));
+  ASSIGN_OR_RETURN(const auto file, checkpoint::File::Open(path, O_WRONLY | O_CREAT));
   for (int i = 0; i < kTensors; ++i) RETURN_IF_ERROR(file.Append({piece.data(), piece.size()}));
   RETURN_IF_ERROR(file.Sync());
   const double seconds = absl::ToDoubleSeconds(Since(start));
@@ -100,8 +100,9 @@ absl::Status MeasureSaves(const std::string& folder, bool table) {
   ASSIGN_OR_RETURN(const Server server,
                    Server::Start({.trainers = 1, .checkpoint_dir = folder, .checkpoint_keep = 1}));
   // With state of its own, the trainer gets only the checkpoints that it asks for.
-  ASSIGN_OR_RETURN(Client client,
-                   Client::Connect({.servers = {server.address()}, .rank = 0, .local_state = true}));
+  ASSIGN_OR_RETURN(
+      Client client,
+      Client::Connect({.servers = {server.address()}, .rank = 0, .local_state = true}));
   Model model(client, table);
   RETURN_IF_ERROR(model.Declare());
   std::vector<double> plain, saved, save_ratio, alone, train_ratio;
@@ -115,8 +116,9 @@ absl::Status MeasureSaves(const std::string& folder, bool table) {
                        return elapsed > absl::Seconds(1);
                      }));
     const Pending saving = client.Checkpoint();
-    ASSIGN_OR_RETURN(const double beside,
-                     StepsPerSecond(model, [&](absl::Duration) { return saving.done(); }));
+    ASSIGN_OR_RETURN(const double beside, StepsPerSecond(model, [&](absl::Duration) {
+                       return saving.WaitFor(absl::ZeroDuration());
+                     }));
     RETURN_IF_ERROR(saving.Wait());
     train_ratio.push_back(beside / alone.back());
   }

@@ -10,6 +10,7 @@
 #include <filesystem>
 #include <system_error>
 
+#include "core/descriptor.h"
 #include "core/hash.h"
 #include "core/status.h"
 #include "serde/files/formats.h"
@@ -17,21 +18,9 @@
 namespace sluice::files {
 namespace {
 
-class Descriptor {
- public:
-  Descriptor(const std::string& path, int flags)
-      : fd_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() {
-    if (fd_ >= 0) close(fd_);
-  }
-
-  int fd() const { return fd_; }
-
- private:
-  int fd_;
-};
+Descriptor OpenPath(const std::string& path, int flags) {
+  return Descriptor(open(path.c_str(), flags | O_CLOEXEC, 0666));
+}
 
 absl::Status LastError(const char* action) {
   const int error = errno;
@@ -66,12 +55,12 @@ absl::Status WritePieces(int fd, const std::vector<Buffer>& pieces) {
 // `old` describes the file that is replaced, if there is one.
 absl::Status WriteAndRename(const std::string& scratch, const std::string& target,
                             const struct stat* old, const std::vector<Buffer>& pieces) {
-  const Descriptor file(scratch, O_WRONLY | O_CREAT | O_EXCL);
-  if (file.fd() < 0) return LastError("create it");
+  const Descriptor file = OpenPath(scratch, O_WRONLY | O_CREAT | O_EXCL);
+  if (file.get() < 0) return LastError("create it");
   // Some file systems have no modes, and that is no reason to fail.
-  if (old != nullptr) fchmod(file.fd(), old->st_mode & 0777);
-  RETURN_IF_ERROR(WritePieces(file.fd(), pieces));
-  if (fsync(file.fd()) != 0) return LastError("sync it");
+  if (old != nullptr) fchmod(file.get(), old->st_mode & 0777);
+  RETURN_IF_ERROR(WritePieces(file.get(), pieces));
+  if (fsync(file.get()) != 0) return LastError("sync it");
   if (rename(scratch.c_str(), target.c_str()) != 0) return LastError("replace it");
   return absl::OkStatus();
 }
@@ -79,12 +68,12 @@ absl::Status WriteAndRename(const std::string& scratch, const std::string& targe
 }  // namespace
 
 absl::StatusOr<Buffer> MapFile(const std::string& path) {
-  const Descriptor file(path, O_RDONLY);
+  const Descriptor file = OpenPath(path, O_RDONLY);
   struct stat info {};
-  if (file.fd() < 0 || fstat(file.fd(), &info) != 0) return LastError("open it");
+  if (file.get() < 0 || fstat(file.get(), &info) != 0) return LastError("open it");
   const auto size = static_cast<size_t>(info.st_size);
-  if (!S_ISREG(info.st_mode) || size == 0) return ReadToEnd(file.fd());
-  void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.fd(), 0);
+  if (!S_ISREG(info.st_mode) || size == 0) return ReadToEnd(file.get());
+  void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
   if (data == MAP_FAILED) return LastError("map it");
   return Buffer(data, size, Place::Host(),
                 std::shared_ptr<void>(data, [size](void* mapped) { munmap(mapped, size); }));
@@ -94,8 +83,8 @@ absl::Status ReplaceFile(const std::string& path, const std::vector<Buffer>& pie
   struct stat old {};
   const bool exists = stat(path.c_str(), &old) == 0;
   if (exists && !S_ISREG(old.st_mode)) {
-    const Descriptor file(path, O_WRONLY);
-    return file.fd() < 0 ? LastError("open it") : WritePieces(file.fd(), pieces);
+    const Descriptor file = OpenPath(path, O_WRONLY);
+    return file.get() < 0 ? LastError("open it") : WritePieces(file.get(), pieces);
   }
   std::error_code error;
   const std::filesystem::path target =
@@ -107,8 +96,8 @@ absl::Status ReplaceFile(const std::string& path, const std::vector<Buffer>& pie
     unlink(scratch.c_str());
     return status;
   }
-  const Descriptor folder(target.parent_path(), O_RDONLY | O_DIRECTORY);
-  if (folder.fd() >= 0 && fsync(folder.fd()) != 0 && errno != EINVAL) {
+  const Descriptor folder = OpenPath(target.parent_path(), O_RDONLY | O_DIRECTORY);
+  if (folder.get() >= 0 && fsync(folder.get()) != 0 && errno != EINVAL) {
     return LastError("sync its folder");
   }
   return absl::OkStatus();

@@ -17,7 +17,7 @@ namespace {
 constexpr char kPartialSuffix[] = ".partial";
 constexpr char kDamagedSuffix[] = ".damaged";
 
-absl::StatusOr<uint64_t> ReadFolderId(const Descriptor& file) {
+absl::StatusOr<uint64_t> ReadFolderId(const File& file) {
   uint64_t id = 0;
   RETURN_IF_ERROR(file.ReadAt(0, std::as_writable_bytes(std::span(&id, 1))));
   return id | 1;
@@ -36,11 +36,11 @@ absl::StatusOr<uint64_t> Folder::Prepare() const {
   if (error) return FailedPrecondition("cannot create ", path_, ": ", error.message());
   const std::string path = path_ + "/.folder-id";
   // A folder that is only restored from need not be writable.
-  if (const absl::StatusOr<Descriptor> file = Descriptor::Open(path, O_RDONLY); file.ok()) {
+  if (const absl::StatusOr<File> file = File::Open(path, O_RDONLY); file.ok()) {
     if (absl::StatusOr<uint64_t> id = ReadFolderId(*file); id.ok()) return id;
   }
   // The first to append wins.
-  ASSIGN_OR_RETURN(const Descriptor file, Descriptor::Open(path, O_RDWR | O_CREAT | O_APPEND));
+  ASSIGN_OR_RETURN(const File file, File::Open(path, O_RDWR | O_CREAT | O_APPEND));
   flock(file.fd(), LOCK_EX);
   const uint64_t id = RandomId();
   RETURN_IF_ERROR(file.Append(std::as_bytes(std::span(&id, 1))));
@@ -49,8 +49,8 @@ absl::StatusOr<uint64_t> Folder::Prepare() const {
 }
 
 absl::StatusOr<Folder::Claim> Folder::ClaimSeat(Seat seat) const {
-  ASSIGN_OR_RETURN(Descriptor lock,
-                   Descriptor::Open(Cat(path_, "/.server", seat.index, ".lock"), O_RDWR | O_CREAT));
+  ASSIGN_OR_RETURN(File lock,
+                   File::Open(Cat(path_, "/.server", seat.index, ".lock"), O_RDWR | O_CREAT));
   // Not every file system has locks, and that is no reason to refuse.
   if (flock(lock.fd(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     return FailedPrecondition("another server saves to ", path_, " as number ", seat.index,
@@ -77,10 +77,10 @@ std::string Folder::FindDamaged(Seat seat) const {
 }
 
 absl::Status Folder::Commit(const PartName& part,
-                            const std::function<absl::Status(const Descriptor&)>& write) const {
+                            const std::function<absl::Status(const File&)>& write) const {
   const std::string path = PathOf(part);
   const std::string partial = path + kPartialSuffix;
-  ASSIGN_OR_RETURN(const Descriptor file, Descriptor::Open(partial, O_WRONLY | O_CREAT | O_TRUNC));
+  ASSIGN_OR_RETURN(const File file, File::Open(partial, O_WRONLY | O_CREAT | O_TRUNC));
   absl::Status status = write(file);
   if (status.ok() && rename(partial.c_str(), path.c_str()) != 0) {
     status = FileError("rename", partial);
@@ -121,7 +121,7 @@ absl::StatusOr<PartNames> Folder::List(std::string_view suffix) const {
 }
 
 absl::Status Folder::Sync() const {
-  ASSIGN_OR_RETURN(const Descriptor folder, Descriptor::Open(path_, O_RDONLY | O_DIRECTORY));
+  ASSIGN_OR_RETURN(const File folder, File::Open(path_, O_RDONLY | O_DIRECTORY));
   return folder.Sync();
 }
 

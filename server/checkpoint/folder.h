@@ -5,7 +5,7 @@
 #include <string>
 
 #include "server/checkpoint/catalog.h"
-#include "server/checkpoint/descriptor.h"
+#include "server/checkpoint/file.h"
 
 namespace sluice::checkpoint {
 
@@ -15,12 +15,12 @@ class Folder {
   // A seat's right to write there, until it is destroyed.
   class Claim {
    public:
-    explicit Claim(Descriptor lock) : lock_(std::move(lock)) {}
+    explicit Claim(File lock) : lock_(std::move(lock)) {}
     Claim(Claim&&) = default;
     ~Claim();
 
    private:
-    Descriptor lock_;
+    File lock_;
   };
 
   explicit Folder(std::string path) : path_(std::move(path)) {}
@@ -39,7 +39,7 @@ class Folder {
 
   // After a crash, the part is there whole or not at all.
   absl::Status Commit(const PartName& part,
-                      const std::function<absl::Status(const Descriptor&)>& write) const;
+                      const std::function<absl::Status(const File&)>& write) const;
   // Keeps a damaged part out of every server's choice.
   absl::Status SetAside(const PartName& part) const;
   void Prune(int keep) const;

@@ -44,7 +44,7 @@ uint32_t ChecksumOf(const FileHeader& header) {
 
 }  // namespace
 
-PartWriter::PartWriter(const Descriptor& file) : file_(file) {
+PartWriter::PartWriter(const File& file) : file_(file) {
   FileHeader header;
   header.checksum = ChecksumOf(header);
   Write(std::as_bytes(std::span(&header, 1)));
@@ -107,7 +107,7 @@ void PartWriter::Flush(std::span<const std::byte> bytes) {
 }
 
 absl::StatusOr<PartReader> PartReader::Open(const std::string& path, Checksums checksums) {
-  ASSIGN_OR_RETURN(Descriptor file, Descriptor::Open(path, O_RDONLY));
+  ASSIGN_OR_RETURN(File file, File::Open(path, O_RDONLY));
   ASSIGN_OR_RETURN(const uint64_t size, file.Size());
   PartReader reader(std::move(file), size, checksums);
   RETURN_IF_ERROR(reader.CheckHeader());

@@ -5,7 +5,7 @@
 
 #include "core/memory_budget.h"
 #include "proto/checkpoint.pb.h"
-#include "server/checkpoint/descriptor.h"
+#include "server/checkpoint/file.h"
 #include "sluice/variable.h"
 
 // One server's file: a header, arrays with checksums, and a manifest that describes them.
@@ -17,7 +17,7 @@ inline constexpr uint32_t kFormatVersion = 1;
 // Not thread-safe. The first error sticks, and Finish returns it.
 class PartWriter {
  public:
-  explicit PartWriter(const Descriptor& file);
+  explicit PartWriter(const File& file);
 
   // Requires host memory.
   v1::Array Add(const std::string& name, const Variable& variable);
@@ -31,7 +31,7 @@ class PartWriter {
   void Write(std::span<const std::byte> bytes);
   void Flush(std::span<const std::byte> bytes);
 
-  const Descriptor& file_;
+  const File& file_;
   absl::Status status_;
   std::string pending_;  // Gathers small writes.
   uint64_t size_ = 0;
@@ -55,14 +55,14 @@ class PartReader {
   absl::StatusOr<LoDTensor> ReadTensor(const v1::Array& array, const MemoryBudget& budget) const;
 
  private:
-  PartReader(Descriptor file, uint64_t size, Checksums checksums)
+  PartReader(File file, uint64_t size, Checksums checksums)
       : file_(std::move(file)), size_(size), checksums_(checksums) {}
 
   absl::Status CheckHeader() const;
   absl::Status ReadManifest();
   absl::StatusOr<Buffer> ReadBlob(const v1::Blob& blob, const MemoryBudget& budget) const;
 
-  Descriptor file_;
+  File file_;
   uint64_t size_;
   Checksums checksums_;
   v1::Manifest manifest_;

@@ -261,7 +261,7 @@ absl::Status Saver::Write(Snapshot snapshot, Seat seat) {
     name = catalog.NextSave(seat);
   }
   uint64_t bytes = 0;
-  RETURN_IF_ERROR(folder_.Commit(name, [&](const Descriptor& file) {
+  RETURN_IF_ERROR(folder_.Commit(name, [&](const File& file) {
     ASSIGN_OR_RETURN(bytes, std::move(snapshot).Write(seat, file));
     return absl::OkStatus();
   }));

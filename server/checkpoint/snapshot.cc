@@ -97,7 +97,7 @@ uint64_t Snapshot::BytesToTrainBeside(int trainers) const {
   return bytes;
 }
 
-absl::StatusOr<uint64_t> Snapshot::Write(Seat seat, const Descriptor& file) && {
+absl::StatusOr<uint64_t> Snapshot::Write(Seat seat, const File& file) && {
   PartWriter writer(file);
   v1::Manifest manifest;
   manifest.set_server_index(seat.index);

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "server/checkpoint/descriptor.h"
+#include "server/checkpoint/file.h"
 #include "server/image.h"
 #include "server/seat.h"
 
@@ -22,7 +22,7 @@ class Snapshot {
   uint64_t BytesToTrainBeside(int trainers) const;
 
   // Writes a part, and returns its size. Lets go of each parameter as soon as it is written.
-  absl::StatusOr<uint64_t> Write(Seat seat, const Descriptor& file) &&;
+  absl::StatusOr<uint64_t> Write(Seat seat, const File& file) &&;
 
  private:
   ServerImage image_;

@@ -4,6 +4,7 @@
 #include <random>
 #include <thread>
 
+#include "server/checkpoint/export.h"
 #include "tests/support/testing.h"
 #include "transport/messages/declarations.h"
 
@@ -173,7 +174,14 @@ INSTANTIATE_TEST_SUITE_P(Modes, RandomOperations,
 
 TEST_P(RandomOperations, FromManyThreadsWithRetriesMatchATrivialModel) {
   const Mode mode = GetParam();
-  Engine engine({.trainers = kTrainers, .mode = mode, .staleness = 2, .threads = 2});
+  const TempDir folder;
+  Engine engine({.trainers = kTrainers,
+                 .mode = mode,
+                 .staleness = 2,
+                 .threads = 2,
+                 .checkpoint_dir = folder.path(),
+                 .checkpoint_every = 50});
+  ASSERT_OK(engine.Open());
   const float scale = mode == Mode::kSync ? -1.0F / kTrainers : mode == Mode::kGeo ? 1 : -1;
   std::vector<std::vector<float>> after_step;
   std::vector<float> sum(kRows);
@@ -201,6 +209,10 @@ TEST_P(RandomOperations, FromManyThreadsWithRetriesMatchATrivialModel) {
   }
   EXPECT_EQ(FirstValue(FlakyCaller(engine, 99, -1).Get("w")), after_step.back());
   EXPECT_EQ(engine.Status().remembered_calls(), 0);
+  ASSERT_OK(engine.Close());
+  const CheckpointValues saved = Must(ReadCheckpointValues(folder.path()));
+  EXPECT_EQ(saved.step, kSteps);
+  EXPECT_EQ(ToFloats(std::get<LoDTensor>(saved.variables.back().value)), after_step.back());
 }
 
 TEST(Ledger, OrderedCallsRunInOrderWhicheverArrivesFirst) {

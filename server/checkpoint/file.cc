@@ -1,4 +1,4 @@
-#include "server/checkpoint/descriptor.h"
+#include "server/checkpoint/file.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -21,34 +21,21 @@ absl::Status FileError(const char* action, const std::string& path) {
   return FailedPrecondition(text);
 }
 
-absl::StatusOr<Descriptor> Descriptor::Open(std::string path, int flags) {
+absl::StatusOr<File> File::Open(std::string path, int flags) {
   const int fd = open(path.c_str(), flags | O_CLOEXEC, 0666);
   if (fd < 0) return FileError("open", path);
-  return Descriptor(fd, std::move(path));
+  return File(fd, std::move(path));
 }
 
-Descriptor::Descriptor(Descriptor&& other) noexcept
-    : fd_(std::exchange(other.fd_, -1)), path_(std::move(other.path_)) {}
-
-Descriptor& Descriptor::operator=(Descriptor&& other) noexcept {
-  std::swap(fd_, other.fd_);
-  path_.swap(other.path_);
-  return *this;
-}
-
-Descriptor::~Descriptor() {
-  if (fd_ >= 0) close(fd_);
-}
-
-absl::StatusOr<uint64_t> Descriptor::Size() const {
+absl::StatusOr<uint64_t> File::Size() const {
   struct stat info {};
-  if (fstat(fd_, &info) != 0) return FileError("examine", path_);
+  if (fstat(fd(), &info) != 0) return FileError("examine", path_);
   return info.st_size;
 }
 
-absl::Status Descriptor::ReadAt(uint64_t offset, std::span<std::byte> out) const {
+absl::Status File::ReadAt(uint64_t offset, std::span<std::byte> out) const {
   while (!out.empty()) {
-    const ssize_t got = pread(fd_, out.data(), out.size(), static_cast<off_t>(offset));
+    const ssize_t got = pread(fd(), out.data(), out.size(), static_cast<off_t>(offset));
     if (got == 0) return DataLoss("it is cut short");
     if (got < 0 && errno == EINTR) continue;
     if (got < 0)
@@ -59,18 +46,18 @@ absl::Status Descriptor::ReadAt(uint64_t offset, std::span<std::byte> out) const
   return absl::OkStatus();
 }
 
-absl::Status Descriptor::Append(std::span<const std::byte> bytes) const {
+absl::Status File::Append(std::span<const std::byte> bytes) const {
   while (!bytes.empty()) {
-    const ssize_t wrote = write(fd_, bytes.data(), bytes.size());
+    const ssize_t wrote = write(fd(), bytes.data(), bytes.size());
     if (wrote < 0 && errno != EINTR) return FileError("write", path_);
     if (wrote > 0) bytes = bytes.subspan(wrote);
   }
   return absl::OkStatus();
 }
 
-absl::Status Descriptor::Sync() const {
+absl::Status File::Sync() const {
   // Some file systems cannot sync a folder.
-  return fsync(fd_) == 0 || errno == EINVAL ? absl::OkStatus() : FileError("sync", path_);
+  return fsync(fd()) == 0 || errno == EINVAL ? absl::OkStatus() : FileError("sync", path_);
 }
 
 }  // namespace sluice::checkpoint

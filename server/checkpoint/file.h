@@ -5,20 +5,17 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "core/descriptor.h"
 
 namespace sluice::checkpoint {
 
 // An open file or folder. Errors name it.
-class Descriptor {
+class File {
  public:
   // `flags` are those of open(2).
-  static absl::StatusOr<Descriptor> Open(std::string path, int flags);
+  static absl::StatusOr<File> Open(std::string path, int flags);
 
-  Descriptor(Descriptor&& other) noexcept;
-  Descriptor& operator=(Descriptor&& other) noexcept;
-  ~Descriptor();
-
-  int fd() const { return fd_; }
+  int fd() const { return descriptor_.get(); }
   const std::string& path() const { return path_; }
 
   absl::StatusOr<uint64_t> Size() const;
@@ -28,9 +25,9 @@ class Descriptor {
   absl::Status Sync() const;
 
  private:
-  Descriptor(int fd, std::string path) : fd_(fd), path_(std::move(path)) {}
+  File(int fd, std::string path) : descriptor_(fd), path_(std::move(path)) {}
 
-  int fd_;
+  Descriptor descriptor_;
   std::string path_;
 };
 
