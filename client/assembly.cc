@@ -49,8 +49,9 @@ absl::Status Assembly::Add(std::string name, const v1::Placement& placement) {
   }
   if (item.base || placement.table()) return absl::OkStatus();
   absl::StatusOr<Buffer> whole = landing_.For(item.name, shape);
-  if (whole.ok()) item.whole = *whole;
-  return Annotate(whole.status(), Quote(item.name));
+  if (!whole.ok()) return Annotate(whole.status(), Quote(item.name));
+  item.whole = *std::move(whole);
+  return absl::OkStatus();
 }
 
 std::vector<Exchange> Assembly::Requests() {

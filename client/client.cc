@@ -3,31 +3,21 @@
 #include <algorithm>
 #include <set>
 
+#include "client/bulk_settings.h"
 #include "client/client_state.h"
 #include "client/geo_calls.h"
 #include "client/meet.h"
 #include "client/recovery.h"
 #include "core/endpoint.h"
 #include "core/hash.h"
-#include "core/loopback.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "core/thread_pool.h"
 #include "server/params/sum.h"
 #include "transport/link.h"
 
 namespace sluice {
 namespace {
-
-// Over sockets, small chunks stay in the cache between the kernel's copy and ours. Through shared
-// memory, larger ones need fewer messages and fewer waits for a GPU.
-size_t ChooseChunkBytes(const ClientOptions& options) {
-  const bool local =
-      std::all_of(options.servers.begin(), options.servers.end(), [](const std::string& server) {
-        const absl::StatusOr<HostPort> endpoint = ParseHostPort(server);
-        return endpoint.ok() && IsLoopbackHost(endpoint->host);
-      });
-  return local && options.shared_memory ? 2 * kMiB : kMiB;
-}
 
 absl::Status CheckClientOptions(const ClientOptions& options) {
   if (options.servers.empty()) return InvalidArgument("no server was given");
@@ -99,7 +89,7 @@ absl::Status JoinServers(internal::ClientState& state, Deadline deadline) {
 }  // namespace
 
 absl::StatusOr<Client> Client::Connect(ClientOptions options) {
-  if (options.chunk_bytes == 0) options.chunk_bytes = ChooseChunkBytes(options);
+  if (options.chunk_bytes == 0) options.chunk_bytes = DefaultChunkBytes(options, CoreCount());
   RETURN_IF_ERROR(CheckClientOptions(options));
   const Deadline deadline = After(options.timeout);
   while (true) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "client/bulk_settings.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "core/thread_pool.h"
@@ -225,10 +226,8 @@ void Connection::OpenBulkLanes() {
   v1::Hello hello = NewHello();
   hello.set_bulk(true);
   if (options_.shared_memory) hello.set_host(SharedSegment::HostId());
-  const int by_cores = std::clamp(CoreCount() / 2, 2, 8);
-  const int servers = static_cast<int>(options_.servers.size());
   const int lanes =
-      options_.connections != 0 ? options_.connections : std::max(2, by_cores / servers);
+      options_.connections != 0 ? options_.connections : DefaultBulkLanes(options_, CoreCount());
   // A lane that cannot open only leaves more work to the others.
   auto attach = [link = link_, chunk_bytes = options_.chunk_bytes](
                     const std::shared_ptr<Lane>& lane, const absl::StatusOr<v1::Welcome>& welcome) {

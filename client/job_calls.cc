@@ -73,14 +73,12 @@ absl::Status Client::Declare(const std::string& name, const LoDTensor& initial,
   declare.set_parts(state_->PartsFor(values));
   declare.set_splits(values.buffer().size() >= state_->options.split_bytes);
   const bool gives_values = mode() != Mode::kSync || state_->options.rank.value_or(0) == 0;
-  const int64_t rows = RowCount(values.dims());
   std::vector<Exchange> exchanges;
   for (uint32_t part = 0; part < declare.parts(); ++part) {
     declare.set_part(part);
     Exchange& exchange = exchanges.emplace_back(Exchange{state_->ServerOf(name, part), request});
     if (!gives_values) continue;
-    exchange.values.push_back({name, SliceRows(values, FirstRowOfPart(rows, declare.parts(), part),
-                                               FirstRowOfPart(rows, declare.parts(), part + 1))});
+    exchange.values.push_back({name, PartOfTensor(values, declare.parts(), part)});
   }
   RETURN_IF_ERROR(SendDeclaration(*state_, std::move(exchanges)));
   return IfGeo(*state_, "declare", [name, dims = values.dims(), optimizer](GeoTrainer& geo) {

@@ -1,13 +1,13 @@
 #include "client/row_routing.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <numeric>
 
 #include "core/hash.h"
 #include "core/shape.h"
 #include "core/status.h"
+#include "server/params/sum.h"
 #include "transport/messages/values.h"
 
 namespace sluice {
@@ -15,33 +15,8 @@ namespace {
 
 constexpr size_t kMaxIdsPerList = size_t{1} << 30;
 
-// Appends each id to `distinct` when first seen, and gives every id's position there.
-absl::StatusOr<std::vector<uint32_t>> Deduplicate(std::span<const int64_t> ids,
-                                                  std::vector<int64_t>& distinct) {
-  // Open addressing over positions plus one. At a quarter full, few probes miss.
-  const size_t slots = std::bit_ceil(4 * ids.size() + 2);
-  const int shift = 64 - std::countr_zero(slots);
-  ASSIGN_OR_RETURN(const LoDTensor memory,
-                   LoDTensor::Zeros(DType::kInt32, {static_cast<int64_t>(slots)}));
-  const std::span<uint32_t> table = memory.span<uint32_t>();
-  std::vector<uint32_t> positions(ids.size());
-  distinct.resize(ids.size());
-  uint32_t count = 0;
-  for (size_t i = 0; i < ids.size(); ++i) {
-    size_t slot = Mix(ids[i]) >> shift;
-    while (table[slot] != 0 && distinct[table[slot] - 1] != ids[i]) slot = (slot + 1) & (slots - 1);
-    if (table[slot] == 0) {
-      distinct[count] = ids[i];
-      table[slot] = ++count;
-    }
-    positions[i] = table[slot] - 1;
-  }
-  distinct.resize(count);
-  return positions;
-}
-
 std::vector<uint8_t> ServersOfIds(const internal::ClientState& client, const v1::Placement& layout,
-                                  const std::vector<int64_t>& ids) {
+                                  std::span<const int64_t> ids) {
   std::vector<uint8_t> owners(ids.size());
   const int servers = client.servers();
   if (layout.table()) {
@@ -77,13 +52,14 @@ absl::StatusOr<RoutedIds> RouteIds(const internal::ClientState& client, const v1
       return OutOfRange("row ", list[i], " is outside height ", height);
     }
   }
+  ASSIGN_OR_RETURN(const params::DistinctIds found, params::Distinct({&list, 1}, MemoryBudget()));
+  const std::span<int64_t> distinct = found.ids.span<int64_t>();
+  const std::span<const int64_t> positions = found.positions.span<const int64_t>();
   RoutedIds routed;
-  std::vector<int64_t> distinct;
-  ASSIGN_OR_RETURN(routed.positions, Deduplicate(list, distinct));
   if (client.servers() == 1) {
-    routed.starts = {0, static_cast<int64_t>(distinct.size())};
-    if (distinct.size() == list.size()) routed.positions.clear();
-    routed.ids = LoDTensor::FromVector(std::move(distinct));
+    routed.ids = found.ids;
+    routed.starts = {0, std::ssize(distinct)};
+    if (distinct.size() < list.size()) routed.positions.assign(positions.begin(), positions.end());
     return routed;
   }
   const std::vector<uint8_t> owners = ServersOfIds(client, layout, distinct);
@@ -91,13 +67,15 @@ absl::StatusOr<RoutedIds> RouteIds(const internal::ClientState& client, const v1
   for (const uint8_t owner : owners) ++routed.starts[owner + 1];
   std::partial_sum(routed.starts.begin(), routed.starts.end(), routed.starts.begin());
   std::vector<int64_t> next = routed.starts;
-  std::vector<int64_t> grouped(distinct.size());
+  ASSIGN_OR_RETURN(routed.ids, LoDTensor::Allocate(DType::kInt64, {std::ssize(distinct)}));
+  const std::span<int64_t> grouped = routed.ids.span<int64_t>();
+  // Each distinct id gives way to its position among the grouped ones.
   for (size_t i = 0; i < distinct.size(); ++i) {
     const int64_t position = next[owners[i]]++;
     grouped[position] = std::exchange(distinct[i], position);
   }
-  for (uint32_t& position : routed.positions) position = distinct[position];
-  routed.ids = LoDTensor::FromVector(std::move(grouped));
+  routed.positions.resize(list.size());
+  for (size_t i = 0; i < list.size(); ++i) routed.positions[i] = distinct[positions[i]];
   return routed;
 }
 

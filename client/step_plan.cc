@@ -23,12 +23,6 @@ absl::Status CheckGradientType(DType dtype) {
   return InvalidArgument("a gradient must be float32, float16 or bfloat16, not ", NameOf(dtype));
 }
 
-LoDTensor PartOfTensor(const LoDTensor& tensor, uint32_t parts, uint32_t part) {
-  const int64_t rows = RowCount(tensor.dims());
-  return SliceRows(tensor, FirstRowOfPart(rows, parts, part),
-                   FirstRowOfPart(rows, parts, part + 1));
-}
-
 }  // namespace
 
 absl::Status StepPlan::AddGradients(const std::vector<NamedVariable>& gradients) {

@@ -8,7 +8,6 @@
 #include "client/client_state.h"
 #include "core/hash.h"
 #include "core/path.h"
-#include "core/shape.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "transport/messages/values.h"
@@ -27,15 +26,14 @@ uint32_t PartsOfVariable(const ClientState& client, const Variable& variable) {
 }
 
 Variable PartOfVariable(const Variable& variable, uint32_t parts, uint32_t part) {
-  if (std::holds_alternative<NcclId>(variable)) return variable;
+  if (const auto* tensor = std::get_if<LoDTensor>(&variable))
+    return PartOfTensor(*tensor, parts, part);
   const auto* sparse = std::get_if<SelectedRows>(&variable);
-  const LoDTensor& tensor = sparse != nullptr ? sparse->value() : std::get<LoDTensor>(variable);
-  const int64_t begin = FirstRowOfPart(RowCount(tensor.dims()), parts, part);
-  const int64_t end = FirstRowOfPart(RowCount(tensor.dims()), parts, part + 1);
-  if (sparse == nullptr) return SliceRows(tensor, begin, end);
-  return *SelectedRows::Wrap(
-      sparse->rows_buffer().Slice(begin * sizeof(int64_t), (end - begin) * sizeof(int64_t)),
-      sparse->height(), SliceRows(tensor, begin, end));
+  if (sparse == nullptr) return variable;
+  const LoDTensor ids =
+      *LoDTensor::Wrap(DType::kInt64, {std::ssize(sparse->rows())}, sparse->rows_buffer());
+  return *SelectedRows::Wrap(PartOfTensor(ids, parts, part).buffer(), sparse->height(),
+                             PartOfTensor(sparse->value(), parts, part));
 }
 
 // Adds the variable's parts to the exchanges that stage them, and returns what to commit.

@@ -24,7 +24,7 @@ class HeterogeneousBackend final : public Backend {
       // This also makes sure that the group agreed, before its result reaches other groups.
       RETURN_IF_ERROR(parts_.group->Wait());
       const Lane& lead = operation.lanes[0];
-      ASSIGN_OR_RETURN(const Buffer total, OnHost(lead.out, lead.stream));
+      ASSIGN_OR_RETURN(const Buffer total, StageOnHost(lead.out, lead.stream));
       RETURN_IF_ERROR(parts_.leaders->AllReduce(
           {operation.call, operation.fingerprint, {{total, total}}}, partial));
       FinishMean(total, reduction, parts_.replicas);

@@ -87,9 +87,9 @@ class HostBackend final : public Backend {
 
   // The only lane's input if that is in host memory, and otherwise a new buffer.
   static absl::StatusOr<Buffer> CombineLanes(const std::vector<Lane>& lanes, Reduction reduction) {
-    ASSIGN_OR_RETURN(Buffer total, OnHost(lanes[0].in, lanes[0].stream));
+    ASSIGN_OR_RETURN(Buffer total, StageOnHost(lanes[0].in, lanes[0].stream));
     for (size_t i = 1; i < lanes.size(); ++i) {
-      ASSIGN_OR_RETURN(const Buffer next, OnHost(lanes[i].in, lanes[i].stream));
+      ASSIGN_OR_RETURN(const Buffer next, StageOnHost(lanes[i].in, lanes[i].stream));
       const Buffer before = total;
       if (total.data() == lanes[0].in.data()) {
         ASSIGN_OR_RETURN(total, Buffer::Allocate(total.size()));

@@ -17,10 +17,4 @@ inline absl::Status Transfer(const Buffer& to, const Buffer& from, Stream stream
   return to.data() == from.data() ? absl::OkStatus() : CopyBytes(to, from, stream);
 }
 
-inline absl::StatusOr<Buffer> OnHost(const Buffer& buffer, Stream stream) {
-  ASSIGN_OR_RETURN(Buffer host, HostSpaceFor(buffer));
-  RETURN_IF_ERROR(Transfer(host, buffer, stream));
-  return host;
-}
-
 }  // namespace sluice::collective

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 
 #include "core/gpu.h"
@@ -21,14 +22,35 @@ size_t BlockSizeFor(size_t size) {
   return (size + step - 1) / step * step;
 }
 
-absl::StatusOr<void*> MapPages(size_t size) {
-  void* block = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (block == MAP_FAILED) return ResourceExhausted("cannot allocate ", FormatBytes(size));
-  if (size >= 4 * kMiB) madvise(block, size, MADV_HUGEPAGE);
-  return block;
+constexpr size_t kSmallestPage = 4 * kKiB;
+
+bool WantsHugePages(size_t size) { return size >= 4 * kMiB; }
+
+// With room for the stagger. The kernel aligns a mapping of whole huge pages.
+size_t MappedSizeFor(size_t size) {
+  return size + (WantsHugePages(size) ? 2 * kMiB : kSmallestPage);
 }
 
-void UnmapPages(void* block, size_t size) { munmap(block, size); }
+// Blocks start at different places in a page. A loop over several arrays that all start at the same
+// place fights over one cache set, and its loads wait for unrelated stores.
+size_t NextStagger() {
+  constexpr size_t kStep = 5 * 256;
+  static std::atomic<size_t> blocks = 0;
+  return blocks++ * kStep % kSmallestPage;
+}
+
+absl::StatusOr<void*> MapPages(size_t size) {
+  void* pages = mmap(nullptr, MappedSizeFor(size), PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) return ResourceExhausted("cannot allocate ", FormatBytes(size));
+  if (WantsHugePages(size)) madvise(pages, size, MADV_HUGEPAGE);
+  return static_cast<std::byte*>(pages) + NextStagger();
+}
+
+void UnmapPages(void* block, size_t size) {
+  const size_t stagger = reinterpret_cast<uintptr_t>(block) % kSmallestPage;
+  munmap(static_cast<std::byte*>(block) - stagger, MappedSizeFor(size));
+}
 
 }  // namespace
 

@@ -35,4 +35,11 @@ absl::Status CopySettledBytes(const Buffer& to, const Buffer& from) {
   return CopyBytes(to, from, stream);
 }
 
+absl::StatusOr<Buffer> StageOnHost(const Buffer& buffer, std::optional<Stream> stream) {
+  if (!buffer.place().is_cuda()) return buffer;
+  ASSIGN_OR_RETURN(Buffer staged, Buffer::Allocate(buffer.size(), Place::Pinned()));
+  RETURN_IF_ERROR(stream ? CopyBytes(staged, buffer, *stream) : CopySettledBytes(staged, buffer));
+  return staged;
+}
+
 }  // namespace sluice

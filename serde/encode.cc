@@ -1,5 +1,6 @@
 #include <vector>
 
+#include "core/copy.h"
 #include "core/gpu.h"
 #include "core/status.h"
 #include "core/text.h"

@@ -4,7 +4,6 @@
 #include <array>
 #include <cstring>
 
-#include "core/copy.h"
 #include "core/gpu.h"
 #include "core/status.h"
 #include "core/stream_copy.h"
@@ -21,14 +20,6 @@ grpc::Slice SliceOf(Buffer host_or_pinned) {
   auto* held = new Buffer(std::move(host_or_pinned));
   return {held->data(), held->size(), [](void* buffer) { delete static_cast<Buffer*>(buffer); },
           held};
-}
-
-absl::StatusOr<Buffer> StageOnHost(const Buffer& buffer) {
-  if (!buffer.place().is_cuda()) return buffer;
-  if (buffer.size() == 0) return Buffer();
-  ASSIGN_OR_RETURN(Buffer staged, Buffer::Allocate(buffer.size(), Place::Pinned()));
-  RETURN_IF_ERROR(CopySettledBytes(staged, buffer));
-  return staged;
 }
 
 SliceReader::SliceReader(const grpc::ByteBuffer& message) {

@@ -15,10 +15,6 @@ namespace sluice {
 // until gRPC drops it, whether the call succeeds, fails or is cancelled.
 grpc::Slice SliceOf(Buffer host_or_pinned);
 
-// Bytes that the CPU can read: `buffer` itself, or a pooled pinned copy of GPU bytes. No queued
-// kernel may still write to them.
-absl::StatusOr<Buffer> StageOnHost(const Buffer& buffer);
-
 // A cursor over a message, however it is cut into slices. It keeps the slices alive. Copies are
 // cheap and move independently. A read that fails leaves the position unspecified.
 class SliceReader {

@@ -1,12 +1,41 @@
 #include "transport/event_loop.h"
 
+#include <grpcpp/alarm.h>
 #include <grpcpp/completion_queue.h>
+#include <sched.h>
+
+#include <utility>
+
+#include "transport/poll_policy.h"
 
 namespace sluice {
 namespace {
 
 constexpr std::chrono::milliseconds kRousedFor(5);
 constexpr std::chrono::milliseconds kNap(1);
+constexpr std::chrono::microseconds kPollFor(250);
+constexpr std::chrono::milliseconds kPollForChunk(1);
+// A yield takes this long only if another thread ran meanwhile.
+constexpr std::chrono::microseconds kCrowdedYield(30);
+constexpr std::chrono::milliseconds kStayFor(4);
+
+thread_local const EventLoop* driven_here = nullptr;
+
+// Afterwards the calling thread may run on the same cores as before.
+void MoveToAnotherCore() {
+  cpu_set_t allowed;
+  const int core = sched_getcpu();
+  if (core < 0 || sched_getaffinity(0, sizeof(allowed), &allowed) != 0) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof(others), &others) == 0)
+    sched_setaffinity(0, sizeof(allowed), &allowed);
+}
+
+bool TakeReadyEvent(grpc::CompletionQueue& queue, void*& tag, bool& ok) {
+  return queue.AsyncNext(&tag, &ok, gpr_time_0(GPR_CLOCK_MONOTONIC)) ==
+         grpc::CompletionQueue::GOT_EVENT;
+}
 
 void RunTag(void* tag, bool ok) {
   const std::unique_ptr<std::function<void(bool)>> callback(
@@ -42,22 +71,68 @@ void EventLoop::Rouse() {
   needed_.NotifyAll();
 }
 
+void EventLoop::Post(std::function<void()> task) {
+  const auto alarm = std::make_shared<grpc::Alarm>();
+  alarm->Set(&queue_, gpr_time_0(GPR_CLOCK_MONOTONIC),
+             Tag([alarm, task = std::move(task)](bool) { task(); }));
+  Rouse();
+}
+
+void EventLoop::NoteChunk(const Lane& lane) {
+  if (last_chunk_lane_.exchange(&lane) != &lane) return Rouse();
+  chunk_due_by_ = Clock::now() + kPollForChunk;
+}
+
+void EventLoop::HandOver() {
+  chunk_due_by_ = Deadline();
+  if (listening_ > 0) return;
+  MutexLock lock(mutex_);
+  needed_.NotifyOne();
+}
+
 void EventLoop::CoverForBusyThreads() {
   if (listening_ == 0) Rouse();
 }
 
 void EventLoop::Drive(const std::function<bool()>& done, Deadline deadline) {
   driven_until_ = deadline;
+  const EventLoop* const outer = std::exchange(driven_here, this);
   void* tag = nullptr;
   bool ok = false;
   while (!done()) {
-    if (queue_.AsyncNext(&tag, &ok, gpr_time_0(GPR_CLOCK_MONOTONIC)) ==
-        grpc::CompletionQueue::GOT_EVENT) {
+    RunPostponed();
+    if (TakeReadyEvent(queue_, tag, ok)) {
       RunTag(tag, ok);
     } else if (Clock::now() > deadline) {
-      return WakeNappers();
+      WakeNappers();
+      break;
+    } else {
+      std::this_thread::yield();
     }
   }
+  driven_here = outer;
+}
+
+void EventLoop::BeforeNextWait(std::function<void()> task) {
+  if (driven_here != this) return task();
+  {
+    MutexLock lock(mutex_);
+    postponed_.push_back(std::move(task));
+    any_postponed_ = true;
+  }
+  // A thread that already waits would not see it. One that starts to wait from now on does.
+  if (listening_ > 0) RunPostponed();
+}
+
+void EventLoop::RunPostponed() {
+  if (!any_postponed_) return;
+  std::vector<std::function<void()>> tasks;
+  {
+    MutexLock lock(mutex_);
+    tasks.swap(postponed_);
+    any_postponed_ = false;
+  }
+  for (const auto& task : tasks) task();
 }
 
 void EventLoop::WakeNappers() {
@@ -67,16 +142,43 @@ void EventLoop::WakeNappers() {
 }
 
 void EventLoop::Serve() {
+  PollPolicy policy;
   void* tag = nullptr;
   bool ok = false;
   while (true) {
     ++listening_;
-    const bool open = queue_.Next(&tag, &ok);
+    RunPostponed();
+    const Deadline now = Clock::now();
+    const Deadline poll_until =
+        std::max(policy.polls() ? now + kPollFor : now, chunk_due_by_.load());
+    const bool open = Poll(tag, ok, poll_until) || queue_.Next(&tag, &ok);
     --listening_;
     if (!open) return;
+    policy.Record(Clock::now() < now + kPollFor);
     RunTag(tag, ok);
     StandByWhileUnneeded();
   }
+}
+
+bool EventLoop::Poll(void*& tag, bool& ok, Deadline deadline) {
+  while (true) {
+    const Deadline now = Clock::now();
+    if (now >= deadline || now < roused_until_.load() || now < driven_until_.load()) return false;
+    if (TakeReadyEvent(queue_, tag, ok)) return true;
+    YieldCore();
+  }
+}
+
+// In a virtual machine, Linux often wakes a thread on its waker's core though another is idle, and
+// then takes many milliseconds to part the two.
+void EventLoop::YieldCore() {
+  const Deadline before = Clock::now();
+  std::this_thread::yield();
+  const Deadline now = Clock::now();
+  if (crowding_ == Crowding::kStay || now < before + kCrowdedYield || now < stays_until_.load())
+    return;
+  stays_until_ = now + kStayFor;
+  MoveToAnotherCore();
 }
 
 // A thread leaves for long only while another one listens, so one always remains.

@@ -2,7 +2,7 @@
 
 #include <google/protobuf/io/coded_stream.h>
 
-#include <tuple>
+#include <algorithm>
 
 #include "core/status.h"
 #include "core/text.h"
@@ -33,24 +33,37 @@ bool ReadFieldStart(SliceReader& reader, uint64_t& tag, uint64_t& size) {
   }
 }
 
-}  // namespace
-
-grpc::ByteBuffer EncodeFrame(const v1::Frame& frame, const std::vector<Buffer>& data) {
+// The frame up to the contents of its `data` field, and with `copy`, those too.
+grpc::Slice FrameStart(const v1::Frame& frame, const std::vector<Buffer>& data, bool copy) {
   using Coder = google::protobuf::io::CodedOutputStream;
   uint64_t data_bytes = 0;
   for (const Buffer& piece : data) data_bytes += piece.size();
   const size_t data_start = data_bytes > 0 ? 1 + Coder::VarintSize64(data_bytes) : 0;
 
+  grpc::Slice slice(frame.ByteSizeLong() + data_start + (copy ? data_bytes : 0));
+  uint8_t* next = frame.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(slice.begin()));
+  if (data_bytes == 0) return slice;
+  *next = kDataTag;
+  next = Coder::WriteVarint64ToArray(data_bytes, next + 1);
+  for (size_t i = 0; copy && i < data.size(); ++i) {
+    next = std::copy_n(reinterpret_cast<const uint8_t*>(data[i].data()), data[i].size(), next);
+  }
+  return slice;
+}
+
+}  // namespace
+
+grpc::ByteBuffer EncodeFrame(const v1::Frame& frame, const std::vector<Buffer>& data) {
   std::vector<grpc::Slice> slices;
   slices.reserve(1 + data.size());
-  slices.emplace_back(frame.ByteSizeLong() + data_start);
-  uint8_t* next = frame.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(slices[0].begin()));
-  if (data_bytes > 0) {
-    *next = kDataTag;
-    std::ignore = Coder::WriteVarint64ToArray(data_bytes, next + 1);
-    for (const Buffer& piece : data) slices.push_back(SliceOf(piece));
-  }
+  slices.push_back(FrameStart(frame, data, /*copy=*/false));
+  for (const Buffer& piece : data) slices.push_back(SliceOf(piece));
   return {slices.data(), slices.size()};
+}
+
+grpc::ByteBuffer EncodeFrameWithCopy(const v1::Frame& frame, const std::vector<Buffer>& data) {
+  const grpc::Slice whole = FrameStart(frame, data, /*copy=*/true);
+  return {&whole, 1};
 }
 
 absl::StatusOr<ParsedFrame> ParseFrame(const grpc::ByteBuffer& bytes) {

@@ -20,6 +20,8 @@ inline constexpr size_t kMaxHeadBytes = 256 * kMiB;
 
 // A valid Frame message whose `data` field is the given host memory, not a copy of it.
 grpc::ByteBuffer EncodeFrame(const v1::Frame& frame, const std::vector<Buffer>& data = {});
+// The same in one slice, which holds a copy of the data.
+grpc::ByteBuffer EncodeFrameWithCopy(const v1::Frame& frame, const std::vector<Buffer>& data);
 
 // A frame whose data is still in the slices that it arrived in.
 struct ParsedFrame {

@@ -8,6 +8,7 @@ void Link::AddLane(std::shared_ptr<Lane> lane, std::unique_ptr<SharedSegment> se
   auto state = std::make_shared<LaneState>();
   state->lane = std::move(lane);
   state->segment = std::move(segment);
+  if (state->segment == nullptr) state->window = LaneWindow::Adaptive(options_.chunk_bytes);
   {
     MutexLock lock(mutex_);
     if (handler_ == nullptr || lanes_.size() == kMaxLanes) return state->lane->Cancel();

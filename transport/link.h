@@ -11,6 +11,7 @@
 #include "core/mutex.h"
 #include "transport/frame.h"
 #include "transport/lane.h"
+#include "transport/lane_window.h"
 #include "transport/payload.h"
 #include "transport/shared_segment.h"
 
@@ -76,7 +77,7 @@ class Link : public std::enable_shared_from_this<Link> {
 
     // Guarded by the link's mutex.
     bool writing = false;
-    uint32_t slots_in_use = 0;
+    LaneWindow window = LaneWindow::Fixed(SharedSegment::kSlots);
     uint32_t slots_to_free = 0;
   };
   using LanePtr = std::shared_ptr<LaneState>;
@@ -112,8 +113,7 @@ class Link : public std::enable_shared_from_this<Link> {
   std::shared_ptr<Handler> handler();
 
   // link_send.cc
-  // How many chunks may be on their way on the lane.
-  uint32_t SlotsOf(const LaneState& lane) const;
+  bool OwesCredit(const LaneState& lane) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Pump(const LanePtr& lane);
   std::shared_ptr<Outgoing> TakeChunk(LaneState& lane, v1::Frame& frame)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -131,7 +131,7 @@ class Link : public std::enable_shared_from_this<Link> {
   absl::Status ReceiveChunk(const LanePtr& lane, ParsedFrame& parsed);
   absl::Status ReceiveSignals(LaneState& lane, const v1::Frame& frame);
   // Counts one chunk, or the seal, and delivers the message after the last.
-  void Advance(uint64_t number, const absl::Status& status);
+  void Advance(EventLoop& loop, uint64_t number, const absl::Status& status);
 
   const Options options_;
   std::atomic<Clock::time_point> last_heard_ = Clock::now();

@@ -19,7 +19,7 @@ void Link::Read(const LanePtr& lane) {
 
 void Link::Receive(const LanePtr& lane, ParsedFrame parsed) {
   const v1::Frame& frame = parsed.frame;
-  if (frame.chunk_of() != 0 || frame.message() != 0) lane->lane->loop().Rouse();
+  if (frame.chunk_of() != 0) lane->lane->loop().NoteChunk(*lane->lane);
   if (frame.chunk_of() != 0 && !lane->first) {
     MutexLock lock(mutex_);
     if (handler_ == nullptr) return;
@@ -34,7 +34,8 @@ void Link::Receive(const LanePtr& lane, ParsedFrame parsed) {
   }
   if (!status.ok()) return Close(status);
   if (moves_slots) Pump(lane);
-  Read(lane);
+  // gRPC answers a new read with a window update, in a packet of its own unless a write came first.
+  lane->lane->loop().BeforeNextWait([self = shared_from_this(), lane] { self->Read(lane); });
 }
 
 absl::Status Link::ReceiveSignals(LaneState& lane, const v1::Frame& frame) {
@@ -43,15 +44,16 @@ absl::Status Link::ReceiveSignals(LaneState& lane, const v1::Frame& frame) {
   decltype(incoming_)::node_type abandoned;
   {
     MutexLock lock(mutex_);
-    if (frame.freed_slots() > lane.slots_in_use) return InvalidArgument("too many slots freed");
-    lane.slots_in_use -= frame.freed_slots();
+    if (!lane.window.Credit(frame.freed_slots(), Clock::now())) {
+      return InvalidArgument("too many slots freed");
+    }
     abandoned = incoming_.extract(frame.abandon());
     if (auto found = incoming_.find(frame.seal()); found != incoming_.end()) {
       sealed = std::exchange(found->second.awaits_seal, false);
     }
   }
   if (abandoned) abandoned.mapped().inbox->Finish(Cancelled("the sender gave up"));
-  if (sealed) Advance(frame.seal(), absl::OkStatus());
+  if (sealed) Advance(lane.lane->loop(), frame.seal(), absl::OkStatus());
   return absl::OkStatus();
 }
 
@@ -131,11 +133,11 @@ absl::Status Link::ReceiveChunk(const LanePtr& lane, ParsedFrame& parsed) {
     MutexLock lock(mutex_);
     ++lane->slots_to_free;
   }
-  if (inbox != nullptr) Advance(frame.chunk_of(), copied);
+  if (inbox != nullptr) Advance(lane->lane->loop(), frame.chunk_of(), copied);
   return absl::OkStatus();
 }
 
-void Link::Advance(uint64_t number, const absl::Status& status) {
+void Link::Advance(EventLoop& loop, uint64_t number, const absl::Status& status) {
   std::shared_ptr<Inbox> inbox;
   {
     MutexLock lock(mutex_);
@@ -144,6 +146,7 @@ void Link::Advance(uint64_t number, const absl::Status& status) {
     inbox = std::move(found->second.inbox);
     incoming_.erase(found);
   }
+  loop.HandOver();
   inbox->Finish(status);
 }
 

@@ -1,3 +1,5 @@
+#include <span>
+
 #include "core/status.h"
 #include "core/text.h"
 #include "transport/event_loop.h"
@@ -5,10 +7,6 @@
 
 namespace sluice {
 namespace {
-
-// How far a sender runs ahead of the receiver's copies on one socket. gRPC's own window grows to
-// hundreds of megabytes when the receiver is slow, all of which it would buffer.
-constexpr size_t kLaneWindowBytes = 16 * kMiB;
 
 // Below this average size, copying pieces together costs less than a slice for each.
 constexpr size_t kMinSliceBytes = 16 * kKiB;
@@ -21,6 +19,14 @@ absl::StatusOr<std::vector<Buffer>> CopyRange(const Payload& payload, uint64_t o
   return std::vector<Buffer>{std::move(copy)};
 }
 
+absl::StatusOr<grpc::ByteBuffer> EncodeWithPayload(const v1::Frame& head, const Payload& payload) {
+  if (!payload.on_gpu() && payload.size() < kMinSliceBytes) {
+    return EncodeFrameWithCopy(head, payload.blobs());
+  }
+  ASSIGN_OR_RETURN(const std::vector<Buffer> data, CopyRange(payload, 0, payload.size()));
+  return EncodeFrame(head, data);
+}
+
 }  // namespace
 
 absl::StatusOr<uint64_t> Link::Enqueue(v1::Frame& head, std::vector<Buffer> blobs) {
@@ -30,11 +36,7 @@ absl::StatusOr<uint64_t> Link::Enqueue(v1::Frame& head, std::vector<Buffer> blob
   }
   Payload payload(std::move(blobs));
   if (payload.size() <= std::min(kMaxInlineBytes, options_.chunk_bytes)) {
-    std::vector<Buffer> data;
-    if (payload.size() > 0) {
-      ASSIGN_OR_RETURN(data, CopyRange(payload, 0, payload.size()));
-    }
-    grpc::ByteBuffer frame = EncodeFrame(head, data);
+    ASSIGN_OR_RETURN(grpc::ByteBuffer frame, EncodeWithPayload(head, payload));
     MutexLock lock(mutex_);
     if (handler_ != nullptr) control_.emplace_back().Swap(&frame);
     return 0;
@@ -64,14 +66,30 @@ void Link::Abandon(uint64_t message) {
 }
 
 void Link::Flush() {
-  std::vector<LanePtr> idle;
+  LanePtr first;
+  std::vector<LanePtr> bulk;
   {
     MutexLock lock(mutex_);
+    uint64_t chunks = 0;
+    for (size_t i = 0; i < outgoing_.size() && chunks < lanes_.size(); ++i) {
+      chunks += outgoing_[i]->chunks - outgoing_[i]->taken;
+    }
     for (const LanePtr& lane : lanes_) {
-      if (!lane->writing && (lane->first || !outgoing_.empty())) idle.push_back(lane);
+      if (lane->writing) continue;
+      if (lane->first) {
+        first = lane;
+      } else if (bulk.size() < chunks && !lane->window.full()) {
+        bulk.push_back(lane);
+      }
     }
   }
-  for (const LanePtr& lane : idle) Pump(lane);
+  if (first != nullptr) Pump(first);
+  if (bulk.empty()) return;
+  // Starting a lane copies a whole chunk, so the others start on other threads.
+  for (const LanePtr& lane : std::span(bulk).subspan(1)) {
+    lane->lane->loop().Post([self = shared_from_this(), lane] { self->Pump(lane); });
+  }
+  Pump(bulk.front());
 }
 
 void Link::Send(v1::Frame frame) {
@@ -79,9 +97,9 @@ void Link::Send(v1::Frame frame) {
   Flush();
 }
 
-uint32_t Link::SlotsOf(const LaneState& lane) const {
-  if (lane.segment != nullptr) return SharedSegment::kSlots;
-  return std::clamp<size_t>(kLaneWindowBytes / options_.chunk_bytes, 4, 256);
+bool Link::OwesCredit(const LaneState& lane) const {
+  return lane.slots_to_free >=
+         (lane.segment != nullptr ? 1 : LaneWindow::CreditBatch(options_.chunk_bytes));
 }
 
 void Link::Pump(const LanePtr& lane) {
@@ -98,13 +116,13 @@ void Link::Pump(const LanePtr& lane) {
       more = !control_.empty();
     } else {
       message = TakeChunk(*lane, frame);
-      if (message == nullptr && lane->slots_to_free < SlotsOf(*lane) / 4) return;
+      if (message == nullptr && !OwesCredit(*lane)) return;
       frame.set_freed_slots(std::exchange(lane->slots_to_free, 0));
     }
     lane->writing = true;
   }
   if (message != nullptr) {
-    lane->lane->loop().Rouse();
+    lane->lane->loop().NoteChunk(*lane->lane);
     absl::StatusOr<grpc::ByteBuffer> chunk = EncodeChunk(*lane, message->payload, frame);
     if (chunk.ok()) {
       bytes.Swap(&*chunk);
@@ -121,8 +139,8 @@ void Link::Pump(const LanePtr& lane) {
 
 std::shared_ptr<Link::Outgoing> Link::TakeChunk(LaneState& lane, v1::Frame& frame) {
   if (outgoing_.empty() || (lane.first && lanes_.size() > 1)) return nullptr;
-  if (lane.slots_in_use == SlotsOf(lane)) return nullptr;
-  ++lane.slots_in_use;
+  if (lane.window.full()) return nullptr;
+  lane.window.Take(Clock::now());
   std::shared_ptr<Outgoing> message = outgoing_.front();
   frame.set_chunk_of(message->number);
   frame.set_chunk_index(message->taken++);
@@ -151,7 +169,7 @@ absl::StatusOr<grpc::ByteBuffer> Link::EncodeChunk(LaneState& lane, const Payloa
 void Link::FailChunk(LaneState& lane, uint64_t message, const absl::Status& why) {
   {
     MutexLock lock(mutex_);
-    --lane.slots_in_use;
+    lane.window.Untake();
   }
   Abandon(message);
   if (const std::shared_ptr<Handler> current = handler()) current->OnSendFailed(message, why);

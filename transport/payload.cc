@@ -67,10 +67,12 @@ absl::Status Payload::Exchange(uint64_t offset, const Buffer& flat, bool into_fl
     std::byte* to = into_flat ? other : piece.data();
     const std::byte* from = into_flat ? piece.data() : other;
     if (!piece.place().is_cuda()) {
-      if (!into_flat && size() >= kUncachedBytes) {
-        StreamCopy(to, from, piece.size());
-      } else {
+      if (size() < kUncachedBytes) {
         std::memcpy(to, from, piece.size());
+      } else if (into_flat) {
+        CopyFromUncached(to, from, piece.size());
+      } else {
+        StreamCopy(to, from, piece.size());
       }
       return absl::OkStatus();
     }

@@ -20,6 +20,7 @@ class Payload {
 
   uint64_t size() const { return ends_.empty() ? 0 : ends_.back(); }
   bool on_gpu() const { return on_gpu_; }
+  const std::vector<Buffer>& blobs() const { return blobs_; }
 
   // The parts of blobs that make up a range, which must be inside the payload.
   std::vector<Buffer> Pieces(uint64_t offset, uint64_t size) const;

@@ -112,6 +112,7 @@ absl::StatusOr<Result> Transfer(const Setting& setting, Way way, size_t bytes, P
     contenders.push_back(
         {carrier.name, way == Way::kPut ? carrier.put : carrier.get, carrier.repeats});
   }
+  contenders.front().server = &setting.peer;
   ASSIGN_OR_RETURN(Result result, Race(Rounds(setting), contenders));
   for (const Carrier& carrier : carriers) {
     RETURN_IF_ERROR(carrier.get());
@@ -137,7 +138,8 @@ absl::StatusOr<Result> PushPull(const Setting& setting, Path path) {
     return client.PushPull({{name, gradient}}, scope, {.in_place = true}).Wait();
   };
   const Work both_ways = [&] { return tcp->Exchange(gradient.buffer(), weights.buffer()); };
-  ASSIGN_OR_RETURN(Result result, Race(Rounds(setting), {{"tcp_1", both_ways, 3}, {"", step, 5}}));
+  ASSIGN_OR_RETURN(Result result,
+                   Race(Rounds(setting), {{"tcp_1", both_ways, 3}, {"", step, 5, &setting.peer}}));
   RETURN_IF_ERROR(Verify(weights, gradient, -kRate * steps));
   result.bytes = 2 * gradient.buffer().size();
   return result;
@@ -152,7 +154,7 @@ absl::StatusOr<Result> Small(const Setting& setting) {
   std::vector<double> times;
   ASSIGN_OR_RETURN(Result result,
                    Race(3 * Rounds(setting),
-                        {{"", put, 500},
+                        {{"", put, 500, &setting.peer},
                          {"tcp_1", [&] { return tcp->Exchange(tensor.buffer(), {}); }, 500},
                          {"protobuf", [&] { return protobuf.Put("small", tensor.buffer()); }, 100}},
                         &times));
@@ -182,9 +184,10 @@ absl::StatusOr<Result> ManySmall(const Setting& setting) {
     }
     return absl::OkStatus();
   };
-  ASSIGN_OR_RETURN(Result result,
-                   Race(Rounds(setting), {{"", [&] { return client.Put(variables).Wait(); }, 20},
-                                          {"protobuf", one_each}}));
+  ASSIGN_OR_RETURN(
+      Result result,
+      Race(Rounds(setting), {{"", [&] { return client.Put(variables).Wait(); }, 20, &setting.peer},
+                             {"protobuf", one_each}}));
   const Scope scope;
   RETURN_IF_ERROR(client.Get(names, scope).Wait());
   for (int i = 0; i < kVariables; ++i) {
@@ -234,7 +237,8 @@ absl::StatusOr<Result> SparsePullPush(const Setting& setting) {
     RETURN_IF_ERROR(protobuf.PullRows(ids.buffer(), rows.buffer()));
     return protobuf.PushRows(ids.buffer(), gradient.buffer());
   };
-  ASSIGN_OR_RETURN(Result result, Race(Rounds(setting), {{"", own, 10}, {"protobuf", theirs, 10}}));
+  ASSIGN_OR_RETURN(Result result,
+                   Race(Rounds(setting), {{"", own, 10, &setting.peer}, {"protobuf", theirs, 10}}));
   const int64_t pushes_to_first = (own_steps + kBatches - 1) / kBatches;
   RETURN_IF_ERROR(pull(batch(used, 0)));
   RETURN_IF_ERROR(Verify(rows, gradient, -kRate * pushes_to_first));

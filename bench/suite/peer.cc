@@ -7,8 +7,10 @@
 
 #include <array>
 #include <cstdlib>
+#include <fstream>
 #include <iostream>
 #include <optional>
+#include <sstream>
 
 #include "bench/suite/protobuf_baseline.h"
 #include "bench/suite/tcp_baseline.h"
@@ -18,6 +20,21 @@
 #include "sluice/server.h"
 
 namespace sluice::bench {
+namespace {
+
+uint64_t MinorFaultsOf(pid_t pid) {
+  std::string line;
+  std::getline(std::ifstream(Cat("/proc/", pid, "/stat")), line);
+  // The count is the eighth field after the program's name, which may hold spaces.
+  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  std::string skipped;
+  for (int i = 0; i < 7; ++i) fields >> skipped;
+  uint64_t faults = 0;
+  fields >> faults;
+  return faults;
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Peer>> Peer::Start(const std::vector<std::string>& command,
                                                   const std::string& host) {
@@ -75,6 +92,10 @@ absl::Status Peer::Serve(const std::string& role, const std::string& host) {
   }
   std::cin.ignore(std::numeric_limits<std::streamsize>::max());
   std::_Exit(0);  // Freeing millions of rows one by one would take seconds.
+}
+
+uint64_t Peer::PageFaults() const {
+  return MinorFaultsOf(getpid()) + MinorFaultsOf(children_.front().pid);
 }
 
 Peer::~Peer() {

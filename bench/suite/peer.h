@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
@@ -31,6 +32,9 @@ class Peer {
   const HostPort& sluice() const { return sluice_; }
   const HostPort& tcp() const { return tcp_; }
   const HostPort& protobuf() const { return protobuf_; }
+
+  // So far, of this process and the Sluice server together.
+  uint64_t PageFaults() const;
 
  private:
   Peer() = default;

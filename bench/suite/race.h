@@ -16,6 +16,8 @@ struct Contender {
   Work work;
   // Timed repetitions in each round. The first round, and any of several, begins with a warm-up.
   int repeats = 1;
+  // If set, the result notes its "page_faults" for each repetition of the last round.
+  const Peer* server = nullptr;
 };
 
 absl::StatusOr<double> SecondsOf(const Work& work);

@@ -18,7 +18,7 @@ void PrintBenchResult(const std::string& name, const bench::Result& result) {
   for (const auto& [baseline, seconds] : result.baselines) {
     std::printf("  %.2fx %s (%.3f ms)", seconds / result.seconds, baseline.c_str(), seconds * 1e3);
   }
-  for (const auto& [note, value] : result.notes) std::printf("  %s %.6f", note.c_str(), value);
+  for (const auto& [note, value] : result.notes) std::printf("  %s %.3g", note.c_str(), value);
   std::printf("\n");
   std::fflush(stdout);
 }
@@ -33,8 +33,10 @@ class BenchCommand : public Command {
     flags.Bytes("--chunk-bytes", &client_.chunk_bytes, "The pieces of a large payload; 0 chooses");
     flags.Add("--peer-host", &host_, "The IPv4 address that the server processes listen on");
     flags.Add("--peer-prefix", &prefix_, "Words before their command, such as ip,netns,exec,NAME");
-    flags.Choice("--serve", &role_, {{"sluice", "sluice"}, {"baselines", "baselines"}},
-                 "Be one of those processes");
+    flags
+        .Choice("--serve", &role_, {{"sluice", "sluice"}, {"baselines", "baselines"}},
+                "Be one of those processes")
+        .Hidden();
   }
 
   absl::Status Run(FlagSet&) override {

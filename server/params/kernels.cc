@@ -24,6 +24,9 @@ using Single = hn::CappedTag<float, 1>;
 constexpr size_t kBlock = 1024;
 // How many scattered rows are on their way from memory.
 constexpr size_t kRowsAhead = 16;
+// Dense arrays are prefetched in runs of this many elements, this far ahead.
+constexpr size_t kPrefetchRun = 64;
+constexpr size_t kElementsAhead = 128;
 
 HWY_INLINE void PrefetchRow(const float* row, size_t width) {
   if (row == nullptr) return;
@@ -31,6 +34,12 @@ HWY_INLINE void PrefetchRow(const float* row, size_t width) {
   const size_t count = std::min<size_t>(width, 64);
   for (size_t i = 0; i < count; i += 16) __builtin_prefetch(row + i);
   __builtin_prefetch(row + count - 1);
+}
+
+// The processor's own prefetcher falls behind on several arrays at once.
+HWY_INLINE void PrefetchRun(const float* array, size_t at) {
+  if (array == nullptr) return;
+  for (size_t i = 0; i < kPrefetchRun; i += 16) __builtin_prefetch(array + at + kElementsAhead + i);
 }
 
 // gradient[0] belongs to element `begin`.
@@ -74,7 +83,15 @@ void StepElementsWith(const Rule rule, std::span<const Term> terms, size_t begin
     }
     const float* gradient =
         direct ? reinterpret_cast<const float*>(terms[0].data) + at : sum.data();
-    StepRange<kFormula>(rule, gradient, direct ? terms[0].weight : 1, from, to, at, at + count);
+    const float weight = direct ? terms[0].weight : 1;
+    for (size_t i = at; i < at + count; i += kPrefetchRun) {
+      if (i + kElementsAhead + kPrefetchRun <= end) {
+        PrefetchRun(direct ? gradient + (i - at) : nullptr, 0);
+        for (const float* array : {from.value, from.state[0], from.state[1]}) PrefetchRun(array, i);
+      }
+      StepRange<kFormula>(rule, gradient + (i - at), weight, from, to, i,
+                          std::min(i + kPrefetchRun, at + count));
+    }
   }
 }
 

@@ -70,6 +70,8 @@ absl::StatusOr<DistinctIds> Distinct(std::span<const std::span<const int64_t>> l
   const int shift = 64 - std::countr_zero(capacity);
   // Random, so that no set of ids is slow every time.
   static const uint64_t multiplier = RandomId();
+  const auto home = [shift](int64_t id) { return Mix(id) * multiplier >> shift; };
+  constexpr size_t kAhead = 16;
 
   DistinctIds result;
   ASSIGN_OR_RETURN(result.ids, AllocateIn(budget, DType::kInt64, {total}));
@@ -81,8 +83,10 @@ absl::StatusOr<DistinctIds> Distinct(std::span<const std::span<const int64_t>> l
   int64_t* position = result.positions.span<int64_t>().data();
   int32_t count = 0;
   for (const auto list : lists) {
-    for (const int64_t id : list) {
-      uint64_t at = Mix(id) * multiplier >> shift;
+    for (size_t i = 0; i < list.size(); ++i) {
+      if (i + kAhead < list.size()) __builtin_prefetch(seen + home(list[i + kAhead]));
+      const int64_t id = list[i];
+      uint64_t at = home(id);
       while (seen[at] >= 0 && ids[seen[at]] != id) at = (at + 1) & (capacity - 1);
       if (seen[at] < 0) {
         ids[count] = id;

@@ -116,4 +116,10 @@ absl::StatusOr<std::vector<NamedVariable>> DecodeValues(const Values& values,
   return variables;
 }
 
+LoDTensor PartOfTensor(const LoDTensor& tensor, int64_t parts, int64_t part) {
+  const int64_t rows = RowCount(tensor.dims());
+  return SliceRows(tensor, FirstRowOfPart(rows, parts, part),
+                   FirstRowOfPart(rows, parts, part + 1));
+}
+
 }  // namespace sluice

@@ -51,4 +51,7 @@ inline int64_t FirstRowOfPart(int64_t rows, int64_t parts, int64_t part) {
   return rows / parts * part + std::min(part, rows % parts);
 }
 
+// Those rows of `tensor`, sharing its memory.
+LoDTensor PartOfTensor(const LoDTensor& tensor, int64_t parts, int64_t part);
+
 }  // namespace sluice
