@@ -21,6 +21,11 @@ class CheckpointCommand : public Command {
   absl::Status Run(FlagSet&) override {
     RETURN_IF_ERROR(RequireServers(options_));
     ASSIGN_OR_RETURN(Client client, Client::Connect(options_));
+    // Servers that are only the meeting place of a ring must leave the folder to its rank 0.
+    if (client.trainers() > 0) {
+      ASSIGN_OR_RETURN(const std::vector<VariableInfo> variables, client.List());
+      if (variables.empty()) return FailedPrecondition("the servers hold nothing to save");
+    }
     RETURN_IF_ERROR(client.Checkpoint(save_timeout_).Wait());
     ASSIGN_OR_RETURN(const std::vector<v1::ServerStatus> statuses, FetchStatus(client));
     auto all = nlohmann::ordered_json::array();

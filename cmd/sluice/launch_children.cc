@@ -135,7 +135,7 @@ Children::~Children() {
 }
 
 absl::StatusOr<const Child*> Children::Start(std::string name, std::vector<std::string> command,
-                                             const Variables& variables) {
+                                             const Variables& variables, bool silent) {
   // Standard output, standard error, and the errno of a failed exec.
   std::array<std::array<int, 2>, 3> pipes{};
   bool piped = true;
@@ -152,7 +152,8 @@ absl::StatusOr<const Child*> Children::Start(std::string name, std::vector<std::
   for (const std::array<int, 2>& ends : pipes) close(ends[1]);
   const bool failed = read(pipes[2][0], &error, sizeof error) > 0;
   close(pipes[2][0]);
-  Child& child = children_.emplace_back(Child{.name = std::move(name), .pid = pid});
+  Child& child =
+      children_.emplace_back(Child{.name = std::move(name), .pid = pid, .silent = silent});
   for (size_t stream = 0; stream < 2; ++stream) {
     child.outputs[stream].pipe = pipes[stream][0];
     fcntl(pipes[stream][0], F_SETFL, O_NONBLOCK);
@@ -234,7 +235,7 @@ bool Children::Forward(Child& child, size_t stream) {
   text.erase(0, begin);
   if (text.size() >= kMaxLineBytes)
     lines += Cat("[", child.name, "] ", std::exchange(text, ""), "\n");
-  Write(stream == 0 ? STDOUT_FILENO : STDERR_FILENO, lines);
+  if (!child.silent) Write(stream == 0 ? STDOUT_FILENO : STDERR_FILENO, lines);
   return size > 0;
 }
 

@@ -37,6 +37,8 @@ struct Child {
   // Once it has ended: the exit status, or 128 plus the signal that killed it.
   std::optional<int> status;
   bool signalled = false;
+  // Its output is dropped.
+  bool silent = false;
   // Standard output and standard error.
   std::array<Output, 2> outputs;
 };
@@ -53,7 +55,7 @@ class Children {
 
   // Fails if the program cannot be run. The child lasts as long as this set.
   absl::StatusOr<const Child*> Start(std::string name, std::vector<std::string> command,
-                                     const Variables& variables);
+                                     const Variables& variables, bool silent = false);
 
   // Passes output on. Returns after anything has happened, or at the deadline.
   void Poll(Deadline deadline);

@@ -111,10 +111,10 @@ class Attempt {
     Stop(servers_, plan_.server_grace);
   }
 
-  // If this fails, the servers still save as they stop.
+  // The servers log what they save. They refuse in a job whose trainers save by themselves.
   void AskForCheckpoint() {
     const absl::StatusOr<const Child*> asker =
-        children_.Start("checkpoint", plan_.checkpoint_command, ClientVariables());
+        children_.Start("checkpoint", plan_.checkpoint_command, ClientVariables(), /*silent=*/true);
     if (!asker.ok()) return children_.Say(Cat(asker.status().message()));
     const Deadline deadline = After(plan_.server_grace);
     while (!(*asker)->status && !AllEnded(trainers_) && !children_.impatient() &&

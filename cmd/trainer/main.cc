@@ -31,7 +31,7 @@ class TrainerCommand : public Command {
     if (options_.share_gpu) PrepareProcessToShareGpu();
     StopRequest stop;
     absl::Status status = RunTrainer(options_, stop, std::cout);
-    if (stop.signal() != 0) failure_status_ = 128 + stop.signal();
+    if (stop.signal() != 0 && absl::IsCancelled(status)) failure_status_ = 128 + stop.signal();
     return status;
   }
 

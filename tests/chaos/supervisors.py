@@ -22,14 +22,15 @@ class Plan:
     flags: list
     strategy: str = "ps"
     mode: str = "sync"
-    servers: int = 2
+    # By default two, or none for allreduce.
+    servers: int | None = None
     trainers: int = 2
     # Steps between checkpoints. None takes none at all.
     every: int | None = 4
 
     def __post_init__(self):
-        if self.strategy == "allreduce":
-            self.servers = 0
+        if self.servers is None:
+            self.servers = 0 if self.strategy == "allreduce" else 2
 
     @property
     def names(self):
@@ -97,12 +98,12 @@ class Job:
                 return True
         return False
 
-    def finish(self):
+    def finish(self, statuses=(0,)):
         """Lets the job end, and returns its report."""
         pipe = os.open(self.folder / "predictions", os.O_RDWR)
         self.released = True
         try:
-            assert self.wait() == 0
+            assert self.wait() in statuses
         finally:
             os.close(pipe)
         return json.loads((self.folder / "report.json").read_text())

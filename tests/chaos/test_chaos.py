@@ -110,7 +110,8 @@ def assert_same_result(report, expected):
 def test_two_kills_change_no_bit(start_job, undisturbed, tally, strategy, seed):
     supervisor = (Kubelet, Launcher)[seed % 2]
     moments = ["in_a_save", "in_training", "at_the_end", "in_a_save", "in_start_up"]
-    killer = Killer(start_job(supervisor, strategy=strategy, servers=(2, 3, 1)[seed % 3]), seed)
+    servers = 0 if strategy == "allreduce" else (2, 3, 1)[seed % 3]
+    killer = Killer(start_job(supervisor, strategy=strategy, servers=servers), seed)
     getattr(killer, moments[seed % 5])()
     killer.soon_after()
     assert_same_result(killer.job.finish(), undisturbed(strategy))

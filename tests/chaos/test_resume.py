@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 
 import pytest
 from supervisors import Kubelet, Launcher, SingleLaunch
@@ -19,7 +20,8 @@ def assert_like(report, expected):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_sigterm_saves_and_the_same_command_goes_on(start_job, undisturbed, strategy):
-    job = start_job(Launcher, *ENDLESS, strategy=strategy, every=0)
+    # In allreduce the servers are only where the ranks meet, and must not take the folder.
+    job = start_job(Launcher, *ENDLESS, strategy=strategy, servers=2, every=0)
     job.until_logged("epoch 2/")
     job.signal("launch", signal.SIGTERM)
     assert job.wait() == 128 + signal.SIGTERM
@@ -112,6 +114,16 @@ def test_the_other_modes_neither_skip_nor_repeat_a_batch(start_job, undisturbed,
     assert_like(job.finish(), undisturbed("ps", *more, **plan))
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_saves_that_fail_cost_neither_the_training_nor_the_model(start_job, undisturbed, strategy):
+    job = start_job(SingleLaunch, strategy=strategy)
+    job.until_logged("epoch 1/")
+    job.checkpoints.rename(job.folder / "moved")
+    job.checkpoints.touch()
+    # The job may have saved its last step before the folder went.
+    assert_like(job.finish(statuses=(0, 1)), undisturbed(strategy))
+
+
 def test_without_checkpoints_a_lost_server_is_a_named_error(start_job):
     job = start_job(Kubelet, *ENDLESS, every=None)
     job.until_logged("epoch 1/")
@@ -138,16 +150,34 @@ def test_other_settings_are_refused_by_name(start_job, flags, tmp_path, strategy
     assert again.resumed_steps() == [12]
 
 
+@pytest.fixture(scope="module")
+def cuda(bin_dir, flags):
+    more = ["--device", "cuda", "--share-gpu"]
+    command = [bin_dir / "trainer", *flags, *more, "--steps", "0"]
+    refused = "--device cuda:" in subprocess.run(command, capture_output=True, text=True).stderr
+    if refused and not os.environ.get("SLUICE_REQUIRE_GPU"):
+        pytest.skip("no GPU")
+    return more
+
+
+def assert_close(report, expected):
+    """A GPU adds row gradients in no fixed order."""
+    assert report["logloss"] == pytest.approx(expected["logloss"], abs=1e-4)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_resumes_on_a_gpu(start_job, undisturbed, strategy):
-    cuda = ("--device", "cuda", "--share-gpu", "--replicas", "2" if strategy == "ps" else "1")
-    job = start_job(SingleLaunch, *cuda, "--epochs", "3", strategy=strategy)
-    job.until(lambda: job.model.exists() or job.ended())
-    if "--device cuda:" in job.log() and not os.environ.get("SLUICE_REQUIRE_GPU"):
-        pytest.skip("no GPU")
-    job.finish()
-    job = start_job(SingleLaunch, *cuda, strategy=strategy)
-    # A GPU adds row gradients in no fixed order.
-    assert job.finish()["logloss"] == pytest.approx(undisturbed(strategy)["logloss"], abs=1e-4)
-    assert job.resumed_steps() == [36]
+def test_a_gpu_job_resumes_with_more_replicas(start_job, undisturbed, cuda, strategy):
+    start_job(SingleLaunch, *cuda, "--epochs", "7", strategy=strategy).finish()
+    job = start_job(SingleLaunch, *cuda, "--replicas", "2", strategy=strategy)
+    assert_close(job.finish(), undisturbed(strategy))
+    assert job.resumed_steps() == [84]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_gpu_job_takes_back_a_killed_rank(start_job, undisturbed, cuda, strategy):
+    job = start_job(Kubelet, *cuda, strategy=strategy)
+    job.until_logged("epoch 3/")
+    job.signal("trainer 1", signal.SIGKILL)
+    assert_close(job.finish(), undisturbed(strategy))
