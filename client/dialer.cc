@@ -76,7 +76,7 @@ class ClientLane final : public Lane {
 
 Dialer::Dialer()
     : queue_(std::make_unique<grpc::CompletionQueue>()),
-      loop_(std::make_unique<EventLoop>(*queue_, EventLoop::Crowding::kMove)) {
+      loop_(std::make_unique<EventLoop>(*queue_)) {
   loop_->Grow(1);
 }
 

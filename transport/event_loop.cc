@@ -2,7 +2,6 @@
 
 #include <grpcpp/alarm.h>
 #include <grpcpp/completion_queue.h>
-#include <sched.h>
 
 #include <utility>
 
@@ -15,22 +14,8 @@ constexpr std::chrono::milliseconds kRousedFor(5);
 constexpr std::chrono::milliseconds kNap(1);
 constexpr std::chrono::microseconds kPollFor(250);
 constexpr std::chrono::milliseconds kPollForChunk(1);
-// A yield takes this long only if another thread ran meanwhile.
-constexpr std::chrono::microseconds kCrowdedYield(30);
-constexpr std::chrono::milliseconds kStayFor(4);
 
 thread_local const EventLoop* driven_here = nullptr;
-
-// Afterwards the calling thread may run on the same cores as before.
-void MoveToAnotherCore() {
-  cpu_set_t allowed;
-  const int core = sched_getcpu();
-  if (core < 0 || sched_getaffinity(0, sizeof(allowed), &allowed) != 0) return;
-  cpu_set_t others = allowed;
-  CPU_CLR(core, &others);
-  if (sched_setaffinity(0, sizeof(others), &others) == 0)
-    sched_setaffinity(0, sizeof(allowed), &allowed);
-}
 
 bool TakeReadyEvent(grpc::CompletionQueue& queue, void*& tag, bool& ok) {
   return queue.AsyncNext(&tag, &ok, gpr_time_0(GPR_CLOCK_MONOTONIC)) ==
@@ -165,20 +150,8 @@ bool EventLoop::Poll(void*& tag, bool& ok, Deadline deadline) {
     const Deadline now = Clock::now();
     if (now >= deadline || now < roused_until_.load() || now < driven_until_.load()) return false;
     if (TakeReadyEvent(queue_, tag, ok)) return true;
-    YieldCore();
+    std::this_thread::yield();  // The peer may be waiting for this very core.
   }
-}
-
-// In a virtual machine, Linux often wakes a thread on its waker's core though another is idle, and
-// then takes many milliseconds to part the two.
-void EventLoop::YieldCore() {
-  const Deadline before = Clock::now();
-  std::this_thread::yield();
-  const Deadline now = Clock::now();
-  if (crowding_ == Crowding::kStay || now < before + kCrowdedYield || now < stays_until_.load())
-    return;
-  stays_until_ = now + kStayFor;
-  MoveToAnotherCore();
 }
 
 // A thread leaves for long only while another one listens, so one always remains.

@@ -28,13 +28,8 @@ inline void* Tag(std::function<void(bool ok)> callback) {
 // gRPC, and the one that remains polls for a moment between events that follow each other closely.
 class EventLoop {
  public:
-  // What a polling thread does when it finds that it shares its core. Of two peers on one machine,
-  // only one should move.
-  enum class Crowding { kStay, kMove };
-
   // `queue` must outlive the loop, which shuts it down.
-  explicit EventLoop(grpc::CompletionQueue& queue, Crowding crowding = Crowding::kStay)
-      : queue_(queue), crowding_(crowding) {}
+  explicit EventLoop(grpc::CompletionQueue& queue) : queue_(queue) {}
   // Waits until every lease has dropped, so cancel their streams first.
   ~EventLoop();
 
@@ -73,13 +68,10 @@ class EventLoop {
   void Serve();
   // Whether an event came before the deadline. Leaves the polling to any other active thread.
   bool Poll(void*& tag, bool& ok, Deadline deadline);
-  void YieldCore();
   void RunPostponed();
   void StandByWhileUnneeded();
 
   grpc::CompletionQueue& queue_;
-  const Crowding crowding_;
-  std::atomic<Deadline> stays_until_ = Deadline();
   std::atomic<int> listening_ = 0;  // The loop's threads that wait for an event.
   std::atomic<Deadline> roused_until_ = Deadline();
   std::atomic<Deadline> driven_until_ = Deadline();
