@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from supervisors import SingleLaunch, state_and_parent
+from supervisors import SingleLaunch
 
 
 def read_safetensors(path):
@@ -41,7 +41,7 @@ def test_export_gives_the_weights_that_the_trainer_saved(start_job, export, stra
 
 
 @pytest.mark.slow
-def test_a_checkpoint_on_request_outlives_the_whole_job(start_job, sluice_command, undisturbed):
+def test_a_checkpoint_on_request_outlives_a_crash(start_job, sluice_command, undisturbed):
     job = start_job(SingleLaunch, "--epochs", "100000", every=0)
     job.until_logged("epoch 1/")
     flags = ["--servers", job.addresses(), "--token-file", job.token_file, "--json"]
@@ -49,9 +49,8 @@ def test_a_checkpoint_on_request_outlives_the_whole_job(start_job, sluice_comman
     assert done.returncode == 0, done.stderr
     first, second = json.loads(done.stdout)
     assert first["step"] == second["step"] >= 12 and first["bytes"] > 0
-    servers = [job.pid(f"server {index}") for index in range(2)]
-    job.signal("launch", signal.SIGKILL)
-    job.until(lambda: all(state_and_parent(pid)[0] == "X" for pid in servers))
+    job.signal("server 0", signal.SIGKILL)
+    assert job.wait() == 128 + signal.SIGKILL
 
     more = ("--steps", str(first["step"] + 3))
     job = start_job(SingleLaunch, *more)

@@ -138,13 +138,13 @@ def test_other_settings_are_refused_by_name(start_job, flags, tmp_path, strategy
     first = start_job(SingleLaunch, "--epochs", "1", strategy=strategy).finish()
     other = tmp_path / "other.csv"
     other.write_text(flags[1].read_text().replace("\nu1", "\nv1"))
-    changes = [(["--batch", "9"], 2, "--batch (8 and 9)"), ([], 3, "trainers|--world")]
+    changes = [(["--batch", "9"], 2, "--batch (8 and 9)"), ([], 3, "--world (2 and 3)")]
     if strategy == "ps":
         changes += [(["--train", other], 2, "training data"), (["--seed", "1"], 2, "--seed")]
     for more, trainers, words in changes:
         job = start_job(SingleLaunch, *more, strategy=strategy, trainers=trainers)
         assert job.wait() == 1
-        assert any(word in job.log() for word in words.split("|"))
+        assert words in job.log()
     again = start_job(SingleLaunch, "--epochs", "1", strategy=strategy)
     assert_like(again.finish(), first)
     assert again.resumed_steps() == [12]
