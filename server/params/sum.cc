@@ -65,8 +65,8 @@ absl::StatusOr<DistinctIds> Distinct(std::span<const std::span<const int64_t>> l
   int64_t total = 0;
   for (const auto list : lists) total += std::ssize(list);
   if (total >= INT32_MAX) return ResourceExhausted(total, " ids are too many for one step");
-  // Open addressing, at most a quarter full, so that nearly every first probe settles the matter.
-  const uint64_t capacity = std::bit_ceil<uint64_t>(4 * total + 2);
+  // Open addressing, at most a third full, so that most first probes settle the matter.
+  const uint64_t capacity = std::bit_ceil<uint64_t>(3 * total + 2);
   const int shift = 64 - std::countr_zero(capacity);
   // Random, so that no set of ids is slow every time.
   static const uint64_t multiplier = RandomId();
