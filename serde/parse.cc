@@ -84,7 +84,9 @@ absl::Status ReadRepeated(WireField& field, const char* what, size_t limit,
     if (packed && !field.bytes.ReadVarint(field.number)) {
       return InvalidArgument("the list of ", what, " is cut short");
     }
-    if (values.size() == limit) return InvalidArgument("there are too many ", what);
+    if (values.size() == limit) {
+      return InvalidArgument("there are too many ", what, "; the limit is ", limit);
+    }
     values.push_back(static_cast<T>(field.number));
     more = packed && field.bytes.remaining() > 0;
   }

@@ -14,6 +14,8 @@ using Op = v1::Request::OpCase;
 constexpr absl::Duration kSweepEvery = absl::Milliseconds(100);
 constexpr absl::Duration kDefaultRequestTimeout = absl::Seconds(120);
 
+absl::Status MayOnlyRead() { return PermissionDenied("this token may only read"); }
+
 bool OnlyReads(const v1::Request& request) {
   switch (request.op_case()) {
     case Op::kGet:
@@ -153,6 +155,11 @@ void Engine::Disconnect(const Caller& caller, bool for_good, bool returning) {
 }
 
 bool Engine::Announce(const Caller& caller, const v1::Request& request, ReplyCallback done) {
+  // Before the payload is given memory, and has to travel.
+  if (caller.read_only && !OnlyReads(request)) {
+    done({MayOnlyRead()});
+    return false;
+  }
   return ledger_.Announce(caller, request, !OnlyReads(request), std::move(done));
 }
 
@@ -271,7 +278,7 @@ void Engine::AwaitTrainers(const CallPtr& call) {
 
 absl::Status Engine::Authorise(const Call& call) const {
   if (call.caller.read_only && !OnlyReads(call.request)) {
-    return PermissionDenied("this token may only read");
+    return MayOnlyRead();
   }
   const Op op = call.request.op_case();
   if (options_.trainers == 0 && (op == Op::kDeclare || op == Op::kTrain || op == Op::kFinish ||

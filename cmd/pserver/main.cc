@@ -108,6 +108,8 @@ class Pserver : public Command {
       ASSIGN_OR_RETURN(options_.read_token, ReadTokenFile(read_token_file_));
     }
     const StopSignals stop;
+    // A limit on file size then fails the save, and does not kill the server.
+    std::signal(SIGXFSZ, SIG_IGN);
     TuneProcessForTransfers();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     // These link the schemas that only reflection reads.
