@@ -16,16 +16,10 @@ def text_field(number, text):
 
 
 @pytest.fixture
-def served(bin_dir):
-    command = [bin_dir / "pserver", "--listen", "127.0.0.1:0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            line = next(line for line in server.stderr if "listening on" in line)
-            options = [("grpc.enable_http_proxy", 0)]
-            with grpc.insecure_channel(line.split()[-1], options) as channel:
-                yield server, channel
-        finally:
-            server.kill()
+def served(start_pserver):
+    server = start_pserver()
+    with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        yield server.process, channel
 
 
 def test_health_is_serving_until_sigterm(served):
