@@ -1,0 +1,218 @@
+// A checkpoint's files, read without their checksums onto any number of servers, and their names.
+// What loads must train, and be saved and loaded again.
+//
+// An input is a byte for the seat to load, then the servers' files with a separator after each.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <fstream>
+
+#include "core/hash.h"
+#include "core/shape.h"
+#include "fuzz/harness.h"
+#include "fuzz/mutate_message.h"
+#include "server/checkpoint/catalog.h"
+#include "server/checkpoint/loader.h"
+#include "server/checkpoint/snapshot.h"
+#include "transport/messages/declarations.h"
+#include "transport/messages/values.h"
+
+namespace sluice::fuzz {
+namespace {
+
+using checkpoint::PartReader;
+
+constexpr std::string_view kFileEnd = "\xF7\xEE\xF7";
+constexpr std::array<Seat, 6> kSeats = {{{0, 1}, {0, 2}, {1, 2}, {0, 3}, {1, 3}, {2, 3}}};
+constexpr size_t kMaxFiles = 3;
+
+// A file that touches no disk, so that syncing it is free.
+class MemoryFile {
+ public:
+  explicit MemoryFile(std::string_view bytes = "") : fd_(memfd_create("part", MFD_CLOEXEC)) {
+    Require(write(fd_, bytes.data(), bytes.size()) == bytes.size(), "a memory file is written");
+  }
+  MemoryFile(const MemoryFile&) = delete;
+  ~MemoryFile() { close(fd_); }
+
+  std::string path() const { return Cat("/proc/self/fd/", fd_); }
+
+ private:
+  const int fd_;
+};
+
+std::string Saved(ServerImage image, Seat seat) {
+  const MemoryFile file;
+  Must(checkpoint::Snapshot(std::move(image))
+           .Write(seat, Must(checkpoint::Descriptor::Open(file.path(), O_WRONLY))));
+  std::ifstream written(file.path(), std::ios::binary);
+  return {std::istreambuf_iterator<char>(written), {}};
+}
+
+absl::StatusOr<ServerImage> Loaded(const std::vector<std::string_view>& files, Seat seat,
+                                   PartReader::Checksums checksums, const MemoryBudget& budget) {
+  std::vector<PartReader> parts;
+  for (const std::string_view bytes : files) {
+    ASSIGN_OR_RETURN(PartReader part, PartReader::Open(MemoryFile(bytes).path(), checksums));
+    parts.push_back(std::move(part));
+  }
+  return checkpoint::Loader(parts, seat, budget).Load();
+}
+
+// One step, with the first rows as their own gradient.
+void TrainOneStep(const Trainable& trainable) {
+  static ThreadPool pool(0);
+  Parameter& parameter = trainable.parameter();
+  const std::vector<int64_t> ids = {0, 1, 1};
+  const absl::StatusOr<LoDTensor> rows = parameter.Lookup(ids, true, pool);
+  if (!rows.ok()) return;
+  const Gradient gradient = {Must(SelectedRows::Create(ids, 0, *rows))};
+  if (parameter.Check(gradient.value).ok()) parameter.Apply({&gradient, 1}, pool).IgnoreError();
+  const std::vector<int64_t> seen_once = {7};
+  parameter.Lookup(seen_once, true, pool).IgnoreError();
+}
+
+void ReadFiles(Seat seat, std::string_view input) {
+  std::vector<std::string_view> files;
+  while (!input.empty() && files.size() < kMaxFiles) files.push_back(TakeUntil(input, kFileEnd));
+  if (files.empty()) return;
+  // A server whose seat is as it was reads only its own file.
+  if (files.size() == seat.count) files = {files[seat.index]};
+  const MemoryBudget budget(8 * kMiB);
+  absl::StatusOr<ServerImage> image = Loaded(files, seat, PartReader::Checksums::kIgnore, budget);
+  if (image.ok()) {
+    const std::vector<std::shared_ptr<Trainable>> trainables = image->trainables;
+    const std::string again = Saved(*std::move(image), seat);
+    RequireOk(Loaded({again}, seat, PartReader::Checksums::kVerify, MemoryBudget()).status());
+    for (const std::shared_ptr<Trainable>& trainable : trainables) {
+      TrainOneStep(*trainable);
+      trainable->Read().IgnoreError();
+    }
+  }
+  image = ServerImage();
+  Require(budget.used() == 0, "all memory is refunded");
+}
+
+// One name a line.
+void ReadNames(Seat seat, std::string_view input) {
+  checkpoint::PartNames names;
+  while (!input.empty()) {
+    const std::string text(TakeUntil(input, "\n"));
+    const std::optional<checkpoint::PartName> name = checkpoint::PartName::Parse(text);
+    if (!name || std::count(names.begin(), names.end(), *name) > 0) continue;
+    Require(text.find('/') == std::string::npos, "a part's name is no path");
+    names.push_back(*name);
+  }
+  const checkpoint::Catalog catalog(names);
+  const absl::StatusOr<checkpoint::PartNames> newest = catalog.Newest(seat);
+  if (!newest.ok()) return;
+  const checkpoint::Catalog pruned = catalog.Without(catalog.Obsolete(1));
+  Require(Must(pruned.Newest(seat)) == *newest, "pruning keeps the newest checkpoint");
+}
+
+std::shared_ptr<Trainable> Trained(const v1::Declare& declaration,
+                                   std::vector<NamedVariable> values) {
+  auto trainable = Must(Trainable::Create(declaration, std::move(values), 1, MemoryBudget()));
+  TrainOneStep(*trainable);
+  return trainable;
+}
+
+uint32_t PartAt(Seat seat, const std::string& name) {
+  return (seat.index + seat.count - HomeServer(name, seat.count)) % seat.count;
+}
+
+ServerImage TrainingImage(Seat seat, const Optimizer& optimizer) {
+  ServerImage image{.job = {3, {{.rank = 0, .steps = 3, .position = "p"}}}};
+  v1::Declare dense;
+  dense.set_name("w");
+  dense.add_dims(2 * seat.count);
+  dense.set_parts(seat.count);
+  dense.set_part(PartAt(seat, "w"));
+  dense.set_splits(true);
+  *dense.mutable_optimizer() = EncodeOptimizer(optimizer);
+  image.trainables.push_back(Trained(dense, {{"w", LoDTensor::FromVector<float>({1, 2})}}));
+  if (seat.index > 0) return image;
+  const TableOptions table = {.width = 2, .optimizer = optimizer, .admit_after = 2};
+  image.trainables.push_back(Trained(EncodeTable("emb", table), {}));
+  return image;
+}
+
+// Two variables have a part on every server. The first is published too.
+ServerImage StoreImage(Seat seat) {
+  ServerImage image{.commits = 2, .stored = {{"s/id", Variable(NcclId()), 1}}};
+  for (const auto& [name, value] : SampleVariables()) {
+    if (name != "w" && name != "rows") continue;
+    v1::Placement placement;
+    DescribeValue(name, value, *placement.mutable_shape());
+    placement.mutable_shape()->set_dims(0, placement.shape().dims(0) * seat.count);
+    placement.set_parts(seat.count);
+    placement.set_upload(image.uploads.size() + 1);
+    image.uploads.push_back({placement.upload(), name, 1, {{{name, value}, 1}}});
+    image.stored.push_back({name, placement, 1});
+    if (image.publications.empty()) {
+      *image.publications.emplace_back(PublicationImage{"s", 1}).variables.Add() = placement;
+    }
+  }
+  return image;
+}
+
+// A file ends with its manifest, and then that one's offset, size and checksum.
+void MutateManifest(std::string& file, std::minstd_rand& random) {
+  std::array<uint64_t, 3> trailer{};
+  if (file.size() < sizeof(trailer)) return;
+  const size_t end = file.size() - sizeof(trailer);
+  std::memcpy(trailer.data(), file.data() + end, sizeof(trailer));
+  checkpoint::v1::Manifest manifest;
+  if (trailer[0] > end || !manifest.ParseFromString(file.substr(trailer[0], end - trailer[0]))) {
+    return;
+  }
+  MutateMessage(manifest, random);
+  trailer[1] = manifest.ByteSizeLong();
+  file.resize(trailer[0]);
+  manifest.AppendToString(&file);
+  file.append(reinterpret_cast<const char*>(trailer.data()), sizeof(trailer));
+}
+
+}  // namespace
+
+std::string MutateInput(std::string_view input, std::minstd_rand& random) {
+  std::string mutated(1, static_cast<char>(TakeByte(input)));
+  while (!input.empty()) {
+    std::string file(TakeUntil(input, kFileEnd));
+    if (input.empty() || random() % 2 == 0) MutateManifest(file, random);
+    mutated.append(file).append(kFileEnd);
+  }
+  return mutated;
+}
+
+std::vector<std::string> Seeds() {
+  const std::array<Optimizer, 3> optimizers = {Adam{}, Sgd{.momentum = 0.5},
+                                               Adagrad{.row_wise = true}};
+  std::vector<std::string> seeds;
+  for (char seat = 0; seat < kSeats.size(); ++seat) {
+    for (const int count : {1, 2}) {
+      std::string training(1, seat);
+      std::string store(1, seat);
+      for (int index = 0; index < count; ++index) {
+        const Seat writer = {index, count};
+        training += Cat(Saved(TrainingImage(writer, optimizers[seat % 3]), writer), kFileEnd);
+        store += Cat(Saved(StoreImage(writer), writer), kFileEnd);
+      }
+      seeds.insert(seeds.end(), {training, store});
+    }
+    seeds.push_back(Cat(seat, "run2-step9-server0of2.ckpt\nrun2-step8-server0of2.ckpt\n",
+                        "run2-step8-server1of2.ckpt\nrun1-save1-server0of1.ckpt"));
+  }
+  return seeds;
+}
+
+void TestOne(std::string_view input) {
+  const Seat seat = kSeats[TakeByte(input) % kSeats.size()];
+  input.starts_with("run") ? ReadNames(seat, input) : ReadFiles(seat, input);
+}
+
+}  // namespace sluice::fuzz
