@@ -7,3 +7,8 @@ target_link_libraries(delay_line PRIVATE Threads::Threads)
 target_link_libraries(step_bench PRIVATE sluice_client)
 target_link_libraries(trainers_bench PRIVATE sluice_client sluice_test_support)
 add_dependencies(trainers_bench pserver)
+
+add_executable(tls_bench tls_bench.cc)
+sluice_configure(tls_bench)
+target_link_libraries(tls_bench PRIVATE sluice_bench sluice_client sluice_test_support)
+add_dependencies(tls_bench pserver)
