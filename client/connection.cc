@@ -145,7 +145,10 @@ v1::Hello Connection::NewHello() const {
   hello.set_client(client_);
   hello.set_epoch(epoch_);
   if (options_.rank) hello.set_rank(*options_.rank);
-  if (options_.rank && trained_) hello.set_instance(welcome_->instance());
+  if (options_.rank && trained_) {
+    hello.set_instance(welcome_->instance());
+    hello.set_checkpoint_folder(welcome_->checkpoint_folder());
+  }
   hello.set_server_index(index_);
   hello.set_server_count(options_.servers.size());
   hello.set_chunk_bytes(options_.chunk_bytes);

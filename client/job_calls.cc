@@ -1,6 +1,7 @@
 // The calls that set a job up, steer it and end it.
 
 #include "client/geo_calls.h"
+#include "client/status.h"
 #include "client/training_calls.h"
 #include "core/path.h"
 #include "core/shape.h"
@@ -137,9 +138,15 @@ absl::Status Client::Finish() {
 absl::Status Client::WaitForTrainers(std::optional<absl::Duration> timeout) {
   v1::Request request;
   request.mutable_await_trainers();
-  return RunRound(*state_, "waiting for the trainers", timeout.value_or(state_->StepTimeout()),
-                  ToAll(*state_, request))
-      .status();
+  uint64_t step = 0;
+  while (true) {
+    absl::Status status = RunRound(*state_, "waiting for the trainers",
+                                   timeout.value_or(state_->StepTimeout()), ToAll(*state_, request))
+                              .status();
+    if (timeout || !absl::IsDeadlineExceeded(status)) return status;
+    ASSIGN_OR_RETURN(const std::vector<v1::ServerStatus> servers, FetchStatus(*this));
+    if (std::exchange(step, servers[0].step()) == servers[0].step()) return status;
+  }
 }
 
 }  // namespace sluice

@@ -80,21 +80,45 @@ void Operation::Unattended() {
   if (!ended_) client_.dialer->loop().WakeNappers();
 }
 
+void Operation::set_patience(absl::Duration patience) {
+  MutexLock lock(state_mutex_);
+  patience_ = patience;
+}
+
 void Operation::OnAnswer(const std::shared_ptr<Progress>& round, size_t index, Answer answer) {
-  const bool ok = answer.status.ok();
   {
     MutexLock lock(state_mutex_);
     if (round != round_) return;
+    const bool ok = answer.status.ok();
+    const bool waits =
+        patience_ > absl::ZeroDuration() && answer.from_server && absl::IsAborted(answer.status);
     round->open[index].second = 0;
     round->answers[index] = std::move(answer);
-    if (ok && --round->left > 0) return;
+    if (!ok && !round->failed) round->failed = index;
+    if (--round->left > 0 && (ok || waits)) {
+      if (round->failed != index) return;
+      client_.timer.Cancel(alarm_);
+      alarm_ =
+          client_.timer.Schedule(std::min(After(patience_), deadline_),
+                                 [self = shared_from_this(), round] { self->EndRound(round); });
+      return;
+    }
+  }
+  EndRound(round);
+}
+
+void Operation::EndRound(const std::shared_ptr<Progress>& round) {
+  {
+    MutexLock lock(state_mutex_);
+    if (round != round_) return;
     // Nothing can end the operation while a call could still write to its destination.
     for (const auto& [server, call] : round->open) client_.connections[server]->Cancel(call);
     round_ = nullptr;
   }
-  if (ok) return round->on_answers(round->answers);
+  if (!round->failed) return round->on_answers(round->answers);
   FlushServers(*round);
-  round->on_error ? round->on_error(round->answers[index]) : Fail(round->answers[index].status);
+  const Answer& failed = round->answers[*round->failed];
+  round->on_error ? round->on_error(failed) : Fail(failed.status);
 }
 
 void Operation::Succeed(const std::function<absl::Status(Versions&)>& deliver) {

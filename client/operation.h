@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -40,6 +41,10 @@ class Operation final : public internal::Completion,
   // without one ends the operation. Does nothing after the end. One round runs at a time.
   void Round(std::vector<Exchange> exchanges, OnAnswers on_answers, OnError on_error = nullptr);
 
+  // From now on, a server's ABORTED cancels the round's other exchanges only after this long.
+  // The round's `on_error` must then end the operation.
+  void set_patience(absl::Duration patience);
+
   // Runs `deliver`, unless the operation has ended, and ends with its result.
   void Succeed(const std::function<absl::Status(Versions&)>& deliver = nullptr);
   void Fail(const absl::Status& why);
@@ -54,6 +59,7 @@ class Operation final : public internal::Completion,
     // Server and call of each exchange that is not answered yet. The call is 0 otherwise.
     std::vector<std::pair<int, uint64_t>> open;
     size_t left = 0;
+    std::optional<size_t> failed;  // The exchange whose error is the round's.
     OnAnswers on_answers;
     OnError on_error;
   };
@@ -61,6 +67,7 @@ class Operation final : public internal::Completion,
   void Hasten() override;
   void Unattended() override;
   void OnAnswer(const std::shared_ptr<Progress>& round, size_t index, Answer answer);
+  void EndRound(const std::shared_ptr<Progress>& round);
   void FlushServers(const Progress& round);
   void Expire();
 
@@ -72,6 +79,7 @@ class Operation final : public internal::Completion,
 
   mutable Mutex state_mutex_;
   Timer::Id alarm_ ABSL_GUARDED_BY(state_mutex_);
+  absl::Duration patience_ ABSL_GUARDED_BY(state_mutex_);
   bool ended_ ABSL_GUARDED_BY(state_mutex_) = false;
   std::shared_ptr<Progress> round_ ABSL_GUARDED_BY(state_mutex_);
   std::vector<std::function<void(const absl::Status&)>> hooks_ ABSL_GUARDED_BY(state_mutex_);

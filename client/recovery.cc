@@ -98,6 +98,10 @@ void SaveHeldStep(const OperationPtr& operation, const std::vector<Answer>& held
   v1::Request request;
   v1::Checkpoint& save = *request.mutable_checkpoint();
   for (const Answer& answer : held) save.set_step(std::max(save.step(), answer.response.step()));
+  for (const Answer& answer : held) {
+    if (answer.response.step() != save.step()) continue;
+    save.set_save(std::max(save.save(), answer.response.save()));
+  }
   operation->Round(ToAll(operation->client(), request),
                    [operation](std::vector<Answer>& begun) { AwaitSaves(operation, begun); });
 }

@@ -72,6 +72,8 @@ absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>
     operation->AtEnd([&client, certain](const absl::Status& status) {
       if (!*certain) client.LoseStep(status);
     });
+    // A server that is stopping has saved this step, so the others must get it too.
+    operation->set_patience(absl::Milliseconds(client.job.heartbeat_timeout_ms()));
   }
   auto on_answers = [operation, step, plan, certain, torn_reads](std::vector<Answer>& answers) {
     *certain = true;

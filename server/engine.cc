@@ -118,12 +118,7 @@ void Engine::Handle(const Caller& caller, v1::Request request, std::vector<Named
 absl::StatusOr<v1::Welcome> Engine::Connect(const Caller& caller, const v1::Hello& hello) {
   if (caller.client == 0 || caller.epoch == 0) return InvalidArgument("the client has no id");
   if (draining_) return Unavailable("the server is stopping");
-  if (hello.instance() != 0 && hello.instance() != instance_) {
-    if (keeper_ != nullptr)
-      return Aborted("it restarted from a checkpoint; connect anew, and resume");
-    return DataLoss("it restarted empty, so this trainer's steps are lost; restart the job, with ",
-                    "--checkpoint-dir to recover from this");
-  }
+  if (hello.instance() != 0 && hello.instance() != instance_) return ExplainRestart(hello);
   if (caller.rank >= 0 && options_.trainers > 0) {
     if (caller.read_only) return PermissionDenied("a read-only token cannot join as a trainer");
     RETURN_IF_ERROR(steps_.Join(caller));
@@ -140,6 +135,18 @@ absl::StatusOr<v1::Welcome> Engine::Connect(const Caller& caller, const v1::Hell
   welcome.set_step_timeout_ms(absl::ToInt64Milliseconds(options_.step_timeout));
   welcome.set_heartbeat_timeout_ms(absl::ToInt64Milliseconds(options_.heartbeat_timeout));
   return welcome;
+}
+
+absl::Status Engine::ExplainRestart(const v1::Hello& hello) const {
+  if (hello.checkpoint_folder() == 0) {
+    return DataLoss("it restarted empty, so this trainer's steps are lost; restart the job, with ",
+                    "--checkpoint-dir to recover from this");
+  }
+  if (keeper_ == nullptr || keeper_->folder_id() != hello.checkpoint_folder()) {
+    return DataLoss("it restarted without its checkpoint folder; check --checkpoint-dir, and that ",
+                    "its volume is mounted");
+  }
+  return Aborted("it restarted from a checkpoint; connect anew, and resume");
 }
 
 void Engine::Heard(const Caller& caller) {

@@ -86,6 +86,7 @@ class Engine {
   absl::Status Authorise(const Call& call) const;
   absl::Status CheckSeat(const Call& call);
   absl::Status Stopping() const;
+  absl::Status ExplainRestart(const v1::Hello& hello) const;
   absl::Status Fetch(Call& call);
   void Meet(const CallPtr& call);
   void Sweep(Deadline due);

@@ -46,6 +46,13 @@ class Batch {
   std::vector<Sum> sums_;
 };
 
+// A step that looks a table up need not push to it.
+void KeepSightings(const Store& store) {
+  for (const std::shared_ptr<Trainable>& trainable : store.Trainables()) {
+    if (Table* table = trainable->table()) table->KeepSightings();
+  }
+}
+
 }  // namespace
 
 Steps::Steps(const ServerOptions& options, WaitRoom& room, Store& store, std::shared_mutex& weights,
@@ -336,6 +343,7 @@ absl::Status Steps::ApplyStep(std::map<int, Share> shares) {
     const std::unique_lock no_readers(weights_);
     const absl::Status status = batch.Apply(false, pool_);
     torn_ = !status.ok();
+    if (counts_sightings_) KeepSightings(store_);
     RETURN_IF_ERROR(Annotate(status, "step ", applied_ + 1));
     telemetry_.Applied(began, ++applied_);
   }

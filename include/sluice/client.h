@@ -146,7 +146,8 @@ class Client {
                   const PutOptions& options = {});
   // Waits for a version after `have`, and makes `into` hold all of it. Unless `have` is 0, `into`
   // must hold version `have` and nothing else, and only the variables and rows changed since then
-  // travel. If the servers restart, a call in flight is ABORTED and versions begin again at 1.
+  // travel. If the servers restart, a call in flight is ABORTED, and versions go on from the
+  // checkpoint, or from 1.
   Pending Follow(const std::string& scope, uint64_t have, const Scope& into,
                  const GetOptions& options = {});
 
@@ -176,7 +177,8 @@ class Client {
 
   // This trainer pushes no more, and steps go on without it. It can still read.
   absl::Status Finish();
-  // Waits until every trainer has finished, so that reads give the final weights.
+  // Waits until every trainer has finished, so that reads give the final weights, and until the
+  // last checkpoint is written or has failed. With no timeout, it waits while the job takes steps.
   absl::Status WaitForTrainers(std::optional<absl::Duration> timeout = {});
 
   // Recovery. When a server restarts or the job returns to a checkpoint, a trainer's calls fail

@@ -22,7 +22,8 @@ bool TakeField(std::string_view& text, std::string_view word, Number& number) {
 }
 
 auto GroupKey(const PartName& part) {
-  return std::tuple(part.run, part.in_step, part.in_step ? part.number : 0, part.seat.count);
+  return std::tuple(part.run, part.in_step, part.in_step ? part.number : 0, part.again,
+                    part.seat.count);
 }
 
 }  // namespace
@@ -32,6 +33,7 @@ std::optional<PartName> PartName::Parse(const std::string& text) {
   std::string_view rest = text;
   if (!TakeField(rest, "run", name.run)) return std::nullopt;
   name.in_step = TakeField(rest, "-step", name.number);
+  if (name.in_step) TakeField(rest, "-again", name.again);
   const bool parsed = (name.in_step || TakeField(rest, "-save", name.number)) &&
                       TakeField(rest, "-server", name.seat.index) &&
                       TakeField(rest, "of", name.seat.count);
@@ -44,8 +46,9 @@ std::optional<PartName> PartName::Parse(const std::string& text) {
 }
 
 std::string PartName::ToString() const {
-  return Cat("run", run, in_step ? "-step" : "-save", number, "-server", seat.index, "of",
-             seat.count, ".ckpt");
+  return Cat("run", run, in_step ? "-step" : "-save", number,
+             again != 0 ? Cat("-again", again) : "", "-server", seat.index, "of", seat.count,
+             ".ckpt");
 }
 
 const PartName& Catalog::Group::any() const {
@@ -101,6 +104,16 @@ absl::StatusOr<PartNames> Catalog::Newest(Seat seat) const {
   return PartNames();
 }
 
+PartNames Catalog::MissingFromNewer() const {
+  PartNames missing;
+  for (const Group& group : groups_) {
+    if (!group.any().in_step || group.depth() > 0) break;
+    PartName& part = missing.emplace_back(group.any());
+    for (part.seat.index = 0; !group.by_server[part.seat.index].empty();) ++part.seat.index;
+  }
+  return missing;
+}
+
 int Catalog::NewestServerCount() const {
   for (const Group& group : groups_) {
     if (!group.any().in_step || group.depth() > 0) return group.any().seat.count;
@@ -124,9 +137,17 @@ PartName Catalog::NextSave(Seat seat) const {
 PartNames Catalog::Obsolete(int keep) const {
   PartNames obsolete;
   size_t newer = 0;
+  const auto furthest =
+      std::max_element(groups_.begin(), groups_.end(),
+                       [](const Group& a, const Group& b) { return a.step() < b.step(); });
   for (const Group& group : groups_) {
-    const bool abandoned = group.any().in_step && group.depth() == 0 && newer > 0;
-    const size_t wanted = abandoned ? 0 : keep - std::min<size_t>(keep, newer);
+    size_t wanted = keep - std::min<size_t>(keep, newer);
+    if (group.any().in_step && group.depth() == 0) {
+      // No server gets more than one save ahead of another. And the parts of the furthest step may
+      // be all that is left of a job, for someone to complete from a copy.
+      const bool under_way = newer == 0 && &group - groups_.data() < 2;
+      wanted = under_way || &group == &*furthest ? 1 : 0;
+    }
     for (const PartNames& parts : group.by_server) {
       obsolete.insert(obsolete.end(), parts.begin() + std::min(wanted, parts.size()), parts.end());
     }

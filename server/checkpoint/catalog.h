@@ -24,6 +24,8 @@ struct PartName {
   bool in_step = false;
   // The step, or the save.
   uint64_t number = 0;
+  // A step that is saved once more, on request, gets new files: "run3-step412-again1-server...".
+  uint64_t again = 0;
   Seat seat;
 };
 
@@ -40,6 +42,8 @@ class Catalog {
   // none. Fails if a part that `seat` would need is missing.
   absl::StatusOr<PartNames> Newest(Seat seat) const;
 
+  // A file that each incomplete checkpoint newer than that one lacks.
+  PartNames MissingFromNewer() const;
   // How many servers wrote the newest checkpoint; 0 if there is none.
   int NewestServerCount() const;
   uint64_t LastRun() const { return parts_.empty() ? 0 : parts_[0].run; }
@@ -54,6 +58,7 @@ class Catalog {
   // The parts of one step, or all of one run that stand alone: by server, the newest first.
   struct Group {
     const PartName& any() const;
+    uint64_t step() const { return any().in_step ? any().number : 0; }
     // Complete checkpoints.
     size_t depth() const;
 

@@ -74,22 +74,30 @@ absl::StatusOr<bool> Keeper::Enter(const CallPtr& call, bool writes, const Serve
   MutexLock lock(mutex_);
   RETURN_IF_ERROR(why_closed_);
   ASSIGN_OR_RETURN(const Seat seat, SeatFor(call->caller, writes));
-  if (loading_ || empty_ || (writers_ != 0 && seat != loaded_)) {
+  const bool holds_share = !loading_ && !empty_ && (writers_ == 0 || seat == loaded_);
+  if (holds_share && writes && !claim_) RETURN_IF_ERROR(Claim(seat));
+  if (!holds_share || empty_) {
     auto again = [this, writes, serve](const CallPtr& woken) { Admit(woken, writes, serve); };
     RETURN_IF_ERROR(engine_.room.Park(kRestoreTopic, {call, again, StillRestoring}));
     if (!loading_) wanted_ = seat;
     changed_.NotifyAll();
     return false;
   }
-  if (writes && !claim_) {
-    ASSIGN_OR_RETURN(Folder::Claim claim, folder_.ClaimSeat(seat));
-    claim_.emplace(std::move(claim));
-    loaded_ = seat;
-    poked_ = true;
-    changed_.NotifyAll();
-  }
   ++serving_;
   return true;
+}
+
+absl::Status Keeper::Claim(Seat seat) {
+  ASSIGN_OR_RETURN(Folder::Claim claim, folder_.ClaimSeat(seat));
+  ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
+  ASSIGN_OR_RETURN(const PartNames newest, catalog.Newest(seat));
+  claim_.emplace(std::move(claim));
+  loaded_ = seat;
+  // The seat's last holder may have saved since this server restored.
+  empty_ = newest != origin_;
+  poked_ = true;
+  changed_.NotifyAll();
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Seat> Keeper::SeatFor(const Caller& caller, bool writes) {

@@ -41,6 +41,7 @@ class Keeper {
   absl::StatusOr<bool> Enter(const CallPtr& call, bool writes, const Serve& serve);
   absl::StatusOr<Seat> SeatFor(const Caller& caller, bool writes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Claim(Seat seat) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Poke();
 
   // The worker's.
@@ -73,7 +74,8 @@ class Keeper {
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Status why_closed_ ABSL_GUARDED_BY(mutex_);
   bool loading_ ABSL_GUARDED_BY(mutex_) = false;
-  // Whether the engine holds nothing, because restoring has not begun or has failed.
+  // Whether the engine lacks its share, because restoring has not begun, has failed, or is due
+  // again.
   bool empty_ ABSL_GUARDED_BY(mutex_) = false;
   int serving_ ABSL_GUARDED_BY(mutex_) = 0;
   Seat loaded_ ABSL_GUARDED_BY(mutex_);

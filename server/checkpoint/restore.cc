@@ -50,6 +50,14 @@ absl::Status NameDamage(const Folder& folder, const PartName& part, const absl::
   return named;
 }
 
+void WarnOfIncomplete(const Folder& folder, const Catalog& catalog, bool none_is_complete) {
+  for (const PartName& missing : catalog.MissingFromNewer()) {
+    LogWarning(Cat("the checkpoint of step ", missing.number, " lacks ", folder.PathOf(missing),
+                   none_is_complete ? ", and none is complete, so the job starts from nothing"
+                                    : ", so an earlier one is used"));
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<Restored> Restore(const Folder& folder, const PartNames& parts, Seat seat,
@@ -76,6 +84,7 @@ absl::StatusOr<Restored> RestoreNewest(const Folder& folder, Seat seat, const Me
   while (true) {
     ASSIGN_OR_RETURN(const Catalog catalog, folder.Scan());
     ASSIGN_OR_RETURN(const PartNames parts, catalog.Without(unusable).Newest(seat));
+    if (unusable.empty()) WarnOfIncomplete(folder, catalog, parts.empty());
     if (parts.empty()) break;
     PartName culprit;
     absl::StatusOr<Restored> restored = ReadParts(folder, parts, seat, budget, culprit);

@@ -46,8 +46,8 @@ void Saver::Serve(const CallPtr& call) {
   const sluice::v1::Checkpoint& request = call->request.checkpoint();
   if (request.phase() == Phase::AWAIT) return AwaitDisk(call, request.save());
   if (absl::Status refusal = CheckRequest(*call); !refusal.ok()) return call->Finish(refusal);
-  const auto wish =
-      std::make_shared<Wish>(Wish{in_step() ? request.step() : 0, true, call->deadline});
+  const auto wish = std::make_shared<Wish>(
+      Wish{in_step() ? request.step() : 0, true, call->deadline, request.save()});
   uint64_t reached = 0;
   {
     MutexLock lock(mutex_);
@@ -55,6 +55,7 @@ void Saver::Serve(const CallPtr& call) {
     if (in_step()) reached = engine_.steps.LowerCeiling();
     if (request.phase() == Phase::HOLD) {
       holds_[call->caller.client] = {reached, After(kLongestHold)};
+      if (IsLastNamed(reached)) call->reply.response.set_save(last_named_->again + 1);
     } else if (reached <= wish->step) {
       wishes_.push_back(wish);
     }
@@ -177,21 +178,45 @@ absl::Status Saver::SaveChanges(Seat seat) {
   return HasChangesToSave() ? Save(seat) : absl::OkStatus();
 }
 
-PartName Saver::NameOfStep(Seat seat) const {
+uint64_t Saver::RunOfFiles() const {
   const uint64_t run = engine_.steps.run_state().run;
-  return {run != 0 ? run : idle_run_, true, engine_.steps.applied(), seat};
+  return run != 0 ? run : idle_run_;
+}
+
+bool Saver::IsLastNamed(uint64_t step) const {
+  return last_named_ && last_named_->run == RunOfFiles() && last_named_->number == step;
+}
+
+PartName Saver::NameOfStep(Seat seat) const {
+  MutexLock lock(mutex_);
+  const uint64_t step = engine_.steps.applied();
+  return {RunOfFiles(), true, step, IsLastNamed(step) ? last_named_->again : 0, seat};
+}
+
+absl::StatusOr<PartName> Saver::ChooseName(uint64_t step, Seat seat) {
+  if (!in_step()) {
+    ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
+    return catalog.NextSave(seat);
+  }
+  MutexLock lock(mutex_);
+  PartName name = {RunOfFiles(), true, step, IsLastNamed(step) ? last_named_->again : 0, seat};
+  for (const std::shared_ptr<Wish>& wish : wishes_) {
+    if (wish->ready) name.again = std::max(name.again, wish->again);
+  }
+  return *(last_named_ = name);
 }
 
 void Saver::Begin(const Restored& restored, Seat seat) {
   const bool fresh = restored.parts.empty();
   const bool same_kind = !fresh && restored.parts[0].seat.count == seat.count &&
                          restored.parts[0].in_step == in_step();
-  idle_run_ = fresh ? 1 : restored.parts[0].run + (same_kind ? 0 : 1);
   restored_job_ = restored.image.job;
   saved_ = same_kind ? std::optional(StampNow()) : std::nullopt;
   lacks_part_ = !in_step() && !same_kind;
   due_ = NextDue(Progress());
   MutexLock lock(mutex_);
+  idle_run_ = fresh ? 1 : restored.parts[0].run + (same_kind ? 0 : 1);
+  last_named_ = same_kind && in_step() ? std::optional(restored.parts[0]) : std::nullopt;
   holds_.clear();
   for (const std::shared_ptr<Wish>& wish : std::exchange(wishes_, {})) wish->save = UINT64_MAX;
   SetCeiling();
@@ -210,6 +235,8 @@ absl::Status Saver::Save(Seat seat) {
   engine_.steps.Pause(true);
   const Stamp stamp = StampNow();
   absl::StatusOr<Snapshot> snapshot = TakeSnapshot();
+  const absl::StatusOr<PartName> name =
+      snapshot.ok() ? ChooseName(snapshot->step(), seat) : snapshot.status();
   const uint64_t room =
       engine_.budget.limit() - std::min(engine_.budget.limit(), engine_.budget.used());
   const bool beside =
@@ -217,10 +244,10 @@ absl::Status Saver::Save(Seat seat) {
   if (!beside) LogWarning("memory is too short to train beside a checkpoint, so training waits");
   Grant(stamp.second, save);
   if (beside) engine_.steps.Pause(false);
-  const absl::Status status =
-      Annotate(snapshot.ok() ? Write(*std::move(snapshot), seat) : snapshot.status(),
-               "the checkpoint failed");
+  const absl::Status status = Annotate(
+      name.ok() ? Write(*std::move(snapshot), *name) : name.status(), "the checkpoint failed");
   if (!beside) engine_.steps.Pause(false);
+  folder_.Prune(engine_.options.checkpoint_keep);
   if (status.ok()) saved_ = stamp;
   if (!status.ok()) LogWarning(std::string(status.message()));
   {
@@ -251,22 +278,15 @@ absl::StatusOr<Snapshot> Saver::TakeSnapshot() {
   return Snapshot(std::move(image));
 }
 
-absl::Status Saver::Write(Snapshot snapshot, Seat seat) {
+absl::Status Saver::Write(Snapshot snapshot, const PartName& name) {
   const ScopedSpan span(engine_.telemetry.trace().IfLeased(), "write checkpoint", "checkpoints");
   const uint64_t step = snapshot.step();
-  PartName name = NameOfStep(seat);
-  name.number = step;
-  if (!in_step()) {
-    ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
-    name = catalog.NextSave(seat);
-  }
   uint64_t bytes = 0;
   RETURN_IF_ERROR(folder_.Commit(name, [&](const File& file) {
-    ASSIGN_OR_RETURN(bytes, std::move(snapshot).Write(seat, file));
+    ASSIGN_OR_RETURN(bytes, std::move(snapshot).Write(name.seat, file));
     return absl::OkStatus();
   }));
   LogInfo(Cat("saved ", folder_.PathOf(name), ", ", FormatBytes(bytes)));
-  folder_.Prune(engine_.options.checkpoint_keep);
   MutexLock lock(mutex_);
   report_.set_step(step);
   report_.set_bytes(bytes);

@@ -59,6 +59,7 @@ class Saver {
     // If not, a save that finds nothing changed is left out.
     bool insists = false;
     Deadline deadline;
+    uint64_t again = 0;  // As in PartName.
     // The worker found its step reached, before taking the snapshot.
     bool ready = false;
     // The save that grants it, once its snapshot is taken.
@@ -87,7 +88,10 @@ class Saver {
   bool HasChangesToSave() const;
   absl::Status Save(Seat seat);
   absl::StatusOr<Snapshot> TakeSnapshot();
-  absl::Status Write(Snapshot snapshot, Seat seat);
+  uint64_t RunOfFiles() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool IsLastNamed(uint64_t step) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<PartName> ChooseName(uint64_t step, Seat seat);
+  absl::Status Write(Snapshot snapshot, const PartName& name);
 
   const EngineParts engine_;
   const Folder& folder_;
@@ -98,14 +102,15 @@ class Saver {
   // The worker's own.
   std::optional<Stamp> saved_;
   bool lacks_part_ = false;
-  // For a synchronous job that saves before its trainers have come.
-  uint64_t idle_run_ = 1;
   // A plain store carries a job's progress along.
   JobImage restored_job_;
 
   mutable Mutex mutex_;
   std::map<uint64_t, Hold> holds_ ABSL_GUARDED_BY(mutex_);  // By client.
   std::vector<std::shared_ptr<Wish>> wishes_ ABSL_GUARDED_BY(mutex_);
+  // For a synchronous job that saves before its trainers have come.
+  uint64_t idle_run_ ABSL_GUARDED_BY(mutex_) = 1;
+  std::optional<PartName> last_named_ ABSL_GUARDED_BY(mutex_);
   // Saves count from 1.
   uint64_t begun_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t ended_ ABSL_GUARDED_BY(mutex_) = 0;

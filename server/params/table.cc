@@ -154,6 +154,11 @@ class PagedTable final : public Table {
     return SelectedRows::Create(std::move(ids), height_, std::move(values));
   }
 
+  void KeepSightings() override {
+    const auto lock = lock_.Write();
+    store_.KeepSightings();
+  }
+
   std::unique_ptr<TableSnapshot> Snapshot() const override {
     const auto lock = lock_.Read();
     return std::make_unique<FrozenTable>(data());

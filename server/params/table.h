@@ -56,6 +56,9 @@ class Table : public Parameter {
   // The rows that exist, sorted by id.
   virtual absl::StatusOr<SelectedRows> ReadAll() = 0;
 
+  // Makes the sightings so far part of later snapshots, as a step does.
+  virtual void KeepSightings() = 0;
+
   // Shares the table's pages. While the snapshot lives, the table copies a page before changing it.
   virtual std::unique_ptr<TableSnapshot> Snapshot() const = 0;
 };

@@ -236,7 +236,7 @@ void TableStore::MarkUsed(std::span<const int64_t> ids) {
 
 void TableStore::EndStep() {
   ++data_.steps;
-  data_.open_sightings.clear();
+  KeepSightings();
   if (data_.options.evict_after_idle_steps > 0) EvictIdle();
   if (data_.options.when_full == TableOptions::WhenFull::kEvict) EvictOverLimit(/*rows=*/true);
   if (CandidateBytes(data_.options) > 0) EvictOverLimit(/*rows=*/false);

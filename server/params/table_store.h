@@ -77,6 +77,7 @@ class TableStore {
   // Must have succeeded since the last snapshot before MarkUsed and EndStep.
   absl::Status OwnIndex();
   void MarkUsed(std::span<const int64_t> ids);
+  void KeepSightings() { data_.open_sightings.clear(); }
   // Counts a step, and evicts.
   void EndStep();
 

@@ -4,8 +4,10 @@
 #include <thread>
 
 #include "client/client_state.h"
+#include "core/hash.h"
 #include "server/checkpoint/export.h"
 #include "tests/checkpoint/site.h"
+#include "tests/support/relay.h"
 
 namespace sluice::test {
 namespace {
@@ -265,6 +267,71 @@ TEST(Rejoining, ATrainerWithStateOfItsOwnReturnsToTheCheckpointThatItAskedFor) {
   EXPECT_EQ(Must(client.Resume()).steps, 2);
   EXPECT_THAT(GetFloats(client, "own"), Each(2));
   EXPECT_THAT(GetFloats(client, "w"), Each(2));
+}
+
+TEST(SyncRecovery, AStepThatIsSavedAgainKeepsItsFirstFiles) {
+  const TempDir folder;
+  {
+    const Site site(folder, 2, {.trainers = 1});
+    Client client = site.Connect({.rank = 0, .local_state = true});
+    for (const float value : {1, 2}) {
+      ASSERT_OK(client.Put({{"split", Filled({32}, value)}}).Wait());
+      ASSERT_OK(client.Checkpoint().Wait());
+    }
+  }
+  ASSERT_TRUE(std::filesystem::remove(folder / "run1-step0-again1-server1of2.ckpt"));
+  const Site site(folder, 2, {.trainers = 1});
+  Client client = site.Connect({.rank = 0});
+  EXPECT_THAT(GetFloats(client, "split"), Each(1));
+}
+
+TEST(SyncRecovery, SightingsOfAStepThatPushedNothingAreSaved) {
+  const TempDir folder;
+  for (int step = 1; step <= 2; ++step) {
+    const Site site(folder, 1, {.trainers = 1});
+    Client client = site.Connect({.rank = 0});
+    ASSERT_OK(client.DeclareTable("t", {.width = 1, .admit_after = 2}));
+    const RowLookup lookup = {"t", LoDTensor::FromVector<int64_t>({5}), "row"};
+    ASSERT_OK(client.Pull({.rows = {lookup}}, Scope()).Wait());
+    ASSERT_OK(client.Push({}).Wait());
+    EXPECT_EQ(Must(client.List())[0].dims[0], step - 1);
+  }
+}
+
+TEST(SyncRecovery, AServerThatComesBackWithoutItsFolderIsNoticed) {
+  const TempDir folder;
+  Site site(folder, 1, {.trainers = 1});
+  Client client = site.Connect({.rank = 0});
+  ASSERT_OK(PushOnes(client, 1));
+  ASSERT_OK(site.Stop(0));
+  std::filesystem::remove_all(folder.path());
+  site.Start(0);
+  EXPECT_ERROR(PushOnes(client, 1), kDataLoss, "without its checkpoint folder");
+}
+
+TEST(SyncRecovery, AStoppingServerDoesNotCutOffTheStepsUploadToAnother) {
+  const TempDir folder;
+  Site site(folder, 2, {.trainers = 1});
+  const int far = HomeServer("w", 2);
+  std::vector<std::string> servers = site.addresses();
+  Relay relay(std::stoi(servers[far].substr(servers[far].rfind(':') + 1)));
+  servers[far] = relay.address();
+  {
+    Client client = Must(Client::Connect({.servers = servers, .rank = 0, .shared_memory = false}));
+    const LoDTensor large = Filled({512, 1024}, 1);
+    ASSERT_OK(client.Declare("w", large, Sgd{}));
+    auto stopping =
+        std::async(std::launch::async, [&] { return site.Stop(1 - far, absl::Seconds(10)); });
+    // If the stop has not begun by then, the push succeeds, and the step must be saved as well.
+    stopping.wait_for(std::chrono::milliseconds(200));
+    relay.Freeze(true);
+    const Pending push = client.Push({{"w", large}});
+    ASSERT_OK(stopping.get());
+    relay.Freeze(false);
+    EXPECT_TRUE(push.Wait().ok() || absl::IsAborted(push.Wait())) << push.Wait();
+  }
+  site.Start(1 - far);
+  EXPECT_EQ(Must(site.Connect({.rank = 0}).Resume()).steps, 1);
 }
 
 class LooseRecovery : public ::testing::TestWithParam<Mode> {};

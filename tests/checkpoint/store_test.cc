@@ -116,6 +116,16 @@ TEST(StoreCheckpoint, ServersThatWouldSpoilEachOthersFilesAreRefused) {
   EXPECT_ERROR(Server::Start({.checkpoint_every = 1}), kInvalidArgument, "--checkpoint-dir");
 }
 
+TEST(StoreCheckpoint, ASuccessorThatStartedEarlyBuildsOnItsPredecessorsLastSave) {
+  const TempDir folder;
+  Site first(folder, 1), second(folder, 1);
+  ASSERT_OK(first.Connect().Put({{"acknowledged", Ramp({2})}}).Wait());
+  ASSERT_OK(first.Stop(0));
+  Client client = second.Connect();
+  ASSERT_OK(client.Put({{"w", Ramp({2})}}).Wait());
+  EXPECT_THAT(GetFloats(client, "acknowledged"), ElementsAre(0, 1));
+}
+
 TEST(Damage, TheCheckpointBeforeIsUsedAndWithNoneLeftTheServerDoesNotStart) {
   const TempDir folder;
   PutValue(folder, 1);
@@ -227,6 +237,14 @@ TEST(Catalog, PartsOfDifferentRunsOrStepsNeverMix) {
   EXPECT_THAT(NamesOf(catalog.Obsolete(1)),
               UnorderedElementsAre("run1-step9-server0of2", "run1-step5-server0of2",
                                    "run1-step5-server1of2"));
+}
+
+TEST(Catalog, SavesThatFailOnOneServerDoNotPileUp) {
+  const checkpoint::Catalog catalog =
+      CatalogOf({"run1-step900-server1of2", "run2-step1-server0of2", "run2-step1-server1of2",
+                 "run2-step2-server0of2", "run2-step3-server0of2", "run2-step4-server0of2"});
+  EXPECT_THAT(NamesOf(catalog.Obsolete(1)), ElementsAre("run2-step2-server0of2"));
+  EXPECT_EQ(NamesOf(catalog.MissingFromNewer()).at(0), "run2-step4-server1of2");
 }
 
 TEST(Catalog, PartsThatStandAloneAreKeptUntilEveryServerHasANewerOne) {
