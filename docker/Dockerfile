@@ -20,10 +20,11 @@ FROM scratch AS package
 COPY --from=build /src/build/*.deb /
 
 FROM ${BASE_IMAGE}
-RUN --mount=type=bind,from=package,target=/package \
-    apt-get update && \
+# A mount would save this layer, but Buildah's cache does not notice when a mount's files change.
+COPY --from=package / /package/
+RUN apt-get update && \
     DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends tini /package/*.deb && \
-    apt-get clean && rm -rf /var/lib/apt/lists/* && \
+    apt-get clean && rm -rf /package /var/lib/apt/lists/* && \
     useradd --uid 10001 --user-group --create-home sluice && \
     install -d -o sluice -g sluice /checkpoints
 # A number lets Kubernetes verify runAsNonRoot.
