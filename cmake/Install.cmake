@@ -12,7 +12,7 @@ set_target_properties(sluice_shared ${programs} PROPERTIES INSTALL_RPATH_USE_LIN
 
 install(TARGETS sluice_shared EXPORT SluiceTargets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/sluice TYPE INCLUDE)
-install(FILES proto/rendezvous.proto proto/send_recv.proto proto/sluice.proto
+install(FILES proto/checkpoint.proto proto/rendezvous.proto proto/send_recv.proto proto/sluice.proto
   DESTINATION ${CMAKE_INSTALL_DATADIR}/sluice/proto)
 
 set(doc_dir ${CMAKE_INSTALL_DATAROOTDIR}/doc/sluice-ps)

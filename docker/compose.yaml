@@ -19,6 +19,8 @@ x-environment: &environment
   SLUICE_TOKEN: ${SLUICE_TOKEN:?set it to a secret for this job}
   SLUICE_SERVERS: pserver-0:6170,pserver-1:6170
   SLUICE_WORLD: "2"
+  # With --strategy hybrid, the trainers ask for the checkpoints.
+  SLUICE_CHECKPOINT_EVERY: "1000"
 
 x-pserver: &pserver
   <<: *process

@@ -57,6 +57,8 @@ spec:
             - --server-count=2
             - --checkpoint-dir=/checkpoints
             - --checkpoint-every=1000
+            # As long as the trainers' --timeout: a pod that moves to another node takes minutes.
+            - --heartbeat-timeout=10m
           env:
             - name: POD_NAME
               valueFrom:

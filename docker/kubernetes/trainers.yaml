@@ -28,6 +28,8 @@ spec:
           env:
             - {name: SLUICE_WORLD, value: "2"}
             - {name: SLUICE_SERVERS, value: "pserver-0.pserver:6170,pserver-1.pserver:6170"}
+            # With --strategy=hybrid, the trainers ask for the checkpoints.
+            - {name: SLUICE_CHECKPOINT_EVERY, value: "1000"}
             - {name: SLUICE_TOKEN_FILE, value: /etc/sluice/token}
           resources:
             requests: {cpu: "1", memory: 1Gi}

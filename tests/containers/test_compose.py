@@ -37,10 +37,13 @@ def compose_command(engine, tmp_path_factory):
 
 @pytest.fixture
 def up(engine, image, compose_command, name, tmp_path):
-    """Runs a Compose file until every service has exited 0, and returns their output."""
+    """Runs a Compose file until every service has exited 0, and returns their output.
+
+    The Compose command `then` runs after that, with its output in the file `result`.
+    """
     (tmp_path / "closed.yaml").write_text("networks: {default: {internal: true}}")
 
-    def run(*files, **settings):
+    def run(*files, then=(), **settings):
         settings |= {"SLUICE_IMAGE": image, "SLUICE_TOKEN": secrets.token_hex(16)}
         variables = os.environ | settings
         files = [f"--file={file}" for file in (*files, tmp_path / "closed.yaml")]
@@ -64,6 +67,11 @@ def up(engine, image, compose_command, name, tmp_path):
             output = "".join(map(engine.logs, containers()))
             print(output)
             assert statuses == {0}
+            if then:
+                result = subprocess.check_output(
+                    [*compose, *then], env=variables, stdin=subprocess.DEVNULL, timeout=PATIENCE
+                )
+                (tmp_path / "result").write_bytes(result)
             return output
         finally:
             starting.kill()
@@ -73,10 +81,22 @@ def up(engine, image, compose_command, name, tmp_path):
     return run
 
 
-def test_the_job_trains_adult(up, adult):
+def test_the_job_trains_adult_and_its_weights_come_out(up, adult, tmp_path):
     folder, flags = adult
-    output = up(ROOT / "docker/compose.yaml", SLUICE_DATA=folder, TRAINER_FLAGS=shlex.join(flags))
+    export = "run --rm -T --entrypoint sluice pserver-0 export /dev/stdout"
+    output = up(
+        ROOT / "docker/compose.yaml",
+        then=[*export.split(), "--checkpoint-dir=/checkpoints"],
+        SLUICE_DATA=folder,
+        TRAINER_FLAGS=shlex.join(flags),
+    )
     assert float(re.search(r"adult.test: .* AUC (\S+)", output)[1]) >= 0.905
+
+    model = (tmp_path / "result").read_bytes()
+    data_start = 8 + int.from_bytes(model[:8], "little")
+    tensors = json.loads(model[8:data_start])
+    tensors.pop("__metadata__", None)
+    assert data_start + max(entry["data_offsets"][1] for entry in tensors.values()) == len(model)
 
 
 def test_the_ring_forms_on_cpus(up, tmp_path):

@@ -98,6 +98,7 @@ def test_the_manifests_give_four_pods_under_the_restricted_policy(kubectl, tmp_p
     addresses = ",".join(f"{pod['hostname']}.{pod['subdomain']}:6170" for pod in servers)
     trainers = pods("-l", "job-name=trainer")
     assert len(servers) == len(trainers) == 2
+    assert len(pods("-l", "job-name=trainer,batch.kubernetes.io/job-completion-index=0")) == 1
     for pod in trainers:
         variables = {v["name"]: v.get("value") for v in pod["spec"]["containers"][0]["env"]}
         assert variables["SLUICE_SERVERS"] == addresses

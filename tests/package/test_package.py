@@ -43,7 +43,7 @@ def test_programs_and_packages_have_one_version(prefix):
 
 def test_installed_schemas_compile(prefix, tmp_path):
     folder = prefix / "share/sluice"
-    schemas = [f"proto/{name}.proto" for name in ("send_recv", "sluice")]
+    schemas = [f"proto/{name}.proto" for name in ("checkpoint", "send_recv", "sluice")]
     subprocess.run(["protoc", "-I", folder, f"--python_out={tmp_path}", *schemas], check=True)
     assert len(list(tmp_path.glob("proto/*_pb2.py"))) == len(schemas)
 
