@@ -205,7 +205,8 @@ std::vector<std::string> Seeds() {
       seeds.insert(seeds.end(), {training, store});
     }
     seeds.push_back(Cat(seat, "run2-step9-server0of2.ckpt\nrun2-step8-server0of2.ckpt\n",
-                        "run2-step8-server1of2.ckpt\nrun1-save1-server0of1.ckpt"));
+                        "run2-step8-server1of2.ckpt\nrun1-save1-server0of1.ckpt\n",
+                        "run2-step8-again1-server0of2.ckpt"));
   }
   return seeds;
 }
