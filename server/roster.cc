@@ -91,11 +91,13 @@ void Roster::Leave(Trainer& trainer) {
   trainer.left = true;
 }
 
-bool Roster::AnyPresent(absl::Duration patience) const {
+bool Roster::AnyPresent(absl::Duration patience, absl::Duration patience_for_first) const {
   return std::any_of(trainers_.begin(), trainers_.end(), [&](const auto& entry) {
     const Trainer& trainer = entry.second;
     const bool may_return = trainer.awaited || (trainer.client != 0 && !trainer.closed);
-    return trainer.present || (may_return && Since(trainer.last_heard) < patience);
+    const absl::Duration limit =
+        trainer.awaited && entry.first == 0 ? patience_for_first : patience;
+    return trainer.present || (may_return && Since(trainer.last_heard) < limit);
   });
 }
 

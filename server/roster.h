@@ -72,8 +72,9 @@ class Roster {
   uint64_t mean_steps() const { return total_steps_ / std::max(1, expected_); }
   bool all_done() const { return finished_ > 0 && (active_at_.empty() || OnlyRestingLeft()); }
   bool any_finished() const { return finished_ > 0; }
-  // Whether a trainer is connected, or lost its connection less than `patience` ago.
-  bool AnyPresent(absl::Duration patience) const;
+  // Whether a trainer is connected, or lost its connection less than `patience` ago. After a
+  // restore, rank 0, which usually has the results to write, is awaited for `patience_for_first`.
+  bool AnyPresent(absl::Duration patience, absl::Duration patience_for_first) const;
   // Whether some trainer is active, and all those that have not ended `step` are connected.
   bool CanEnd(uint64_t step) const;
 

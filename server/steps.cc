@@ -229,7 +229,9 @@ bool Steps::WaitForEnd(Deadline deadline) {
         failure_.ok() ? options_.heartbeat_timeout : absl::ZeroDuration();
     const bool over =
         !failure_.ok() ? !applying_ : roster_.all_done() && !applying_ && shares_.empty();
-    if (over && !roster_.AnyPresent(patience)) return true;
+    if (over && !roster_.AnyPresent(patience, failure_.ok() ? options_.step_timeout : patience)) {
+      return true;
+    }
   } while (roster_changed_.WaitUntil(mutex_, deadline));
   return false;
 }

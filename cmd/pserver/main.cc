@@ -122,7 +122,9 @@ class Pserver : public Command {
     LogInfo("listening on " + server.address());
     if (!port_file_.empty()) RETURN_IF_ERROR(WritePortFile(port_file_, server.port()));
     while (!server.WaitForJob(absl::Milliseconds(50))) {
-      if (stop.Wait(absl::ZeroDuration())) break;
+      if (!stop.Wait(absl::ZeroDuration())) continue;
+      LogInfo("stopping on a signal");
+      break;
     }
     return server.Stop(drain_timeout_);
   }

@@ -2,7 +2,9 @@
 
 #include <filesystem>
 #include <iostream>
+#include <set>
 
+#include "client/client_state.h"
 #include "cmd/flags/shared_flags.h"
 #include "cmd/sluice/listing.h"
 #include "cmd/sluice/subcommand.h"
@@ -35,6 +37,40 @@ absl::Status AppendPlainTensors(const NamedVariable& variable, std::vector<Named
     plain.push_back({Cat(variable.name, ".lod", level), LoDTensor::FromVector(std::move(offsets))});
   }
   return absl::OkStatus();
+}
+
+absl::Status AppendScope(const Scope& scope, const std::string& prefix,
+                         std::vector<NamedVariable>& variables) {
+  for (const std::string& name : scope.Names()) {
+    ASSIGN_OR_RETURN(Variable value, scope.FindLocal(name));
+    variables.push_back({prefix + name, std::move(value)});
+  }
+  return absl::OkStatus();
+}
+
+// Those of the scopes above `paths` that hold a published version.
+absl::StatusOr<std::vector<std::string>> FindPublishedScopes(Client& client,
+                                                             const std::set<std::string>& paths) {
+  std::set<std::string> scopes;
+  for (const std::string& path : paths) {
+    for (size_t end = 0; (end = path.find('/', end + 1)) != std::string::npos;) {
+      scopes.insert(path.substr(0, end));
+    }
+  }
+  internal::ClientState& state = internal::ClientState::Of(client);
+  std::vector<Exchange> questions;
+  for (const std::string& scope : scopes) {
+    questions.push_back({state.ServerOf(scope, 0)});
+    questions.back().request.mutable_follow()->set_scope(scope);
+  }
+  ASSIGN_OR_RETURN(const std::vector<Answer> answers,
+                   RunRound(state, "export", state.options.timeout, std::move(questions)));
+  std::vector<std::string> published;
+  auto answer = answers.begin();
+  for (const std::string& scope : scopes) {
+    if ((answer++)->response.placements_size() > 0) published.push_back(scope);
+  }
+  return published;
 }
 
 class ExportCommand : public Command {
@@ -86,17 +122,21 @@ class ExportCommand : public Command {
   absl::StatusOr<std::vector<NamedVariable>> ReadServers() const {
     ASSIGN_OR_RETURN(Client client, Client::Connect(options_));
     ASSIGN_OR_RETURN(const std::vector<VariableInfo> listed, client.List());
-    std::vector<std::string> names;
+    std::set<std::string> names;
     for (const VariableInfo& info : listed) {
-      if (!info.name.starts_with(kResumeScope)) names.push_back(info.name);
+      if (!info.name.starts_with(kResumeScope)) names.insert(info.name);
     }
-    const Scope received;
-    RETURN_IF_ERROR(client.Get(names, received).Wait());
     std::vector<NamedVariable> variables;
-    for (const std::string& name : names) {
-      ASSIGN_OR_RETURN(Variable value, received.FindLocal(name));
-      variables.push_back({name, std::move(value)});
+    ASSIGN_OR_RETURN(const std::vector<std::string> published, FindPublishedScopes(client, names));
+    for (const std::string& scope : published) {
+      const Scope received;
+      RETURN_IF_ERROR(client.Follow(scope, 0, received).Wait());
+      RETURN_IF_ERROR(AppendScope(received, scope + '/', variables));
     }
+    for (const NamedVariable& variable : variables) names.erase(variable.name);
+    const Scope received;
+    RETURN_IF_ERROR(client.Get({names.begin(), names.end()}, received).Wait());
+    RETURN_IF_ERROR(AppendScope(received, "", variables));
     return variables;
   }
 

@@ -34,10 +34,14 @@ constexpr auto kServerFlags = std::to_array<ServerFlag>({
 });
 
 // An outer launcher's settings, which would contradict this job's.
-constexpr std::array kForeignVariables = {
-    "SLUICE_TOKEN_FILE",        "SLUICE_COORDINATOR",      "SLUICE_MODE",
-    "PADDLE_TRAINER_ID",        "PADDLE_TRAINERS_NUM",     "PADDLE_PSERVERS_IP_PORT_LIST",
-    "PADDLE_TRAINER_ENDPOINTS", "PADDLE_CURRENT_ENDPOINT", "TRAINING_ROLE"};
+constexpr std::array kForeignVariables = {"SLUICE_TOKEN_FILE",
+                                          "SLUICE_COORDINATOR",
+                                          "PADDLE_TRAINER_ID",
+                                          "PADDLE_TRAINERS_NUM",
+                                          "PADDLE_PSERVERS_IP_PORT_LIST",
+                                          "PADDLE_TRAINER_ENDPOINTS",
+                                          "PADDLE_CURRENT_ENDPOINT",
+                                          "TRAINING_ROLE"};
 
 absl::StatusOr<std::string> RandomHex(size_t bytes) {
   std::string random(bytes, '\0');
@@ -110,7 +114,6 @@ class LaunchCommand final : public Command {
     for (const Flag& flag : flags.all()) {
       if (flag.name != "--mode" || flag.given.empty()) continue;
       command.insert(command.end(), {flag.name, flag.given.back()});
-      plan_.variables["SLUICE_MODE"] = flag.given.back();
     }
     if (plan_.servers == 0 && mode_ != Mode::kSync) return NeedsServers("--mode");
     if (plan_.servers == 0 && !server_arguments_.empty()) return NeedsServers("--server-args");

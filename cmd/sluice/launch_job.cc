@@ -97,6 +97,9 @@ class Attempt {
       children_.Poll(settled);
     }
     const Child& failure = *Failure();
+    for (const Child* server : servers_) {
+      if (server->status == 0 && !stopping_) children_.Say(Cat(server->name, " had stopped"));
+    }
     children_.Say(Cat(failure.name, " ", failure.DescribeEnd()));
     StopAll();
     // A server that refuses to start will refuse again.

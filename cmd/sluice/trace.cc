@@ -103,12 +103,12 @@ class TraceCommand : public Command {
   void Define(FlagSet& flags) override {
     options_.timeout = absl::Seconds(5);
     flags.Add("FILE", &path_, "Receives the trace, as JSON that Perfetto opens").Required();
-    flags.Add("--seconds", &length_, "How long to record; Ctrl-C ends it sooner");
+    flags.Add("--duration", &length_, "How long to record; Ctrl-C ends it sooner");
     AddClientFlags(flags, &options_);
   }
 
   absl::Status Run(FlagSet&) override {
-    if (length_ <= absl::ZeroDuration()) return InvalidArgument("--seconds must be positive");
+    if (length_ <= absl::ZeroDuration()) return InvalidArgument("--duration must be positive");
     RETURN_IF_ERROR(RequireServers(options_));
     RETURN_IF_ERROR(CheckTracePath(path_));
     const StopSignals stop;

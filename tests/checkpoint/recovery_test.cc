@@ -121,6 +121,19 @@ TEST(SyncRecovery, AfterTheLastCheckpointOneTrainerCanEndTheJobAgain) {
   EXPECT_OK(TrainFromWhereItStands(alone, 0, 4, nullptr));
 }
 
+TEST(SyncRecovery, AJobThatHadEndedWaitsForRankZeroToFetchItsResults) {
+  const TempDir folder;
+  RunJob(Site(folder, 1, {.trainers = kTrainers}), 4);
+  Site site(folder, 1, {.trainers = kTrainers, .heartbeat_timeout = absl::Milliseconds(400)});
+  for (const int rank : {1, 0}) {
+    {
+      Client client = site.Connect({.rank = rank});
+      ASSERT_OK(TrainFromWhereItStands(client, rank, 4, nullptr));
+    }
+    EXPECT_EQ(site.server(0).WaitForJob(absl::Seconds(rank == 0 ? 60 : 1)), rank == 0);
+  }
+}
+
 TEST(SyncRecovery, AfterAServerCrashesTheJobReplaysFromTheLastCheckpoint) {
   for (const auto& [victim, crash_at] : {std::pair(0, 2), std::pair(1, 7)}) {
     const TempDir folder;

@@ -64,6 +64,7 @@ class Site {
     }
   }
 
+  Server& server(int index) { return *servers_[index]; }
   const std::vector<std::string>& addresses() const { return addresses_; }
   absl::StatusOr<Client> TryConnect(ClientOptions options = {}) const {
     options.servers = addresses_;

@@ -24,7 +24,7 @@ def test_checkpoints_show_everywhere(
     assert metrics["sluice_checkpoints_failed_total"] == 0
 
     def traces_a_save():
-        flags = ["--servers", server.address, "--seconds", 0.3, "--timeout", 60]
+        flags = ["--servers", server.address, "--duration", 0.3, "--timeout", 60]
         assert sluice_command("trace", tmp_path / "trace.json", *flags).returncode == 0
         served = read_trace(tmp_path / "trace.json")[f"server {server.address}"]
         return all(named(served, "checkpoints", name) for name in ["snapshot", "write checkpoint"])

@@ -44,7 +44,7 @@ def assert_nested(spans):
 @pytest.fixture
 def record(sluice_command, tmp_path):
     def run(*servers, seconds=0.5, path=tmp_path / "trace.json", **options):
-        flags = ["--servers", ",".join(servers), "--seconds", seconds, "--timeout", 5]
+        flags = ["--servers", ",".join(servers), "--duration", seconds, "--timeout", 5]
         return sluice_command("trace", path, *flags, **options)
 
     return run
@@ -88,7 +88,7 @@ def test_one_trace_runs_at_a_time_and_ctrl_c_keeps_it(
 ):
     server = start_pserver()
     to = ["--servers", server.address]
-    command = [bin_dir / "sluice", "trace", tmp_path / "long.json", "--seconds", "1h", *to]
+    command = [bin_dir / "sluice", "trace", tmp_path / "long.json", "--duration", "1h", *to]
     long = start_process(*command, stderr=subprocess.DEVNULL)
 
     def is_refused():
@@ -111,7 +111,7 @@ def test_a_dead_server_is_named_and_the_others_are_kept(
     start_pserver, sluice_command, dead_address, tmp_path
 ):
     live = start_pserver().address
-    flags = ["--servers", f"{dead_address},{live}", "--seconds", 0.1, "--timeout", 3]
+    flags = ["--servers", f"{dead_address},{live}", "--duration", 0.1, "--timeout", 3]
     result = sluice_command("trace", tmp_path / "trace.json", *flags)
     assert result.returncode == 1 and dead_address in result.stderr
     assert list(read_trace(tmp_path / "trace.json")) == [f"server {live}"]

@@ -1,6 +1,7 @@
 """The client and the embedded server, with NumPy."""
 
 import gc
+import json
 import pickle
 import time
 import weakref
@@ -230,6 +231,17 @@ def test_following_leaves_older_snapshots_whole(client):
     assert np.shares_memory(first["b"], second["b"]) and not second["b"].flags.writeable
     client.publish("model", {"a": changed})
     assert list(client.follow("model", second)) == ["a"]
+
+
+def test_export_tells_published_variables_from_stored_ones(sluice, sluice_command, tmp_path):
+    file, stored = tmp_path / "all.safetensors", GRID[:1]
+    with sluice.Server() as server, sluice.Client(server.address) as client:
+        client.publish("run/model", {"w": GRID})
+        client.put({"run/w": stored})
+        done = sluice_command("export", file, "--servers", server.address, "--json")
+    assert done.returncode == 0, done.stderr
+    dims = {entry["name"]: tuple(entry["dims"]) for entry in json.loads(done.stdout)}
+    assert dims == {"run/model/w": GRID.shape, "run/w": stored.shape}
 
 
 def test_the_get_command_saves_a_published_version(sluice, sluice_command, tmp_path):
