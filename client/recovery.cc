@@ -131,7 +131,7 @@ absl::Status EnterRun(ClientState& client) {
     }
     v1::Resume follow = ResumePhase(v1::Resume::FOLLOW, leader.run());
     *follow.mutable_files() = leader.files();
-    const absl::Status followed = AskStandings(client, std::move(follow)).status();
+    absl::Status followed = AskStandings(client, std::move(follow)).status();
     if (followed.ok()) continue;
     if (!absl::IsDataLoss(followed) && !absl::IsNotFound(followed)) return followed;
     trouble = followed;

@@ -244,8 +244,8 @@ absl::Status Saver::Save(Seat seat) {
   if (!beside) LogWarning("memory is too short to train beside a checkpoint, so training waits");
   Grant(stamp.second, save);
   if (beside) engine_.steps.Pause(false);
-  const absl::Status status = Annotate(
-      name.ok() ? Write(*std::move(snapshot), *name) : name.status(), "the checkpoint failed");
+  absl::Status status = Annotate(name.ok() ? Write(*std::move(snapshot), *name) : name.status(),
+                                 "the checkpoint failed");
   if (!beside) engine_.steps.Pause(false);
   folder_.Prune(engine_.options.checkpoint_keep);
   if (status.ok()) saved_ = stamp;

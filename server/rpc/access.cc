@@ -31,13 +31,17 @@ absl::Status CheckAccessOptions(const ServerOptions& options) {
     return InvalidArgument("a read-only token needs a different token for writers");
   }
   ASSIGN_OR_RETURN(const HostPort endpoint, ParseHostPort(options.listen));
-  if (IsLoopbackHost(endpoint.host) || options.insecure || !token.empty() ||
-      !options.credentials.ca_file.empty()) {
-    return absl::OkStatus();
+  if (options.insecure || !token.empty() || !options.credentials.ca_file.empty()) return {};
+  if (!IsLoopbackHost(endpoint.host)) {
+    return FailedPrecondition("anyone who can reach ", options.listen,
+                              " could change the variables; set SLUICE_TOKEN or --token-file, use "
+                              "mutual TLS, or accept that with --insecure");
   }
-  return FailedPrecondition("anyone who can reach ", options.listen,
-                            " could change the variables; set SLUICE_TOKEN or --token-file, use "
-                            "mutual TLS, or accept that with --insecure");
+  const absl::StatusOr<HostPort> metrics = ParseHostPort(options.metrics_listen);
+  if (!metrics.ok() || IsLoopbackHost(metrics->host)) return {};
+  return FailedPrecondition("a server with no credentials stays on loopback, and ",
+                            options.metrics_listen,
+                            " for metrics is not; accept that with --insecure");
 }
 
 absl::StatusOr<Access> Authenticate(const ServerOptions& options,

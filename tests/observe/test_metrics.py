@@ -127,3 +127,10 @@ def test_an_address_that_cannot_be_served_is_named(bin_dir):
             result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
             assert result.returncode == 1
             assert "cannot serve metrics" in result.stderr and cause in result.stderr
+
+
+def test_a_server_without_credentials_keeps_its_metrics_on_loopback(bin_dir):
+    command = [bin_dir / "pserver", "--listen", "127.0.0.1:0", "--metrics-listen", "0.0.0.0:0"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert done.returncode == 1
+    assert "--insecure" in done.stderr
