@@ -22,7 +22,7 @@ class ReservedEndpoints {
   const std::vector<std::string>& all() const { return endpoints_; }
 
  private:
-  std::vector<collective::Descriptor> sockets_;
+  std::vector<Descriptor> sockets_;
   std::vector<std::string> endpoints_;
 };
 
