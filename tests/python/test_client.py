@@ -237,7 +237,7 @@ def test_export_tells_published_variables_from_stored_ones(sluice, sluice_comman
     file, stored = tmp_path / "all.safetensors", GRID[:1]
     with sluice.Server() as server, sluice.Client(server.address) as client:
         client.publish("run/model", {"w": GRID})
-        client.put({"run/w": stored})
+        client.put("run/w", stored)
         done = sluice_command("export", file, "--servers", server.address, "--json")
     assert done.returncode == 0, done.stderr
     dims = {entry["name"]: tuple(entry["dims"]) for entry in json.loads(done.stdout)}
