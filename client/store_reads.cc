@@ -73,8 +73,9 @@ class Reading : public std::enable_shared_from_this<Reading> {
               : self->operation_->Fail(internal::StepsDiffer());
         },
         [self, same_as_before](const Answer& failed) {
-          if (!absl::IsAborted(failed.status)) return self->operation_->Fail(failed.status);
-          if (!same_as_before) return self->Ask();
+          const bool missing = absl::IsNotFound(failed.status);
+          if (!same_as_before && (missing || absl::IsAborted(failed.status))) return self->Ask();
+          if (!missing) return self->operation_->Fail(failed.status);
           self->operation_->Fail(DataLoss(
               failed.status.message(),
               "; it restarted empty, or this client lists other servers than the writer did"));

@@ -324,7 +324,7 @@ absl::Status Engine::Fetch(Call& call) {
       continue;
     }
     const absl::StatusOr<std::shared_ptr<Trainable>> found = store_.FindTrainable(part.name());
-    if (!found.ok()) return Aborted("this server has no part of ", Quote(part.name()));
+    if (!found.ok()) return NotFound("this server has no part of ", Quote(part.name()));
     call.reply.response.add_versions((*found)->version());
     ASSIGN_OR_RETURN(Variable value, (*found)->Read());
     call.reply.values.push_back({part.name(), std::move(value)});

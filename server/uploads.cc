@@ -48,7 +48,7 @@ absl::Status Uploads::Stage(Call& call) {
 
 absl::Status Uploads::Read(const v1::Fetch::Part& wanted, uint64_t since, Reply& reply) const {
   const PartPtr part = Find(wanted.upload(), wanted.name());
-  if (part == nullptr) return Aborted("this server has no part of ", Quote(wanted.name()));
+  if (part == nullptr) return NotFound("this server has no part of ", Quote(wanted.name()));
   if (since != 0 && MayBeUndone(wanted.upload(), since)) since = 0;
   if (since != 0 && part->changed <= since) return absl::OkStatus();
   Variable value = part->value;

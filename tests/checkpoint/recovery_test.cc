@@ -322,6 +322,17 @@ TEST(SyncRecovery, AServerThatComesBackWithoutItsFolderIsNoticed) {
   EXPECT_ERROR(PushOnes(client, 1), kDataLoss, "without its checkpoint folder");
 }
 
+TEST(SyncRecovery, ReadingPartsFromARestartedServerSaysToResume) {
+  const TempDir folder;
+  Site site(folder, 2, {.trainers = 1});
+  Client client = site.Connect({.rank = 0});
+  ASSERT_OK(PushOnes(client, 1));
+  const int away_from_home = 1 - HomeServer("w", 2);
+  site.Crash(away_from_home);
+  site.Start(away_from_home);
+  EXPECT_ERROR(GetOne(client, "w"), kAborted, "resume");
+}
+
 TEST(SyncRecovery, AStoppingServerDoesNotCutOffTheStepsUploadToAnother) {
   const TempDir folder;
   Site site(folder, 2, {.trainers = 1});

@@ -175,7 +175,7 @@ absl::StatusOr<std::optional<Model>> Learner::Finish() {
   const bool first = setup_.job.rank == 0;
   if (servers_) RETURN_IF_ERROR(servers_->client.Finish());
   // Until the last checkpoint is written, the job may need any rank to take its steps again.
-  if (servers_ && (first || checkpoints_)) RETURN_IF_ERROR(servers_->AwaitOthers());
+  if (servers_ && (first || checkpoints_)) RETURN_IF_ERROR(servers_->client.WaitForTrainers());
   if (!first) return std::nullopt;
   RETURN_IF_ERROR(CollectWeights());
   return model_;

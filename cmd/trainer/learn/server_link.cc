@@ -45,14 +45,6 @@ absl::Status CheckSameJob(const Setup& setup, Client& client) {
   return CheckSameSettings(TextOfTensor(first), setup.settings, setup.job.rank);
 }
 
-absl::StatusOr<uint64_t> VersionOfTable(Client& client) {
-  ASSIGN_OR_RETURN(const std::vector<VariableInfo> variables, client.List());
-  for (const VariableInfo& variable : variables) {
-    if (variable.name == kTable) return variable.version;
-  }
-  return 0;
-}
-
 }  // namespace
 
 absl::StatusOr<ServerLink> ServerLink::Join(const Setup& setup, const Model& initial) {
@@ -75,15 +67,6 @@ absl::StatusOr<ServerLink> ServerLink::Join(const Setup& setup, const Model& ini
     RETURN_IF_ERROR(client.Declare(parameter.name, parameter.value, setup.optimizer));
   }
   return link;
-}
-
-absl::Status ServerLink::AwaitOthers() {
-  for (uint64_t seen = 1;;) {
-    absl::Status status = client.WaitForTrainers();
-    if (!absl::IsDeadlineExceeded(status)) return status;
-    ASSIGN_OR_RETURN(const uint64_t version, VersionOfTable(client));
-    if (std::exchange(seen, version) == version) return status;
-  }
 }
 
 }  // namespace sluice::trainer

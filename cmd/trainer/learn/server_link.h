@@ -13,9 +13,6 @@ struct ServerLink {
   // Finds where this rank goes on from, and declares what lives on the servers.
   static absl::StatusOr<ServerLink> Join(const Setup& setup, const Model& initial);
 
-  // Waits for the other trainers to finish, for as long as any of them takes steps.
-  absl::Status AwaitOthers();
-
   Client client;
   // Whether the servers take any.
   bool checkpoints = false;
