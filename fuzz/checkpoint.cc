@@ -48,7 +48,7 @@ class MemoryFile {
 std::string Saved(ServerImage image, Seat seat) {
   const MemoryFile file;
   Must(checkpoint::Snapshot(std::move(image))
-           .Write(seat, Must(checkpoint::Descriptor::Open(file.path(), O_WRONLY))));
+           .Write(seat, Must(checkpoint::File::Open(file.path(), O_WRONLY))));
   std::ifstream written(file.path(), std::ios::binary);
   return {std::istreambuf_iterator<char>(written), {}};
 }
