@@ -108,8 +108,7 @@ std::vector<std::string> Seeds() {
   for (const std::string text : {
            "a,b,y\n1.5,x,1\n-2e3,\"z,\"\"\n\",0\n?,x,1\n",
            "Title\r\n\r\na;b;y\r\n1,5;13/02/2024;yes\r\n1.234,5;01/03/2024 10:30;no\r\n",
-           "\xEF\xBB\xBF"
-           "2024-01-02T03:04:05Z\t50%\t$1,200\t-1\n2023-12-31\tNA\t(3)\t+1\n",
+           "\uFEFF2024-01-02T03:04:05Z\t50%\t$1,200\t-1\n2023-12-31\tNA\t(3)\t+1\n",
            "a b y\n1  \xEF\xBC\x91 true\n2 nan false\n",
            "# note\n+1 1:0.5 3:2 # more\n-1 qid:2 2:1e-3\n",
            "1 70000:1 900000:1\n0 5:1\n0\n",
