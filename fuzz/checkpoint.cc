@@ -193,10 +193,10 @@ std::vector<std::string> Seeds() {
   const std::array<Optimizer, 3> optimizers = {Adam{}, Sgd{.momentum = 0.5},
                                                Adagrad{.row_wise = true}};
   std::vector<std::string> seeds;
-  for (char seat = 0; seat < kSeats.size(); ++seat) {
+  for (size_t seat = 0; seat < kSeats.size(); ++seat) {
     for (const int count : {1, 2}) {
-      std::string training(1, seat);
-      std::string store(1, seat);
+      std::string training(1, static_cast<char>(seat));
+      std::string store(1, static_cast<char>(seat));
       for (int index = 0; index < count; ++index) {
         const Seat writer = {index, count};
         training += Cat(Saved(TrainingImage(writer, optimizers[seat % 3]), writer), kFileEnd);
@@ -204,7 +204,8 @@ std::vector<std::string> Seeds() {
       }
       seeds.insert(seeds.end(), {training, store});
     }
-    seeds.push_back(Cat(seat, "run2-step9-server0of2.ckpt\nrun2-step8-server0of2.ckpt\n",
+    seeds.push_back(Cat(static_cast<char>(seat),
+                        "run2-step9-server0of2.ckpt\nrun2-step8-server0of2.ckpt\n",
                         "run2-step8-server1of2.ckpt\nrun1-save1-server0of1.ckpt\n",
                         "run2-step8-again1-server0of2.ckpt"));
   }

@@ -5,6 +5,7 @@ import pytest
 PAGES_MOVED = 2 * 64 * 1024 * 1024 // 4096
 
 
+@pytest.mark.slow
 def test_a_case_reports_its_baseline_and_reuses_its_memory(sluice_command, bin_dir):
     done = sluice_command("bench", "--quick", "--json", "--only", "pushpull_64mib")
     assert done.returncode == 0, done.stderr
