@@ -124,6 +124,11 @@ absl::Status Loader::LoadDense(const std::vector<Piece<v1::Dense>>& pieces) {
     culprit_ = piece.part;
     ASSIGN_OR_RETURN(const auto held, RowsOf(piece.saved->declaration()));
     if (held != wanted && (held.second <= wanted.first || held.first >= wanted.second)) continue;
+    const auto& dims = piece.saved->declaration().dims();
+    if (!std::equal(dims.begin(), dims.end(), declaration.dims().begin(),
+                    declaration.dims().end())) {
+      return DataLoss("its parts were declared with different dims");
+    }
     ASSIGN_OR_RETURN(DenseSnapshot snapshot, ReadDense(piece));
     // A config gives every server a copy, of which clients train the one at home.
     snapshots.insert(piece.part == old_home ? snapshots.begin() : snapshots.end(),

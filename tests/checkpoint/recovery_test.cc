@@ -358,6 +358,27 @@ TEST(SyncRecovery, AStoppingServerDoesNotCutOffTheStepsUploadToAnother) {
   EXPECT_EQ(Must(site.Connect({.rank = 0}).Resume()).steps, 1);
 }
 
+TEST(SyncRecovery, PartsThatDisagreeOnAParametersDimsAreNotJoined) {
+  const TempDir folder;
+  {
+    const Site site(folder, 2, {.trainers = 1});
+    Client client = site.Connect();
+    std::vector<Exchange> exchanges;
+    for (Dims dims : {Dims{4, 2}, Dims{4, 1, 2}}) {
+      Exchange& exchange = exchanges.emplace_back(Exchange{static_cast<int>(exchanges.size())});
+      v1::Declare& declare = *exchange.request.mutable_declare();
+      declare.set_name("w");
+      declare.mutable_dims()->Add(dims.begin(), dims.end());
+      declare.set_parts(2);
+      declare.set_part(exchange.server);
+      dims[0] = 2;
+      exchange.values.push_back({"w", Ramp(dims)});
+    }
+    ASSERT_OK(RunRound(internal::ClientState::Of(client), "declare", absl::Seconds(60), exchanges));
+  }
+  EXPECT_ERROR(ReadCheckpointValues(folder.path()), kDataLoss, "different dims");
+}
+
 class LooseRecovery : public ::testing::TestWithParam<Mode> {};
 INSTANTIATE_TEST_SUITE_P(Modes, LooseRecovery,
                          ::testing::Values(Mode::kAsync, Mode::kSsp, Mode::kGeo));
