@@ -186,29 +186,68 @@ TEST(Pserver, OnLoopbackBindsNothingElse) {
               ::testing::ElementsAre(::testing::HasSubstr("0100007F:")));
 }
 
+// What a process holds at one moment.
+struct Footprint {
+  uint64_t resident_kib = 0;
+  int64_t descriptors = 0;
+  int grpc_timer_threads = 0;
+  std::vector<std::string> other_threads;  // Their names.
+};
+
+Footprint FootprintOf(pid_t pid) {
+  using std::filesystem::directory_iterator;
+  Footprint footprint = {
+      .resident_kib = ProcessFigure(pid, "VmRSS"),
+      .descriptors = std::distance(directory_iterator(Cat("/proc/", pid, "/fd")), {})};
+  for (const auto& thread : directory_iterator(Cat("/proc/", pid, "/task"))) {
+    std::string name;
+    std::getline(std::ifstream(thread.path() / "comm"), name);
+    // The kernel cuts "grpc_global_timer" to 15 characters.
+    if (name == "grpc_global_tim") {
+      ++footprint.grpc_timer_threads;
+    } else {
+      footprint.other_threads.push_back(name);
+    }
+  }
+  return footprint;
+}
+
+// gRPC starts another timer thread whenever a timer fires and leaves none of them idle. That first
+// happens about 0.1 s after connecting, which on a fast machine is after the warm-up. So a round in
+// which that pool grew is repeated, and it must stop growing. Nothing else may grow in any round.
 TEST(Pserver, StaysFlatOverTenThousandSteps) {
+  constexpr int kMaxRounds = 3;
   PserverProcess server({"--trainers", "1"});
   Client client = Must(Client::Connect({.servers = {server.address()}, .rank = 0}));
   ASSERT_OK(client.Declare("w", Ramp({256}), Adam{}));
   const Scope scope;
-  auto train = [&](int steps) {
-    for (int i = 0; i < steps; ++i) ASSERT_OK(client.PushPull({{"w", Ramp({256})}}, scope).Wait());
+  auto train_and_measure = [&](int steps) {
+    for (int i = 0; i < steps && !HasFailure(); ++i) {
+      EXPECT_OK(client.PushPull({{"w", Ramp({256})}}, scope).Wait());
+    }
+    return std::array{FootprintOf(server.process().pid()), FootprintOf(getpid())};
   };
-  auto measure = [](pid_t pid) {
-    const std::filesystem::directory_iterator fds(Cat("/proc/", pid, "/fd"));
-    return std::array<uint64_t, 3>{ProcessFigure(pid, "VmRSS"), ProcessFigure(pid, "Threads"),
-                                   static_cast<uint64_t>(std::distance(fds, {}))};
-  };
-  train(1000);
-  const std::array before = {measure(server.process().pid()), measure(getpid())};
-  train(10000);
-  const std::array after = {measure(server.process().pid()), measure(getpid())};
-  for (const int side : {0, 1}) {
-    // AddressSanitizer holds freed memory back.
-    EXPECT_TRUE(kSanitized || after[side][0] < before[side][0] + 1024) << side;
-    EXPECT_LE(after[side][1], before[side][1]);
-    EXPECT_LE(after[side][2], before[side][2]);
+  const std::array first = train_and_measure(1000);
+  std::array previous = first;
+  bool timer_threads_grew = true;
+  for (int round = 0; round < kMaxRounds && timer_threads_grew; ++round) {
+    const std::array now = train_and_measure(10000);
+    timer_threads_grew = false;
+    for (const int side : {0, 1}) {
+      SCOPED_TRACE(side == 0 ? "in the server" : "in the client");
+      // AddressSanitizer holds freed memory back.
+      if (!kSanitized) {
+        EXPECT_LT(now[side].resident_kib, first[side].resident_kib + 1024);
+      }
+      EXPECT_LE(now[side].descriptors, first[side].descriptors);
+      EXPECT_LE(now[side].other_threads.size(), first[side].other_threads.size())
+          << ::testing::PrintToString(first[side].other_threads) << " became "
+          << ::testing::PrintToString(now[side].other_threads);
+      timer_threads_grew |= now[side].grpc_timer_threads > previous[side].grpc_timer_threads;
+    }
+    previous = now;
   }
+  EXPECT_FALSE(timer_threads_grew) << "gRPC started a timer thread in every round";
   EXPECT_LE(Must(FetchStatus(client))[0].remembered_calls(), 2);
 }
 
