@@ -88,6 +88,6 @@ class CppTests:
         output_of("ninja", "-C", self._folder, "-j", JOBS, "-k", "0", program, timeout=3600)
         shadowed = defined_symbols(self._folder / "bin" / program)
         shadowed &= defined_symbols("-D", self._library)
-        assert not shadowed, "release 1's helpers would run in place of the library under test"
+        assert not shadowed, f"release 1's helpers would run in place of the library's {shadowed}"
         flags = ["-L", f"^{suite}$", "-j", JOBS, "--output-on-failure", "--no-tests=error"]
         return subprocess.run(["ctest", "--test-dir", self._folder, *flags]).returncode

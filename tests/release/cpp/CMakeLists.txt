@@ -38,7 +38,7 @@ list(TRANSFORM messages PREPEND ${PROJECT_BINARY_DIR}/)
 add_custom_command(OUTPUT ${messages} WORKING_DIRECTORY ${OLD_SOURCE}
   COMMAND protobuf::protoc -I. --cpp_out=lite:${PROJECT_BINARY_DIR} ${schemas})
 
-# The private helpers that the tests use to make and check values. None defines a public name.
+# The private helpers that the tests use to make and check values.
 set(helpers core/hash.cc core/memory_budget.cc core/path.cc core/shape.cc core/stream_copy.cc
   core/text.cc serde/slices.cc
   tests/support/process.cc tests/support/relay.cc tests/support/testing.cc)
@@ -49,6 +49,9 @@ else()
   list(APPEND helpers core/gpu_absent.cc)
 endif()
 list(TRANSFORM helpers PREPEND ${OLD_SOURCE}/)
+# A helper must not define a public name, or the tests would call it and not the library.
+set_source_files_properties(${OLD_SOURCE}/core/gpu_cuda.cc ${OLD_SOURCE}/core/gpu_absent.cc
+  PROPERTIES COMPILE_DEFINITIONS GpuCount=Release1GpuCount)
 add_library(support STATIC ${helpers} shim/shim.cc ${messages})
 target_link_libraries(support PUBLIC ${SLUICE_LIBRARY} absl::statusor absl::strings absl::time
   gRPC::grpc++ protobuf::libprotobuf GTest::gmock)
