@@ -11,9 +11,13 @@ def serve_from_processes(request, monkeypatch):
     if request.path.parent.name != "python" or "serve" not in request.fixturenames:
         return
     start_pserver = request.getfixturevalue("start_pserver")
+    sluice = request.getfixturevalue("sluice")
+    embedded = sluice.Server
 
     class Server:
         def __init__(self, credentials=None, **options):
+            # Bad options must raise the package's own errors.
+            embedded(**options).close()
             flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
             if credentials:
                 token = request.getfixturevalue("tmp_path") / "token"
@@ -27,4 +31,4 @@ def serve_from_processes(request, monkeypatch):
         def __exit__(self, *_):
             """`start_pserver` ends the process."""
 
-    monkeypatch.setattr(request.getfixturevalue("sluice"), "Server", Server)
+    monkeypatch.setattr(sluice, "Server", Server)
