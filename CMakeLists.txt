@@ -23,8 +23,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
-# A folder uses only the folders before it.
-foreach(folder proto core serde transport server client collective executor)
+# cmake/CheckLayers.cmake says which folders each of these may use.
+foreach(folder proto core serde params cluster transport server client collective executor)
   add_subdirectory(${folder})
 endforeach()
 if(NOT SKBUILD)
@@ -32,7 +32,7 @@ if(NOT SKBUILD)
 endif()
 # The tests run the programs.
 if(SLUICE_PROGRAMS OR SLUICE_TESTS)
-  foreach(folder bench/suite cmd/flags cmd/pserver cmd/trainer cmd/sluice)
+  foreach(folder trainer bench/suite cmd/flags cmd/pserver cmd/trainer cmd/sluice)
     add_subdirectory(${folder})
   endforeach()
 endif()

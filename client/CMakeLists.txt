@@ -1,1 +1,2 @@
-sluice_library(client PUBLIC sluice_core PRIVATE sluice_transport sluice_params)
+sluice_library(client FOLDERS . call recovery store training
+  PUBLIC sluice_core sluice_cluster PRIVATE sluice_transport sluice_params)

@@ -3,17 +3,17 @@
 #include <algorithm>
 #include <set>
 
-#include "client/bulk_settings.h"
-#include "client/client_state.h"
-#include "client/geo_calls.h"
+#include "client/call/bulk_settings.h"
+#include "client/call/client_state.h"
 #include "client/meet.h"
-#include "client/recovery.h"
+#include "client/recovery/recovery.h"
+#include "client/training/geo_calls.h"
 #include "core/endpoint.h"
 #include "core/hash.h"
 #include "core/status.h"
 #include "core/text.h"
-#include "core/thread_pool.h"
-#include "server/params/sum.h"
+#include "core/thread/thread_pool.h"
+#include "params/sum.h"
 #include "transport/link.h"
 
 namespace sluice {

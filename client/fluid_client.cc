@@ -9,7 +9,7 @@
 #include "core/token.h"
 #include "serde/fluid_names.h"
 #include "sluice/serde.h"
-#include "transport/channel.h"
+#include "transport/grpc_settings.h"
 
 namespace sluice {
 

@@ -1,6 +1,6 @@
 #include "client/status.h"
 
-#include "client/client_state.h"
+#include "client/call/client_state.h"
 #include "core/endpoint.h"
 #include "core/status.h"
 

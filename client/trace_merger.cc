@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "client/trace.h"
+#include "client/call/trace.h"
 #include "core/status.h"
 #include "transport/messages/spans.h"
 

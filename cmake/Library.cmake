@@ -34,7 +34,7 @@ sluice_write_exports(${exports} ${headers})
 add_library(sluice_shared SHARED)
 add_library(Sluice::sluice ALIAS sluice_shared)
 # These define the public names. The linker takes the rest from their dependencies.
-foreach(part core serde transport server client collective executor)
+foreach(part core serde cluster transport server client collective executor)
   target_sources(sluice_shared PRIVATE $<TARGET_OBJECTS:sluice_${part}>)
   target_link_libraries(sluice_shared PRIVATE sluice_${part})
 endforeach()

@@ -1,3 +1,7 @@
+add_custom_target(sluice_check_layers
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -P ${CMAKE_CURRENT_LIST_DIR}/CheckLayers.cmake
+  COMMENT "Checking what each folder includes")
+
 # Gives `target` the project's include paths, warnings and sanitizers.
 function(sluice_configure target)
   target_compile_features(${target} PUBLIC cxx_std_20)
@@ -36,12 +40,20 @@ function(sluice_sources out folder)
   set(${out} ${files} PARENT_SCOPE)
 endfunction()
 
-# sluice_library(NAME [FOLDER dir] [PUBLIC libs...] [PRIVATE libs...]) builds sluice_NAME, once
-# something needs it.
+# sluice_library(NAME [FOLDERS dirs...] [PUBLIC libs...] [PRIVATE libs...]) builds sluice_NAME, once
+# something needs it, from those folders or else from the current one.
 function(sluice_library name)
-  cmake_parse_arguments(arg "" FOLDER "PUBLIC;PRIVATE" ${ARGN})
-  sluice_sources(files ${CMAKE_CURRENT_SOURCE_DIR}/${arg_FOLDER})
-  add_library(sluice_${name} STATIC EXCLUDE_FROM_ALL ${files})
+  cmake_parse_arguments(arg "" "" "FOLDERS;PUBLIC;PRIVATE" ${ARGN})
+  if(NOT arg_FOLDERS)
+    set(arg_FOLDERS .)
+  endif()
+  add_library(sluice_${name} STATIC EXCLUDE_FROM_ALL)
+  foreach(folder ${arg_FOLDERS})
+    get_filename_component(path ${folder} ABSOLUTE)
+    sluice_sources(files ${path})
+    target_sources(sluice_${name} PRIVATE ${files})
+  endforeach()
+  add_dependencies(sluice_${name} sluice_check_layers)
   sluice_configure(sluice_${name})
   target_link_libraries(sluice_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
 endfunction()

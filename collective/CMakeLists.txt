@@ -1,5 +1,6 @@
-sluice_library(collective PUBLIC sluice_core PRIVATE sluice_proto sluice_client sluice_server
-                                                     ${CMAKE_DL_LIBS})
+sluice_library(collective FOLDERS . backend bootstrap failure
+  PUBLIC sluice_core sluice_cluster
+  PRIVATE sluice_proto sluice_client sluice_server ${CMAKE_DL_LIBS})
 
 find_package(Eigen3 CONFIG REQUIRED)
 find_package(Gloo CONFIG QUIET)

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
-#include "collective/ring.h"
-#include "core/gpu.h"
+#include "collective/bootstrap/ring.h"
+#include "core/gpu/gpu.h"
 
 namespace sluice::collective {
 

@@ -5,11 +5,11 @@
 #include <utility>
 #include <vector>
 
-#include "collective/arithmetic.h"
+#include "collective/backend/arithmetic.h"
 #include "collective/row_sums.h"
-#include "core/gpu.h"
-#include "core/shape.h"
+#include "core/gpu/gpu.h"
 #include "core/status.h"
+#include "core/tensor/shape.h"
 
 namespace sluice::collective {
 namespace {

@@ -5,8 +5,8 @@
 #include "collective/merge_rows.h"
 #include "collective/plans.h"
 #include "core/hash.h"
-#include "core/shape.h"
 #include "core/status.h"
+#include "core/tensor/shape.h"
 #include "core/text.h"
 
 namespace sluice::collective {

@@ -1,4 +1,4 @@
-sluice_library(core
+sluice_library(core FOLDERS . gpu memory tensor thread
   PUBLIC absl::status absl::statusor absl::time absl::flat_hash_map absl::flat_hash_set
          Threads::Threads
   PRIVATE glog::glog ${CMAKE_DL_LIBS})

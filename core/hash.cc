@@ -5,16 +5,10 @@
 
 #include <random>
 
-#include "core/path.h"
-
 namespace sluice {
 
 uint64_t HashBytes(std::string_view bytes, uint64_t seed) {
   return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
-}
-
-int HomeServer(std::string_view path, int servers) {
-  return servers == 1 ? 0 : static_cast<int>(HashBytes(LeafOf(path)) % servers);
 }
 
 uint64_t RandomId() {

@@ -19,14 +19,8 @@ constexpr uint64_t Mix(uint64_t x) {
 
 constexpr int ShardOf(int64_t id) { return static_cast<int>(Mix(id) >> 56); }
 
-constexpr int ServerOfShard(int shard, int servers) { return shard % servers; }
-
 // XXH3, 64 bits.
 uint64_t HashBytes(std::string_view bytes, uint64_t seed = 0);
-
-// The server that answers for `path`. Only the leaf counts, so that a lookup finds a parent scope's
-// variable on the same server.
-int HomeServer(std::string_view path, int servers);
 
 // From the system's entropy; never 0.
 uint64_t RandomId();

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "core/mutex.h"
+#include "core/thread/mutex.h"
 
 namespace sluice {
 

@@ -4,7 +4,7 @@
 
 #include "core/status.h"
 #include "core/text.h"
-#include "core/thread_pool.h"
+#include "core/thread/thread_pool.h"
 #include "executor/all_reduce.h"
 #include "executor/ring.h"
 #include "executor/runner.h"

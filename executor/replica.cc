@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/shape.h"
 #include "core/status.h"
+#include "core/tensor/shape.h"
 #include "core/text.h"
 
 namespace sluice::executor {

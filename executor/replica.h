@@ -7,7 +7,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
-#include "core/gpu.h"
+#include "core/gpu/gpu.h"
 #include "executor/graph.h"
 #include "sluice/executor.h"
 

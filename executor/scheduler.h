@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "core/mutex.h"
-#include "core/thread_pool.h"
+#include "core/thread/mutex.h"
+#include "core/thread/thread_pool.h"
 #include "executor/graph.h"
 
 namespace sluice::executor {

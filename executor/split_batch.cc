@@ -1,5 +1,5 @@
-#include "core/shape.h"
 #include "core/status.h"
+#include "core/tensor/shape.h"
 #include "core/text.h"
 #include "sluice/executor.h"
 

@@ -11,8 +11,9 @@
 #include <cstring>
 #include <fstream>
 
+#include "cluster/shard_map.h"
 #include "core/hash.h"
-#include "core/shape.h"
+#include "core/tensor/shape.h"
 #include "fuzz/harness.h"
 #include "fuzz/mutate_message.h"
 #include "server/checkpoint/catalog.h"
@@ -27,7 +28,7 @@ namespace {
 using checkpoint::PartReader;
 
 constexpr std::string_view kFileEnd = "\xF7\xEE\xF7";
-constexpr std::array<Seat, 6> kSeats = {{{0, 1}, {0, 2}, {1, 2}, {0, 3}, {1, 3}, {2, 3}}};
+constexpr std::array<ServerIndex, 6> kSeats = {{{0, 1}, {0, 2}, {1, 2}, {0, 3}, {1, 3}, {2, 3}}};
 constexpr size_t kMaxFiles = 3;
 
 // A file that touches no disk, so that syncing it is free.
@@ -45,7 +46,7 @@ class MemoryFile {
   const int fd_;
 };
 
-std::string Saved(ServerImage image, Seat seat) {
+std::string Saved(ServerImage image, ServerIndex seat) {
   const MemoryFile file;
   Must(checkpoint::Snapshot(std::move(image))
            .Write(seat, Must(checkpoint::File::Open(file.path(), O_WRONLY))));
@@ -53,7 +54,7 @@ std::string Saved(ServerImage image, Seat seat) {
   return {std::istreambuf_iterator<char>(written), {}};
 }
 
-absl::StatusOr<ServerImage> Loaded(const std::vector<std::string_view>& files, Seat seat,
+absl::StatusOr<ServerImage> Loaded(const std::vector<std::string_view>& files, ServerIndex seat,
                                    PartReader::Checksums checksums, const MemoryBudget& budget) {
   std::vector<PartReader> parts;
   for (const std::string_view bytes : files) {
@@ -64,7 +65,7 @@ absl::StatusOr<ServerImage> Loaded(const std::vector<std::string_view>& files, S
 }
 
 // One step, with the first rows as their own gradient.
-void TrainOneStep(const Trainable& trainable) {
+void TrainOneStep(const DeclaredParameter& trainable) {
   static ThreadPool pool(0);
   Parameter& parameter = trainable.parameter();
   const std::vector<int64_t> ids = {0, 1, 1};
@@ -76,7 +77,7 @@ void TrainOneStep(const Trainable& trainable) {
   parameter.Lookup(seen_once, true, pool).IgnoreError();
 }
 
-void ReadFiles(Seat seat, std::string_view input) {
+void ReadFiles(ServerIndex seat, std::string_view input) {
   std::vector<std::string_view> files;
   while (!input.empty() && files.size() < kMaxFiles) files.push_back(TakeUntil(input, kFileEnd));
   if (files.empty()) return;
@@ -85,10 +86,10 @@ void ReadFiles(Seat seat, std::string_view input) {
   const MemoryBudget budget(8 * kMiB);
   absl::StatusOr<ServerImage> image = Loaded(files, seat, PartReader::Checksums::kIgnore, budget);
   if (image.ok()) {
-    const std::vector<std::shared_ptr<Trainable>> trainables = image->trainables;
+    const std::vector<std::shared_ptr<DeclaredParameter>> trainables = image->trainables;
     const std::string again = Saved(*std::move(image), seat);
     RequireOk(Loaded({again}, seat, PartReader::Checksums::kVerify, MemoryBudget()).status());
-    for (const std::shared_ptr<Trainable>& trainable : trainables) {
+    for (const std::shared_ptr<DeclaredParameter>& trainable : trainables) {
       TrainOneStep(*trainable);
       trainable->Read().IgnoreError();
     }
@@ -98,7 +99,7 @@ void ReadFiles(Seat seat, std::string_view input) {
 }
 
 // One name a line.
-void ReadNames(Seat seat, std::string_view input) {
+void ReadNames(ServerIndex seat, std::string_view input) {
   checkpoint::PartNames names;
   while (!input.empty()) {
     const std::string text(TakeUntil(input, "\n"));
@@ -114,18 +115,19 @@ void ReadNames(Seat seat, std::string_view input) {
   Require(Must(pruned.Newest(seat)) == *newest, "pruning keeps the newest checkpoint");
 }
 
-std::shared_ptr<Trainable> Trained(const v1::Declare& declaration,
-                                   std::vector<NamedVariable> values) {
-  auto trainable = Must(Trainable::Create(declaration, std::move(values), 1, MemoryBudget()));
+std::shared_ptr<DeclaredParameter> Trained(const v1::Declare& declaration,
+                                           std::vector<NamedVariable> values) {
+  auto trainable =
+      Must(DeclaredParameter::Create(declaration, std::move(values), 1, MemoryBudget()));
   TrainOneStep(*trainable);
   return trainable;
 }
 
-uint32_t PartAt(Seat seat, const std::string& name) {
-  return (seat.index + seat.count - HomeServer(name, seat.count)) % seat.count;
+uint32_t PartAt(ServerIndex seat, const std::string& name) {
+  return *ShardMap(seat.count).PartOn(seat.index, name, seat.count);
 }
 
-ServerImage TrainingImage(Seat seat, const Optimizer& optimizer) {
+ServerImage TrainingImage(ServerIndex seat, const Optimizer& optimizer) {
   ServerImage image{.job = {3, {{.rank = 0, .steps = 3, .position = "p"}}}};
   v1::Declare dense;
   dense.set_name("w");
@@ -142,7 +144,7 @@ ServerImage TrainingImage(Seat seat, const Optimizer& optimizer) {
 }
 
 // Two variables have a part on every server. The first is published too.
-ServerImage StoreImage(Seat seat) {
+ServerImage StoreImage(ServerIndex seat) {
   ServerImage image{.commits = 2, .stored = {{"s/id", Variable(NcclId()), 1}}};
   for (const auto& [name, value] : SampleVariables()) {
     if (name != "w" && name != "rows") continue;
@@ -198,7 +200,7 @@ std::vector<std::string> Seeds() {
       std::string training(1, static_cast<char>(seat));
       std::string store(1, static_cast<char>(seat));
       for (int index = 0; index < count; ++index) {
-        const Seat writer = {index, count};
+        const ServerIndex writer = {index, count};
         training += Cat(Saved(TrainingImage(writer, optimizers[seat % 3]), writer), kFileEnd);
         store += Cat(Saved(StoreImage(writer), writer), kFileEnd);
       }
@@ -213,7 +215,7 @@ std::vector<std::string> Seeds() {
 }
 
 void TestOne(std::string_view input) {
-  const Seat seat = kSeats[TakeByte(input) % kSeats.size()];
+  const ServerIndex seat = kSeats[TakeByte(input) % kSeats.size()];
   input.starts_with("run") ? ReadNames(seat, input) : ReadFiles(seat, input);
 }
 

@@ -5,11 +5,11 @@
 #include <array>
 #include <cmath>
 
-#include "cmd/trainer/data/batch_reader.h"
-#include "cmd/trainer/data/dataset.h"
 #include "core/endpoint.h"
 #include "fuzz/harness.h"
 #include "sluice/job.h"
+#include "trainer/data/batch_reader.h"
+#include "trainer/data/dataset.h"
 
 namespace sluice::fuzz {
 namespace {

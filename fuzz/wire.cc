@@ -13,7 +13,7 @@
 #include "fuzz/harness.h"
 #include "fuzz/wire_script.h"
 #include "serde/files/tensor_file.h"
-#include "server/config.h"
+#include "server/config/config.h"
 #include "server/fluid/service.h"
 #include "server/rpc/metrics_server.h"
 #include "sluice/serde.h"

@@ -1,9 +1,9 @@
 #include <functional>
 
-#include "core/gpu.h"
+#include "core/gpu/gpu.h"
 #include "core/path.h"
-#include "core/shape.h"
 #include "core/status.h"
+#include "core/tensor/shape.h"
 #include "core/text.h"
 #include "serde/message.h"
 #include "sluice/serde.h"

@@ -1,8 +1,8 @@
 #include <vector>
 
-#include "core/copy.h"
-#include "core/gpu.h"
+#include "core/gpu/gpu.h"
 #include "core/status.h"
+#include "core/tensor/copy.h"
 #include "core/text.h"
 #include "serde/slices.h"
 #include "serde/wire.h"

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "absl/status/statusor.h"
-#include "core/memory_budget.h"
+#include "core/memory/memory_budget.h"
 #include "serde/slices.h"
 #include "sluice/serde.h"
 

@@ -4,9 +4,9 @@
 #include <array>
 #include <cstring>
 
-#include "core/gpu.h"
+#include "core/gpu/gpu.h"
+#include "core/memory/stream_copy.h"
 #include "core/status.h"
-#include "core/stream_copy.h"
 
 namespace sluice {
 namespace {

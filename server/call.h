@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/mutex.h"
+#include "core/thread/mutex.h"
 #include "proto/sluice.pb.h"
 #include "sluice/variable.h"
 

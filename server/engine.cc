@@ -3,8 +3,8 @@
 #include "core/hash.h"
 #include "core/status.h"
 #include "core/text.h"
-#include "server/checkpoint/keeper.h"
-#include "server/config.h"
+#include "server/checkpoint/manager.h"
+#include "server/config/config.h"
 
 namespace sluice {
 namespace {
@@ -48,8 +48,8 @@ CallPtr NewCall(const Caller& caller, v1::Request request) {
 }  // namespace
 
 absl::Status Engine::CheckOptions(const ServerOptions& options) {
-  if (options.trainers < 0 || options.trainers > Roster::kMaxTrainers) {
-    return InvalidArgument("trainers must be between 0 and ", Roster::kMaxTrainers, ", not ",
+  if (options.trainers < 0 || options.trainers > Membership::kMaxTrainers) {
+    return InvalidArgument("trainers must be between 0 and ", Membership::kMaxTrainers, ", not ",
                            options.trainers);
   }
   if (options.staleness < 0) return InvalidArgument("staleness must not be negative");
@@ -79,16 +79,16 @@ Engine::Engine(ServerOptions options)
                                              : MemoryBudget::MachineBytes() / 5 * 4),
       seat_({options_.server_index, options_.server_count}),
       pool_((options_.threads != 0 ? options_.threads : CoreCount()) - 1),
-      room_(timer_),
-      store_(room_, weights_),
-      steps_(options_, room_, store_, weights_, pool_, telemetry_),
+      waiting_(timer_),
+      store_(waiting_, weights_),
+      steps_(options_, waiting_, store_, weights_, pool_, telemetry_),
       training_(store_, steps_, weights_, pool_, budget_),
       rendezvous_(timer_),
-      ledger_({[this](const CallPtr& call) { Start(call); },
-               [this](uint64_t client, uint64_t call) { room_.Cancel(client, call); }}) {
+      sessions_({[this](const CallPtr& call) { Start(call); },
+                 [this](uint64_t client, uint64_t call) { waiting_.Cancel(client, call); }}) {
   if (!options_.checkpoint_dir.empty()) {
-    keeper_ = std::make_unique<checkpoint::Keeper>(checkpoint::EngineParts{
-        options_, budget_, weights_, room_, store_, uploads_, steps_, seat_, telemetry_});
+    keeper_ = std::make_unique<checkpoint::CheckpointManager>(checkpoint::EngineParts{
+        options_, budget_, weights_, waiting_, store_, uploads_, steps_, seat_, telemetry_});
   }
   Sweep(Clock::now());
 }
@@ -123,8 +123,8 @@ absl::StatusOr<v1::Welcome> Engine::Connect(const Caller& caller, const v1::Hell
     if (caller.read_only) return PermissionDenied("a read-only token cannot join as a trainer");
     RETURN_IF_ERROR(steps_.Join(caller));
   }
-  ASSIGN_OR_RETURN(const bool known,
-                   ledger_.Connect(caller, {hello.unfinished().begin(), hello.unfinished().end()}));
+  ASSIGN_OR_RETURN(const bool known, sessions_.Connect(caller, {hello.unfinished().begin(),
+                                                                hello.unfinished().end()}));
   v1::Welcome welcome;
   welcome.set_instance(instance_);
   welcome.set_known(known);
@@ -150,12 +150,12 @@ absl::Status Engine::ExplainRestart(const v1::Hello& hello) const {
 }
 
 void Engine::Heard(const Caller& caller) {
-  ledger_.Heard(caller);
+  sessions_.Heard(caller);
   if (caller.rank >= 0 && options_.trainers > 0) steps_.Heard(caller);
 }
 
 void Engine::Disconnect(const Caller& caller, bool for_good, bool returning) {
-  ledger_.Disconnect(caller, for_good);
+  sessions_.Disconnect(caller, for_good);
   if (!for_good) return;
   rendezvous_.ClientLost(caller.client);
   if (caller.rank >= 0) steps_.ClientGone(caller.client, !returning);
@@ -167,7 +167,7 @@ bool Engine::Announce(const Caller& caller, const v1::Request& request, ReplyCal
     done({MayOnlyRead()});
     return false;
   }
-  return ledger_.Announce(caller, request, !OnlyReads(request), std::move(done));
+  return sessions_.Announce(caller, request, !OnlyReads(request), std::move(done));
 }
 
 void Engine::Deliver(const Caller& caller, v1::Request request,
@@ -175,7 +175,7 @@ void Engine::Deliver(const Caller& caller, v1::Request request,
   const CallPtr call = NewCall(caller, std::move(request));
   call->reply.status = values.status();
   if (values.ok()) call->values = *std::move(values);
-  ledger_.Deliver(call);
+  sessions_.Deliver(call);
 }
 
 absl::Status Engine::Stopping() const {
@@ -195,8 +195,8 @@ absl::Status Engine::Close() {
 
 void Engine::Drain() {
   if (draining_.exchange(true)) return;
-  ledger_.Close(Stopping());
-  room_.Close(Stopping());
+  sessions_.Close(Stopping());
+  waiting_.Close(Stopping());
   rendezvous_.Shutdown(Stopping());
 }
 
@@ -206,8 +206,8 @@ v1::ServerStatus Engine::Status() const {
   telemetry_.Report(store_, status);
   status.set_memory_bytes(budget_.used());
   status.set_memory_limit_bytes(budget_.limit());
-  status.set_waiting_requests(room_.size());
-  const Ledger::Usage usage = ledger_.usage();
+  status.set_waiting_requests(waiting_.size());
+  const SessionTable::Usage usage = sessions_.usage();
   status.set_clients(usage.clients);
   status.set_remembered_calls(usage.calls);
   if (keeper_ != nullptr) keeper_->saver().Report(*status.mutable_checkpoints());
@@ -299,12 +299,12 @@ absl::Status Engine::Authorise(const Call& call) const {
 }
 
 absl::Status Engine::CheckSeat(const Call& call) {
-  const Seat claimed = {call.caller.server_index, call.caller.server_count};
+  const ServerIndex claimed = {call.caller.server_index, call.caller.server_count};
   if (!claimed.known()) return absl::OkStatus();
   const Op op = call.request.op_case();
   const bool spreads = claimed.count > 1 && (op == Op::kPut || op == Op::kStage);
   if (op == Op::kDeclare || spreads) seat_.Settle(claimed);
-  const Seat settled = seat_.get();
+  const ServerIndex settled = seat_.get();
   if (!settled.known() || settled == claimed) return absl::OkStatus();
   // A tool may look at some of a job's servers, but all of them in another order is a mistake.
   const bool needs_all = op == Op::kDeclare || op == Op::kTrain || op == Op::kResume ||
@@ -323,7 +323,8 @@ absl::Status Engine::Fetch(Call& call) {
       RETURN_IF_ERROR(uploads_.Read(part, fetch.since(), call.reply));
       continue;
     }
-    const absl::StatusOr<std::shared_ptr<Trainable>> found = store_.FindTrainable(part.name());
+    const absl::StatusOr<std::shared_ptr<DeclaredParameter>> found =
+        store_.FindTrainable(part.name());
     if (!found.ok()) return NotFound("this server has no part of ", Quote(part.name()));
     call.reply.response.add_versions((*found)->version());
     ASSIGN_OR_RETURN(Variable value, (*found)->Read());
@@ -346,7 +347,7 @@ void Engine::Sweep(Deadline due) {
   const bool stalled = late > options_.heartbeat_timeout / 4;
   steps_.Sweep(stalled ? late : absl::ZeroDuration());
   if (!stalled) {
-    const Ledger::Losses losses = ledger_.Sweep(options_.heartbeat_timeout);
+    const SessionTable::Losses losses = sessions_.Sweep(options_.heartbeat_timeout);
     for (const uint64_t client : losses.lost) {
       rendezvous_.ClientLost(client);
       steps_.ClientGone(client, false);

@@ -4,24 +4,24 @@
 #include <span>
 #include <vector>
 
-#include "core/memory_budget.h"
-#include "core/thread_pool.h"
-#include "core/timer.h"
+#include "core/memory/memory_budget.h"
+#include "core/thread/thread_pool.h"
+#include "core/thread/timer.h"
 #include "server/call.h"
-#include "server/ledger.h"
-#include "server/rendezvous.h"
-#include "server/seat.h"
-#include "server/steps.h"
-#include "server/store.h"
-#include "server/telemetry.h"
-#include "server/training.h"
-#include "server/uploads.h"
+#include "server/monitor/telemetry.h"
+#include "server/server_index.h"
+#include "server/session/rendezvous.h"
+#include "server/session/session_table.h"
+#include "server/store/store.h"
+#include "server/store/uploads.h"
+#include "server/training/steps.h"
+#include "server/training/training.h"
 #include "sluice/server.h"
 
 namespace sluice {
 
 namespace checkpoint {
-class Keeper;
+class CheckpointManager;
 }
 
 // Everything a server does, without the network. Requests are those of proto/sluice.proto, with
@@ -44,7 +44,7 @@ class Engine {
   const MemoryBudget& budget() const { return budget_; }
   Timer& timer() { return timer_; }
   Telemetry& telemetry() { return telemetry_; }
-  absl::StatusOr<std::shared_ptr<Trainable>> FindTrainable(const std::string& name) {
+  absl::StatusOr<std::shared_ptr<DeclaredParameter>> FindTrainable(const std::string& name) {
     return store_.FindTrainable(name);
   }
 
@@ -53,7 +53,7 @@ class Engine {
   void Handle(const Caller& caller, v1::Request request, std::vector<NamedVariable> values,
               ReplyCallback done);
 
-  // Sessions, whose requests may be sent again and arrive in two steps. See Ledger.
+  // Sessions, whose requests may be sent again and arrive in two steps. See SessionTable.
   absl::StatusOr<v1::Welcome> Connect(const Caller& caller, const v1::Hello& hello);
   void Heard(const Caller& caller);
   // A trainer that is `returning` closes its client, but does not leave the job.
@@ -62,7 +62,7 @@ class Engine {
   void Deliver(const Caller& caller, v1::Request request,
                absl::StatusOr<std::vector<NamedVariable>> values);
   void Forget(const Caller& caller, std::span<const uint64_t> calls) {
-    ledger_.Forget(caller, calls);
+    sessions_.Forget(caller, calls);
   }
 
   // Stopping takes these three steps.
@@ -95,20 +95,20 @@ class Engine {
   const uint64_t instance_;
   const MemoryBudget budget_;
   std::atomic<bool> draining_ = false;
-  SettledSeat seat_;
+  SettledIndex seat_;
 
   Telemetry telemetry_;
   Timer timer_;
   ThreadPool pool_;
   std::shared_mutex weights_;
-  WaitRoom room_;
+  WaitQueue waiting_;
   Store store_;
   Uploads uploads_;
   Steps steps_;
   Training training_;
   Rendezvous rendezvous_;
-  Ledger ledger_;
-  std::unique_ptr<checkpoint::Keeper> keeper_;  // Null without checkpoints.
+  SessionTable sessions_;
+  std::unique_ptr<checkpoint::CheckpointManager> keeper_;  // Null without checkpoints.
 };
 
 }  // namespace sluice

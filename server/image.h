@@ -6,7 +6,7 @@
 #include <variant>
 #include <vector>
 
-#include "server/trainable.h"
+#include "server/store/declared_parameter.h"
 
 // A server's state as plain values, on its way into a checkpoint or out of one. Tensors are shared,
 // not copied.
@@ -58,7 +58,7 @@ struct ServerImage {
   std::vector<PublicationImage> publications;
   std::vector<UploadImage> uploads;
   // These are live. See checkpoint::Snapshot.
-  std::vector<std::shared_ptr<Trainable>> trainables;
+  std::vector<std::shared_ptr<DeclaredParameter>> trainables;
 };
 
 }  // namespace sluice

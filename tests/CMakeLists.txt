@@ -1,7 +1,7 @@
 find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
-sluice_library(test_support FOLDER support PUBLIC sluice_core GTest::gtest GTest::gmock)
+sluice_library(test_support FOLDERS support PUBLIC sluice_core GTest::gtest GTest::gmock)
 target_compile_definitions(sluice_test_support PRIVATE SLUICE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
 # Test code takes far longer to optimise than to run.

@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "core/mutex.h"
+#include "core/thread/mutex.h"
 
 namespace grpc {
 class CompletionQueue;

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "core/mutex.h"
+#include "core/thread/mutex.h"
 #include "sluice/buffer.h"
 
 namespace sluice {

@@ -8,7 +8,7 @@
 #include <set>
 #include <vector>
 
-#include "core/mutex.h"
+#include "core/thread/mutex.h"
 #include "transport/frame.h"
 #include "transport/lane.h"
 #include "transport/lane_window.h"

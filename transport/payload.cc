@@ -5,9 +5,9 @@
 #include <mutex>
 #include <utility>
 
-#include "core/gpu.h"
+#include "core/gpu/gpu.h"
+#include "core/memory/stream_copy.h"
 #include "core/status.h"
-#include "core/stream_copy.h"
 #include "serde/slices.h"
 
 namespace sluice {

@@ -9,7 +9,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "core/gpu.h"
+#include "core/gpu/gpu.h"
 #include "core/hash.h"
 #include "core/status.h"
 

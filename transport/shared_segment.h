@@ -6,7 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "core/memory_budget.h"
+#include "core/memory/memory_budget.h"
 #include "proto/sluice.pb.h"
 #include "sluice/buffer.h"
 

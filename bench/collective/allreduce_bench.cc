@@ -8,10 +8,10 @@
 #include <iostream>
 
 #include "bench/collective/median.h"
-#include "core/gpu.h"
+#include "core/gpu/gpu.h"
 #include "core/hash.h"
-#include "core/mutex.h"
 #include "core/text.h"
+#include "core/thread/mutex.h"
 #include "sluice/communicator.h"
 
 #if SLUICE_WITH_GLOO
@@ -22,7 +22,7 @@
 #include <gloo/transport/tcp/device.h>
 #endif
 #if SLUICE_WITH_NCCL
-#include "collective/nccl_comms.h"
+#include "collective/backend/nccl_comms.h"
 #endif
 
 namespace sluice {

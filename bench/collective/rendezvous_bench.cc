@@ -7,7 +7,7 @@
 #include "bench/collective/median.h"
 #include "client/meet.h"
 #include "core/hash.h"
-#include "core/mutex.h"
+#include "core/thread/mutex.h"
 #include "sluice/client.h"
 #include "sluice/server.h"
 

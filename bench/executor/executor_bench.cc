@@ -6,7 +6,7 @@
 #include <random>
 
 #include "core/status.h"
-#include "core/timer.h"
+#include "core/thread/timer.h"
 #include "executor/ops/device.h"
 #include "executor/replica.h"
 #include "sluice/executor.h"

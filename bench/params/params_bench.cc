@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "core/hash.h"
-#include "server/params/dense.h"
-#include "server/params/table.h"
+#include "params/dense.h"
+#include "params/table.h"
 
 namespace sluice {
 namespace {
@@ -49,7 +49,7 @@ void AdamAgainstMemcpy(benchmark::State& state) {
   constexpr int64_t kCount = 16 << 20;
   ThreadPool pool(0);
   auto parameter =
-      DenseParameter::Create(Constant({kCount}, 1), 0, kCount, Adam{}, MemoryBudget()).value();
+      DenseBlock::Create(Constant({kCount}, 1), 0, kCount, Adam{}, MemoryBudget()).value();
   const std::vector<Gradient> gradients = {{Constant({kCount}, 0.5)}};
   const Buffer from = Constant({kCount}, 1).buffer();
   const Buffer to = Constant({kCount}, 2).buffer();

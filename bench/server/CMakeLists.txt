@@ -4,7 +4,7 @@ foreach(program checkpoint_bench delay_line step_bench trainers_bench)
 endforeach()
 target_link_libraries(checkpoint_bench PRIVATE sluice_client sluice_server)
 target_link_libraries(delay_line PRIVATE Threads::Threads)
-target_link_libraries(step_bench PRIVATE sluice_client)
+target_link_libraries(step_bench PRIVATE sluice_client sluice_server)
 target_link_libraries(trainers_bench PRIVATE sluice_client sluice_test_support)
 add_dependencies(trainers_bench pserver)
 

@@ -12,8 +12,8 @@
 #include <random>
 
 #include "core/hash.h"
-#include "core/mutex.h"
 #include "core/status.h"
+#include "core/thread/mutex.h"
 #include "server/checkpoint/file.h"
 #include "sluice/client.h"
 #include "sluice/server.h"

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <iostream>
 
-#include "core/mutex.h"
 #include "core/status.h"
+#include "core/thread/mutex.h"
 #include "sluice/client.h"
 #include "sluice/job.h"
 #include "sluice/server.h"

@@ -7,11 +7,11 @@
 #include "bench/suite/protobuf_baseline.h"
 #include "bench/suite/race.h"
 #include "bench/suite/tcp_baseline.h"
-#include "core/copy.h"
 #include "core/hash.h"
-#include "core/shape.h"
 #include "core/status.h"
-#include "server/params/dense.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/shape.h"
+#include "params/dense.h"
 
 namespace sluice::bench {
 namespace {
@@ -254,8 +254,8 @@ absl::StatusOr<Result> AdamKernel(const Setting& setting) {
   ASSIGN_OR_RETURN(const LoDTensor gradient, Sample(FloatsOf(64 * kMiB)));
   ASSIGN_OR_RETURN(const LoDTensor copy, LoDTensor::Zeros(DType::kFloat32, gradient.dims()));
   ASSIGN_OR_RETURN(const auto weights,
-                   DenseParameter::Create(*copy.CopyTo(Place::Host()), 0, copy.numel(),
-                                          Adam{.lr = kLearningRate}, MemoryBudget()));
+                   DenseBlock::Create(*copy.CopyTo(Place::Host()), 0, copy.numel(),
+                                      Adam{.lr = kLearningRate}, MemoryBudget()));
   ThreadPool no_helpers(0);
   const std::vector<Gradient> gradients = {{gradient}};
   ASSIGN_OR_RETURN(

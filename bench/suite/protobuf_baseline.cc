@@ -8,10 +8,10 @@
 #include <unordered_map>
 
 #include "bench/suite/baseline.grpc.pb.h"
-#include "core/copy.h"
 #include "core/endpoint.h"
-#include "core/mutex.h"
 #include "core/status.h"
+#include "core/tensor/copy.h"
+#include "core/thread/mutex.h"
 
 namespace sluice::bench {
 namespace {

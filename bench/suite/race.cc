@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/mutex.h"
 #include "core/status.h"
+#include "core/thread/mutex.h"
 
 namespace sluice::bench {
 

@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "core/endpoint.h"
-#include "core/thread_pool.h"
+#include "core/thread/thread_pool.h"
 #include "sluice/buffer.h"
 
 // Bytes over bare blocking sockets, between memory that is already in place: the wire's own speed.

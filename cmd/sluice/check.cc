@@ -7,9 +7,9 @@
 
 #include "cmd/flags/shared_flags.h"
 #include "cmd/sluice/subcommand.h"
-#include "core/mutex.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "core/thread/mutex.h"
 #include "sluice/communicator.h"
 
 namespace sluice {

@@ -4,12 +4,12 @@
 #include <iostream>
 #include <set>
 
-#include "client/client_state.h"
+#include "client/call/client_state.h"
 #include "cmd/flags/shared_flags.h"
 #include "cmd/sluice/listing.h"
 #include "cmd/sluice/subcommand.h"
 #include "core/resume_scope.h"
-#include "core/shape.h"
+#include "core/tensor/shape.h"
 #include "serde/files/tensor_file.h"
 
 namespace sluice {
@@ -60,7 +60,7 @@ absl::StatusOr<std::vector<std::string>> FindPublishedScopes(Client& client,
   internal::ClientState& state = internal::ClientState::Of(client);
   std::vector<Exchange> questions;
   for (const std::string& scope : scopes) {
-    questions.push_back({state.ServerOf(scope, 0)});
+    questions.push_back({state.map.HomeOf(scope)});
     questions.back().request.mutable_follow()->set_scope(scope);
   }
   ASSIGN_OR_RETURN(const std::vector<Answer> answers,

@@ -7,7 +7,7 @@
 #include "cmd/flags/shared_flags.h"
 #include "cmd/sluice/subcommand.h"
 #include "core/endpoint.h"
-#include "transport/channel.h"
+#include "transport/grpc_settings.h"
 
 namespace sluice {
 namespace {

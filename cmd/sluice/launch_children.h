@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "core/mutex.h"
+#include "core/thread/mutex.h"
 
 namespace sluice::launch {
 

@@ -3,10 +3,10 @@
 
 #include "cmd/flags/command.h"
 #include "cmd/flags/shared_flags.h"
-#include "cmd/trainer/data/read_flags.h"
-#include "cmd/trainer/learn/run.h"
+#include "cmd/trainer/read_flags.h"
 #include "sluice/communicator.h"
 #include "sluice/server.h"
+#include "trainer/learn/run.h"
 
 namespace sluice::trainer {
 namespace {

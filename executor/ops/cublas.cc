@@ -6,8 +6,8 @@
 #include <map>
 #include <vector>
 
-#include "core/mutex.h"
 #include "core/status.h"
+#include "core/thread/mutex.h"
 #include "executor/ops/device.h"
 
 namespace sluice::ops {

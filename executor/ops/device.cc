@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/shape.h"
 #include "core/status.h"
+#include "core/tensor/shape.h"
 #include "core/text.h"
 
 namespace sluice::ops {

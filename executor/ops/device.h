@@ -1,7 +1,7 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "core/gpu.h"
+#include "core/gpu/gpu.h"
 #include "executor/ops/kernels.h"
 #include "sluice/program.h"
 

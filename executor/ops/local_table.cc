@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/copy.h"
-#include "core/shape.h"
 #include "core/status.h"
+#include "core/tensor/copy.h"
+#include "core/tensor/shape.h"
 #include "core/text.h"
 #include "executor/ops/device.h"
 #include "executor/ops/update.h"

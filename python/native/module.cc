@@ -6,7 +6,7 @@
 #include <cmath>
 #include <thread>
 
-#include "client/completion.h"
+#include "client/call/completion.h"
 #include "core/token.h"
 #include "python/native/binding.h"
 #include "sluice/job.h"

@@ -3,7 +3,7 @@
 #include <charconv>
 #include <set>
 
-#include "core/shape.h"
+#include "core/tensor/shape.h"
 #include "core/text.h"
 #include "serde/files/formats.h"
 

@@ -1,4 +1,4 @@
-#include "core/shape.h"
+#include "core/tensor/shape.h"
 #include "core/text.h"
 #include "serde/files/formats.h"
 #include "serde/wire.h"

@@ -2,7 +2,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "core/shape.h"
+#include "core/tensor/shape.h"
 #include "core/text.h"
 #include "serde/files/formats.h"
 

@@ -37,7 +37,7 @@ std::optional<PartName> PartName::Parse(const std::string& text) {
   const bool parsed = (name.in_step || TakeField(rest, "-save", name.number)) &&
                       TakeField(rest, "-server", name.seat.index) &&
                       TakeField(rest, "of", name.seat.count);
-  const Seat seat = name.seat;
+  const ServerIndex seat = name.seat;
   if (!parsed || seat.index < 0 || seat.index >= seat.count || seat.count > kShards ||
       name.ToString() != text) {
     return std::nullopt;
@@ -81,7 +81,7 @@ Catalog Catalog::Without(const PartNames& unusable) const {
   return Catalog(std::move(rest));
 }
 
-absl::StatusOr<PartNames> Catalog::Newest(Seat seat) const {
+absl::StatusOr<PartNames> Catalog::Newest(ServerIndex seat) const {
   for (const Group& group : groups_) {
     const PartName& any = group.any();
     if (!any.in_step && any.seat.count == seat.count) {
@@ -125,7 +125,7 @@ bool Catalog::Has(const PartName& part) const {
   return std::find(parts_.begin(), parts_.end(), part) != parts_.end();
 }
 
-PartName Catalog::NextSave(Seat seat) const {
+PartName Catalog::NextSave(ServerIndex seat) const {
   PartName next{.run = LastRun() + 1, .number = 1, .seat = seat};
   if (parts_.empty() || parts_[0].in_step || parts_[0].seat.count != seat.count) return next;
   next.run = LastRun();

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/seat.h"
+#include "server/server_index.h"
 
 // Which of a folder's files make a checkpoint, by their names alone.
 namespace sluice::checkpoint {
@@ -26,7 +26,7 @@ struct PartName {
   uint64_t number = 0;
   // A step that is saved once more, on request, gets new files: "run3-step412-again1-server...".
   uint64_t again = 0;
-  Seat seat;
+  ServerIndex seat;
 };
 
 using PartNames = std::vector<PartName>;
@@ -40,7 +40,7 @@ class Catalog {
   // The newest checkpoint: a part from each server that wrote it, in their order, or only the
   // server's own if the parts stand alone and the number of servers is the same. Empty if there is
   // none. Fails if a part that `seat` would need is missing.
-  absl::StatusOr<PartNames> Newest(Seat seat) const;
+  absl::StatusOr<PartNames> Newest(ServerIndex seat) const;
 
   // A file that each incomplete checkpoint newer than that one lacks.
   PartNames MissingFromNewer() const;
@@ -49,7 +49,7 @@ class Catalog {
   uint64_t LastRun() const { return parts_.empty() ? 0 : parts_[0].run; }
   bool Has(const PartName& part) const;
   // The name for the next part of `seat` that stands alone.
-  PartName NextSave(Seat seat) const;
+  PartName NextSave(ServerIndex seat) const;
 
   // What is older than the newest `keep` checkpoints, or can no longer become one.
   PartNames Obsolete(int keep) const;

@@ -30,7 +30,7 @@ absl::StatusOr<CheckpointValues> ReadCheckpointValues(const std::string& dir) {
   if (restored.parts.empty()) return NotFound(dir, " holds no complete checkpoint");
   ServerImage& image = restored.image;
   std::map<std::string, Variable> values;
-  for (std::shared_ptr<Trainable>& trainable : image.trainables) {
+  for (std::shared_ptr<DeclaredParameter>& trainable : image.trainables) {
     ASSIGN_OR_RETURN(values[trainable->declaration().name()], trainable->Read());
     trainable = nullptr;
   }

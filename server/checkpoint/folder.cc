@@ -48,7 +48,7 @@ absl::StatusOr<uint64_t> Folder::Prepare() const {
   return ReadFolderId(file);
 }
 
-absl::StatusOr<Folder::Claim> Folder::ClaimSeat(Seat seat) const {
+absl::StatusOr<Folder::Claim> Folder::ClaimSeat(ServerIndex seat) const {
   ASSIGN_OR_RETURN(File lock,
                    File::Open(Cat(path_, "/.server", seat.index, ".lock"), O_RDWR | O_CREAT));
   // Not every file system has locks, and that is no reason to refuse.
@@ -67,7 +67,7 @@ absl::StatusOr<Catalog> Folder::Scan() const {
   return Catalog(std::move(parts));
 }
 
-std::string Folder::FindDamaged(Seat seat) const {
+std::string Folder::FindDamaged(ServerIndex seat) const {
   for (const PartName& part : List(kDamagedSuffix).value_or(PartNames())) {
     if (part.in_step || part.seat.count != seat.count || part.seat == seat) {
       return PathOf(part) + kDamagedSuffix;

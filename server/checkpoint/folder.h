@@ -31,11 +31,11 @@ class Folder {
   // Creates the folder if need be. Returns a number that is the same for all who share it.
   absl::StatusOr<uint64_t> Prepare() const;
   // Fails if another server holds that seat. Removes what an earlier one left half written.
-  absl::StatusOr<Claim> ClaimSeat(Seat seat) const;
+  absl::StatusOr<Claim> ClaimSeat(ServerIndex seat) const;
 
   absl::StatusOr<Catalog> Scan() const;
   // The name of a file that SetAside renamed, and that `seat` would have needed. Empty if none.
-  std::string FindDamaged(Seat seat) const;
+  std::string FindDamaged(ServerIndex seat) const;
 
   // After a crash, the part is there whole or not at all.
   absl::Status Commit(const PartName& part,

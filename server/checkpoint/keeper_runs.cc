@@ -1,11 +1,11 @@
 // How the servers of a synchronous job come to begin one run from one checkpoint. A trainer's
-// client leads them through it: see client/recovery.cc.
+// client leads them through it: see client/recovery/recovery.cc.
 
 #include <algorithm>
 
 #include "core/status.h"
 #include "core/text.h"
-#include "server/checkpoint/keeper.h"
+#include "server/checkpoint/manager.h"
 
 namespace sluice::checkpoint {
 namespace {
@@ -21,7 +21,7 @@ absl::StatusOr<PartNames> ParseParts(const Round& resume) {
     const std::optional<PartName> part = PartName::Parse(file);
     if (!part) return InvalidArgument(Quote(file), " is not the name of a checkpoint's file");
     if (!part->in_step) return PartNames();
-    if (part->seat != Seat{static_cast<int>(parts.size()), resume.files_size()}) {
+    if (part->seat != ServerIndex{static_cast<int>(parts.size()), resume.files_size()}) {
       return InvalidArgument("the files do not make one checkpoint");
     }
     parts.push_back(*part);
@@ -31,7 +31,7 @@ absl::StatusOr<PartNames> ParseParts(const Round& resume) {
 
 }  // namespace
 
-void Keeper::Resume(const CallPtr& call) {
+void CheckpointManager::Resume(const CallPtr& call) {
   const Round::Phase phase = call->request.resume().phase();
   if (phase != Round::BEGIN && phase != Round::FOLLOW && phase != Round::SAVE) {
     return AnswerResume(call);
@@ -52,7 +52,7 @@ void Keeper::Resume(const CallPtr& call) {
   status.ok() ? Poke() : call->Finish(status);
 }
 
-void Keeper::AnswerResume(const CallPtr& call) {
+void CheckpointManager::AnswerResume(const CallPtr& call) {
   call->reply.response.clear_standing();
   const absl::Status status = engine_.steps.Resume(*call);
   {
@@ -64,16 +64,16 @@ void Keeper::AnswerResume(const CallPtr& call) {
   call->Finish(status);
 }
 
-absl::Status Keeper::ChangeRun(const Round& resume) {
+absl::Status CheckpointManager::ChangeRun(const Round& resume) {
   if (std::max(resume.run(), resume.above()) > kMostRuns) return InvalidArgument("no such run");
-  const Seat seat = engine_.seat.get();
+  const ServerIndex seat = engine_.seat.get();
   if (!seat.known()) return FailedPrecondition("the client has not said where this server stands");
   if (resume.phase() == Round::BEGIN) return BeginRun(resume, seat);
   if (resume.phase() == Round::FOLLOW) return FollowRun(resume, seat);
   return SaveBeforeLeaving(resume, seat);
 }
 
-absl::Status Keeper::BeginRun(const Round& resume, Seat seat) {
+absl::Status CheckpointManager::BeginRun(const Round& resume, ServerIndex seat) {
   const uint64_t current = engine_.steps.run_state().run;
   if (current != resume.run()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
@@ -87,7 +87,7 @@ absl::Status Keeper::BeginRun(const Round& resume, Seat seat) {
   return absl::OkStatus();
 }
 
-absl::Status Keeper::FollowRun(const Round& resume, Seat seat) {
+absl::Status CheckpointManager::FollowRun(const Round& resume, ServerIndex seat) {
   ASSIGN_OR_RETURN(PartNames parts, ParseParts(resume));
   if (resume.run() <= engine_.steps.run_state().run) return absl::OkStatus();
   if (parts.empty()) {
@@ -103,7 +103,7 @@ absl::Status Keeper::FollowRun(const Round& resume, Seat seat) {
   return absl::OkStatus();
 }
 
-absl::Status Keeper::SaveBeforeLeaving(const Round& resume, Seat seat) {
+absl::Status CheckpointManager::SaveBeforeLeaving(const Round& resume, ServerIndex seat) {
   if (resume.run() == 0 || engine_.steps.run_state().run != resume.run()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
   const bool completes =
@@ -115,7 +115,7 @@ absl::Status Keeper::SaveBeforeLeaving(const Round& resume, Seat seat) {
   return absl::OkStatus();
 }
 
-bool Keeper::Holds(const PartNames& parts) const {
+bool CheckpointManager::Holds(const PartNames& parts) const {
   if (engine_.steps.run_state().run != 0) return false;
   MutexLock lock(mutex_);
   return !empty_ && origin_ == parts;

@@ -2,10 +2,11 @@
 
 #include <algorithm>
 
+#include "cluster/shard_map.h"
 #include "core/hash.h"
 #include "core/path.h"
-#include "core/shape.h"
 #include "core/status.h"
+#include "core/tensor/shape.h"
 #include "core/text.h"
 #include "transport/messages/declarations.h"
 #include "transport/messages/values.h"
@@ -30,7 +31,7 @@ absl::StatusOr<std::pair<int64_t, int64_t>> RowsOf(const sluice::v1::Declare& de
 
 }  // namespace
 
-Loader::Loader(const std::vector<PartReader>& parts, Seat seat, MemoryBudget budget)
+Loader::Loader(const std::vector<PartReader>& parts, ServerIndex seat, MemoryBudget budget)
     : parts_(parts),
       seat_(seat),
       budget_(std::move(budget)),
@@ -80,8 +81,9 @@ absl::Status Loader::LoadJob() {
   image_.job.step = UINT64_MAX;
   for (culprit_ = 0; culprit_ < parts_.size(); ++culprit_) {
     const v1::Manifest& manifest = parts_[culprit_].manifest();
-    const Seat expected =
-        regroups_ ? Seat{static_cast<int>(culprit_), static_cast<int>(parts_.size())} : seat_;
+    const ServerIndex expected =
+        regroups_ ? ServerIndex{static_cast<int>(culprit_), static_cast<int>(parts_.size())}
+                  : seat_;
     if (manifest.server_index() != expected.index || manifest.server_count() != expected.count) {
       return DataLoss("it was not written by server ", expected);
     }
@@ -103,7 +105,7 @@ absl::Status Loader::LoadJob() {
 }
 
 uint32_t Loader::PartHere(const std::string& name) const {
-  return (seat_.index + seat_.count - HomeServer(name, seat_.count)) % seat_.count;
+  return *ShardMap(seat_.count).PartOn(seat_.index, name, seat_.count);
 }
 
 absl::Status Loader::LoadDense(const std::vector<Piece<v1::Dense>>& pieces) {
@@ -118,7 +120,7 @@ absl::Status Loader::LoadDense(const std::vector<Piece<v1::Dense>>& pieces) {
     if (declaration.part() >= declaration.parts()) return absl::OkStatus();
   }
   ASSIGN_OR_RETURN(const auto wanted, RowsOf(declaration));
-  const int old_home = HomeServer(declaration.name(), static_cast<int>(parts_.size()));
+  const int old_home = ShardMap(parts_.size()).HomeOf(declaration.name());
   std::vector<DenseSnapshot> snapshots;
   for (const Piece<v1::Dense>& piece : pieces) {
     culprit_ = piece.part;
@@ -140,9 +142,9 @@ absl::Status Loader::LoadDense(const std::vector<Piece<v1::Dense>>& pieces) {
     snapshot.optimizer = snapshots[0].optimizer;
   }
   ASSIGN_OR_RETURN(auto parameter,
-                   DenseParameter::Restore(snapshots, wanted.first, wanted.second, budget_));
+                   DenseBlock::Restore(snapshots, wanted.first, wanted.second, budget_));
   image_.trainables.push_back(
-      std::make_shared<Trainable>(std::move(declaration), std::move(parameter)));
+      std::make_shared<DeclaredParameter>(std::move(declaration), std::move(parameter)));
   return absl::OkStatus();
 }
 
@@ -174,12 +176,13 @@ absl::Status Loader::LoadTable(const std::vector<Piece<v1::Table>>& pieces) {
     culprit_ = piece.part;
     for (const v1::Table::Shard& shard : piece.saved->shards()) {
       if (shard.number() >= kShards) return DataLoss("it has no shard ", shard.number());
-      const int server = ServerOfShard(static_cast<int>(shard.number()), seat_.count);
+      const int server = ShardMap(seat_.count).ServerOfShard(shard.number());
       if (regroups_ && server != seat_.index) continue;
       RETURN_IF_ERROR(LoadShard(parts_[piece.part], shard, *table));
     }
   }
-  image_.trainables.push_back(std::make_shared<Trainable>(first.declaration(), std::move(table)));
+  image_.trainables.push_back(
+      std::make_shared<DeclaredParameter>(first.declaration(), std::move(table)));
   return absl::OkStatus();
 }
 

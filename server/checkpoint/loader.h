@@ -7,7 +7,7 @@
 
 #include "server/checkpoint/part_file.h"
 #include "server/image.h"
-#include "server/seat.h"
+#include "server/server_index.h"
 
 namespace sluice::checkpoint {
 
@@ -16,7 +16,7 @@ class Loader {
  public:
   // `parts` is either the one that this seat wrote, which is taken as it is, or those of all the
   // servers that wrote the checkpoint, in order, from which this seat's share is gathered.
-  Loader(const std::vector<PartReader>& parts, Seat seat, MemoryBudget budget);
+  Loader(const std::vector<PartReader>& parts, ServerIndex seat, MemoryBudget budget);
 
   // Damage is DATA_LOSS.
   absl::StatusOr<ServerImage> Load();
@@ -56,7 +56,7 @@ class Loader {
   void IndexStaged();
 
   const std::vector<PartReader>& parts_;
-  const Seat seat_;
+  const ServerIndex seat_;
   const MemoryBudget budget_;
   const bool regroups_;  // The number of servers has changed.
   size_t culprit_ = 0;

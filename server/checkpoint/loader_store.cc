@@ -1,10 +1,11 @@
 #include <algorithm>
 
+#include "cluster/shard_map.h"
 #include "core/hash.h"
 #include "core/log.h"
 #include "core/path.h"
-#include "core/shape.h"
 #include "core/status.h"
+#include "core/tensor/shape.h"
 #include "core/text.h"
 #include "server/checkpoint/loader.h"
 #include "transport/messages/values.h"
@@ -141,7 +142,7 @@ absl::StatusOr<std::optional<Variable>> Loader::Gather(const Placement& placemen
     const int64_t first = FirstRowOfPart(rows, placement.parts(), part);
     const int64_t count = FirstRowOfPart(rows, placement.parts(), part + 1) - first;
     if (first + count <= begin || first >= end) continue;
-    const size_t holder = (HomeServer(shape.name(), servers) + part) % servers;
+    const size_t holder = ShardMap(servers).ServerOfPart(shape.name(), part);
     const v1::Array* array = FindStaged(holder, placement.upload(), shape.name());
     if (array == nullptr) {
       LogWarning(Cat(Quote(shape.name()), " changed between two servers' saves; put it again"));

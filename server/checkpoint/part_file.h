@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "core/memory_budget.h"
+#include "core/memory/memory_budget.h"
 #include "proto/checkpoint.pb.h"
 #include "server/checkpoint/file.h"
 #include "sluice/variable.h"

@@ -15,7 +15,7 @@ absl::Time ModifiedAt(const std::string& path) {
 }
 
 // After an error, `culprit` is the part that it concerns.
-absl::StatusOr<Restored> ReadParts(const Folder& folder, const PartNames& parts, Seat seat,
+absl::StatusOr<Restored> ReadParts(const Folder& folder, const PartNames& parts, ServerIndex seat,
                                    const MemoryBudget& budget, PartName& culprit) {
   Restored restored{.parts = parts};
   PartNames needed = parts;
@@ -60,7 +60,7 @@ void WarnOfIncomplete(const Folder& folder, const Catalog& catalog, bool none_is
 
 }  // namespace
 
-absl::StatusOr<Restored> Restore(const Folder& folder, const PartNames& parts, Seat seat,
+absl::StatusOr<Restored> Restore(const Folder& folder, const PartNames& parts, ServerIndex seat,
                                  const MemoryBudget& budget) {
   PartName culprit;
   absl::StatusOr<Restored> restored = ReadParts(folder, parts, seat, budget, culprit);
@@ -77,8 +77,8 @@ absl::Status CheckFormat(const Folder& folder, const Catalog& catalog) {
   return absl::IsFailedPrecondition(status) ? status : absl::OkStatus();
 }
 
-absl::StatusOr<Restored> RestoreNewest(const Folder& folder, Seat seat, const MemoryBudget& budget,
-                                       OnDamage on_damage) {
+absl::StatusOr<Restored> RestoreNewest(const Folder& folder, ServerIndex seat,
+                                       const MemoryBudget& budget, OnDamage on_damage) {
   PartNames unusable;
   absl::Status damage;
   while (true) {

@@ -46,8 +46,8 @@ void Saver::Serve(const CallPtr& call) {
   const sluice::v1::Checkpoint& request = call->request.checkpoint();
   if (request.phase() == Phase::AWAIT) return AwaitDisk(call, request.save());
   if (absl::Status refusal = CheckRequest(*call); !refusal.ok()) return call->Finish(refusal);
-  const auto wish = std::make_shared<Wish>(
-      Wish{in_step() ? request.step() : 0, true, call->deadline, request.save()});
+  const auto wish = std::make_shared<SaveRequest>(
+      SaveRequest{in_step() ? request.step() : 0, true, call->deadline, request.save()});
   uint64_t reached = 0;
   {
     MutexLock lock(mutex_);
@@ -80,7 +80,7 @@ absl::Status Saver::CheckRequest(const Call& call) const {
 }
 
 void Saver::SaveThenFinish(const CallPtr& call) {
-  const auto wish = std::make_shared<Wish>(Wish{Progress(), false, call->deadline});
+  const auto wish = std::make_shared<SaveRequest>(SaveRequest{Progress(), false, call->deadline});
   {
     MutexLock lock(mutex_);
     wishes_.push_back(wish);
@@ -89,7 +89,7 @@ void Saver::SaveThenFinish(const CallPtr& call) {
   AwaitSnapshot(call, wish);
 }
 
-void Saver::AwaitSnapshot(const CallPtr& call, const std::shared_ptr<Wish>& wish) {
+void Saver::AwaitSnapshot(const CallPtr& call, const std::shared_ptr<SaveRequest>& wish) {
   absl::Status status;
   {
     MutexLock lock(mutex_);
@@ -133,7 +133,7 @@ void Saver::SetCeiling() {
   std::erase_if(holds_, [&](const auto& entry) { return entry.second.until < now; });
   uint64_t ceiling = due_;
   for (const auto& [client, hold] : holds_) ceiling = std::min(ceiling, hold.step);
-  for (const std::shared_ptr<Wish>& wish : wishes_) ceiling = std::min(ceiling, wish->step);
+  for (const std::shared_ptr<SaveRequest>& wish : wishes_) ceiling = std::min(ceiling, wish->step);
   engine_.steps.SetCeiling(ceiling);
 }
 
@@ -141,7 +141,7 @@ void Saver::Grant(uint64_t step, uint64_t save) {
   if (step >= due_) due_ = NextDue(step);
   {
     MutexLock lock(mutex_);
-    std::erase_if(wishes_, [&](const std::shared_ptr<Wish>& wish) {
+    std::erase_if(wishes_, [&](const std::shared_ptr<SaveRequest>& wish) {
       if (wish->ready) wish->save = save;
       return wish->ready || wish->deadline < Clock::now();
     });
@@ -151,7 +151,7 @@ void Saver::Grant(uint64_t step, uint64_t save) {
   engine_.room.Wake(kSaveTopic);
 }
 
-void Saver::Poll(Seat seat) {
+void Saver::Poll(ServerIndex seat) {
   const uint64_t progress = Progress();
   bool insists = false;
   // Until every server has a part, no other number of servers can restore the checkpoint.
@@ -159,7 +159,7 @@ void Saver::Poll(Seat seat) {
   uint64_t last_save = 0;
   {
     MutexLock lock(mutex_);
-    for (const std::shared_ptr<Wish>& wish : wishes_) {
+    for (const std::shared_ptr<SaveRequest>& wish : wishes_) {
       wish->ready = wish->step <= progress;
       wanted |= wish->ready;
       insists |= wish->ready && wish->insists;
@@ -174,7 +174,7 @@ bool Saver::HasChangesToSave() const {
   return saved_ != StampNow() && !engine_.steps.run_state().trainers_hold_state;
 }
 
-absl::Status Saver::SaveChanges(Seat seat) {
+absl::Status Saver::SaveChanges(ServerIndex seat) {
   return HasChangesToSave() ? Save(seat) : absl::OkStatus();
 }
 
@@ -187,26 +187,26 @@ bool Saver::IsLastNamed(uint64_t step) const {
   return last_named_ && last_named_->run == RunOfFiles() && last_named_->number == step;
 }
 
-PartName Saver::NameOfStep(Seat seat) const {
+PartName Saver::NameOfStep(ServerIndex seat) const {
   MutexLock lock(mutex_);
   const uint64_t step = engine_.steps.applied();
   return {RunOfFiles(), true, step, IsLastNamed(step) ? last_named_->again : 0, seat};
 }
 
-absl::StatusOr<PartName> Saver::ChooseName(uint64_t step, Seat seat) {
+absl::StatusOr<PartName> Saver::ChooseName(uint64_t step, ServerIndex seat) {
   if (!in_step()) {
     ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
     return catalog.NextSave(seat);
   }
   MutexLock lock(mutex_);
   PartName name = {RunOfFiles(), true, step, IsLastNamed(step) ? last_named_->again : 0, seat};
-  for (const std::shared_ptr<Wish>& wish : wishes_) {
+  for (const std::shared_ptr<SaveRequest>& wish : wishes_) {
     if (wish->ready) name.again = std::max(name.again, wish->again);
   }
   return *(last_named_ = name);
 }
 
-void Saver::Begin(const Restored& restored, Seat seat) {
+void Saver::Begin(const Restored& restored, ServerIndex seat) {
   const bool fresh = restored.parts.empty();
   const bool same_kind = !fresh && restored.parts[0].seat.count == seat.count &&
                          restored.parts[0].in_step == in_step();
@@ -218,14 +218,15 @@ void Saver::Begin(const Restored& restored, Seat seat) {
   idle_run_ = fresh ? 1 : restored.parts[0].run + (same_kind ? 0 : 1);
   last_named_ = same_kind && in_step() ? std::optional(restored.parts[0]) : std::nullopt;
   holds_.clear();
-  for (const std::shared_ptr<Wish>& wish : std::exchange(wishes_, {})) wish->save = UINT64_MAX;
+  for (const std::shared_ptr<SaveRequest>& wish : std::exchange(wishes_, {}))
+    wish->save = UINT64_MAX;
   SetCeiling();
   newest_ = fresh ? std::nullopt : std::optional(restored.written);
   report_.set_step(restored.image.job.step);
   report_.set_bytes(restored.bytes);
 }
 
-absl::Status Saver::Save(Seat seat) {
+absl::Status Saver::Save(ServerIndex seat) {
   const Clock::time_point start = Clock::now();
   uint64_t save = 0;
   {

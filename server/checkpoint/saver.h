@@ -8,8 +8,8 @@
 
 #include "server/checkpoint/restore.h"
 #include "server/checkpoint/snapshot.h"
-#include "server/steps.h"
-#include "server/uploads.h"
+#include "server/store/uploads.h"
+#include "server/training/steps.h"
 
 namespace sluice::checkpoint {
 
@@ -18,11 +18,11 @@ struct EngineParts {
   const ServerOptions& options;
   const MemoryBudget& budget;
   std::shared_mutex& weights;
-  WaitRoom& room;
+  WaitQueue& room;
   Store& store;
   Uploads& uploads;
   Steps& steps;
-  SettledSeat& seat;
+  SettledIndex& seat;
   Telemetry& telemetry;
 };
 
@@ -44,17 +44,17 @@ class Saver {
   void Report(sluice::v1::ServerStatus::Checkpoints& status) const;
 
   // Worker: saves if the schedule or a request says so.
-  void Poll(Seat seat);
+  void Poll(ServerIndex seat);
   // Worker: saves, if it may and anything has changed.
-  absl::Status SaveChanges(Seat seat);
+  absl::Status SaveChanges(ServerIndex seat);
   // Worker: the name that the next save of a synchronous job would have.
-  PartName NameOfStep(Seat seat) const;
+  PartName NameOfStep(ServerIndex seat) const;
   // Worker: the engine now holds `restored`.
-  void Begin(const Restored& restored, Seat seat);
+  void Begin(const Restored& restored, ServerIndex seat);
 
  private:
   // A call that waits for a snapshot.
-  struct Wish {
+  struct SaveRequest {
     uint64_t step = 0;
     // If not, a save that finds nothing changed is left out.
     bool insists = false;
@@ -78,7 +78,7 @@ class Saver {
   Stamp StampNow() const { return {changes_, Progress()}; }
 
   absl::Status CheckRequest(const Call& call) const;
-  void AwaitSnapshot(const CallPtr& call, const std::shared_ptr<Wish>& wish);
+  void AwaitSnapshot(const CallPtr& call, const std::shared_ptr<SaveRequest>& wish);
   void AwaitDisk(const CallPtr& call, uint64_t save);
   // Sets how far the steps may go. Call Steps::Advance after releasing the lock.
   void SetCeiling() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -86,11 +86,11 @@ class Saver {
   void Grant(uint64_t step, uint64_t save);
 
   bool HasChangesToSave() const;
-  absl::Status Save(Seat seat);
+  absl::Status Save(ServerIndex seat);
   absl::StatusOr<Snapshot> TakeSnapshot();
   uint64_t RunOfFiles() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool IsLastNamed(uint64_t step) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<PartName> ChooseName(uint64_t step, Seat seat);
+  absl::StatusOr<PartName> ChooseName(uint64_t step, ServerIndex seat);
   absl::Status Write(Snapshot snapshot, const PartName& name);
 
   const EngineParts engine_;
@@ -107,7 +107,7 @@ class Saver {
 
   mutable Mutex mutex_;
   std::map<uint64_t, Hold> holds_ ABSL_GUARDED_BY(mutex_);  // By client.
-  std::vector<std::shared_ptr<Wish>> wishes_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::shared_ptr<SaveRequest>> wishes_ ABSL_GUARDED_BY(mutex_);
   // For a synchronous job that saves before its trainers have come.
   uint64_t idle_run_ ABSL_GUARDED_BY(mutex_) = 1;
   std::optional<PartName> last_named_ ABSL_GUARDED_BY(mutex_);

@@ -81,7 +81,7 @@ absl::Status WriteTable(const TableSnapshot& snapshot, PartWriter& writer, v1::T
 }  // namespace
 
 Snapshot::Snapshot(ServerImage image) : image_(std::move(image)) {
-  for (const std::shared_ptr<Trainable>& trainable : image_.trainables) {
+  for (const std::shared_ptr<DeclaredParameter>& trainable : image_.trainables) {
     const Table* table = trainable->table();
     dense_.push_back(table == nullptr ? trainable->dense()->Snapshot() : DenseSnapshot());
     tables_.push_back(table != nullptr ? table->Snapshot() : nullptr);
@@ -97,7 +97,7 @@ uint64_t Snapshot::BytesToTrainBeside(int trainers) const {
   return bytes;
 }
 
-absl::StatusOr<uint64_t> Snapshot::Write(Seat seat, const File& file) && {
+absl::StatusOr<uint64_t> Snapshot::Write(ServerIndex seat, const File& file) && {
   PartWriter writer(file);
   v1::Manifest manifest;
   manifest.set_server_index(seat.index);

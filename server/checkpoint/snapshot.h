@@ -6,7 +6,7 @@
 
 #include "server/checkpoint/file.h"
 #include "server/image.h"
-#include "server/seat.h"
+#include "server/server_index.h"
 
 namespace sluice::checkpoint {
 
@@ -22,7 +22,7 @@ class Snapshot {
   uint64_t BytesToTrainBeside(int trainers) const;
 
   // Writes a part, and returns its size. Lets go of each parameter as soon as it is written.
-  absl::StatusOr<uint64_t> Write(Seat seat, const File& file) &&;
+  absl::StatusOr<uint64_t> Write(ServerIndex seat, const File& file) &&;
 
  private:
   ServerImage image_;

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <future>
 
-#include "core/shape.h"
 #include "core/status.h"
+#include "core/tensor/shape.h"
 #include "core/text.h"
 
 namespace sluice::fluid {
@@ -126,7 +126,8 @@ absl::StatusOr<Variable> Backend::GetLocal(const std::string& name) {
 }
 
 absl::StatusOr<DenseSnapshot> Backend::Snapshot(const std::string& parameter) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<Trainable> trainable, engine_.FindTrainable(parameter));
+  ASSIGN_OR_RETURN(const std::shared_ptr<DeclaredParameter> trainable,
+                   engine_.FindTrainable(parameter));
   if (!trainable->whole()) return NotWhole(trainable->Locate());
   return trainable->dense()->Snapshot();
 }

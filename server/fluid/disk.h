@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "core/thread_pool.h"
+#include "core/thread/thread_pool.h"
 #include "core/trace.h"
 #include "server/fluid/backend.h"
 

@@ -2,10 +2,10 @@
 
 #include <charconv>
 
-#include "core/shape.h"
 #include "core/status.h"
+#include "core/tensor/shape.h"
 #include "core/text.h"
-#include "server/params/gradient.h"
+#include "params/gradient.h"
 #include "transport/messages/values.h"
 
 namespace sluice::fluid {

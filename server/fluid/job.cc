@@ -4,11 +4,11 @@
 #include <utility>
 
 #include "core/log.h"
-#include "core/shape.h"
 #include "core/status.h"
+#include "core/tensor/shape.h"
 #include "core/text.h"
+#include "params/gradient.h"
 #include "server/fluid/optimizer_state.h"
-#include "server/params/gradient.h"
 #include "transport/messages/values.h"
 
 namespace sluice::fluid {

@@ -27,7 +27,7 @@ std::string NameSilentTrainers(const Phases::Shares& shares) {
 }  // namespace
 
 Phases::Phases(int trainers, Timer& timer, ApplyStep apply)
-    : apply_(std::move(apply)), room_(timer) {
+    : apply_(std::move(apply)), waiting_(timer) {
   for (int rank = 0; rank < trainers; ++rank) shares_[rank];
 }
 
@@ -60,9 +60,9 @@ void Phases::Try(Signal signal, const CallPtr& call) {
     if (!failure_.ok()) {
       status = failure_;
     } else if (MustWait(signal, call->caller.rank)) {
-      status = room_.Park(batch ? kSendingTopic : kFetchingTopic,
-                          {call, [this, signal](const CallPtr& woken) { Try(signal, woken); },
-                           [this, signal](const Call& late) { return GiveUp(signal, late); }});
+      status = waiting_.Park(batch ? kSendingTopic : kFetchingTopic,
+                             {call, [this, signal](const CallPtr& woken) { Try(signal, woken); },
+                              [this, signal](const Call& late) { return GiveUp(signal, late); }});
       parked = status.ok();
       if (parked && batch) ++early_barriers_;
     } else {
@@ -131,7 +131,7 @@ void Phases::Advance() {
   if (entered == Phase::kApplying) {
     return apply_(std::move(due), [this](const absl::Status& status) { StepApplied(status); });
   }
-  room_.Wake(entered == Phase::kSending ? kSendingTopic : kFetchingTopic);
+  waiting_.Wake(entered == Phase::kSending ? kSendingTopic : kFetchingTopic);
 }
 
 void Phases::StepApplied(const absl::Status& status) {
@@ -141,8 +141,8 @@ void Phases::StepApplied(const absl::Status& status) {
     phase_ = Phase::kFetching;
     ++step_;
   }
-  if (!status.ok()) room_.Wake(kSendingTopic);
-  room_.Wake(kFetchingTopic);
+  if (!status.ok()) waiting_.Wake(kSendingTopic);
+  waiting_.Wake(kFetchingTopic);
   Advance();
 }
 

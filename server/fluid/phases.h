@@ -5,7 +5,7 @@
 #include <string>
 
 #include "server/fluid/backend.h"
-#include "server/wait_room.h"
+#include "server/session/wait_queue.h"
 
 namespace sluice::fluid {
 
@@ -36,7 +36,7 @@ class Phases {
   // `rank`.
   void Pass(Signal signal, int rank, Deadline deadline, StatusCallback done);
 
-  void Close(const absl::Status& why) { room_.Close(why); }
+  void Close(const absl::Status& why) { waiting_.Close(why); }
 
  private:
   enum class Phase { kFetching, kSending, kApplying };
@@ -50,7 +50,7 @@ class Phases {
   void StepApplied(const absl::Status& status);
 
   const ApplyStep apply_;
-  WaitRoom room_;
+  WaitQueue waiting_;
 
   Mutex mutex_;
   Phase phase_ ABSL_GUARDED_BY(mutex_) = Phase::kFetching;

@@ -8,7 +8,7 @@
 #include "core/loopback.h"
 #include "core/status.h"
 #include "core/token.h"
-#include "transport/channel.h"
+#include "transport/grpc_settings.h"
 
 namespace sluice {
 namespace {

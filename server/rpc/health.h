@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/mutex.h"
+#include "core/thread/mutex.h"
 #include "server/rpc/listener.h"
 
 namespace sluice {

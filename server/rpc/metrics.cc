@@ -7,7 +7,7 @@
 #include <limits>
 #include <map>
 
-#include "core/block_pool.h"
+#include "core/memory/block_pool.h"
 #include "core/status.h"
 #include "server/engine.h"
 #include "transport/messages/status_words.h"

@@ -14,8 +14,8 @@
 
 #include "absl/strings/str_split.h"
 #include "core/endpoint.h"
-#include "core/mutex.h"
 #include "core/status.h"
+#include "core/thread/mutex.h"
 
 namespace sluice {
 namespace {

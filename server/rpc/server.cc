@@ -10,7 +10,7 @@
 #include "server/rpc/metrics.h"
 #include "server/rpc/metrics_server.h"
 #include "server/rpc/sessions.h"
-#include "transport/channel.h"
+#include "transport/grpc_settings.h"
 
 namespace sluice {
 namespace {

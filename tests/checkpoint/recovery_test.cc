@@ -3,8 +3,8 @@
 #include <random>
 #include <thread>
 
-#include "client/client_state.h"
-#include "core/hash.h"
+#include "client/call/client_state.h"
+#include "cluster/shard_map.h"
 #include "server/checkpoint/export.h"
 #include "tests/checkpoint/site.h"
 #include "tests/support/relay.h"
@@ -327,7 +327,7 @@ TEST(SyncRecovery, ReadingPartsFromARestartedServerSaysToResume) {
   Site site(folder, 2, {.trainers = 1});
   Client client = site.Connect({.rank = 0});
   ASSERT_OK(PushOnes(client, 1));
-  const int away_from_home = 1 - HomeServer("w", 2);
+  const int away_from_home = 1 - ShardMap(2).HomeOf("w");
   site.Crash(away_from_home);
   site.Start(away_from_home);
   EXPECT_ERROR(GetOne(client, "w"), kAborted, "resume");
@@ -336,7 +336,7 @@ TEST(SyncRecovery, ReadingPartsFromARestartedServerSaysToResume) {
 TEST(SyncRecovery, AStoppingServerDoesNotCutOffTheStepsUploadToAnother) {
   const TempDir folder;
   Site site(folder, 2, {.trainers = 1});
-  const int far = HomeServer("w", 2);
+  const int far = ShardMap(2).HomeOf("w");
   std::vector<std::string> servers = site.addresses();
   Relay relay(std::stoi(servers[far].substr(servers[far].rfind(':') + 1)));
   servers[far] = relay.address();

@@ -1,7 +1,7 @@
 #include <cstring>
 
 #include "core/hash.h"
-#include "core/memory_budget.h"
+#include "core/memory/memory_budget.h"
 #include "server/checkpoint/export.h"
 #include "server/checkpoint/restore.h"
 #include "tests/checkpoint/site.h"

@@ -5,7 +5,7 @@
 
 #include "client/status.h"
 #include "core/hash.h"
-#include "core/memory_budget.h"
+#include "core/memory/memory_budget.h"
 #include "tests/client/pserver.h"
 #include "tests/support/relay.h"
 #include "tests/support/sanitizer.h"

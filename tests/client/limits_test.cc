@@ -41,14 +41,14 @@ TEST(Limits, OneClientThatFillsTheWaitingRoomLeavesPlacesForOthers) {
   PatientCaller other(engine, 1);
   {
     PatientCaller greedy(engine, 2);
-    for (size_t i = 0; i < WaitRoom::kMaxWaiting; ++i) ASSERT_FALSE(greedy.Await("w"));
+    for (size_t i = 0; i < WaitQueue::kMaxWaiting; ++i) ASSERT_FALSE(greedy.Await("w"));
     EXPECT_ERROR(greedy.Await("w").value_or(absl::OkStatus()), kResourceExhausted,
                  "65536 calls in flight");
-    for (size_t i = 0; i < WaitRoom::kReservedPerClient; ++i) ASSERT_FALSE(other.Await("w"));
+    for (size_t i = 0; i < WaitQueue::kReservedPerClient; ++i) ASSERT_FALSE(other.Await("w"));
     EXPECT_ERROR(other.Await("w").value_or(absl::OkStatus()), kResourceExhausted,
                  "requests are waiting");
   }
-  EXPECT_EQ(engine.Status().waiting_requests(), WaitRoom::kReservedPerClient);
+  EXPECT_EQ(engine.Status().waiting_requests(), WaitQueue::kReservedPerClient);
   EXPECT_FALSE(other.Await("w"));
 }
 

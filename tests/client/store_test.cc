@@ -1,8 +1,8 @@
 #include <thread>
 
 #include "client/status.h"
-#include "core/block_pool.h"
-#include "core/gpu.h"
+#include "core/gpu/gpu.h"
+#include "core/memory/block_pool.h"
 #include "tests/support/cluster.h"
 #include "tests/support/relay.h"
 

@@ -2,8 +2,8 @@
 
 #include <csignal>
 
-#include "client/bulk_settings.h"
-#include "core/mutex.h"
+#include "client/call/bulk_settings.h"
+#include "core/thread/mutex.h"
 #include "tests/client/pserver.h"
 #include "tests/support/relay.h"
 #include "transport/lane_window.h"

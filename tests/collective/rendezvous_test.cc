@@ -1,8 +1,8 @@
-#include "server/rendezvous.h"
+#include "server/session/rendezvous.h"
 
 #include <future>
 
-#include "collective/judge.h"
+#include "collective/failure/judge.h"
 #include "tests/support/testing.h"
 
 namespace sluice::test {

@@ -2,8 +2,8 @@
 #include <cstring>
 #include <map>
 
-#include "core/gpu.h"
-#include "core/shape.h"
+#include "core/gpu/gpu.h"
+#include "core/tensor/shape.h"
 #include "tests/collective/ranks.h"
 
 namespace sluice::test {

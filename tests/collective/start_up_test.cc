@@ -1,6 +1,6 @@
 #include <future>
 
-#include "collective/preflight.h"
+#include "collective/bootstrap/preflight.h"
 #include "sluice/server.h"
 #include "tests/collective/ranks.h"
 #include "tests/support/process.h"

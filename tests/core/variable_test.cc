@@ -1,4 +1,4 @@
-#include "core/block_pool.h"
+#include "core/memory/block_pool.h"
 #include "core/path.h"
 #include "sluice/scope.h"
 #include "tests/support/testing.h"

@@ -2,10 +2,10 @@
 #include <filesystem>
 #include <set>
 
-#include "cmd/trainer/data/click_log.h"
-#include "cmd/trainer/data/dataset_state.h"
 #include "tests/data/rows.h"
 #include "tests/support/process.h"
+#include "trainer/data/click_log.h"
+#include "trainer/data/dataset_state.h"
 
 namespace sluice::data {
 namespace {

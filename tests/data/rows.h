@@ -3,8 +3,8 @@
 #include <ostream>
 #include <vector>
 
-#include "cmd/trainer/data/batch_reader.h"
 #include "tests/support/testing.h"
+#include "trainer/data/batch_reader.h"
 
 namespace sluice::data {
 

@@ -2,9 +2,9 @@
 #include <random>
 
 #include "absl/strings/str_replace.h"
-#include "cmd/trainer/data/values.h"
 #include "tests/data/rows.h"
 #include "tests/support/process.h"
+#include "trainer/data/values.h"
 
 namespace sluice::data {
 namespace {

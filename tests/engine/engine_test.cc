@@ -215,7 +215,7 @@ TEST_P(RandomOperations, FromManyThreadsWithRetriesMatchATrivialModel) {
   EXPECT_EQ(ToFloats(std::get<LoDTensor>(saved.variables.back().value)), after_step.back());
 }
 
-TEST(Ledger, OrderedCallsRunInOrderWhicheverArrivesFirst) {
+TEST(SessionTable, OrderedCallsRunInOrderWhicheverArrivesFirst) {
   Engine engine({});
   const Caller caller = {.client = 1, .epoch = 1};
   ASSERT_OK(engine.Connect(caller, {}));

@@ -5,8 +5,8 @@
 #include "executor/ops/layers.h"
 #include "executor/ops/local_table.h"
 #include "executor/ops/update.h"
-#include "server/params/dense.h"
-#include "server/params/table.h"
+#include "params/dense.h"
+#include "params/table.h"
 #include "tests/executor/helpers.h"
 
 namespace sluice::test {
@@ -29,7 +29,7 @@ void ExpectUpdatesAsOnAServer(const Optimizer& optimizer, Place place) {
   const LoDTensor initial = Noise({5, 3}, random);
   const TableOptions options{.width = 3, .optimizer = optimizer, .seed = 7};
   const auto their_table = Must(Table::Create(options, 1, MemoryBudget()));
-  const auto their_dense = Must(DenseParameter::Create(initial, 0, 5, optimizer, MemoryBudget()));
+  const auto their_dense = Must(DenseBlock::Create(initial, 0, 5, optimizer, MemoryBudget()));
 
   const auto initialize = [&](int64_t id, float* row) { InitialRow(options, id, row); };
   ops::LocalTable table = Must(ops::LocalTable::Create({"t", 3, optimizer, initialize}, {place}));

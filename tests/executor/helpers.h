@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/mutex.h"
+#include "core/thread/mutex.h"
 #include "sluice/executor.h"
 #include "tests/support/testing.h"
 

@@ -6,8 +6,8 @@
 
 #include <thread>
 
-#include "core/block_pool.h"
-#include "core/gpu.h"
+#include "core/gpu/gpu.h"
+#include "core/memory/block_pool.h"
 #include "sluice/client.h"
 #include "sluice/server.h"
 #include "tests/support/testing.h"

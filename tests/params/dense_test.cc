@@ -28,7 +28,7 @@ TEST(Dense, SumsInTheOrderGiven) {
 }
 
 TEST(Dense, RefusesBadGradients) {
-  auto part = Must(DenseParameter::Create(Ramp({4, 2}), 10, 1000, Adam{}, MemoryBudget()));
+  auto part = Must(DenseBlock::Create(Ramp({4, 2}), 10, 1000, Adam{}, MemoryBudget()));
   EXPECT_ERROR(part->Check(Ramp({2, 4})), kInvalidArgument, "[2, 4]", "[4, 2]");
   EXPECT_ERROR(part->Check(Pattern(DType::kFloat64, {4, 2})), kInvalidArgument, "float64");
   EXPECT_ERROR(part->Check(Filled({4, 2}, NAN)), kInvalidArgument, "NaN");
@@ -40,8 +40,8 @@ TEST(Dense, RefusesBadGradients) {
   EXPECT_ERROR(part->Lookup(std::vector<int64_t>{14}, false, NoThreads()), kOutOfRange, "[10, 14)");
   EXPECT_TRUE(Same(Must(part->Lookup(std::vector<int64_t>{13, 10, 13}, true, NoThreads())),
                    Floats({6, 7, 0, 1, 6, 7}, {3, 2})));
-  EXPECT_ERROR(DenseParameter::Create(Filled({1}, NAN), 0, 1, Sgd{}, MemoryBudget()),
-               kInvalidArgument, "initial value");
+  EXPECT_ERROR(DenseBlock::Create(Filled({1}, NAN), 0, 1, Sgd{}, MemoryBudget()), kInvalidArgument,
+               "initial value");
 }
 
 TEST(Dense, TakesScalarsAndEmptyShapes) {
@@ -81,7 +81,7 @@ TEST(Dense, ConvertsOnceAVersionForAllReaders) {
 
 TEST(Dense, AStepWithoutMemoryChangesNothing) {
   const MemoryBudget budget(3500);
-  auto parameter = Must(DenseParameter::Create(Ramp({250}), 0, 250, Adam{}, budget));
+  auto parameter = Must(DenseBlock::Create(Ramp({250}), 0, 250, Adam{}, budget));
   {
     const DenseSnapshot held = parameter->Snapshot();
     EXPECT_ERROR(CheckAndApply(*parameter, {{Filled({250}, 1)}}), kResourceExhausted, "more");
@@ -122,21 +122,20 @@ TEST(Dense, ASnapshotResumesWithTheSameBitsOnAnySplitAndThreadCount) {
 
     std::vector<DenseSnapshot> parts;
     for (const auto& [begin, end] : {std::pair{334, 9001}, {0, 333}, {333, 334}}) {
-      auto part = Must(DenseParameter::Restore({&saved, 1}, begin, end, MemoryBudget()));
+      auto part = Must(DenseBlock::Restore({&saved, 1}, begin, end, MemoryBudget()));
       StepPart(*part, begin, end, 2, NoThreads());
       parts.push_back(part->Snapshot());
     }
-    auto joined = Must(DenseParameter::Restore(parts, 0, kTallHeight, MemoryBudget()));
+    auto joined = Must(DenseBlock::Restore(parts, 0, kTallHeight, MemoryBudget()));
     for (auto* parameter : {joined.get(), whole.get()}) {
       StepPart(*parameter, 0, kTallHeight, 3, threads);
     }
     EXPECT_TRUE(Same(ValueOf(*joined), ValueOf(*whole))) << Describe(optimizer);
 
     parts.pop_back();
-    EXPECT_ERROR(DenseParameter::Restore(parts, 0, 400, MemoryBudget()), kInvalidArgument,
-                 "row 333");
+    EXPECT_ERROR(DenseBlock::Restore(parts, 0, 400, MemoryBudget()), kInvalidArgument, "row 333");
     parts.push_back(saved);
-    EXPECT_ERROR(DenseParameter::Restore(parts, 0, 400, MemoryBudget()), kInvalidArgument, "step");
+    EXPECT_ERROR(DenseBlock::Restore(parts, 0, 400, MemoryBudget()), kInvalidArgument, "step");
   }
 }
 

@@ -3,9 +3,9 @@
 #include <vector>
 
 #include "core/hash.h"
-#include "core/shape.h"
-#include "server/params/dense.h"
-#include "server/params/table.h"
+#include "core/tensor/shape.h"
+#include "params/dense.h"
+#include "params/table.h"
 #include "tests/support/testing.h"
 
 namespace sluice::test {
@@ -33,14 +33,12 @@ inline ThreadPool& NoThreads() {
   return pool;
 }
 
-inline std::unique_ptr<DenseParameter> NewDense(LoDTensor initial, const Optimizer& optimizer) {
+inline std::unique_ptr<DenseBlock> NewDense(LoDTensor initial, const Optimizer& optimizer) {
   const int64_t height = RowCount(initial.dims());
-  return Must(DenseParameter::Create(std::move(initial), 0, height, optimizer, MemoryBudget()));
+  return Must(DenseBlock::Create(std::move(initial), 0, height, optimizer, MemoryBudget()));
 }
 
-inline LoDTensor ValueOf(DenseParameter& parameter) {
-  return Must(parameter.Read(DType::kFloat32));
-}
+inline LoDTensor ValueOf(DenseBlock& parameter) { return Must(parameter.Read(DType::kFloat32)); }
 
 inline absl::Status CheckAndApply(Parameter& parameter, const std::vector<Gradient>& gradients,
                                   ThreadPool& pool = NoThreads()) {

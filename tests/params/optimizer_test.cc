@@ -73,7 +73,7 @@ void ExpectPaddlesWeights(const Optimizer& optimizer, const std::vector<float>& 
                           uint64_t steps, bool lazy, const std::vector<float>& expected) {
   DenseSnapshot start{optimizer, steps, 0, 10, Filled({10, 12}, 5)};
   for (const float value : state) start.state.push_back(Filled({10, 12}, value));
-  auto parameter = Must(DenseParameter::Restore({&start, 1}, 0, 10, MemoryBudget()));
+  auto parameter = Must(DenseBlock::Restore({&start, 1}, 0, 10, MemoryBudget()));
   const LoDTensor values = Filled({4, 12}, 1);
   values.span<float>()[0] = 2;
   values.span<float>()[2 * 12 + 8] = 4;
@@ -102,7 +102,7 @@ TEST(Optimizer, FtrlFollowsItsFormula) {
     const Ftrl ftrl{.lr = 0.01, .l1 = 0.1, .l2 = 0.2, .lr_power = -power};
     const DenseSnapshot start{
         ftrl, 0, 0, 21, Noise({21}, 0), {Filled({21}, 0.1), Filled({21}, 0.1)}};
-    auto parameter = Must(DenseParameter::Restore({&start, 1}, 0, 21, MemoryBudget()));
+    auto parameter = Must(DenseBlock::Restore({&start, 1}, 0, 21, MemoryBudget()));
     std::vector<float> p = ToFloats(start.value);
     std::vector<double> s(21, 0.1f), z(21, 0.1f);
     for (int step = 1; step <= 100; ++step) {

@@ -6,6 +6,7 @@
 #include <set>
 #include <thread>
 
+#include "cluster/shard_map.h"
 #include "tests/params/helpers.h"
 
 namespace sluice::test {
@@ -154,8 +155,8 @@ class SpreadTable {
       table = Must(Table::Restore(from[0]->options(), from[0]->steps(), MemoryBudget()));
     }
     for (int shard = 0; shard < kShards; ++shard) {
-      EXPECT_OK(tables_[ServerOfShard(shard, tables_.size())]->RestoreShard(
-          Must(from[ServerOfShard(shard, from.size())]->ReadShard(shard))));
+      EXPECT_OK(tables_[ShardMap(tables_.size()).ServerOfShard(shard)]->RestoreShard(
+          Must(from[ShardMap(from.size()).ServerOfShard(shard)]->ReadShard(shard))));
     }
   }
 
@@ -167,8 +168,8 @@ class SpreadTable {
 
  private:
   Ids PartOf(Ids ids, size_t server) const {
-    std::erase_if(ids,
-                  [&](int64_t id) { return ServerOfShard(ShardOf(id), tables_.size()) != server; });
+    const ShardMap map(tables_.size());
+    std::erase_if(ids, [&](int64_t id) { return map.ServerOfId(id) != server; });
     return ids;
   }
 

@@ -1,7 +1,7 @@
 #include <numeric>
 
-#include "core/block_pool.h"
-#include "core/gpu.h"
+#include "core/gpu/gpu.h"
+#include "core/memory/block_pool.h"
 #include "serde/message.h"
 #include "tests/serde/messages.h"
 

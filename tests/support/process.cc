@@ -10,8 +10,8 @@
 #include <sstream>
 
 #include "absl/time/clock.h"
-#include "core/mutex.h"
 #include "core/text.h"
+#include "core/thread/mutex.h"
 
 namespace sluice::test {
 namespace {

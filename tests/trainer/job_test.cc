@@ -1,10 +1,10 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_split.h"
-#include "cmd/trainer/data/click_log.h"
-#include "cmd/trainer/learn/model_file.h"
 #include "tests/support/process.h"
 #include "tests/support/sanitizer.h"
+#include "trainer/data/click_log.h"
+#include "trainer/learn/model_file.h"
 
 // Runs the trainer as its users do.
 namespace sluice::test {

@@ -1,13 +1,13 @@
-#include "cmd/trainer/learn/model.h"
+#include "trainer/learn/model.h"
 
 #include <cmath>
 #include <set>
 
-#include "cmd/trainer/data/click_log.h"
-#include "cmd/trainer/learn/model_file.h"
-#include "cmd/trainer/learn/score.h"
 #include "serde/files/tensor_file.h"
 #include "tests/support/testing.h"
+#include "trainer/data/click_log.h"
+#include "trainer/learn/model_file.h"
+#include "trainer/learn/score.h"
 
 namespace sluice::trainer {
 namespace {

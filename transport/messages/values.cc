@@ -2,8 +2,8 @@
 
 #include <cstring>
 
-#include "core/shape.h"
 #include "core/status.h"
+#include "core/tensor/shape.h"
 #include "core/text.h"
 
 namespace sluice {
@@ -114,12 +114,6 @@ absl::StatusOr<std::vector<NamedVariable>> DecodeValues(const Values& values,
     variables.push_back({value.name(), *std::move(variable)});
   }
   return variables;
-}
-
-LoDTensor PartOfTensor(const LoDTensor& tensor, int64_t parts, int64_t part) {
-  const int64_t rows = RowCount(tensor.dims());
-  return SliceRows(tensor, FirstRowOfPart(rows, parts, part),
-                   FirstRowOfPart(rows, parts, part + 1));
 }
 
 }  // namespace sluice

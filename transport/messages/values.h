@@ -46,12 +46,4 @@ inline uint64_t TotalBytes(const std::vector<Buffer>& blobs) {
   return bytes;
 }
 
-// The first row of `part` when `rows` are cut into `parts`. Part `parts` begins at `rows`.
-inline int64_t FirstRowOfPart(int64_t rows, int64_t parts, int64_t part) {
-  return rows / parts * part + std::min(part, rows % parts);
-}
-
-// Those rows of `tensor`, sharing its memory.
-LoDTensor PartOfTensor(const LoDTensor& tensor, int64_t parts, int64_t part);
-
 }  // namespace sluice

@@ -1,0 +1,37 @@
+#include "client/call/bulk_settings.h"
+
+#include <algorithm>
+
+#include "core/endpoint.h"
+#include "core/loopback.h"
+
+namespace sluice {
+namespace {
+
+bool AllOnLoopback(const ClientOptions& options) {
+  return std::all_of(options.servers.begin(), options.servers.end(), [](const std::string& server) {
+    const absl::StatusOr<HostPort> endpoint = ParseHostPort(server);
+    return endpoint.ok() && IsLoopbackHost(endpoint->host);
+  });
+}
+
+// A lane keeps a core busy at each end. A second one would only take turns with the first.
+bool CoresForOneLane(const ClientOptions& options, int cores) {
+  return cores < 4 && AllOnLoopback(options);
+}
+
+}  // namespace
+
+// Small chunks stay in the cache between one copy and the next. Through shared memory, larger ones
+// need fewer messages and fewer waits for a GPU.
+size_t DefaultChunkBytes(const ClientOptions& options, int cores) {
+  const size_t over_sockets = CoresForOneLane(options, cores) ? 512 * kKiB : kMiB;
+  return options.shared_memory && AllOnLoopback(options) ? 2 * over_sockets : over_sockets;
+}
+
+int DefaultBulkLanes(const ClientOptions& options, int cores) {
+  if (CoresForOneLane(options, cores)) return 1;
+  return std::max(2, std::min(cores / 2, 8) / static_cast<int>(options.servers.size()));
+}
+
+}  // namespace sluice

@@ -1,0 +1,128 @@
+#include "client/call/client_state.h"
+
+#include <algorithm>
+
+#include "core/hash.h"
+#include "core/status.h"
+#include "core/tensor/shape.h"
+
+namespace sluice::internal {
+
+ClientState::~ClientState() {
+  std::vector<OperationPtr> running;
+  {
+    MutexLock lock(mutex_);
+    closing_ = true;
+    running.assign(operations_.begin(), operations_.end());
+  }
+  for (const OperationPtr& operation : running) operation->Fail(Cancelled("the client was closed"));
+  {
+    MutexLock lock(mutex_);
+    while (!operations_.empty()) idle_.Wait(mutex_);
+  }
+  geo.reset();
+  store_order.Stop();
+  training_order.Stop();
+  for (const auto& connection : connections) connection->SayGoodbye(returning && has_checkpoints());
+  const Deadline deadline = After(absl::Seconds(1));
+  for (const auto& connection : connections) connection->Close(deadline);
+  timer.Stop();
+  dialer.reset();
+}
+
+void ClientState::EnlistServers() {
+  if (!has_checkpoints() || servers() == 1 || enlisted_.exchange(true)) return;
+  v1::Request nothing;
+  nothing.mutable_settle();
+  const OperationPtr operation = Operation::Start(*this, "enlisting the servers", options.timeout);
+  operation->Round(ToAll(*this, nothing),
+                   [operation](std::vector<Answer>&) { operation->Succeed(); });
+}
+
+uint32_t ClientState::PartsFor(const LoDTensor& tensor) const {
+  if (tensor.buffer().size() < options.split_bytes) return 1;
+  return map.PartsFor(RowCount(tensor.dims()));
+}
+
+absl::Duration ClientState::StepTimeout() const {
+  return absl::Milliseconds(job.step_timeout_ms()) + absl::Seconds(5);
+}
+
+bool ClientState::Register(const OperationPtr& operation) {
+  MutexLock lock(mutex_);
+  if (!closing_) operations_.insert(operation);
+  return !closing_;
+}
+
+void ClientState::Unregister(const OperationPtr& operation) {
+  MutexLock lock(mutex_);
+  operations_.erase(operation);
+  if (closing_) idle_.NotifyAll();
+}
+
+ClientState::Layout ClientState::FindLayout(const std::string& name) {
+  MutexLock lock(mutex_);
+  const auto found = layouts_.find(name);
+  return found != layouts_.end() ? found->second : nullptr;
+}
+
+void ClientState::AddLayout(const v1::Placement& placement) {
+  MutexLock lock(mutex_);
+  layouts_[placement.shape().name()] = std::make_shared<v1::Placement>(placement);
+}
+
+uint64_t ClientState::FollowedInstance(const std::string& scope) {
+  MutexLock lock(mutex_);
+  return followed_[scope];
+}
+
+void ClientState::SetFollowedInstance(const std::string& scope, uint64_t instance) {
+  MutexLock lock(mutex_);
+  followed_[scope] = instance;
+}
+
+void ClientState::LoseStep(const absl::Status& why) {
+  MutexLock lock(mutex_);
+  lost_step_.Update(Annotate(why, "an earlier push failed, so this trainer cannot go on"));
+}
+
+absl::Status ClientState::lost_step() {
+  MutexLock lock(mutex_);
+  return lost_step_;
+}
+
+absl::Status StepsDiffer() {
+  return DataLoss(
+      "the servers stand at different steps, so a trainer died halfway through a push; ",
+      "`sluice status` shows them");
+}
+
+absl::StatusOr<std::vector<Answer>> RunRound(ClientState& client, const char* verb,
+                                             absl::Duration timeout,
+                                             std::vector<Exchange> exchanges) {
+  const OperationPtr operation = Operation::Start(client, verb, timeout);
+  auto result = std::make_shared<std::vector<Answer>>();
+  operation->Round(std::move(exchanges), [operation, result](std::vector<Answer>& answers) {
+    *result = std::move(answers);
+    operation->Succeed();
+  });
+  RETURN_IF_ERROR(Pending(operation).Wait());
+  return std::move(*result);
+}
+
+std::vector<Exchange> ToAll(const ClientState& client, const v1::Request& request) {
+  std::vector<Exchange> exchanges;
+  exchanges.reserve(client.servers());
+  for (int server = 0; server < client.servers(); ++server) exchanges.push_back({server, request});
+  return exchanges;
+}
+
+size_t ByServer::IndexOf(int server) {
+  if (index_[server] < 0) {
+    index_[server] = static_cast<int>(exchanges_.size());
+    exchanges_.push_back({server});
+  }
+  return index_[server];
+}
+
+}  // namespace sluice::internal

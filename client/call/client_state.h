@@ -1,0 +1,107 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "client/call/connection.h"
+#include "client/store/write_order.h"
+#include "cluster/shard_map.h"
+#include "sluice/client.h"
+
+namespace sluice {
+class GeoCalls;
+}
+
+namespace sluice::internal {
+
+// What a Client's calls share. Thread-safe.
+struct ClientState {
+  using Layout = std::shared_ptr<const v1::Placement>;
+
+  static ClientState& Of(Client& client) { return *client.state_; }
+
+  explicit ClientState(ClientOptions chosen) : options(std::move(chosen)) {}
+  ~ClientState();
+
+  int servers() const { return static_cast<int>(options.servers.size()); }
+  Mode mode() const { return static_cast<Mode>(job.mode()); }
+  bool has_checkpoints() const { return job.checkpoint_folder() != 0; }
+  // Before a change: has every server take part in checkpoints, also those that get no data.
+  void EnlistServers();
+  // How many parts a variable of this size gets.
+  uint32_t PartsFor(const LoDTensor& tensor) const;
+  // A step is given up by the servers, which know who is missing, so this is a little longer.
+  absl::Duration StepTimeout() const;
+
+  // Returns false once the client is closing.
+  bool Register(const OperationPtr& operation);
+  void Unregister(const OperationPtr& operation);
+
+  // Null for a parameter that this client has not met yet.
+  Layout FindLayout(const std::string& name);
+  void AddLayout(const v1::Placement& placement);
+
+  // The instance of the server from which `scope` was last followed, or 0.
+  uint64_t FollowedInstance(const std::string& scope);
+  void SetFollowedInstance(const std::string& scope, uint64_t instance);
+
+  // After this, the servers may disagree on this trainer's step, and it must not push again.
+  void LoseStep(const absl::Status& why);
+  absl::Status lost_step();
+
+  const ClientOptions options;
+  const ShardMap map{servers()};
+  v1::Welcome job;  // Set by Connect.
+  ClientTrace trace;
+  Timer timer;
+  std::vector<std::unique_ptr<Connection>> connections;
+  std::unique_ptr<Dialer> dialer;
+  WriteOrder store_order;
+  Sequencer training_order;
+  std::atomic<bool> calls_are_quick = false;
+  // A call was aborted, so this trainer is likely to connect anew.
+  std::atomic<bool> returning = false;
+  std::shared_ptr<GeoCalls> geo;  // Set by Connect, for a trainer in geo mode.
+
+ private:
+  std::atomic<bool> enlisted_ = false;
+  Mutex mutex_;
+  CondVar idle_;
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::flat_hash_set<OperationPtr> operations_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, Layout> layouts_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, uint64_t> followed_ ABSL_GUARDED_BY(mutex_);
+  absl::Status lost_step_ ABSL_GUARDED_BY(mutex_);
+};
+
+// Servers that stay at different steps for this many reads have stopped there.
+inline constexpr int kMaxTornReads = 1000;
+absl::Status StepsDiffer();
+
+// One round, waited for.
+absl::StatusOr<std::vector<Answer>> RunRound(ClientState& client, const char* verb,
+                                             absl::Duration timeout,
+                                             std::vector<Exchange> exchanges);
+
+// `request` for every server.
+std::vector<Exchange> ToAll(const ClientState& client, const v1::Request& request);
+
+// Gathers what goes to each server into one exchange.
+class ByServer {
+ public:
+  explicit ByServer(const ClientState& client) : index_(client.servers(), -1) {}
+
+  // The position of that server's exchange, which is added on first use.
+  size_t IndexOf(int server);
+  Exchange& operator[](int server) { return exchanges_[IndexOf(server)]; }
+  std::vector<Exchange>& exchanges() { return exchanges_; }
+
+ private:
+  std::vector<int> index_;
+  std::vector<Exchange> exchanges_;
+};
+
+}  // namespace sluice::internal

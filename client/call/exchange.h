@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "proto/sluice.pb.h"
+#include "sluice/variable.h"
+
+namespace sluice {
+
+// One request to one server.
+struct Exchange {
+  int server = 0;
+  v1::Request request;
+  std::vector<NamedVariable> values;
+  // Gives memory for the `size` bytes of elements of the answer's value number `index`. Without it
+  // they go to new host memory. It may be asked again after a broken connection.
+  std::function<absl::StatusOr<Buffer>(const v1::Value& value, int index, size_t size)> memory_for;
+};
+
+struct Answer {
+  absl::Status status;
+  // Whether the status is the server's own. If not, a change may or may not have applied.
+  bool from_server = false;
+  v1::Response response;
+  std::vector<NamedVariable> values;
+};
+
+}  // namespace sluice

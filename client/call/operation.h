@@ -1,0 +1,90 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/call/completion.h"
+#include "client/call/exchange.h"
+#include "core/thread/timer.h"
+
+namespace sluice {
+
+namespace internal {
+struct ClientState;
+}
+
+// One call of the Client's user: rounds of exchanges with servers, under one deadline. It ends
+// once, by Succeed, Fail, Cancel, its deadline or the client's end. Thread-safe.
+class Operation final : public internal::Completion,
+                        public std::enable_shared_from_this<Operation> {
+ public:
+  // The answers are in the order of the exchanges.
+  using OnAnswers = std::function<void(std::vector<Answer>& answers)>;
+  using OnError = std::function<void(const Answer& failed)>;
+
+  // `verb` names the call in the error for its deadline.
+  static std::shared_ptr<Operation> Start(internal::ClientState& client, const char* verb,
+                                          absl::Duration timeout);
+
+  Operation(internal::ClientState& client, const char* verb, absl::Duration timeout)
+      : client_(client), verb_(verb), timeout_(timeout), deadline_(After(timeout)) {}
+
+  internal::ClientState& client() const { return client_; }
+  absl::Duration elapsed() const { return Since(began_); }
+  absl::Duration remaining() const { return Until(deadline_); }
+  bool ended() const;
+
+  // Sends the exchanges together. The first error cancels the rest, and goes to `on_error`, or
+  // without one ends the operation. Does nothing after the end. One round runs at a time.
+  void Round(std::vector<Exchange> exchanges, OnAnswers on_answers, OnError on_error = nullptr);
+
+  // From now on, a server's ABORTED cancels the round's other exchanges only after this long.
+  // The round's `on_error` must then end the operation.
+  void set_patience(absl::Duration patience);
+
+  // Runs `deliver`, unless the operation has ended, and ends with its result.
+  void Succeed(const std::function<absl::Status(Versions&)>& deliver = nullptr);
+  void Fail(const absl::Status& why);
+  void Cancel() override;
+
+  // Runs `hook` at the end, before any waiter wakes and while the client is still alive.
+  void AtEnd(std::function<void(const absl::Status&)> hook);
+
+ private:
+  struct Progress {
+    std::vector<Answer> answers;
+    // Server and call of each exchange that is not answered yet. The call is 0 otherwise.
+    std::vector<std::pair<int, uint64_t>> open;
+    size_t left = 0;
+    std::optional<size_t> failed;  // The exchange whose error is the round's.
+    OnAnswers on_answers;
+    OnError on_error;
+  };
+
+  void Hasten() override;
+  void Unattended() override;
+  void OnAnswer(const std::shared_ptr<Progress>& round, size_t index, Answer answer);
+  void EndRound(const std::shared_ptr<Progress>& round);
+  void FlushServers(const Progress& round);
+  void Expire();
+
+  internal::ClientState& client_;
+  const char* const verb_;
+  const absl::Duration timeout_;
+  const Deadline deadline_;
+  const Clock::time_point began_ = Clock::now();
+
+  mutable Mutex state_mutex_;
+  Timer::Id alarm_ ABSL_GUARDED_BY(state_mutex_);
+  absl::Duration patience_ ABSL_GUARDED_BY(state_mutex_);
+  bool ended_ ABSL_GUARDED_BY(state_mutex_) = false;
+  std::shared_ptr<Progress> round_ ABSL_GUARDED_BY(state_mutex_);
+  std::vector<std::function<void(const absl::Status&)>> hooks_ ABSL_GUARDED_BY(state_mutex_);
+};
+
+using OperationPtr = std::shared_ptr<Operation>;
+
+}  // namespace sluice

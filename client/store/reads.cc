@@ -1,0 +1,200 @@
+// Get, Follow and List.
+
+#include <map>
+
+#include "client/store/assembly.h"
+#include "core/path.h"
+#include "core/status.h"
+#include "core/tensor/shape.h"
+#include "core/text.h"
+#include "transport/messages/values.h"
+
+namespace sluice {
+namespace {
+
+using internal::ByServer;
+using internal::ClientState;
+
+// What a reader of a published scope has.
+struct Following {
+  std::string scope;
+  uint64_t have = 0;
+  // The version that changes count from: `have`, or 0 if this client did not fetch that itself.
+  uint64_t since = 0;
+  uint64_t instance = 0;
+};
+
+// Asks where the variables are, then fetches their parts. If a writer replaced those in between, it
+// asks again.
+class Reading : public std::enable_shared_from_this<Reading> {
+ public:
+  Reading(OperationPtr operation, Destination destination, std::vector<Exchange> questions,
+          Following following)
+      : operation_(std::move(operation)),
+        destination_(std::move(destination)),
+        questions_(std::move(questions)),
+        following_(std::move(following)) {}
+
+  void Ask() {
+    std::vector<Exchange> questions = questions_;
+    for (Exchange& question : questions) {
+      question.memory_for = [destination = destination_](const v1::Value& value, int, size_t) {
+        return destination.For(value.name(), value);
+      };
+    }
+    operation_->Round(std::move(questions), [self = shared_from_this()](auto& answers) {
+      const absl::Status status = self->Fetch(std::move(answers));
+      if (!status.ok()) self->operation_->Fail(status);
+    });
+  }
+
+ private:
+  absl::Status Fetch(std::vector<Answer> answers) {
+    answers_ = std::move(answers);
+    auto assembly =
+        std::make_shared<Assembly>(operation_->client(), destination_, following_.since);
+    uint64_t uploads = 1;
+    for (const Answer& answer : answers_) {
+      for (const v1::Placement& placement : answer.response.placements()) {
+        const std::string& asked = placement.asked();
+        RETURN_IF_ERROR(assembly->Add(asked.empty() ? placement.shape().name() : asked, placement));
+        uploads += placement.upload();
+      }
+    }
+    const bool same_as_before = std::exchange(last_uploads_, uploads) == uploads;
+    auto self = shared_from_this();
+    operation_->Round(
+        assembly->Requests(),
+        [self, assembly](std::vector<Answer>& parts) {
+          const absl::StatusOr<bool> one_step = assembly->Take(parts);
+          if (!one_step.ok()) return self->operation_->Fail(one_step.status());
+          if (*one_step) return self->Deliver(*assembly);
+          ++self->torn_reads_ < internal::kMaxTornReads
+              ? self->Ask()
+              : self->operation_->Fail(internal::StepsDiffer());
+        },
+        [self, same_as_before](const Answer& failed) {
+          const bool missing = absl::IsNotFound(failed.status);
+          if (!same_as_before && (missing || absl::IsAborted(failed.status))) return self->Ask();
+          if (!missing) return self->operation_->Fail(failed.status);
+          self->operation_->Fail(DataLoss(
+              failed.status.message(),
+              "; it restarted empty, or this client lists other servers than the writer did"));
+        });
+    return absl::OkStatus();
+  }
+
+  void Deliver(Assembly& assembly) {
+    operation_->Succeed([&](Operation::Versions& versions) {
+      RETURN_IF_ERROR(assembly.Deliver(versions));
+      if (!following_.scope.empty()) EndFollow(versions);
+      for (Answer& answer : answers_) {
+        for (int k = 0; k < answer.values.size() && k < answer.response.versions_size(); ++k) {
+          destination_.scope.Set(answer.values[k].name, std::move(answer.values[k].value));
+          versions.emplace_back(std::move(answer.values[k].name), answer.response.versions(k));
+        }
+      }
+      return absl::OkStatus();
+    });
+  }
+
+  // `versions` holds the variables that were delivered.
+  void EndFollow(Operation::Versions& versions) const {
+    std::map<std::string, uint64_t> delivered(versions.begin(), versions.end());
+    for (const std::string& name : destination_.scope.Names()) {
+      if (following_.have != 0 && !delivered.contains(name)) destination_.scope.Erase(name);
+    }
+    operation_->client().SetFollowedInstance(following_.scope, following_.instance);
+    versions = {{following_.scope, answers_[0].response.step()}};
+  }
+
+  const OperationPtr operation_;
+  const Destination destination_;
+  const std::vector<Exchange> questions_;
+  const Following following_;
+  int torn_reads_ = 0;
+  std::vector<Answer> answers_;
+  uint64_t last_uploads_ = 0;
+};
+
+Sequencer::Task AskTask(const OperationPtr& operation, const Destination& destination,
+                        std::vector<Exchange> questions, const Following& following) {
+  return [reading =
+              std::make_shared<Reading>(operation, destination, std::move(questions), following)] {
+    reading->Ask();
+    return absl::OkStatus();
+  };
+}
+
+}  // namespace
+
+Pending Client::Get(std::vector<std::string> names, const Scope& into, const GetOptions& options) {
+  const Destination destination = {into, options.place, options.in_place};
+  Fence fence(options.stream);
+  ByServer homes(*state_);
+  std::vector<uint64_t> keys;
+  for (std::string& name : names) {
+    if (absl::Status status = CheckPath(name); !status.ok()) return internal::Finished(status);
+    destination.Protect(name, fence);
+    keys.push_back(WriteOrder::KeyOf(name));
+    v1::Get& get = *homes[state_->map.HomeOf(name)].request.mutable_get();
+    get.set_min_version(options.min_version);
+    get.add_names(std::move(name));
+  }
+  const OperationPtr operation =
+      Operation::Start(*state_, "get", options.timeout.value_or(state_->options.timeout));
+  state_->store_order.Run(operation, std::move(keys), false, std::move(fence),
+                          AskTask(operation, destination, std::move(homes.exchanges()), {}));
+  return Pending(operation);
+}
+
+Pending Client::Follow(const std::string& scope, uint64_t have, const Scope& into,
+                       const GetOptions& options) {
+  if (absl::Status status = CheckPath(scope); !status.ok()) return internal::Finished(status);
+  Fence fence(options.stream);
+  // What the scope holds is read as the base for changes, even when it is not written.
+  const Destination held = {into, {}, options.in_place || have != 0};
+  for (const std::string& name : into.Names()) held.Protect(name, fence);
+  std::vector<Exchange> question = {{state_->map.HomeOf(scope)}};
+  v1::Follow& follow = *question[0].request.mutable_follow();
+  follow.set_scope(scope);
+  const uint64_t instance = state_->connections[question[0].server]->instance();
+  const uint64_t followed = state_->FollowedInstance(scope);
+  const bool restarted = followed != 0 && followed != instance;
+  follow.set_min_version(std::max(restarted ? 1 : have + 1, options.min_version));
+  const Following following = {scope, have, followed == instance ? have : 0, instance};
+  const OperationPtr operation =
+      Operation::Start(*state_, "follow", options.timeout.value_or(state_->options.timeout));
+  state_->store_order.Run(
+      operation, {}, false, std::move(fence),
+      AskTask(operation, {into, options.place, options.in_place}, std::move(question), following));
+  return Pending(operation);
+}
+
+absl::StatusOr<std::vector<VariableInfo>> Client::List(const std::string& scope) {
+  if (!scope.empty()) RETURN_IF_ERROR(CheckPath(scope));
+  state_->store_order.AwaitWrites();
+  v1::Request request;
+  request.mutable_list()->set_scope(scope);
+  ASSIGN_OR_RETURN(const std::vector<Answer> answers,
+                   RunRound(*state_, "list", state_->options.timeout, ToAll(*state_, request)));
+  std::map<std::string, VariableInfo> by_name;
+  for (const Answer& answer : answers) {
+    for (const v1::Placement& placement : answer.response.placements()) {
+      const v1::Value& shape = placement.shape();
+      RETURN_IF_ERROR(ElementBytes(shape).status());
+      const auto [slot, added] = by_name.try_emplace(
+          shape.name(), VariableInfo{shape.name(), static_cast<VariableKind>(shape.kind()),
+                                     static_cast<DType>(shape.dtype()), DimsOf(shape),
+                                     placement.version(), placement.trainable()});
+      Dims& dims = slot->second.dims;
+      if (!added && placement.table() && !dims.empty()) dims[0] += RowCount(DimsOf(shape));
+    }
+  }
+  std::vector<VariableInfo> listed;
+  listed.reserve(by_name.size());
+  for (auto& [name, info] : by_name) listed.push_back(std::move(info));
+  return listed;
+}
+
+}  // namespace sluice

@@ -1,0 +1,1 @@
+sluice_library(cluster PUBLIC sluice_core PRIVATE sluice_proto)

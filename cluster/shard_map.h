@@ -1,0 +1,55 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "core/hash.h"
+#include "sluice/tensor.h"
+
+namespace sluice {
+
+// Says which of a job's servers holds what. Clients route by it, and a restoring server picks its
+// share of a checkpoint by it. A server is known by its position in the job's list. Immutable.
+//
+// Checkpoints and released clients rely on the answers of epoch 0, so those never change.
+class ShardMap {
+ public:
+  // The map of epoch 0. Requires 1 to kShards servers.
+  explicit ShardMap(int servers);
+
+  uint64_t epoch() const { return epoch_; }
+  int servers() const { return servers_; }
+
+  // A table's rows fall into shards by ShardOf(id).
+  int ServerOfShard(int shard) const { return server_of_shard_[shard]; }
+  int ServerOfId(int64_t id) const { return ServerOfShard(ShardOf(id)); }
+
+  // The server that answers for `path`. Only the leaf counts, so that a lookup finds a parent
+  // scope's variable on the same server.
+  int HomeOf(std::string_view path) const;
+
+  // A variable that is split has this many parts, each a range of its rows.
+  uint32_t PartsFor(int64_t rows) const { return std::clamp<int64_t>(rows, 1, servers_); }
+  // Part 0 is at the variable's home, and no server has two parts.
+  int ServerOfPart(std::string_view path, uint32_t part) const;
+  // Which of the variable's `parts` that server holds, if any.
+  std::optional<uint32_t> PartOn(int server, std::string_view path, uint32_t parts) const;
+
+ private:
+  uint64_t epoch_ = 0;
+  int servers_;
+  std::array<uint8_t, kShards> server_of_shard_;
+};
+
+// The first row of `part` when `rows` are cut into `parts`. Part `parts` begins at `rows`.
+inline int64_t FirstRowOfPart(int64_t rows, int64_t parts, int64_t part) {
+  return rows / parts * part + std::min(part, rows % parts);
+}
+
+// Those rows of `tensor`, sharing its memory.
+LoDTensor PartOfTensor(const LoDTensor& tensor, int64_t parts, int64_t part);
+
+}  // namespace sluice

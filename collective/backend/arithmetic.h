@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstddef>
+
+#include "collective/backend/backend.h"
+
+// Reductions in host memory.
+namespace sluice::collective {
+
+// out[i] = op(a[i], b[i]) for `count` elements. `out` may be `a` or `b`.
+using Combine = void (*)(void* out, const void* a, const void* b, size_t count);
+
+// The mean combines as the sum does.
+Combine CombineFor(Reduction reduction);
+
+// Turns the sum of `replicas` into the mean, if that is the reduction.
+void FinishMean(const Buffer& sum, Reduction reduction, int replicas);
+
+}  // namespace sluice::collective

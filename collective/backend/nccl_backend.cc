@@ -1,0 +1,268 @@
+#if SLUICE_WITH_NCCL
+
+#include "collective/backend/nccl_backend.h"
+
+#include <algorithm>
+#include <deque>
+#include <thread>
+#include <utility>
+
+#include "collective/backend/nccl_comms.h"
+#include "collective/failure/watchdog.h"
+#include "core/gpu/gpu.h"
+#include "core/status.h"
+
+namespace sluice::collective {
+namespace {
+
+ncclDataType_t NcclType(DType dtype) {
+  switch (dtype) {
+    case DType::kInt8:
+      return ncclInt8;
+    case DType::kInt32:
+      return ncclInt32;
+    case DType::kInt64:
+      return ncclInt64;
+    case DType::kFloat16:
+      return ncclFloat16;
+    case DType::kBFloat16:
+      return ncclBfloat16;
+    case DType::kFloat32:
+      return ncclFloat32;
+    case DType::kFloat64:
+      return ncclFloat64;
+    default:
+      return ncclUint8;
+  }
+}
+
+ncclRedOp_t NcclOp(Reduction reduction) {
+  if (reduction.op == ReduceOp::kMin) return ncclMin;
+  if (reduction.op == ReduceOp::kMax || reduction.dtype == DType::kBool) return ncclMax;
+  return reduction.op == ReduceOp::kMean ? ncclAvg : ncclSum;
+}
+
+// NCCL does not notice ranks that disagree. So an operation counts as finished only once its
+// kernels have ended and the judge, who compares the calls meanwhile, has found that the ranks
+// agree.
+class NcclBackend final : public Backend {
+ public:
+  NcclBackend(NcclOptions options, std::shared_ptr<NcclComms> comms, Watchdog& watchdog)
+      : options_(std::move(options)),
+        comms_(std::move(comms)),
+        watchdog_(watchdog),
+        reaper_([this] { Reap(); }) {}
+
+  ~NcclBackend() override {
+    {
+      const MutexLock lock(mutex_);
+      stopping_ = true;
+      changed_.NotifyAll();
+    }
+    comms_->Abort();
+    reaper_.join();
+  }
+
+  absl::Status CheckReduces(DType dtype) const override {
+    if (dtype != DType::kInt16) return absl::OkStatus();
+    return Unimplemented("reducing int16 is unsupported by NCCL; use int32");
+  }
+
+  absl::Status AllReduce(const Operation& operation, Reduction reduction) override {
+    return ReduceWith(Nccl().all_reduce, operation, reduction);
+  }
+
+  absl::Status ReduceScatter(const Operation& operation, Reduction reduction) override {
+    return ReduceWith(Nccl().reduce_scatter, operation, reduction);
+  }
+
+  absl::Status Reduce(const Operation& operation, Reduction reduction) override {
+    return Launch(operation, [&](const Lane& lane, ncclComm_t comm) {
+      return Nccl().reduce(lane.in.data(), lane.out.data(),
+                           lane.in.size() / SizeOf(reduction.dtype), NcclType(reduction.dtype),
+                           NcclOp(reduction), 0, comm, lane.stream);
+    });
+  }
+
+  absl::Status Broadcast(const Operation& operation, int root) override {
+    return Launch(operation, [&](const Lane& lane, ncclComm_t comm) {
+      return Nccl().broadcast(lane.in.data(), lane.out.data(), lane.in.size(), ncclUint8, root,
+                              comm, lane.stream);
+    });
+  }
+
+  // Unequal parts travel as one broadcast each, in one group.
+  absl::Status AllGather(const Operation& operation, const std::vector<size_t>& sizes) override {
+    const bool equal = std::count(sizes.begin(), sizes.end(), sizes[0]) == sizes.size();
+    return Launch(operation, [&](const Lane& lane, ncclComm_t comm) {
+      if (equal) {
+        return Nccl().all_gather(lane.in.data(), lane.out.data(), sizes[0], ncclUint8, comm,
+                                 lane.stream);
+      }
+      ncclResult_t result = ncclSuccess;
+      std::byte* to = lane.out.data();
+      for (int root = 0; root < sizes.size() && Accepted(result); to += sizes[root++]) {
+        if (sizes[root] == 0) continue;
+        result = Nccl().broadcast(lane.in.size() == 0 ? to : lane.in.data(), to, sizes[root],
+                                  ncclUint8, root, comm, lane.stream);
+      }
+      return result;
+    });
+  }
+
+  absl::Status Wait() override { return WaitForRoom(0); }
+
+  void EndCall(uint64_t call, Watchdog& /*watchdog*/) override {
+    const MutexLock lock(mutex_);
+    ended_ = call;
+    ReportProgress();
+  }
+
+  absl::StatusOr<ncclComm*> nccl_comm(int place) const override { return comms_->comm(place); }
+
+ private:
+  // More operations than this wait for the oldest.
+  static constexpr size_t kMaxFlights = 1024;
+
+  // An operation on the streams.
+  struct Flight {
+    Operation operation;  // Keeps the buffers alive.
+    std::vector<gpu::Event> ends;
+  };
+
+  static bool Accepted(ncclResult_t result) {
+    return result == ncclSuccess || result == ncclInProgress;
+  }
+
+  absl::Status ReduceWith(decltype(&ncclAllReduce) collective, const Operation& operation,
+                          Reduction reduction) {
+    return Launch(operation, [&](const Lane& lane, ncclComm_t comm) {
+      return collective(lane.in.data(), lane.out.data(), lane.out.size() / SizeOf(reduction.dtype),
+                        NcclType(reduction.dtype), NcclOp(reduction), comm, lane.stream);
+    });
+  }
+
+  absl::Status Launch(const Operation& operation,
+                      const std::function<ncclResult_t(const Lane&, ncclComm_t)>& add) {
+    RETURN_IF_ERROR(WaitForRoom(kMaxFlights - 1));
+    ASSIGN_OR_RETURN(Flight flight, NewFlight(operation));
+    absl::Status status = comms_->Queue(
+        [&](size_t place, ncclComm_t comm) { return add(operation.lanes[place], comm); });
+    for (size_t place = 0; place < flight.ends.size() && status.ok(); ++place) {
+      status = flight.ends[place].Record(operation.lanes[place].stream);
+    }
+    if (!status.ok()) return Fail(operation.call, status);
+    const MutexLock lock(mutex_);
+    flights_.push_back(std::move(flight));
+    if (idle_) changed_.NotifyAll();
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Flight> NewFlight(const Operation& operation) {
+    const size_t places = options_.devices.size();
+    Flight flight{operation};
+    if (!spare_events_.empty()) {
+      flight.ends = std::move(spare_events_.back());
+      spare_events_.pop_back();
+    }
+    while (flight.ends.size() < places) {
+      ASSIGN_OR_RETURN(gpu::Event event, gpu::Event::Create(options_.devices[flight.ends.size()]));
+      flight.ends.push_back(std::move(event));
+    }
+    return flight;
+  }
+
+  // Waits until at most `limit` operations are left. The buffers of the others are released here,
+  // on the caller's thread, because freeing GPU memory waits for the whole device.
+  absl::Status WaitForRoom(size_t limit) {
+    uint64_t oldest = 0;
+    std::vector<Flight> landed;
+    const absl::Status status = PollUntil([&]() -> absl::StatusOr<bool> {
+      const MutexLock lock(mutex_);
+      const absl::Status health = Land();
+      for (Flight& flight : std::exchange(landed_, {})) landed.push_back(std::move(flight));
+      oldest = flights_.empty() ? 0 : flights_.front().operation.call;
+      RETURN_IF_ERROR(health);
+      return flights_.size() <= limit;
+    });
+    if (!status.ok()) return Fail(oldest, status);
+    for (Flight& flight : landed) spare_events_.push_back(std::move(flight.ends));
+    return absl::OkStatus();
+  }
+
+  // The kernels have stopped by the time the caller sees the error.
+  absl::Status Fail(uint64_t call, const absl::Status& trouble) {
+    absl::Status status = watchdog_.Fail(call, trouble);
+    comms_->Abort();
+    return status;
+  }
+
+  // Moves the finished operations to `landed_`.
+  absl::Status Land() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    while (!flights_.empty()) {
+      const Flight& flight = flights_.front();
+      bool done = true;
+      for (const gpu::Event& end : flight.ends) {
+        ASSIGN_OR_RETURN(const bool reached, end.Reached());
+        done = done && reached;
+      }
+      // Kernels also end when they are aborted, so this comes after the events.
+      RETURN_IF_ERROR(comms_->Settled().status());
+      if (!done || (options_.world > 1 && !watchdog_.Agreed(flight.operation.call))) break;
+      landed_.push_back(std::move(flights_.front()));
+      flights_.pop_front();
+      ReportProgress();
+    }
+    return absl::OkStatus();
+  }
+
+  void ReportProgress() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    watchdog_.Finish(flights_.empty() ? ended_
+                                      : std::min(ended_, flights_.front().operation.call - 1));
+  }
+
+  // Notices that operations have ended while the caller is busy elsewhere.
+  void Reap() {
+    const MutexLock lock(mutex_);
+    while (!stopping_) {
+      if (const absl::Status status = Land(); !status.ok()) {
+        return watchdog_.Report(flights_.front().operation.call, status);
+      }
+      idle_ = flights_.empty();
+      if (idle_) changed_.Wait(mutex_);
+      idle_ = false;
+      if (!stopping_) changed_.WaitUntil(mutex_, After(absl::Milliseconds(10)));
+    }
+  }
+
+  const NcclOptions options_;
+  const std::shared_ptr<NcclComms> comms_;
+  Watchdog& watchdog_;
+
+  // The caller's.
+  std::vector<std::vector<gpu::Event>> spare_events_;
+
+  Mutex mutex_;
+  CondVar changed_;
+  std::deque<Flight> flights_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Flight> landed_ ABSL_GUARDED_BY(mutex_);
+  uint64_t ended_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool idle_ ABSL_GUARDED_BY(mutex_) = false;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+
+  std::thread reaper_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> NewNcclBackend(const NcclOptions& options,
+                                                        Watchdog& watchdog) {
+  auto comms = std::make_shared<NcclComms>();
+  watchdog.OnFailure([comms] { comms->Abort(); });
+  RETURN_IF_ERROR(comms->Connect(options));
+  return std::make_unique<NcclBackend>(options, std::move(comms), watchdog);
+}
+
+}  // namespace sluice::collective
+
+#endif  // SLUICE_WITH_NCCL

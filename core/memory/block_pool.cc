@@ -1,0 +1,117 @@
+#include "core/memory/block_pool.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+
+#include "core/gpu/gpu.h"
+#include "core/memory/memory_budget.h"
+#include "core/status.h"
+#include "core/text.h"
+
+namespace sluice {
+namespace {
+
+constexpr size_t kMaxIdleBlocks = 256;
+
+// Eight sizes for each power of two, so that similar requests share blocks.
+size_t BlockSizeFor(size_t size) {
+  const size_t step = std::clamp(std::bit_floor(size) / 8, 64 * kKiB, 16 * kMiB);
+  return (size + step - 1) / step * step;
+}
+
+constexpr size_t kSmallestPage = 4 * kKiB;
+
+bool WantsHugePages(size_t size) { return size >= 4 * kMiB; }
+
+// With room for the stagger. The kernel aligns a mapping of whole huge pages.
+size_t MappedSizeFor(size_t size) {
+  return size + (WantsHugePages(size) ? 2 * kMiB : kSmallestPage);
+}
+
+// Blocks start at different places in a page. A loop over several arrays that all start at the same
+// place fights over one cache set, and its loads wait for unrelated stores.
+size_t NextStagger() {
+  constexpr size_t kStep = 5 * 256;
+  static std::atomic<size_t> blocks = 0;
+  return blocks++ * kStep % kSmallestPage;
+}
+
+absl::StatusOr<void*> MapPages(size_t size) {
+  void* pages = mmap(nullptr, MappedSizeFor(size), PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) return ResourceExhausted("cannot allocate ", FormatBytes(size));
+  if (WantsHugePages(size)) madvise(pages, size, MADV_HUGEPAGE);
+  return static_cast<std::byte*>(pages) + NextStagger();
+}
+
+void UnmapPages(void* block, size_t size) {
+  const size_t stagger = reinterpret_cast<uintptr_t>(block) % kSmallestPage;
+  munmap(static_cast<std::byte*>(block) - stagger, MappedSizeFor(size));
+}
+
+}  // namespace
+
+BlockPool& BlockPool::Host() {
+  static auto* pool =
+      new BlockPool({Place::Host(), std::min<size_t>(kGiB, MemoryBudget::MachineBytes() / 16),
+                     MapPages, UnmapPages});
+  return *pool;
+}
+
+BlockPool& BlockPool::Pinned() {
+  static auto* pool = new BlockPool({Place::Pinned(), 512 * kMiB, gpu::AllocatePinned,
+                                     [](void* block, size_t) { gpu::FreePinned(block); }});
+  return *pool;
+}
+
+absl::StatusOr<Buffer> BlockPool::Acquire(size_t size) {
+  if (size > PTRDIFF_MAX) return ResourceExhausted("cannot allocate ", FormatBytes(size));
+  Block block{nullptr, BlockSizeFor(std::max<size_t>(size, 1))};
+  {
+    MutexLock lock(mutex_);
+    auto fit = std::find_if(idle_.begin(), idle_.end(),
+                            [&](const Block& idle) { return idle.size == block.size; });
+    if (fit != idle_.end()) {
+      block = *fit;
+      idle_.erase(fit);
+      usage_.idle_bytes -= block.size;
+      usage_.lent_bytes += block.size;
+    }
+  }
+  if (block.data == nullptr) {
+    ASSIGN_OR_RETURN(block.data, options_.allocate(block.size));
+    MutexLock lock(mutex_);
+    usage_.lent_bytes += block.size;
+  }
+  return Buffer(block.data, size, options_.place,
+                std::shared_ptr<void>(block.data, [this, block](void*) { Release(block); }));
+}
+
+BlockPool::Usage BlockPool::usage() const {
+  MutexLock lock(mutex_);
+  return usage_;
+}
+
+void BlockPool::Release(Block block) {
+  std::list<Block> surplus;
+  {
+    MutexLock lock(mutex_);
+    usage_.lent_bytes -= block.size;
+    if (block.size > options_.max_idle_bytes) {
+      surplus.push_back(block);
+    } else {
+      idle_.push_front(block);
+      usage_.idle_bytes += block.size;
+    }
+    while (usage_.idle_bytes > options_.max_idle_bytes || idle_.size() > kMaxIdleBlocks) {
+      usage_.idle_bytes -= idle_.back().size;
+      surplus.splice(surplus.end(), idle_, std::prev(idle_.end()));
+    }
+  }
+  for (const Block& old : surplus) options_.free(old.data, old.size);
+}
+
+}  // namespace sluice

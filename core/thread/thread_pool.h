@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <thread>
+#include <vector>
+
+#include "core/thread/mutex.h"
+
+namespace sluice {
+
+// The cores that this process may run on.
+int CoreCount();
+
+// A fixed set of threads that start tasks in the order given. Thread-safe.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+  // Runs the tasks that are left.
+  ~ThreadPool();
+
+  int size() const { return static_cast<int>(threads_.size()); }
+
+  // Requires size() > 0.
+  void Submit(std::function<void()> task);
+
+  // Calls body(begin, end) on each `grain`-sized piece of [0, count), and returns when all are
+  // done. The caller works too, so this finishes even if the pool is busy or has no threads.
+  void ParallelFor(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body);
+
+ private:
+  void Work();
+
+  Mutex mutex_;
+  CondVar changed_;
+  std::deque<std::function<void()>> tasks_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace sluice

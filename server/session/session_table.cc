@@ -1,0 +1,227 @@
+#include "server/session/session_table.h"
+
+#include <deque>
+#include <utility>
+
+#include "core/status.h"
+
+namespace sluice {
+namespace {
+
+// A client that still runs reconnects well within this.
+constexpr absl::Duration kReconnectGrace = absl::Seconds(2);
+// A record outlives its client's silence by this many heartbeat timeouts.
+constexpr int kTimeoutsUntilForgotten = 20;
+
+}  // namespace
+
+absl::StatusOr<bool> SessionTable::Connect(const Caller& caller,
+                                           const std::set<uint64_t>& unfinished) {
+  Actions actions;
+  bool known = false;
+  {
+    MutexLock lock(mutex_);
+    RETURN_IF_ERROR(closed_);
+    Record& record = records_[caller.client];
+    if (caller.epoch <= record.epoch) return Unavailable("the client has a newer connection");
+    known = record.epoch != 0;
+    record.epoch = caller.epoch;
+    record.connected = true;
+    record.reported_lost = false;
+    record.last_heard = Clock::now();
+    DropAllBut(record, unfinished, actions);
+  }
+  Perform(caller.client, std::move(actions));
+  return known;
+}
+
+void SessionTable::Heard(const Caller& caller) {
+  MutexLock lock(mutex_);
+  if (Record* record = Current(caller)) record->last_heard = Clock::now();
+}
+
+void SessionTable::Disconnect(const Caller& caller, bool for_good) {
+  Actions actions;
+  {
+    MutexLock lock(mutex_);
+    Record* record = Current(caller);
+    if (record == nullptr) return;
+    record->connected = false;
+    record->closed = for_good;
+    record->last_heard = Clock::now();
+    if (for_good) DropAllBut(*record, {}, actions);
+  }
+  Perform(caller.client, std::move(actions));
+}
+
+bool SessionTable::Announce(const Caller& caller, const v1::Request& request, bool remember,
+                            ReplyCallback done) {
+  Reply answer;
+  {
+    MutexLock lock(mutex_);
+    Record* record = Current(caller);
+    if (record == nullptr) return false;
+    auto found = record->calls.find(request.call());
+    if (found != record->calls.end()) {
+      Entry& entry = found->second;
+      if (entry.state != Entry::State::kDone) {
+        entry.done = std::move(done);
+        return entry.state == Entry::State::kAnnounced;
+      }
+      answer = *entry.reply;
+    } else if (!closed_.ok()) {
+      answer.status = closed_;
+    } else if (record->calls.size() >= kMaxCallsPerClient) {
+      answer.status = ResourceExhausted("this client has ", record->calls.size(),
+                                        " calls in flight, which is the limit");
+    } else {
+      record->calls[request.call()] = {.remember = remember, .done = std::move(done)};
+      if (request.ordered()) record->ordered.insert(request.call());
+      return true;
+    }
+  }
+  done(std::move(answer));
+  return false;
+}
+
+void SessionTable::Deliver(const CallPtr& call) {
+  const uint64_t client = call->caller.client;
+  const uint64_t id = call->request.call();
+  call->done = [this, client, id](Reply reply) { Complete(client, id, std::move(reply)); };
+  Actions actions;
+  {
+    MutexLock lock(mutex_);
+    Record* record = Current(call->caller);
+    if (record == nullptr) return;
+    auto found = record->calls.find(id);
+    if (found == record->calls.end() || found->second.state != Entry::State::kAnnounced) return;
+    if (record->ordered.contains(id)) {
+      found->second.state = Entry::State::kQueued;
+      found->second.queued = call;
+      actions.start = TakeNextOrdered(*record);
+    } else {
+      found->second.state = Entry::State::kRunning;
+      actions.start = call;
+    }
+  }
+  Perform(client, std::move(actions));
+}
+
+void SessionTable::Forget(const Caller& caller, std::span<const uint64_t> calls) {
+  Actions actions;
+  {
+    MutexLock lock(mutex_);
+    Record* record = Current(caller);
+    if (record == nullptr) return;
+    for (const uint64_t call : calls) Drop(*record, call, actions);
+    actions.start = TakeNextOrdered(*record);
+  }
+  Perform(caller.client, std::move(actions));
+}
+
+void SessionTable::Close(const absl::Status& why) {
+  MutexLock lock(mutex_);
+  closed_ = why;
+}
+
+SessionTable::Losses SessionTable::Sweep(absl::Duration heartbeat_timeout) {
+  Losses losses;
+  MutexLock lock(mutex_);
+  for (auto& [client, record] : records_) {
+    const absl::Duration silence = Since(record.last_heard);
+    const bool lost = record.closed || silence > heartbeat_timeout ||
+                      (!record.connected && silence > kReconnectGrace);
+    if (lost && !record.reported_lost) losses.lost.push_back(client);
+    record.reported_lost = lost;
+    if (record.closed || silence > kTimeoutsUntilForgotten * heartbeat_timeout) {
+      losses.forgotten.push_back(client);
+    }
+  }
+  for (const uint64_t client : losses.forgotten) records_.erase(client);
+  return losses;
+}
+
+SessionTable::Usage SessionTable::usage() const {
+  Usage usage;
+  MutexLock lock(mutex_);
+  for (const auto& [client, record] : records_) {
+    usage.clients += record.connected;
+    usage.calls += record.calls.size();
+  }
+  return usage;
+}
+
+SessionTable::Record* SessionTable::Current(const Caller& caller) {
+  auto found = records_.find(caller.client);
+  return found != records_.end() && found->second.epoch == caller.epoch ? &found->second : nullptr;
+}
+
+void SessionTable::Drop(Record& record, uint64_t call, Actions& actions) {
+  auto found = record.calls.find(call);
+  if (found == record.calls.end()) return;
+  if (found->second.state == Entry::State::kRunning) {
+    found->second.done = nullptr;
+    actions.cancel.push_back(call);
+  } else {
+    record.calls.erase(found);
+    record.ordered.erase(call);
+  }
+}
+
+void SessionTable::DropAllBut(Record& record, const std::set<uint64_t>& kept, Actions& actions) {
+  for (auto next = record.calls.begin(); next != record.calls.end();) {
+    const uint64_t call = (next++)->first;
+    if (!kept.contains(call)) Drop(record, call, actions);
+  }
+  actions.start = TakeNextOrdered(record);
+}
+
+CallPtr SessionTable::TakeNextOrdered(Record& record) {
+  if (record.ordered.empty()) return nullptr;
+  Entry& first = record.calls.at(*record.ordered.begin());
+  if (first.state != Entry::State::kQueued) return nullptr;
+  first.state = Entry::State::kRunning;
+  return std::move(first.queued);
+}
+
+void SessionTable::Perform(uint64_t client, Actions actions) {
+  for (const uint64_t call : actions.cancel) hooks_.cancel(client, call);
+  if (actions.start == nullptr) return;
+  // Finishing one call starts the next, so a long queue is run by a loop, not by recursion.
+  thread_local std::deque<std::pair<SessionTable*, CallPtr>> ready;
+  ready.emplace_back(this, std::move(actions.start));
+  if (ready.size() > 1) return;
+  for (; !ready.empty(); ready.pop_front()) {
+    const auto& [ledger, call] = ready.front();
+    if (call->reply.status.ok()) {
+      ledger->hooks_.start(call);
+    } else {
+      call->Finish();
+    }
+  }
+}
+
+void SessionTable::Complete(uint64_t client, uint64_t call, Reply reply) {
+  ReplyCallback done;
+  Actions actions;
+  {
+    MutexLock lock(mutex_);
+    auto record = records_.find(client);
+    if (record == records_.end()) return;
+    auto entry = record->second.calls.find(call);
+    if (entry == record->second.calls.end()) return;
+    done = std::exchange(entry->second.done, nullptr);
+    if (done && entry->second.remember) {
+      entry->second.state = Entry::State::kDone;
+      entry->second.reply = std::make_unique<Reply>(reply);
+    } else {
+      record->second.calls.erase(entry);
+    }
+    record->second.ordered.erase(call);
+    actions.start = TakeNextOrdered(record->second);
+  }
+  if (done) done(std::move(reply));
+  Perform(client, std::move(actions));
+}
+
+}  // namespace sluice

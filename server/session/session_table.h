@@ -1,0 +1,105 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "server/call.h"
+
+namespace sluice {
+
+// Each client's calls, from their first frame until the client has seen the answer. This is what
+// makes a call that is sent twice apply once, and ordered calls run in order. Its memory is bounded
+// by what the clients have in flight. Thread-safe.
+class SessionTable {
+ public:
+  static constexpr size_t kMaxCallsPerClient = 65536;
+
+  struct Hooks {
+    std::function<void(const CallPtr&)> start;
+    // The client no longer wants a call that has started.
+    std::function<void(uint64_t client, uint64_t call)> cancel;
+  };
+
+  // What a sweep found. A client is listed once each time it becomes so.
+  struct Losses {
+    // Disconnected for a moment, or silent for the timeout.
+    std::vector<uint64_t> lost;
+    // Closed, or gone for so long that its record was dropped.
+    std::vector<uint64_t> forgotten;
+  };
+
+  struct Usage {
+    size_t clients = 0;
+    size_t calls = 0;
+  };
+
+  explicit SessionTable(Hooks hooks) : hooks_(std::move(hooks)) {}
+
+  // Begins a connection, shutting out the client's earlier ones, and forgets its calls other than
+  // `unfinished`. Returns whether the client was known.
+  absl::StatusOr<bool> Connect(const Caller& caller, const std::set<uint64_t>& unfinished);
+  void Heard(const Caller& caller);
+  void Disconnect(const Caller& caller, bool for_good);
+
+  // Takes note of a request's head. `remember` keeps its reply for a repeat. Returns whether
+  // Deliver must follow; if not, `done` gets the first attempt's reply, or a refusal.
+  bool Announce(const Caller& caller, const v1::Request& request, bool remember,
+                ReplyCallback done);
+  // Starts the call when its turn comes. A call whose reply already holds an error only reports it.
+  void Deliver(const CallPtr& call);
+  void Forget(const Caller& caller, std::span<const uint64_t> calls);
+
+  // Refuses calls that it has not seen before.
+  void Close(const absl::Status& why);
+
+  Losses Sweep(absl::Duration heartbeat_timeout);
+  Usage usage() const;
+
+ private:
+  struct Entry {
+    enum class State { kAnnounced, kQueued, kRunning, kDone };
+
+    State state = State::kAnnounced;
+    bool remember = false;
+    ReplyCallback done;  // Empty once the client has lost interest.
+    CallPtr queued;
+    std::unique_ptr<Reply> reply;
+  };
+
+  struct Record {
+    uint64_t epoch = 0;
+    bool connected = false;
+    bool closed = false;
+    bool reported_lost = false;
+    Clock::time_point last_heard;
+    std::map<uint64_t, Entry> calls;
+    std::set<uint64_t> ordered;  // The unfinished ordered calls.
+  };
+
+  // Work that was decided under the lock, to do after it.
+  struct Actions {
+    CallPtr start;
+    std::vector<uint64_t> cancel;
+  };
+
+  // Null if the client is unknown, or has connected again since.
+  Record* Current(const Caller& caller) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  static void Drop(Record& record, uint64_t call, Actions& actions);
+  static void DropAllBut(Record& record, const std::set<uint64_t>& kept, Actions& actions);
+  static CallPtr TakeNextOrdered(Record& record);
+  void Perform(uint64_t client, Actions actions);
+  void Complete(uint64_t client, uint64_t call, Reply reply);
+
+  const Hooks hooks_;
+
+  mutable Mutex mutex_;
+  absl::flat_hash_map<uint64_t, Record> records_ ABSL_GUARDED_BY(mutex_);
+  absl::Status closed_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace sluice

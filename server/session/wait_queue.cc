@@ -1,0 +1,96 @@
+#include "server/session/wait_queue.h"
+
+#include "core/status.h"
+
+namespace sluice {
+
+absl::Status WaitQueue::Park(std::string topic, Waiter waiter) {
+  MutexLock lock(mutex_);
+  RETURN_IF_ERROR(closed_);
+  auto& own = clients_[waiter.call->caller.client];
+  if (entries_.size() >= kMaxWaiting && own.size() >= kReservedPerClient) {
+    return ResourceExhausted(entries_.size(), " requests are waiting, which is the server's limit");
+  }
+  Key key(std::move(topic), ++parked_);
+  const Timer::Id alarm = timer_.Schedule(waiter.call->deadline, [this, key] { Expire(key); });
+  own.emplace(waiter.call->request.call(), key);
+  entries_.emplace(std::move(key), Entry{std::move(waiter), alarm});
+  return absl::OkStatus();
+}
+
+std::vector<WaitQueue::Waiter> WaitQueue::Take(const std::string& topic) {
+  std::vector<Waiter> taken;
+  MutexLock lock(mutex_);
+  if (entries_.empty()) return taken;
+  auto next = entries_.lower_bound({topic, 0});
+  while (next != entries_.end() && next->first.first == topic) taken.push_back(Remove(next++));
+  return taken;
+}
+
+void WaitQueue::Wake(const std::string& topic) {
+  for (const Waiter& waiter : Take(topic)) waiter.resume(waiter.call);
+}
+
+void WaitQueue::Fail(const std::string& topic, const absl::Status& why) {
+  for (const Waiter& waiter : Take(topic)) waiter.call->Finish(why);
+}
+
+void WaitQueue::Cancel(uint64_t client, uint64_t call) {
+  CallPtr cancelled;
+  {
+    MutexLock lock(mutex_);
+    const auto own = clients_.find(client);
+    if (own == clients_.end()) return;
+    const auto found = own->second.lower_bound({call, Key()});
+    if (found == own->second.end() || found->first != call) return;
+    cancelled = Remove(entries_.find(found->second)).call;
+  }
+  cancelled->Finish(Cancelled("the client gave up"));
+}
+
+void WaitQueue::Fail(const std::function<bool(const Call&)>& matches, const absl::Status& why) {
+  std::vector<Waiter> failed;
+  {
+    MutexLock lock(mutex_);
+    for (auto next = entries_.begin(); next != entries_.end();) {
+      const auto entry = next++;
+      if (matches(*entry->second.waiter.call)) failed.push_back(Remove(entry));
+    }
+  }
+  for (const Waiter& waiter : failed) waiter.call->Finish(why);
+}
+
+void WaitQueue::Close(const absl::Status& why) {
+  {
+    MutexLock lock(mutex_);
+    closed_ = why;
+  }
+  Fail([](const Call&) { return true; }, why);
+}
+
+size_t WaitQueue::size() const {
+  MutexLock lock(mutex_);
+  return entries_.size();
+}
+
+WaitQueue::Waiter WaitQueue::Remove(Entries::iterator entry) {
+  timer_.Cancel(entry->second.alarm);
+  const Call& call = *entry->second.waiter.call;
+  const auto own = clients_.find(call.caller.client);
+  own->second.erase({call.request.call(), entry->first});
+  if (own->second.empty()) clients_.erase(own);
+  return std::move(entries_.extract(entry).mapped().waiter);
+}
+
+void WaitQueue::Expire(const Key& key) {
+  Waiter waiter;
+  {
+    MutexLock lock(mutex_);
+    auto found = entries_.find(key);
+    if (found == entries_.end()) return;
+    waiter = Remove(found);
+  }
+  waiter.call->Finish(waiter.explain(*waiter.call));
+}
+
+}  // namespace sluice

@@ -1,0 +1,1 @@
+sluice_test(cluster sluice_cluster)

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "core/hash.h"
+#include "trainer/data/layout.h"
+#include "trainer/data/statistics.h"
+
+// The two jobs that each file format does. Errors lack the file and the line; callers add them.
+namespace sluice::data {
+
+// Sees every row of a training file once.
+class SchemaLearner {
+ public:
+  virtual ~SchemaLearner() = default;
+
+  virtual absl::Status Add(const Record& record, LabelTally& labels) = 0;
+  // Its errors are complete.
+  virtual absl::StatusOr<std::vector<Column>> Finish(const TextFile& file) = 0;
+};
+
+// The contents of a Batch, as they grow.
+struct Features {
+  std::vector<float> dense;
+  std::vector<int64_t> ids;
+  std::vector<uint64_t> sequence_ends = {0};
+  std::vector<float> labels;
+};
+
+class RowEncoder {
+ public:
+  virtual ~RowEncoder() = default;
+
+  // Appends one row. After an error, `out` holds part of it.
+  virtual absl::Status Encode(std::string_view record, Features& out) = 0;
+};
+
+// `schema` and `layout` must outlive the encoder.
+std::unique_ptr<RowEncoder> MakeEncoder(const Schema& schema, const Layout& layout);
+
+// 1 or 0. A value that the training file lacked is an error.
+absl::StatusOr<float> EncodeLabel(const Schema& schema, std::string_view cell);
+
+// Clipped, so that one wild value cannot wreck a step.
+inline float Standardize(const Column& column, double value) {
+  return static_cast<float>(std::clamp((value - column.mean) / column.deviation, -16.0, 16.0));
+}
+
+// From 1.
+inline uint64_t BucketOf(const Column& column, double value) {
+  const std::vector<double>& bounds = column.bounds;
+  return 1 + (std::lower_bound(bounds.begin(), bounds.end(), value) - bounds.begin());
+}
+
+// Saved models hold rows by these ids, so they never change.
+inline int64_t FeatureId(uint64_t slot, uint64_t value) {
+  return static_cast<int64_t>(Mix(Mix(slot + 1) + value) >> 1);
+}
+
+}  // namespace sluice::data

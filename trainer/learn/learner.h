@@ -1,0 +1,71 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "trainer/learn/keeper.h"
+#include "trainer/learn/model.h"
+#include "trainer/learn/server_link.h"
+#include "trainer/learn/setup.h"
+#include "trainer/learn/stop_request.h"
+#include "trainer/learn/team.h"
+
+namespace sluice::trainer {
+
+// This process's part in training a model: the step as a program, and the links to the others.
+// After an error it is of no more use, but a new one may be able to go on: see Diagnose.
+class Learner {
+ public:
+  Learner(Setup setup, Model initial, StopRequest& stop);
+
+  // Waits for the servers and the other ranks, and restores what the job has saved.
+  absl::Status Join();
+
+  // Takes step number steps(), from 0, and returns the sum of this process's losses. `next` is the
+  // input that follows, if any: its rows come back from the servers with this step's reply.
+  absl::StatusOr<double> Step(const StepInput& input, const StepInput* next);
+  // Saves if that is due. Fails with CANCELLED once a signal has stopped the training.
+  absl::Status BetweenSteps();
+
+  // Ends this rank's training. Rank 0 waits for the others, and gets the model.
+  absl::StatusOr<std::optional<Model>> Finish();
+  // Call it when the model has been used. Until then the job can still take back a rank that dies.
+  absl::Status Leave();
+
+  // The cause of an error from the calls above. It is ABORTED if a new learner can resume.
+  absl::Status Diagnose(const absl::Status& error) const;
+
+  const Setup& setup() const { return setup_; }
+  // All that this rank has taken, in this process or before it.
+  int64_t steps() const { return steps_; }
+  bool has_stepped() const { return step_time_ != absl::ZeroDuration(); }
+  ParallelExecutor& executor() { return *executor_; }
+
+ private:
+  bool dense_on_servers() const { return setup_.strategy == Strategy::kServers; }
+
+  absl::Status JoinTeam();
+  absl::Status BuildExecutor();
+  absl::Status ResumeLocalState();
+  absl::Status PullFirst(const StepInput& input);
+  absl::Status CollectWeights();
+
+  const Setup setup_;
+  Model model_;
+  StopRequest& stop_;
+  // Each of these five may refer to those before it.
+  std::optional<ServerLink> servers_;
+  Team team_;
+  std::optional<ops::LocalTable> table_;
+  std::optional<ParallelExecutor> executor_;
+  std::optional<Keeper> keeper_;  // If there is local state, and the job takes checkpoints.
+
+  bool checkpoints_;
+  int64_t steps_ = 0;
+  absl::Duration step_time_;
+  bool has_rows_ = false;  // Whether the coming step's reads have been made.
+  absl::Status last_save_;
+};
+
+}  // namespace sluice::trainer

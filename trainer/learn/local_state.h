@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "trainer/learn/model.h"
+
+namespace sluice::trainer {
+
+// What a rank holds and the servers do not, as named tensors in host memory. Weights have the
+// names that --save gives them, and optimizer state is in kResumeScope. Use it between steps.
+struct LocalState {
+  std::vector<std::string> Names() const;
+  // A copy of each of Names().
+  absl::StatusOr<std::vector<NamedVariable>> Capture() const;
+  // `saved` holds each of Names().
+  absl::Status Restore(const Scope& saved) const;
+
+  const Model& model;
+  const std::vector<Place>& places;
+  ParallelExecutor& executor;
+  // Null when the table is on the servers.
+  ops::LocalTable* table;
+};
+
+}  // namespace sluice::trainer

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "sluice/tensor.h"
+#include "trainer/data/dataset.h"
+#include "trainer/learn/options.h"
+
+// A step's input depends on its number and on the settings alone, so the two make up a trainer's
+// position. Checkpoints hold it, as words of the form KEY=VALUE.
+namespace sluice::trainer {
+
+// What the ranks of a job, and every start of it, must share.
+std::string DescribeSettings(const Options& options, Strategy strategy, int world,
+                             const data::Dataset& train);
+// Names the setting in which trainer `rank` differs from trainer 0.
+absl::Status CheckSameSettings(const std::string& of_first, const std::string& own, int rank);
+
+std::string EncodePosition(int64_t steps, const std::string& settings);
+// Returns the steps, or names the setting that has changed since.
+absl::StatusOr<int64_t> DecodePosition(const std::string& position, const std::string& settings);
+
+LoDTensor TensorOfText(const std::string& text);
+std::string TextOfTensor(const LoDTensor& tensor);
+
+}  // namespace sluice::trainer

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "trainer/learn/options.h"
+
+namespace sluice::trainer {
+
+// How this process trains, as the flags and the job decide it.
+struct Setup {
+  Strategy strategy = Strategy::kAllReduce;
+  Optimizer optimizer;
+  std::vector<Place> places = {Place::Host()};
+  int threads = 0;
+  Job job;
+  // For the meeting of the ranks too.
+  ClientOptions client;
+  bool share_gpu = false;
+  std::string listen;
+  std::string interface;
+  bool insecure = false;
+  CheckpointOptions checkpoints;
+  // From DescribeSettings.
+  std::string settings;
+};
+
+}  // namespace sluice::trainer

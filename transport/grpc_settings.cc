@@ -1,0 +1,113 @@
+#include "transport/grpc_settings.h"
+
+#include <grpc/grpc.h>
+#include <grpcpp/create_channel.h>
+#include <grpcpp/security/credentials.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server_builder.h>
+
+#include <array>
+#include <climits>
+#include <fstream>
+#include <sstream>
+
+#include "core/status.h"
+#include "sluice/buffer.h"
+
+namespace sluice {
+namespace {
+
+struct Setting {
+  const char* name;
+  int value;
+};
+
+constexpr std::array<Setting, 4> kSharedSettings = {{
+    {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, INT_MAX},
+    {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 4 * kMiB},
+    // How far a sender may run ahead of the reads on its stream, so that a long link stays full.
+    {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 8 * kMiB},
+    {GRPC_ARG_ENABLE_CHANNELZ, 0},
+}};
+
+// Shutting gRPC down, as dropping its last object would, can block for ten seconds after a large
+// write. So it stays up.
+void KeepGrpcAlive() { [[maybe_unused]] static const bool started = (grpc_init(), true); }
+
+struct Pems {
+  std::string ca;
+  std::string cert;
+  std::string key;
+};
+
+absl::StatusOr<std::string> ReadPem(const std::string& path, const char* marker) {
+  if (path.empty()) return "";
+  std::ifstream file(path);
+  if (!file) return NotFound("cannot read ", path);
+  std::ostringstream text;
+  text << file.rdbuf();
+  if (text.view().find(marker) == std::string::npos) {
+    return InvalidArgument(path, " is not a PEM file with a ", marker);
+  }
+  return text.str();
+}
+
+absl::StatusOr<Pems> ReadPems(const Credentials& credentials) {
+  if (credentials.cert_file.empty() != credentials.key_file.empty()) {
+    return InvalidArgument("a TLS certificate and its key must be given together");
+  }
+  Pems pems;
+  ASSIGN_OR_RETURN(pems.ca, ReadPem(credentials.ca_file, "CERTIFICATE"));
+  ASSIGN_OR_RETURN(pems.cert, ReadPem(credentials.cert_file, "CERTIFICATE"));
+  ASSIGN_OR_RETURN(pems.key, ReadPem(credentials.key_file, "PRIVATE KEY"));
+  return pems;
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ClientCredentials(
+    const Credentials& credentials) {
+  ASSIGN_OR_RETURN(const Pems pems, ReadPems(credentials));
+  if (!pems.ca.empty()) return grpc::SslCredentials({pems.ca, pems.key, pems.cert});
+  if (pems.cert.empty()) return grpc::InsecureChannelCredentials();
+  return InvalidArgument("a client certificate needs the CA that signs the server's too");
+}
+
+absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerCredentials(
+    const Credentials& credentials) {
+  ASSIGN_OR_RETURN(const Pems pems, ReadPems(credentials));
+  if (pems.cert.empty()) {
+    if (pems.ca.empty()) return grpc::InsecureServerCredentials();
+    return InvalidArgument("mutual TLS needs the server's own certificate and key too");
+  }
+  grpc::SslServerCredentialsOptions options(
+      pems.ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                      : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  options.pem_root_certs = pems.ca;
+  options.pem_key_cert_pairs.push_back({pems.key, pems.cert});
+  return grpc::SslServerCredentials(options);
+}
+
+std::shared_ptr<grpc::Channel> NewChannel(
+    const std::string& address, const std::shared_ptr<grpc::ChannelCredentials>& credentials) {
+  KeepGrpcAlive();
+  grpc::ChannelArguments arguments;
+  for (const Setting& setting : kSharedSettings) arguments.SetInt(setting.name, setting.value);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+  return grpc::CreateCustomChannel("dns:///" + address, credentials, arguments);
+}
+
+void ConfigureServer(grpc::ServerBuilder& builder) {
+  KeepGrpcAlive();
+  for (const Setting& setting : kSharedSettings) {
+    builder.AddChannelArgument(setting.name, setting.value);
+  }
+  builder.SetMaxReceiveMessageSize(INT_MAX);
+  // Otherwise a second server on the same port would start, and take some of the connections.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+}
+
+}  // namespace sluice

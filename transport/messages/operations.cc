@@ -1,0 +1,52 @@
+#include "transport/messages/operations.h"
+
+namespace sluice {
+
+OperationTraits TraitsOf(const v1::Request& request) {
+  using enum OperationTraits::ServerList;
+  switch (request.op_case()) {
+    case v1::Request::kPut:
+      return {.writes = true, .frequent = true, .server_list = kSpreads};
+    case v1::Request::kStage:
+      return {.writes = true, .server_list = kSpreads};
+    case v1::Request::kGet:
+      return {.repeatable = true, .frequent = true};
+    case v1::Request::kList:
+    case v1::Request::kFollow:
+      return {.repeatable = true};
+    case v1::Request::kFetch:
+      return {};
+    case v1::Request::kDelete:
+    case v1::Request::kSettle:
+    case v1::Request::kPublish:
+    case v1::Request::kSetLearningRate:
+      return {.writes = true};
+    case v1::Request::kDeclare:
+      return {.writes = true, .trains = true, .ends_with_job = true, .server_list = kDefines};
+    case v1::Request::kTrain: {
+      const v1::Train& train = request.train();
+      return {.writes = !train.read_only() || train.gradients() > 0 || train.end_step(),
+              .trains = true,
+              .ends_with_job = true,
+              .frequent = true,
+              .server_list = kWhole};
+    }
+    case v1::Request::kFinish:
+      return {.writes = true, .trains = true};
+    case v1::Request::kAwaitTrainers:
+      return {.trains = true};
+    case v1::Request::kCheckpoint:
+      return {.writes = true, .needs_checkpoints = true, .server_list = kWhole};
+    case v1::Request::kResume:
+      return {.writes = true, .trains = true, .crosses_runs = true, .server_list = kWhole};
+    case v1::Request::kGetStatus:
+      return {.stateless = true};
+    case v1::Request::kMeet:
+    case v1::Request::kTrace:
+    case v1::Request::OP_NOT_SET:
+      break;
+  }
+  return {.writes = true, .stateless = true};
+}
+
+}  // namespace sluice
