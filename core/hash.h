@@ -5,9 +5,10 @@
 
 namespace sluice {
 
-// These place data on servers and in checkpoints, so their values never change.
+// These hashes decide where data lives on servers and in checkpoints, so their values must never
+// change.
 
-// Table ids fall into this many shards, whatever the number of servers.
+// The ids of a table fall into this many shards, whatever the number of servers.
 inline constexpr int kShards = 256;
 
 // A bijection that spreads nearby ids over all 64 bits (the SplitMix64 finaliser).
@@ -19,10 +20,10 @@ constexpr uint64_t Mix(uint64_t x) {
 
 constexpr int ShardOf(int64_t id) { return static_cast<int>(Mix(id) >> 56); }
 
-// XXH3, 64 bits.
+// Returns the 64-bit XXH3 hash of `bytes`.
 uint64_t HashBytes(std::string_view bytes, uint64_t seed = 0);
 
-// From the system's entropy; never 0.
+// Returns a number from the system's entropy. It is never 0, so 0 can mean that there is no id.
 uint64_t RandomId();
 
 }  // namespace sluice

@@ -2,8 +2,8 @@
 
 namespace sluice {
 
-// Starts the names of stored variables that only a resuming program needs, such as optimizer state
-// of its own. `sluice export` leaves them out.
+// This prefix marks stored variables that a program needs only to resume, such as the state of an
+// optimizer that it runs itself. `sluice export` leaves them out.
 inline constexpr const char* kResumeScope = "@resume/";
 
 }  // namespace sluice

@@ -13,7 +13,8 @@
 
 namespace sluice {
 
-// The date, by the monotonic clock: setting the date later does not move it.
+// Converts a time of the monotonic clock to a date. The offset between the two is fixed at the
+// first call, so spans stay in order if someone sets the system's date.
 absl::Time TraceTime(Clock::time_point when = Clock::now());
 
 struct TraceSpan {
@@ -31,7 +32,7 @@ struct ProcessTrace {
   std::vector<TraceSpan> spans;
 };
 
-// Chrome's trace format, which Perfetto opens. Names may hold any bytes.
+// Writes the spans in Chrome's trace format, which Perfetto opens. Names may hold any bytes.
 std::string ToChromeJson(const std::vector<ProcessTrace>& processes);
 
 // Keeps the latest spans. Thread-safe.
@@ -39,19 +40,20 @@ class TraceRecorder {
  public:
   explicit TraceRecorder(size_t max_spans = 1 << 18) : max_spans_(max_spans) {}
 
-  // For a recorder that is switched on from outside. `owner` has it until the lease runs out, and
-  // may renew that. Returns false while another has it. A new owner starts with no spans.
+  // Switches recording on for `owner`, such as a `sluice trace` command, until the lease runs out,
+  // so that an owner that dies does not leave it on. The owner may call again to renew the lease.
+  // Returns false while another owner has a lease. A new owner starts with no spans.
   bool Lease(uint64_t owner, absl::Duration lease);
   // Ends the lease, and drops the spans.
   void Release();
-  // Costs one load while nobody has a lease.
+  // Hot paths may ask this, because it costs one atomic load while nobody has a lease.
   bool leased() const {
     const Deadline until = leased_until_.load(std::memory_order_relaxed);
     return until != Deadline() && StillLeased(until);
   }
   TraceRecorder* IfLeased() { return leased() ? this : nullptr; }
 
-  // A span without a track goes on the calling thread's.
+  // A span without a track goes on the calling thread's track.
   void Add(TraceSpan span);
   // Adds a span that ends now.
   void AddSince(Clock::time_point begin, std::string name, std::string track,
@@ -59,7 +61,7 @@ class TraceRecorder {
 
   // Hands over the spans, oldest first, and starts afresh.
   std::vector<TraceSpan> Take();
-  // How many spans were pushed out since the last call.
+  // Returns how many old spans were dropped to make room since the last call.
   uint64_t TakeDropped() { return dropped_.exchange(0); }
 
  private:
@@ -74,8 +76,8 @@ class TraceRecorder {
   std::deque<TraceSpan> spans_ ABSL_GUARDED_BY(mutex_);
 };
 
-// Records its own lifetime, by default on the calling thread's track. The texts must outlive it.
-// With a null recorder it does nothing, and reads no clock.
+// Records its own lifetime, by default on the calling thread's track. `name` and `track` must
+// outlive it. With a null recorder it does nothing, and reads no clock.
 class ScopedSpan {
  public:
   ScopedSpan(TraceRecorder* recorder, std::string_view name, std::string_view track = "");

@@ -48,8 +48,7 @@ class MemoryFile {
 
 std::string Saved(ServerImage image, ServerIndex seat) {
   const MemoryFile file;
-  Must(checkpoint::Snapshot(std::move(image))
-           .Write(seat, Must(checkpoint::File::Open(file.path(), O_WRONLY))));
+  Must(checkpoint::Snapshot(std::move(image)).Write(seat, Must(File::Open(file.path(), O_WRONLY))));
   std::ifstream written(file.path(), std::ios::binary);
   return {std::istreambuf_iterator<char>(written), {}};
 }

@@ -11,10 +11,10 @@
 #include <numeric>
 #include <random>
 
+#include "core/file.h"
 #include "core/hash.h"
 #include "core/status.h"
 #include "core/thread/mutex.h"
-#include "server/checkpoint/file.h"
 #include "sluice/client.h"
 #include "sluice/server.h"
 
@@ -74,7 +74,7 @@ class Model {
 
 absl::StatusOr<double> PlainWriteSeconds(const std::string& path, const Buffer& piece) {
   const Clock::time_point start = Clock::now();
-  ASSIGN_OR_RETURN(const auto file, checkpoint::File::Open(path, O_WRONLY | O_CREAT));
+  ASSIGN_OR_RETURN(const auto file, File::Open(path, O_WRONLY | O_CREAT));
   for (int i = 0; i < kTensors; ++i) RETURN_IF_ERROR(file.Append({piece.data(), piece.size()}));
   RETURN_IF_ERROR(file.Sync());
   const double seconds = absl::ToDoubleSeconds(Since(start));

@@ -5,6 +5,7 @@
 #include "client/training/training_calls.h"
 #include "core/path.h"
 #include "core/status.h"
+#include "core/tensor/copy.h"
 #include "core/tensor/shape.h"
 #include "core/text.h"
 #include "params/table.h"
@@ -61,8 +62,7 @@ absl::Status IfGeo(ClientState& client, const char* verb,
 
 absl::Status Client::Declare(const std::string& name, const LoDTensor& initial,
                              const Optimizer& optimizer) {
-  ASSIGN_OR_RETURN(const LoDTensor values,
-                   initial.place().is_cuda() ? initial.CopyTo(Place::Host()) : initial);
+  ASSIGN_OR_RETURN(const LoDTensor values, ToHost(initial));
   if (absl::Status status = CheckDeclaration(name, values, optimizer); !status.ok()) {
     return Annotate(status, "declare ", Quote(name));
   }

@@ -12,12 +12,6 @@
 namespace sluice {
 namespace {
 
-absl::StatusOr<LoDTensor> OnHost(const LoDTensor& tensor) {
-  if (!tensor.place().is_cuda()) return tensor;
-  ASSIGN_OR_RETURN(Stream stream, gpu::ThreadStream(tensor.place().device));
-  return tensor.CopyTo(Place::Pinned(), stream);
-}
-
 absl::Status CheckGradientType(DType dtype) {
   if (params::IsTrainingFloat(dtype)) return {};
   return InvalidArgument("a gradient must be float32, float16 or bfloat16, not ", NameOf(dtype));
@@ -69,7 +63,7 @@ absl::Status StepPlan::AddSparse(const v1::Placement& layout, const SelectedRows
   ASSIGN_OR_RETURN(const RoutedIds routed, RouteIds(client_, layout, gradient.rows_buffer()));
   ASSIGN_OR_RETURN(LoDTensor rows, gradient.value().Reshape(dims));
   if (!routed.positions.empty()) {
-    ASSIGN_OR_RETURN(rows, OnHost(rows));
+    ASSIGN_OR_RETURN(rows, ToHost(rows, HostCopy::kStaged));
     ASSIGN_OR_RETURN(rows, ConvertFloats(rows, DType::kFloat32));
     ASSIGN_OR_RETURN(rows, MergeRows(rows, routed));
   }
@@ -117,7 +111,7 @@ absl::Status StepPlan::PlanLookup(const RowLookup& lookup) {
   }
   if (lookup.output.empty()) return InvalidArgument("the output needs a name");
   const auto layout = client_.FindLayout(lookup.table);
-  ASSIGN_OR_RETURN(const LoDTensor ids, OnHost(lookup.ids));
+  ASSIGN_OR_RETURN(const LoDTensor ids, ToHost(lookup.ids, HostCopy::kStaged));
   ASSIGN_OR_RETURN(RoutedIds routed, RouteIds(client_, *layout, ids.buffer()));
   const int64_t width = RowWidth(DimsOf(layout->shape()));
   const Dims dims = {ids.numel(), width};
@@ -193,7 +187,7 @@ absl::StatusOr<LoDTensor> StepPlan::ForWire(LoDTensor gradient) const {
   const bool converts = wire != DType::kFloat32 && wire != gradient.dtype();
   // A lone server refuses the whole push by itself, which saves a pass over the gradient here.
   if (!converts && client_.servers() == 1) return gradient;
-  ASSIGN_OR_RETURN(gradient, OnHost(gradient));
+  ASSIGN_OR_RETURN(gradient, ToHost(gradient, HostCopy::kStaged));
   if (converts) {
     ASSIGN_OR_RETURN(gradient, ConvertFloats(gradient, wire));
   }

@@ -8,8 +8,9 @@
 
 struct CUevent_st;
 
-// The CUDA runtime behind status values. Every function leaves the thread's current device as it
-// was. In a build without CUDA, those that return a status return UNIMPLEMENTED.
+// Wraps the CUDA runtime so that its errors are status values. Every function leaves the thread's
+// current device as it was. In a build without CUDA, those that return a status return
+// UNIMPLEMENTED.
 namespace sluice::gpu {
 
 // Makes `device` current until destroyed.
@@ -44,9 +45,9 @@ absl::Status ZeroAsync(int device, void* data, size_t size, Stream stream);
 
 absl::Status Synchronize(int device, Stream stream);
 
-// A stream that does not wait for the default stream.
+// Creates a stream that does not wait for the default stream.
 absl::StatusOr<std::shared_ptr<CUstream_st>> NewStream(int device);
-// Such a stream, owned by the calling thread, for copies that must not queue behind kernels.
+// Returns the calling thread's own such stream, for copies that must not queue behind kernels.
 absl::StatusOr<Stream> ThreadStream(int device);
 
 // A point in a stream's queue. Copies refer to the same event.

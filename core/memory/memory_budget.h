@@ -15,14 +15,15 @@ class MemoryBudget {
  public:
   explicit MemoryBudget(uint64_t limit = UINT64_MAX) : state_(std::make_shared<State>(limit)) {}
 
-  // What the machine has, or the container's limit if that is lower.
+  // Returns the size of the machine's memory, or the container's limit if that is lower.
   static uint64_t MachineBytes();
 
-  // Fails with RESOURCE_EXHAUSTED, counting nothing, past the limit.
+  // Counts `bytes`. If that would pass the limit, it counts nothing and fails with
+  // RESOURCE_EXHAUSTED.
   absl::Status Charge(uint64_t bytes) const;
   void Refund(uint64_t bytes) const { state_->used -= bytes; }
 
-  // Host memory that is charged until its last reference drops.
+  // Allocates host memory that is charged until its last reference drops.
   absl::StatusOr<Buffer> Allocate(size_t size) const;
 
   uint64_t used() const { return state_->used; }

@@ -8,7 +8,7 @@
 namespace sluice {
 namespace {
 
-// The GPU that takes part in a copy, or -1.
+// Returns the GPU that takes part in a copy, or -1 if both buffers are in host memory.
 int DeviceOfCopy(const Buffer& to, const Buffer& from) {
   if (from.place().is_cuda()) return from.place().device;
   return to.place().is_cuda() ? to.place().device : -1;
@@ -40,6 +40,13 @@ absl::StatusOr<Buffer> StageOnHost(const Buffer& buffer, std::optional<Stream> s
   ASSIGN_OR_RETURN(Buffer staged, Buffer::Allocate(buffer.size(), Place::Pinned()));
   RETURN_IF_ERROR(stream ? CopyBytes(staged, buffer, *stream) : CopySettledBytes(staged, buffer));
   return staged;
+}
+
+absl::StatusOr<LoDTensor> ToHost(const LoDTensor& tensor, HostCopy copy) {
+  if (!tensor.place().is_cuda()) return tensor;
+  if (copy == HostCopy::kAfterDefaultStream) return tensor.CopyTo(Place::Host());
+  ASSIGN_OR_RETURN(Stream stream, gpu::ThreadStream(tensor.place().device));
+  return tensor.CopyTo(Place::Pinned(), stream);
 }
 
 }  // namespace sluice

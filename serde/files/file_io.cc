@@ -10,7 +10,7 @@
 #include <filesystem>
 #include <system_error>
 
-#include "core/descriptor.h"
+#include "core/file.h"
 #include "core/hash.h"
 #include "core/status.h"
 #include "serde/files/formats.h"
@@ -18,63 +18,36 @@
 namespace sluice::files {
 namespace {
 
-Descriptor OpenPath(const std::string& path, int flags) {
-  return Descriptor(open(path.c_str(), flags | O_CLOEXEC, 0666));
+// Errors leave the path out, because callers put the one that the user gave before the message.
+absl::StatusOr<File> OpenPath(const std::string& path, int flags) {
+  return File::Open(path, flags, File::ErrorStyle::kWithoutPath);
 }
 
-absl::Status LastError(const char* action) {
-  const int error = errno;
-  const std::string message = Cat("cannot ", action, ": ", std::generic_category().message(error));
-  if (error == ENOENT) return NotFound(message);
-  if (error == EACCES || error == EPERM) return PermissionDenied(message);
-  if (error == ENOSPC || error == EDQUOT || error == EFBIG) return ResourceExhausted(message);
-  return FailedPrecondition(message);
-}
-
-absl::StatusOr<Buffer> ReadToEnd(int fd) {
+absl::StatusOr<Buffer> ReadToEnd(const File& file) {
   std::string bytes;
   std::array<char, 64 * kKiB> block;
-  for (ssize_t got = 0; (got = read(fd, block.data(), block.size())) != 0;) {
-    if (got < 0 && errno != EINTR) return LastError("read it");
+  for (ssize_t got = 0; (got = read(file.fd(), block.data(), block.size())) != 0;) {
+    if (got < 0 && errno != EINTR) return FileErrorWithoutPath("read it");
     if (got > 0) bytes.append(block.data(), got);
   }
   return PieceOf(std::move(bytes));
 }
 
-absl::Status WritePieces(int fd, const std::vector<Buffer>& pieces) {
-  for (const Buffer& piece : pieces) {
-    for (size_t done = 0; done < piece.size();) {
-      const ssize_t wrote = write(fd, piece.data() + done, piece.size() - done);
-      if (wrote < 0 && errno != EINTR) return LastError("write it");
-      if (wrote > 0) done += wrote;
-    }
-  }
-  return absl::OkStatus();
-}
-
-// `old` describes the file that is replaced, if there is one.
-absl::Status WriteAndRename(const std::string& scratch, const std::string& target,
-                            const struct stat* old, const std::vector<Buffer>& pieces) {
-  const Descriptor file = OpenPath(scratch, O_WRONLY | O_CREAT | O_EXCL);
-  if (file.get() < 0) return LastError("create it");
-  // Some file systems have no modes, and that is no reason to fail.
-  if (old != nullptr) fchmod(file.get(), old->st_mode & 0777);
-  RETURN_IF_ERROR(WritePieces(file.get(), pieces));
-  if (fsync(file.get()) != 0) return LastError("sync it");
-  if (rename(scratch.c_str(), target.c_str()) != 0) return LastError("replace it");
+absl::Status WritePieces(const File& file, const std::vector<Buffer>& pieces) {
+  for (const Buffer& piece : pieces) RETURN_IF_ERROR(file.Append({piece.data(), piece.size()}));
   return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::StatusOr<Buffer> MapFile(const std::string& path) {
-  const Descriptor file = OpenPath(path, O_RDONLY);
+  ASSIGN_OR_RETURN(const File file, OpenPath(path, O_RDONLY));
   struct stat info {};
-  if (file.get() < 0 || fstat(file.get(), &info) != 0) return LastError("open it");
+  if (fstat(file.fd(), &info) != 0) return FileErrorWithoutPath("open it");
   const auto size = static_cast<size_t>(info.st_size);
-  if (!S_ISREG(info.st_mode) || size == 0) return ReadToEnd(file.get());
-  void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
-  if (data == MAP_FAILED) return LastError("map it");
+  if (!S_ISREG(info.st_mode) || size == 0) return ReadToEnd(file);
+  void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.fd(), 0);
+  if (data == MAP_FAILED) return FileErrorWithoutPath("map it");
   return Buffer(data, size, Place::Host(),
                 std::shared_ptr<void>(data, [size](void* mapped) { munmap(mapped, size); }));
 }
@@ -83,24 +56,20 @@ absl::Status ReplaceFile(const std::string& path, const std::vector<Buffer>& pie
   struct stat old {};
   const bool exists = stat(path.c_str(), &old) == 0;
   if (exists && !S_ISREG(old.st_mode)) {
-    const Descriptor file = OpenPath(path, O_WRONLY);
-    return file.get() < 0 ? LastError("open it") : WritePieces(file.get(), pieces);
+    ASSIGN_OR_RETURN(const File pipe_or_device, OpenPath(path, O_WRONLY));
+    return WritePieces(pipe_or_device, pieces);
   }
   std::error_code error;
   const std::filesystem::path target =
       std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
   if (error) return FailedPrecondition("cannot find its folder: ", error.message());
-  const std::string scratch = target.parent_path() / Cat(".sluice-", std::hex, RandomId(), ".tmp");
-  if (absl::Status status = WriteAndRename(scratch, target, exists ? &old : nullptr, pieces);
-      !status.ok()) {
-    unlink(scratch.c_str());
-    return status;
-  }
-  const Descriptor folder = OpenPath(target.parent_path(), O_RDONLY | O_DIRECTORY);
-  if (folder.get() >= 0 && fsync(folder.get()) != 0 && errno != EINVAL) {
-    return LastError("sync its folder");
-  }
-  return absl::OkStatus();
+  ASSIGN_OR_RETURN(const File scratch,
+                   OpenPath(target.parent_path() / Cat(".sluice-", std::hex, RandomId(), ".tmp"),
+                            O_WRONLY | O_CREAT | O_EXCL));
+  // The new file keeps the old one's mode. Some file systems have no modes, so this may fail.
+  if (exists) fchmod(scratch.fd(), old.st_mode & 0777);
+  return scratch.ReplaceAtomically(target,
+                                   [&](const File& file) { return WritePieces(file, pieces); });
 }
 
 }  // namespace sluice::files

@@ -1,6 +1,7 @@
 #include <filesystem>
 
 #include "absl/strings/ascii.h"
+#include "core/tensor/copy.h"
 #include "core/text.h"
 #include "serde/files/file_io.h"
 #include "serde/files/formats.h"
@@ -9,18 +10,13 @@
 namespace sluice {
 namespace {
 
-absl::StatusOr<LoDTensor> TensorOnHost(const LoDTensor& tensor) {
-  if (!tensor.place().is_cuda()) return tensor;
-  return tensor.CopyTo(Place::Host());
-}
-
 absl::StatusOr<Variable> StorableValue(const NamedVariable& variable) {
-  if (const auto* tensor = std::get_if<LoDTensor>(&variable.value)) return TensorOnHost(*tensor);
+  if (const auto* tensor = std::get_if<LoDTensor>(&variable.value)) return ToHost(*tensor);
   const auto* sparse = std::get_if<SelectedRows>(&variable.value);
   if (sparse == nullptr) {
     return InvalidArgument(Quote(variable.name), " is an NCCL id, which no tensor file holds");
   }
-  ASSIGN_OR_RETURN(LoDTensor value, TensorOnHost(sparse->value()));
+  ASSIGN_OR_RETURN(LoDTensor value, ToHost(sparse->value()));
   return SelectedRows::Wrap(sparse->rows_buffer(), sparse->height(), std::move(value));
 }
 

@@ -79,15 +79,9 @@ std::string Folder::FindDamaged(ServerIndex seat) const {
 absl::Status Folder::Commit(const PartName& part,
                             const std::function<absl::Status(const File&)>& write) const {
   const std::string path = PathOf(part);
-  const std::string partial = path + kPartialSuffix;
-  ASSIGN_OR_RETURN(const File file, File::Open(partial, O_WRONLY | O_CREAT | O_TRUNC));
-  absl::Status status = write(file);
-  if (status.ok() && rename(partial.c_str(), path.c_str()) != 0) {
-    status = FileError("rename", partial);
-  }
-  if (status.ok()) return Sync();
-  unlink(partial.c_str());
-  return status;
+  ASSIGN_OR_RETURN(const File partial,
+                   File::Open(path + kPartialSuffix, O_WRONLY | O_CREAT | O_TRUNC));
+  return partial.ReplaceAtomically(path, write);
 }
 
 absl::Status Folder::SetAside(const PartName& part) const {
@@ -118,11 +112,6 @@ absl::StatusOr<PartNames> Folder::List(std::string_view suffix) const {
   }
   if (error) return FailedPrecondition("cannot list ", path_, ": ", error.message());
   return parts;
-}
-
-absl::Status Folder::Sync() const {
-  ASSIGN_OR_RETURN(const File folder, File::Open(path_, O_RDONLY | O_DIRECTORY));
-  return folder.Sync();
 }
 
 }  // namespace sluice::checkpoint

@@ -4,8 +4,8 @@
 #include <functional>
 #include <string>
 
+#include "core/file.h"
 #include "server/checkpoint/catalog.h"
-#include "server/checkpoint/file.h"
 
 namespace sluice::checkpoint {
 
@@ -47,7 +47,6 @@ class Folder {
  private:
   // The parts whose file has this after its name.
   absl::StatusOr<PartNames> List(std::string_view suffix) const;
-  absl::Status Sync() const;
 
   const std::string path_;
 };

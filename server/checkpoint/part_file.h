@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <string>
 
+#include "core/file.h"
 #include "core/memory/memory_budget.h"
 #include "proto/checkpoint.pb.h"
-#include "server/checkpoint/file.h"
 #include "sluice/variable.h"
 
 // One server's file: a header, arrays with checksums, and a manifest that describes them.

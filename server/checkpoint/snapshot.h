@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "server/checkpoint/file.h"
+#include "core/file.h"
 #include "server/image.h"
 #include "server/server_index.h"
 

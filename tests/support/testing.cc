@@ -10,6 +10,7 @@
 #endif
 
 #include "core/hash.h"
+#include "core/tensor/copy.h"
 #include "core/text.h"
 
 namespace sluice::test {
@@ -19,18 +20,14 @@ using ::testing::AssertionFailure;
 using ::testing::AssertionResult;
 using ::testing::AssertionSuccess;
 
-LoDTensor OnHost(const LoDTensor& tensor) {
-  return tensor.place().is_cuda() ? Must(tensor.CopyTo(Place::Host())) : tensor;
-}
-
 AssertionResult SameTensor(const LoDTensor& actual, const LoDTensor& expected) {
   if (actual.dtype() != expected.dtype() || actual.dims() != expected.dims()) {
     return AssertionFailure() << FormatShape(actual.dtype(), actual.dims()) << " is not "
                               << FormatShape(expected.dtype(), expected.dims());
   }
   if (actual.lod() != expected.lod()) return AssertionFailure() << "the LoD differs";
-  const Buffer a = OnHost(actual).buffer();
-  const Buffer b = OnHost(expected).buffer();
+  const Buffer a = Must(ToHost(actual)).buffer();
+  const Buffer b = Must(ToHost(expected)).buffer();
   if (a.size() == 0 || std::memcmp(a.data(), b.data(), a.size()) == 0) return AssertionSuccess();
   const size_t byte = std::mismatch(a.data(), a.data() + a.size(), b.data()).first - a.data();
   return AssertionFailure() << "element " << byte / SizeOf(actual.dtype()) << " differs";
@@ -119,7 +116,7 @@ LoDTensor Pattern(DType dtype, Dims dims, uint64_t seed) {
 }
 
 std::vector<float> ToFloats(const LoDTensor& tensor) {
-  const LoDTensor host = OnHost(tensor);
+  const LoDTensor host = Must(ToHost(tensor));
   return {host.span<float>().begin(), host.span<float>().end()};
 }
 

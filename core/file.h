@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "core/descriptor.h"
+
+namespace sluice {
+
+// An open file or folder.
+class File {
+ public:
+  enum class ErrorStyle : uint8_t {
+    // "cannot write PATH: REASON", as FileError makes it.
+    kWithPath,
+    // "cannot write it: REASON", as FileErrorWithoutPath makes it.
+    kWithoutPath,
+  };
+
+  // `flags` are those of open(2). `style` holds for every later error of this file too.
+  static absl::StatusOr<File> Open(std::string path, int flags,
+                                   ErrorStyle style = ErrorStyle::kWithPath);
+
+  int fd() const { return descriptor_.get(); }
+  const std::string& path() const { return path_; }
+
+  absl::StatusOr<uint64_t> Size() const;
+  // Fills `out`. Fails with DATA_LOSS if the file ends too soon, or the disk cannot read it.
+  absl::Status ReadAt(uint64_t offset, std::span<std::byte> out) const;
+  absl::Status Append(std::span<const std::byte> bytes) const;
+  absl::Status Sync() const;
+
+  // Has `write` fill this newly created file, syncs it, renames it to `target` in the same folder,
+  // and syncs the folder. A reader, or a restart after a crash, therefore finds the old `target` or
+  // the whole new one. If any step up to the rename fails, this file is removed.
+  absl::Status ReplaceAtomically(const std::string& target,
+                                 const std::function<absl::Status(const File&)>& write) const;
+
+ private:
+  File(int fd, std::string path, ErrorStyle style)
+      : descriptor_(fd), path_(std::move(path)), style_(style) {}
+
+  Descriptor descriptor_;
+  std::string path_;
+  ErrorStyle style_;
+};
+
+// Turns errno into "cannot ACTION PATH: REASON". A missing file gives NOT_FOUND, a full disk gives
+// RESOURCE_EXHAUSTED, and anything else gives FAILED_PRECONDITION.
+absl::Status FileError(const char* action, const std::string& path);
+
+// Turns errno into "cannot ACTION: REASON", for callers that put the path that the user gave before
+// the message. The codes are FileError's, except that a lack of permission gives PERMISSION_DENIED.
+absl::Status FileErrorWithoutPath(const char* action);
+
+}  // namespace sluice
