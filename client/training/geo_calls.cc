@@ -15,7 +15,7 @@ absl::StatusOr<LoDTensor> CopyInto(const Buffer& memory, const LoDTensor& tensor
   return copy;
 }
 
-absl::StatusOr<LoDTensor> HostCopy(const LoDTensor& tensor) {
+absl::StatusOr<LoDTensor> CopyToNewHostMemory(const LoDTensor& tensor) {
   ASSIGN_OR_RETURN(const Buffer memory, Buffer::Allocate(tensor.buffer().size()));
   return CopyInto(memory, tensor);
 }
@@ -29,15 +29,15 @@ absl::Status CopyInputs(Operation& operation, Step& step) {
   if (operation.ended()) return Cancelled("the call has ended");
   for (NamedVariable& gradient : step.gradients) {
     if (const auto* dense = std::get_if<LoDTensor>(&gradient.value)) {
-      ASSIGN_OR_RETURN(gradient.value, HostCopy(*dense));
+      ASSIGN_OR_RETURN(gradient.value, CopyToNewHostMemory(*dense));
     } else if (const auto* sparse = std::get_if<SelectedRows>(&gradient.value)) {
-      ASSIGN_OR_RETURN(LoDTensor values, HostCopy(sparse->value()));
+      ASSIGN_OR_RETURN(LoDTensor values, CopyToNewHostMemory(sparse->value()));
       std::vector<int64_t> rows(sparse->rows().begin(), sparse->rows().end());
       ASSIGN_OR_RETURN(gradient.value, SelectedRows::Create(std::move(rows), 0, std::move(values)));
     }
   }
   for (RowLookup& lookup : step.reads.rows) {
-    ASSIGN_OR_RETURN(lookup.ids, HostCopy(lookup.ids));
+    ASSIGN_OR_RETURN(lookup.ids, CopyToNewHostMemory(lookup.ids));
   }
   return absl::OkStatus();
 }
