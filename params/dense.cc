@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cstring>
+#include <mutex>
+#include <optional>
+#include <shared_mutex>
 
 #include "core/status.h"
 #include "core/tensor/shape.h"
 #include "core/text.h"
-#include "core/thread/mutex.h"
 #include "params/sum.h"
 
 namespace sluice {
@@ -31,232 +33,6 @@ Arrays ArraysOf(const Tensors& tensors) {
   for (size_t i = 1; i < tensors.size(); ++i) arrays.state[i - 1] = tensors[i].span<float>().data();
   return arrays;
 }
-
-class Dense final : public DenseBlock {
- public:
-  Dense(const DenseSnapshot& start, MemoryBudget budget)
-      : dims_(start.value.dims()),
-        first_row_(start.first_row),
-        height_(start.height),
-        width_(RowWidth(dims_)),
-        layout_(LayoutFor(start.optimizer, width_)),
-        budget_(std::move(budget)),
-        optimizer_(start.optimizer),
-        steps_(start.steps),
-        tensors_(TensorsOf(start)) {}
-
-  absl::Status CheckOn(const Variable& gradient, ThreadPool* pool) const override {
-    if (const auto* sparse = std::get_if<SelectedRows>(&gradient)) {
-      RETURN_IF_ERROR(CheckRows(sparse->rows()));
-      return CheckSparse(*sparse, width_);
-    }
-    const auto* dense = std::get_if<LoDTensor>(&gradient);
-    if (dense == nullptr) return InvalidArgument("an NCCL id is not a gradient");
-    if (dense->dims() != dims_) {
-      return InvalidArgument("the gradient has dims ", FormatDims(dense->dims()),
-                             " but the parameter has ", FormatDims(dims_));
-    }
-    return CheckElements(*dense, pool);
-  }
-
-  absl::Status Apply(std::span<const Gradient> gradients, ThreadPool& pool) override {
-    MutexLock lock(mutex_);
-    return Step(RuleFor(optimizer_, steps_ + 1), tensors_.size(), gradients, pool);
-  }
-
-  absl::Status Add(std::span<const Gradient> deltas, ThreadPool& pool) override {
-    MutexLock lock(mutex_);
-    return Step(kAddRule, 1, deltas, pool);
-  }
-
-  absl::StatusOr<LoDTensor> Lookup(std::span<const int64_t> ids, bool, ThreadPool& pool) override {
-    RETURN_IF_ERROR(CheckRows(ids));
-    ASSIGN_OR_RETURN(LoDTensor out,
-                     AllocateIn(budget_, DType::kFloat32, {std::ssize(ids), width_}));
-    // Holding the version instead of the lock would make a step copy the whole parameter.
-    MutexLock lock(mutex_);
-    const float* value = tensors_[0].span<float>().data();
-    ForRowBatches(pool, std::ssize(ids), width_, [&](int64_t begin, int64_t end) {
-      std::array<const float*, kRowBatch> batch;
-      for (int64_t i = begin; i < end; ++i)
-        batch[i - begin] = value + (ids[i] - first_row_) * width_;
-      GatherRows(std::span(batch).first(end - begin), width_,
-                 out.span<float>().data() + begin * width_);
-    });
-    return out;
-  }
-
-  absl::StatusOr<LoDTensor> Read(DType as) override {
-    MutexLock lock(mutex_);
-    const LoDTensor& value = tensors_[0];
-    if (as == DType::kFloat32) return value;
-    if (!IsTrainingFloat(as)) return InvalidArgument("cannot read a parameter as ", NameOf(as));
-    for (const LoDTensor& half : halves_) {
-      if (half.dtype() == as) return half;
-    }
-    ASSIGN_OR_RETURN(LoDTensor half, AllocateIn(budget_, as, dims_));
-    ConvertElements(value.buffer().data(), DType::kFloat32, value.numel(), half.buffer().data(),
-                    as);
-    return halves_.emplace_back(std::move(half));
-  }
-
-  absl::Status Assign(LoDTensor value) override {
-    if (value.dtype() != DType::kFloat32 || value.dims() != dims_ || value.place().is_cuda()) {
-      return InvalidArgument("the new value must be ", FormatShape(DType::kFloat32, dims_),
-                             " in host memory");
-    }
-    MutexLock lock(mutex_);
-    tensors_[0] = std::move(value);
-    halves_.clear();
-    return absl::OkStatus();
-  }
-
-  DenseSnapshot Snapshot() const override {
-    MutexLock lock(mutex_);
-    return {optimizer_, steps_,      first_row_,
-            height_,    tensors_[0], Tensors(tensors_.begin() + 1, tensors_.end())};
-  }
-
-  void SetLearningRate(double lr) override {
-    MutexLock lock(mutex_);
-    SetRate(optimizer_, lr);
-  }
-
-  uint64_t steps() const override {
-    MutexLock lock(mutex_);
-    return steps_;
-  }
-
-  int64_t rows() const override { return RowCount(dims_); }
-
-  uint64_t bytes() const override {
-    return rows() * (width_ + layout_.arrays * layout_.width) * sizeof(float);
-  }
-
- private:
-  absl::Status CheckRows(std::span<const int64_t> ids) const {
-    const int64_t end = first_row_ + rows();
-    for (const int64_t id : ids) {
-      if (id >= first_row_ && id < end) continue;
-      if (id < 0 || id >= height_) return OutOfRange("row ", id, " is outside height ", height_);
-      return OutOfRange("row ", id, " is outside this server's rows [", first_row_, ", ", end, ")");
-    }
-    return absl::OkStatus();
-  }
-
-  // `changed` is how many of the tensors the rule writes.
-  absl::Status Step(const Rule& rule, size_t changed, std::span<const Gradient> gradients,
-                    ThreadPool& pool) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (rule.halted()) gradients = {};
-    const auto dense = std::count_if(gradients.begin(), gradients.end(), IsDense);
-    if (dense == 0) {
-      ASSIGN_OR_RETURN(const MergedRows merged, MergeRows(gradients, width_, budget_, pool));
-      RETURN_IF_ERROR(StepByRow(rule, changed, merged, /*all_rows=*/false, pool));
-    } else if (rule.formula == Formula::kRowAdagrad) {
-      ASSIGN_OR_RETURN(const LoDTensor sum, SumDensely(gradients, pool));
-      RETURN_IF_ERROR(StepByRow(rule, changed, {.values = sum}, /*all_rows=*/true, pool));
-    } else if (dense < std::ssize(gradients)) {
-      ASSIGN_OR_RETURN(const LoDTensor sum, SumDensely(gradients, pool));
-      RETURN_IF_ERROR(StepAll(rule, changed, std::array{Gradient{sum}}, pool));
-    } else {
-      RETURN_IF_ERROR(StepAll(rule, changed, gradients, pool));
-    }
-    ++steps_;
-    return absl::OkStatus();
-  }
-
-  // The tensors to write to: new ones for those that someone else holds.
-  absl::StatusOr<Tensors> Writable(size_t changed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    halves_.clear();
-    Tensors next;
-    for (const LoDTensor& tensor : tensors_) {
-      if (next.size() >= changed || tensor.buffer().unique()) {
-        next.push_back(tensor);
-      } else {
-        ASSIGN_OR_RETURN(LoDTensor fresh, AllocateIn(budget_, DType::kFloat32, tensor.dims()));
-        next.push_back(std::move(fresh));
-      }
-    }
-    return next;
-  }
-
-  absl::Status StepAll(const Rule& rule, size_t changed, std::span<const Gradient> gradients,
-                       ThreadPool& pool) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    std::vector<Term> terms;
-    terms.reserve(gradients.size());
-    for (const Gradient& gradient : gradients) terms.push_back(TermOf(gradient));
-    ASSIGN_OR_RETURN(Tensors next, Writable(changed));
-    const Arrays from = ArraysOf(tensors_);
-    const Arrays to = ArraysOf(next);
-    pool.ParallelFor(next[0].numel(), kElementGrain, [&](int64_t begin, int64_t end) {
-      StepElements(rule, terms, begin, end, from, to);
-    });
-    tensors_ = std::move(next);
-    return absl::OkStatus();
-  }
-
-  // With `all_rows`, `merged` has every row in order, and no ids.
-  absl::Status StepByRow(const Rule& rule, size_t changed, const MergedRows& merged, bool all_rows,
-                         ThreadPool& pool) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const auto ids = merged.ids.span<const int64_t>();
-    const int64_t count = all_rows ? rows() : std::ssize(ids);
-    if (count == 0 || width_ == 0) return absl::OkStatus();
-    ASSIGN_OR_RETURN(Tensors next, Writable(changed));
-    for (size_t i = 0; i < changed; ++i) {
-      const Buffer& old = tensors_[i].buffer();
-      std::byte* copy = next[i].buffer().data();
-      if (copy != old.data()) std::memcpy(copy, old.data(), old.size());
-    }
-    tensors_ = std::move(next);
-    const Arrays first = ArraysOf(tensors_);
-    ForRowBatches(pool, count, width_, [&](int64_t begin, int64_t end) {
-      std::array<Arrays, kRowBatch> batch;
-      for (int64_t i = begin; i < end; ++i) {
-        const int64_t row = all_rows ? i : ids[i] - first_row_;
-        batch[i - begin] = {first.value + row * width_, {}};
-        for (size_t s = 0; s + 1 < changed; ++s) {
-          batch[i - begin].state[s] = first.state[s] + row * layout_.width;
-        }
-      }
-      StepRows(rule, std::span(batch).first(end - begin), width_,
-               merged.values.span<float>().data() + begin * width_, merged.weight);
-    });
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<LoDTensor> SumDensely(std::span<const Gradient> gradients,
-                                       ThreadPool& pool) const {
-    ASSIGN_OR_RETURN(LoDTensor sum, AllocateIn(budget_, DType::kFloat32, dims_));
-    const int64_t grain = std::max(RowGrain(width_), rows() / (pool.size() + 1) + 1);
-    pool.ParallelFor(rows(), grain, [&](int64_t begin, int64_t end) {
-      float* part = sum.span<float>().data() + begin * width_;
-      std::fill_n(part, (end - begin) * width_, kEmptySum);
-      for (const Gradient& gradient : gradients) {
-        if (IsDense(gradient)) {
-          AddElements(TermOf(gradient), begin * width_, (end - begin) * width_, part);
-        } else {
-          AddRows(TermOf(gradient), std::get<SelectedRows>(gradient.value).rows(), width_,
-                  first_row_ + begin, first_row_ + end, part);
-        }
-      }
-    });
-    return sum;
-  }
-
-  const Dims dims_;
-  const int64_t first_row_;
-  const int64_t height_;
-  const int64_t width_;
-  const StateLayout layout_;
-  const MemoryBudget budget_;
-
-  mutable Mutex mutex_;
-  Optimizer optimizer_ ABSL_GUARDED_BY(mutex_);
-  uint64_t steps_ ABSL_GUARDED_BY(mutex_);
-  Tensors tensors_ ABSL_GUARDED_BY(mutex_);
-  // The current value in the half types that readers have asked for.
-  Tensors halves_ ABSL_GUARDED_BY(mutex_);
-};
 
 absl::Status CheckPart(const LoDTensor& value, int64_t first_row, int64_t height) {
   if (value.dtype() != DType::kFloat32) {
@@ -321,6 +97,130 @@ int64_t CopyRows(const DenseSnapshot& from, const DenseSnapshot& to, int64_t row
 }  // namespace
 }  // namespace params
 
+// One step of the block. Prepare sums what needs memory to sum, and allocates a new buffer for each
+// tensor that a reader or a snapshot still holds. Commit runs the optimizer.
+class DenseBlock::Update final : public PreparedChange {
+ public:
+  explicit Update(DenseBlock& block) : block_(block), lock_(block.mutex_) {}
+
+  absl::Status Prepare(UpdateKind kind, std::span<const Gradient> gradients, ThreadPool& pool) {
+    const bool adds = kind == UpdateKind::kAddDeltas;
+    rule_ = adds ? params::kAddRule : params::RuleFor(block_.optimizer_, block_.steps_ + 1);
+    written_ = adds ? 1 : block_.tensors_.size();
+    if (rule_.halted()) gradients = {};
+    const auto dense = std::count_if(gradients.begin(), gradients.end(), params::IsDense);
+    if (dense == 0) {
+      ASSIGN_OR_RETURN(rows_, params::MergeRows(gradients, block_.width_, block_.budget_, pool));
+      row_count_ = rows_->ids.numel();
+    } else if (rule_.formula == params::Formula::kRowAdagrad) {
+      ASSIGN_OR_RETURN(rows_.emplace().values, block_.SumDensely(gradients, pool));
+      row_count_ = block_.rows();
+    } else if (dense < std::ssize(gradients)) {
+      ASSIGN_OR_RETURN(const LoDTensor sum, block_.SumDensely(gradients, pool));
+      AddTerm({sum});
+    } else {
+      for (const Gradient& gradient : gradients) AddTerm(gradient);
+    }
+    if (rows_ && (row_count_ == 0 || block_.width_ == 0)) {
+      rows_.reset();
+      return absl::OkStatus();
+    }
+    return AllocateTargets();
+  }
+
+  void Commit(ThreadPool& pool) override {
+    if (rows_) StepRows(pool);
+    if (!terms_.empty()) StepAllElements(pool);
+    for (size_t i = 0; i < written_; ++i) {
+      if (replacements_[i]) block_.tensors_[i] = *std::move(replacements_[i]);
+    }
+    ++block_.steps_;
+    lock_.unlock();
+  }
+
+ private:
+  void AddTerm(const Gradient& gradient) {
+    terms_.push_back(params::TermOf(gradient));
+    term_buffers_.push_back(std::get<LoDTensor>(gradient.value).buffer());
+  }
+
+  absl::Status AllocateTargets() {
+    // The converted copies are only a cache, and their memory may be what this step needs.
+    block_.halves_.clear();
+    target_ = params::ArraysOf(block_.tensors_);
+    for (size_t i = 0; i < written_; ++i) {
+      const LoDTensor& tensor = block_.tensors_[i];
+      if (tensor.buffer().unique()) continue;
+      ASSIGN_OR_RETURN(LoDTensor fresh,
+                       params::AllocateIn(block_.budget_, DType::kFloat32, tensor.dims()));
+      (i == 0 ? target_.value : target_.state[i - 1]) = fresh.span<float>().data();
+      replacements_[i] = std::move(fresh);
+    }
+    return absl::OkStatus();
+  }
+
+  void StepAllElements(ThreadPool& pool) const {
+    const params::Arrays source = params::ArraysOf(block_.tensors_);
+    pool.ParallelFor(block_.tensors_[0].numel(), params::kElementGrain,
+                     [&](int64_t begin, int64_t end) {
+                       params::StepElements(rule_, terms_, begin, end, source, target_);
+                     });
+  }
+
+  void StepRows(ThreadPool& pool) const {
+    for (size_t i = 0; i < written_; ++i) {
+      const Buffer& old = block_.tensors_[i].buffer();
+      if (const auto& fresh = replacements_[i]) {
+        std::memcpy(fresh->buffer().data(), old.data(), old.size());
+      }
+    }
+    const params::MergedRows& rows = rows_.value();
+    const auto ids = rows.ids.span<const int64_t>();
+    const int64_t width = block_.width_;
+    params::ForRowBatches(pool, row_count_, width, [&](int64_t begin, int64_t end) {
+      std::array<params::Arrays, params::kRowBatch> batch;
+      for (int64_t i = begin; i < end; ++i) {
+        const int64_t row = ids.empty() ? i : ids[i] - block_.first_row_;
+        batch[i - begin] = {target_.value + row * width, {}};
+        for (size_t s = 0; s + 1 < written_; ++s) {
+          batch[i - begin].state[s] = target_.state[s] + row * block_.layout_.width;
+        }
+      }
+      params::StepRows(rule_, std::span(batch).first(end - begin), width,
+                       rows.values.span<float>().data() + begin * width, rows.weight);
+    });
+  }
+
+  DenseBlock& block_;
+  std::unique_lock<FairSharedMutex> lock_;
+  params::Rule rule_;
+  // How many of the block's tensors the rule writes.
+  size_t written_ = 0;
+
+  // The gradient of a step on every element, as terms that the kernel sums as it goes.
+  std::vector<params::Term> terms_;
+  std::vector<Buffer> term_buffers_;
+  // The gradient of a step that goes row by row. With no ids, it has every row in order.
+  std::optional<params::MergedRows> rows_;
+  int64_t row_count_ = 0;
+
+  // New buffers for the tensors that cannot be written in place.
+  std::array<std::optional<LoDTensor>, 3> replacements_;
+  // Where the results go.
+  params::Arrays target_{};
+};
+
+DenseBlock::DenseBlock(const DenseSnapshot& start, MemoryBudget budget)
+    : dims_(start.value.dims()),
+      first_row_(start.first_row),
+      height_(start.height),
+      width_(RowWidth(dims_)),
+      layout_(params::LayoutFor(start.optimizer, width_)),
+      budget_(std::move(budget)),
+      optimizer_(start.optimizer),
+      steps_(start.steps),
+      tensors_(params::TensorsOf(start)) {}
+
 absl::StatusOr<std::unique_ptr<DenseBlock>> DenseBlock::Create(LoDTensor initial, int64_t first_row,
                                                                int64_t height, Optimizer optimizer,
                                                                MemoryBudget budget) {
@@ -329,7 +229,7 @@ absl::StatusOr<std::unique_ptr<DenseBlock>> DenseBlock::Create(LoDTensor initial
   RETURN_IF_ERROR(initial.SetLoD({}));
   DenseSnapshot start{optimizer, 0, first_row, height, std::move(initial)};
   RETURN_IF_ERROR(params::AllocateState(start, budget));
-  return std::make_unique<params::Dense>(start, std::move(budget));
+  return std::unique_ptr<DenseBlock>(new DenseBlock(start, std::move(budget)));
 }
 
 absl::StatusOr<std::unique_ptr<DenseBlock>> DenseBlock::Restore(
@@ -350,7 +250,131 @@ absl::StatusOr<std::unique_ptr<DenseBlock>> DenseBlock::Restore(
     if (piece == pieces.end()) return InvalidArgument("no piece holds row ", row);
     row = params::CopyRows(*piece, start, row);
   }
-  return std::make_unique<params::Dense>(start, std::move(budget));
+  return std::unique_ptr<DenseBlock>(new DenseBlock(start, std::move(budget)));
+}
+
+absl::StatusOr<LoDTensor> DenseBlock::Read(DType as) {
+  if (as == DType::kFloat32) {
+    const std::shared_lock lock(mutex_);
+    return tensors_[0];
+  }
+  if (!params::IsTrainingFloat(as))
+    return InvalidArgument("cannot read a parameter as ", NameOf(as));
+  const std::unique_lock lock(mutex_);
+  for (const LoDTensor& half : halves_) {
+    if (half.dtype() == as) return half;
+  }
+  ASSIGN_OR_RETURN(LoDTensor half, params::AllocateIn(budget_, as, dims_));
+  params::ConvertElements(tensors_[0].buffer().data(), DType::kFloat32, half.numel(),
+                          half.buffer().data(), as);
+  return halves_.emplace_back(std::move(half));
+}
+
+absl::Status DenseBlock::Assign(LoDTensor value) {
+  if (value.dtype() != DType::kFloat32 || value.dims() != dims_ || value.place().is_cuda()) {
+    return InvalidArgument("the new value must be ", FormatShape(DType::kFloat32, dims_),
+                           " in host memory");
+  }
+  const std::unique_lock lock(mutex_);
+  tensors_[0] = std::move(value);
+  halves_.clear();
+  return absl::OkStatus();
+}
+
+DenseSnapshot DenseBlock::Snapshot() const {
+  const std::shared_lock lock(mutex_);
+  return {optimizer_, steps_,      first_row_,
+          height_,    tensors_[0], {tensors_.begin() + 1, tensors_.end()}};
+}
+
+absl::Status DenseBlock::CheckOn(const Variable& gradient, ThreadPool* pool) const {
+  if (const auto* sparse = std::get_if<SelectedRows>(&gradient)) {
+    RETURN_IF_ERROR(CheckRows(sparse->rows()));
+    return params::CheckSparse(*sparse, width_);
+  }
+  const auto* dense = std::get_if<LoDTensor>(&gradient);
+  if (dense == nullptr) return InvalidArgument("an NCCL id is not a gradient");
+  if (dense->dims() != dims_) {
+    return InvalidArgument("the gradient has dims ", FormatDims(dense->dims()),
+                           " but the parameter has ", FormatDims(dims_));
+  }
+  return params::CheckElements(*dense, pool);
+}
+
+absl::StatusOr<std::unique_ptr<PreparedChange>> DenseBlock::PrepareUpdate(
+    UpdateKind kind, std::span<const Gradient> gradients, ThreadPool& pool) {
+  auto update = std::make_unique<Update>(*this);
+  RETURN_IF_ERROR(update->Prepare(kind, gradients, pool));
+  return update;
+}
+
+absl::StatusOr<LoDTensor> DenseBlock::ReadRows(std::span<const int64_t> ids, ThreadPool& pool,
+                                               std::vector<int64_t>* absent) {
+  RETURN_IF_ERROR(CheckRows(ids));
+  if (absent != nullptr) absent->clear();
+  ASSIGN_OR_RETURN(LoDTensor out,
+                   params::AllocateIn(budget_, DType::kFloat32, {std::ssize(ids), width_}));
+  // Holding the version instead of the lock would make a step copy the whole parameter.
+  const std::shared_lock lock(mutex_);
+  const float* value = tensors_[0].span<float>().data();
+  params::ForRowBatches(pool, std::ssize(ids), width_, [&](int64_t begin, int64_t end) {
+    std::array<const float*, params::kRowBatch> batch;
+    for (int64_t i = begin; i < end; ++i) batch[i - begin] = value + (ids[i] - first_row_) * width_;
+    params::GatherRows(std::span(batch).first(end - begin), width_,
+                       out.span<float>().data() + begin * width_);
+  });
+  return out;
+}
+
+absl::StatusOr<std::unique_ptr<PreparedChange>> DenseBlock::PrepareUse(std::span<const RowUse>,
+                                                                       ThreadPool&) {
+  return std::unique_ptr<PreparedChange>();
+}
+
+void DenseBlock::SetLearningRate(double lr) {
+  const std::unique_lock lock(mutex_);
+  params::SetRate(optimizer_, lr);
+}
+
+// Even a step on one row copies the whole block if a reader holds the current version.
+uint64_t DenseBlock::BytesTouchedByUpdate(const Variable& gradient) const {
+  return 2 * bytes() + params::BytesOf(gradient);
+}
+
+int64_t DenseBlock::rows() const { return RowCount(dims_); }
+
+uint64_t DenseBlock::bytes() const {
+  return rows() * (width_ + layout_.arrays * layout_.width) * sizeof(float);
+}
+
+absl::Status DenseBlock::CheckRows(std::span<const int64_t> ids) const {
+  const int64_t end = first_row_ + rows();
+  for (const int64_t id : ids) {
+    if (id >= first_row_ && id < end) continue;
+    if (id < 0 || id >= height_) return OutOfRange("row ", id, " is outside height ", height_);
+    return OutOfRange("row ", id, " is outside this server's rows [", first_row_, ", ", end, ")");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<LoDTensor> DenseBlock::SumDensely(std::span<const Gradient> gradients,
+                                                 ThreadPool& pool) const {
+  ASSIGN_OR_RETURN(LoDTensor sum, params::AllocateIn(budget_, DType::kFloat32, dims_));
+  const int64_t grain = std::max(params::RowGrain(width_), rows() / (pool.size() + 1) + 1);
+  pool.ParallelFor(rows(), grain, [&](int64_t begin, int64_t end) {
+    float* part = sum.span<float>().data() + begin * width_;
+    std::fill_n(part, (end - begin) * width_, params::kEmptySum);
+    for (const Gradient& gradient : gradients) {
+      const params::Term term = params::TermOf(gradient);
+      if (params::IsDense(gradient)) {
+        params::AddElements(term, begin * width_, (end - begin) * width_, part);
+      } else {
+        params::AddRows(term, std::get<SelectedRows>(gradient.value).rows(), width_,
+                        first_row_ + begin, first_row_ + end, part);
+      }
+    }
+  });
+  return sum;
 }
 
 }  // namespace sluice

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <vector>
 
 #include "core/memory/memory_budget.h"
+#include "core/thread/fair_shared_mutex.h"
 #include "params/parameter.h"
+#include "params/rule.h"
 
 namespace sluice {
 
@@ -24,7 +27,7 @@ struct DenseSnapshot {
 
 // A range of rows of a float32 parameter. Sparse rows and lookup ids count from the start of the
 // whole parameter.
-class DenseBlock : public Parameter {
+class DenseBlock final : public Parameter {
  public:
   // Takes over `initial`, a float32 host tensor that holds the rows from `first_row` on, and never
   // writes to it while another reference exists. Its bytes are the caller's to charge to `budget`.
@@ -40,13 +43,53 @@ class DenseBlock : public Parameter {
 
   // The current version, which never changes afterwards: while a reader holds it, the next step
   // writes to a new buffer. A half type is converted once a version for all readers.
-  virtual absl::StatusOr<LoDTensor> Read(DType as) = 0;
+  absl::StatusOr<LoDTensor> Read(DType as);
 
   // Takes over `value`, as Create does, in place of the weights. Keeps the optimizer's state.
-  virtual absl::Status Assign(LoDTensor value) = 0;
+  absl::Status Assign(LoDTensor value);
 
   // Copies nothing. As with Read, the next step moves to new buffers.
-  virtual DenseSnapshot Snapshot() const = 0;
+  DenseSnapshot Snapshot() const;
+
+  absl::Status CheckOn(const Variable& gradient, ThreadPool* pool) const override;
+  absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUpdate(UpdateKind kind,
+                                                                std::span<const Gradient> gradients,
+                                                                ThreadPool& pool) override;
+  absl::StatusOr<LoDTensor> ReadRows(std::span<const int64_t> ids, ThreadPool& pool,
+                                     std::vector<int64_t>* absent) override;
+  absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUse(std::span<const RowUse> uses,
+                                                             ThreadPool& pool) override;
+  void SetLearningRate(double lr) override;
+  uint64_t BytesTouchedByUpdate(const Variable& gradient) const override;
+  uint64_t steps() const override { return steps_; }
+  int64_t rows() const override;
+  uint64_t bytes() const override;
+
+ private:
+  class Update;
+
+  DenseBlock(const DenseSnapshot& start, MemoryBudget budget);
+
+  absl::Status CheckRows(std::span<const int64_t> ids) const;
+  // Sums dense and sparse gradients into one tensor of the block's shape.
+  absl::StatusOr<LoDTensor> SumDensely(std::span<const Gradient> gradients, ThreadPool& pool) const;
+
+  const Dims dims_;
+  const int64_t first_row_;
+  const int64_t height_;
+  const int64_t width_;
+  const params::StateLayout layout_;
+  const MemoryBudget budget_;
+
+  // Guards the members below it. An update holds it exclusively from prepare to commit.
+  mutable FairSharedMutex mutex_;
+  Optimizer optimizer_;
+  // May be read without the lock.
+  std::atomic<uint64_t> steps_;
+  // The value, then the optimizer's state.
+  std::vector<LoDTensor> tensors_;
+  // The current value in the half types that readers have asked for.
+  std::vector<LoDTensor> halves_;
 };
 
 }  // namespace sluice

@@ -1,13 +1,48 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "core/thread/thread_pool.h"
 #include "params/gradient.h"
 
 namespace sluice {
+
+// A change to one parameter that has passed every check, and holds all the memory and locks that it
+// needs. Dropping it uncommitted changes nothing that a reader, a snapshot or rows() can see. It
+// may be committed or dropped on another thread, and must not outlive its parameter.
+//
+// Other calls on the parameter may wait for its locks. So a thread that holds a change makes no
+// call on that parameter that locks, and threads that hold changes to several parameters prepare
+// them in one agreed order.
+class PreparedChange {
+ public:
+  PreparedChange() = default;
+  PreparedChange(const PreparedChange&) = delete;
+  PreparedChange& operator=(const PreparedChange&) = delete;
+  virtual ~PreparedChange() = default;
+
+  // Makes the change and releases the locks. Cannot fail, and allocates nothing from the memory
+  // budget. Call it at most once.
+  virtual void Commit(ThreadPool& pool) = 0;
+};
+
+enum class UpdateKind {
+  // One step of the parameter's optimizer on the sum of the gradients.
+  kOptimizerStep,
+  // The sum is added to the values, and the optimizer's state stays as it is.
+  kAddDeltas,
+};
+
+// One training lookup. Both spans must outlive the change that is prepared from them.
+struct RowUse {
+  std::span<const int64_t> ids;
+  // Those of `ids` for which ReadRows found no row.
+  std::span<const int64_t> absent;
+};
 
 // One server's part of a dense parameter or of a table. Thread-safe.
 //
@@ -23,22 +58,39 @@ class Parameter {
   // The same, with a large dense gradient read across `pool` if that is not null.
   virtual absl::Status CheckOn(const Variable& gradient, ThreadPool* pool) const = 0;
 
-  // One optimizer step on sum(weight * gradient), summed in the order of the gradients and then of
-  // their rows. Without a dense gradient only the listed rows move. Every call counts as a step,
-  // even with no rows. Requires that Check passed. Fails only for memory, changing nothing.
-  virtual absl::Status Apply(std::span<const Gradient> gradients, ThreadPool& pool) = 0;
+  // Prepares an update by sum(weight * gradient), summed in the order of the gradients and then of
+  // their rows. Without a dense gradient only the listed rows move. Every update counts as a step,
+  // even with no rows. Requires that Check passed, and fails only for memory or room. The change
+  // keeps its own references to the gradients.
+  virtual absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUpdate(
+      UpdateKind kind, std::span<const Gradient> gradients, ThreadPool& pool) = 0;
 
-  // As Apply, but value += sum(weight * delta) with no optimizer.
-  virtual absl::Status Add(std::span<const Gradient> deltas, ThreadPool& pool) = 0;
+  // Returns float32 [ids, width] in the order of `ids`, which may repeat, and changes nothing. An
+  // id that has no row reads as the row's first value. Unless `absent` is null, it is set to those
+  // ids, in order and with their repeats.
+  virtual absl::StatusOr<LoDTensor> ReadRows(std::span<const int64_t> ids, ThreadPool& pool,
+                                             std::vector<int64_t>* absent) = 0;
 
-  // float32 [ids, width] in the order of `ids`, which may repeat. In a table, `training` creates
-  // rows and counts as a sighting and a use. Absent rows read as their first value.
-  virtual absl::StatusOr<LoDTensor> Lookup(std::span<const int64_t> ids, bool training,
-                                           ThreadPool& pool) = 0;
+  // Prepares the sightings, new rows and use marks of these lookups, as if they were made one after
+  // another. Returns null if there is nothing to record, as a dense block always does.
+  virtual absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUse(std::span<const RowUse> uses,
+                                                                     ThreadPool& pool) = 0;
+
+  // PrepareUpdate with kOptimizerStep, and Commit.
+  absl::Status Apply(std::span<const Gradient> gradients, ThreadPool& pool);
+  // PrepareUpdate with kAddDeltas, and Commit.
+  absl::Status Add(std::span<const Gradient> deltas, ThreadPool& pool);
+  // ReadRows, and with `training` also PrepareUse and Commit.
+  absl::StatusOr<LoDTensor> Lookup(std::span<const int64_t> ids, bool training, ThreadPool& pool);
 
   // Requires a finite rate that is not negative.
   virtual void SetLearningRate(double lr) = 0;
 
+  // The calls below take no lock, so they answer while a change is prepared or being committed.
+
+  // A cheap upper estimate of the memory that an update by `gradient` reads and writes, including a
+  // possible copy of a dense block or a scan for rows to evict.
+  virtual uint64_t BytesTouchedByUpdate(const Variable& gradient) const = 0;
   virtual uint64_t steps() const = 0;
   virtual int64_t rows() const = 0;
   // Values, optimizer state and index.

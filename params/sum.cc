@@ -24,6 +24,14 @@ Term TermOf(const Gradient& gradient) {
   return {values.buffer().data(), values.dtype(), gradient.weight};
 }
 
+uint64_t BytesOf(const Variable& gradient) {
+  if (const auto* sparse = std::get_if<SelectedRows>(&gradient)) {
+    return sparse->rows().size() * sizeof(int64_t) + sparse->value().buffer().size();
+  }
+  const auto* dense = std::get_if<LoDTensor>(&gradient);
+  return dense != nullptr ? dense->buffer().size() : 0;
+}
+
 absl::Status CheckElements(const LoDTensor& values, ThreadPool* pool) {
   if (!IsTrainingFloat(values.dtype())) {
     return InvalidArgument("the gradient is ", NameOf(values.dtype()),

@@ -36,6 +36,9 @@ absl::StatusOr<LoDTensor> AllocateIn(const MemoryBudget& budget, DType dtype, Di
 
 Term TermOf(const Gradient& gradient);
 
+// The bytes of a gradient's elements and row ids.
+uint64_t BytesOf(const Variable& gradient);
+
 // Checks the place, dtype and finiteness of a gradient's elements.
 absl::Status CheckElements(const LoDTensor& values, ThreadPool* pool = nullptr);
 // The same, and that the rows have `width` elements.

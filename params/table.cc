@@ -7,6 +7,7 @@
 
 #include "core/status.h"
 #include "core/tensor/shape.h"
+#include "core/thread/fair_shared_mutex.h"
 #include "params/sum.h"
 #include "params/table_store.h"
 
@@ -24,24 +25,6 @@ class FrozenTable final : public TableSnapshot {
 
  private:
   const TableData data_;
-};
-
-// A reader-writer lock where a waiting writer holds new readers back. glibc's own lets a stream of
-// lookups starve a step.
-class TurnLock {
- public:
-  std::shared_lock<std::shared_mutex> Read() const {
-    const std::lock_guard turn(turn_);
-    return std::shared_lock(mutex_);
-  }
-  std::unique_lock<std::shared_mutex> Write() {
-    const std::lock_guard turn(turn_);
-    return std::unique_lock(mutex_);
-  }
-
- private:
-  mutable std::mutex turn_;
-  mutable std::shared_mutex mutex_;
 };
 
 // Requires at most kRowBatch ids.
@@ -69,7 +52,11 @@ class PagedTable final : public Table {
         budget_(std::move(budget)),
         store_(options, steps, budget_) {}
 
-  absl::Status Init() { return store_.Init(); }
+  absl::Status Init() {
+    RETURN_IF_ERROR(store_.Init());
+    PublishCounts();
+    return absl::OkStatus();
+  }
 
   absl::Status CheckOn(const Variable& gradient, ThreadPool*) const override {
     const auto* sparse = std::get_if<SelectedRows>(&gradient);
@@ -80,43 +67,81 @@ class PagedTable final : public Table {
     const std::span<const int64_t> ids = sparse->rows();
     RETURN_IF_ERROR(CheckHeight(ids, height_));
     RETURN_IF_ERROR(CheckSparse(*sparse, width_));
-    const auto lock = lock_.Read();
+    const std::shared_lock lock(lock_);
     if (!admits_at_once_ || !store_.MayRefuse(std::ssize(ids))) return absl::OkStatus();
     ASSIGN_OR_RETURN(const DistinctIds distinct, Distinct({&ids, 1}, budget_));
     return store_.CheckRoom(distinct.ids.span<const int64_t>());
   }
 
-  absl::Status Apply(std::span<const Gradient> gradients, ThreadPool& pool) override {
+  absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUpdate(UpdateKind kind,
+                                                                std::span<const Gradient> gradients,
+                                                                ThreadPool& pool) override {
     ASSIGN_OR_RETURN(const MergedRows merged, MergeRows(gradients, width_, budget_, pool));
-    const auto lock = lock_.Write();
-    return Step(RuleFor(data().options.optimizer, data().steps + 1), merged, pool);
+    ASSIGN_OR_RETURN(const LoDTensor found,
+                     AllocateIn(budget_, DType::kInt32, {merged.ids.numel()}));
+    auto change = std::make_unique<Change>(*this);
+    RETURN_IF_ERROR(
+        Prepare(merged.ids.span<const int64_t>(), found.span<Holding>(), *change, pool));
+    const Rule rule = kind == UpdateKind::kAddDeltas
+                          ? kAddRule
+                          : RuleFor(data().options.optimizer, data().steps + 1);
+    change->finish = [this, rule, merged, found](bool added_rows, ThreadPool& threads) {
+      if (added_rows) FindAll(merged.ids.span<const int64_t>(), found.span<Holding>(), threads);
+      Step(rule, merged, found.span<Holding>(), threads);
+    };
+    return change;
   }
 
-  absl::Status Add(std::span<const Gradient> deltas, ThreadPool& pool) override {
-    ASSIGN_OR_RETURN(const MergedRows merged, MergeRows(deltas, width_, budget_, pool));
-    const auto lock = lock_.Write();
-    return Step(kAddRule, merged, pool);
+  absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUse(std::span<const RowUse> uses,
+                                                             ThreadPool&) override {
+    std::vector<std::span<const int64_t>> lists;
+    for (const RowUse& use : uses) {
+      if (!use.absent.empty()) lists.push_back(use.absent);
+    }
+    if (uses.empty() || (lists.empty() && !data().tracks_use()))
+      return std::unique_ptr<PreparedChange>();
+    ASSIGN_OR_RETURN(const DistinctIds distinct, Distinct(lists, budget_));
+    // A lookup is one sighting of an id, however often it lists the id.
+    std::vector<uint32_t> counts(distinct.ids.numel());
+    std::vector<size_t> last_list(counts.size(), SIZE_MAX);
+    const int64_t* position = distinct.positions.span<const int64_t>().data();
+    for (size_t list = 0; list < lists.size(); ++list) {
+      for (size_t i = 0; i < lists[list].size(); ++i, ++position) {
+        if (std::exchange(last_list[*position], list) != list) ++counts[*position];
+      }
+    }
+    auto change = std::make_unique<Change>(*this);
+    RETURN_IF_ERROR(store_.OwnIndex());
+    RETURN_IF_ERROR(
+        change->Reserve(store_.NewcomersAmong(distinct.ids.span<const int64_t>(), counts)));
+    change->finish = [this, all = std::vector(uses.begin(), uses.end())](bool, ThreadPool&) {
+      for (const RowUse& use : all) store_.MarkUsed(use.ids);
+    };
+    return change;
   }
 
-  absl::StatusOr<LoDTensor> Lookup(std::span<const int64_t> ids, bool training,
-                                   ThreadPool& pool) override {
+  uint64_t BytesTouchedByUpdate(const Variable& gradient) const override {
+    const auto* sparse = std::get_if<SelectedRows>(&gradient);
+    const uint64_t ids = sparse != nullptr ? sparse->rows().size() : 0;
+    return BytesOf(gradient) + 2 * ids * (data().stride * sizeof(float) + kIndexBytesPerId) +
+           (data().tracks_use() ? bytes() : 0);
+  }
+
+  absl::StatusOr<LoDTensor> ReadRows(std::span<const int64_t> ids, ThreadPool& pool,
+                                     std::vector<int64_t>* absent) override {
     RETURN_IF_ERROR(CheckHeight(ids, height_));
     ASSIGN_OR_RETURN(LoDTensor out,
                      AllocateIn(budget_, DType::kFloat32, {std::ssize(ids), width_}));
     ASSIGN_OR_RETURN(const LoDTensor found, AllocateIn(budget_, DType::kInt32, {std::ssize(ids)}));
     const std::span<Holding> holdings = found.span<Holding>();
-    bool tracks_use = false;
     {
-      const auto lock = lock_.Read();
-      tracks_use = data().tracks_use();
+      const std::shared_lock lock(lock_);
       ForRowBatches(pool, std::ssize(ids), width_, [&](int64_t begin, int64_t end) {
         ReadBatch(ids.subspan(begin, end - begin), &holdings[begin],
                   &out.span<float>()[begin * width_]);
       });
     }
-    if (!training) return out;
-    const std::vector<int64_t> absent = IdsWithoutRows(ids, holdings);
-    if (tracks_use || !absent.empty()) RETURN_IF_ERROR(RecordUse(ids, absent));
+    if (absent != nullptr) *absent = IdsWithoutRows(ids, holdings);
     return out;
   }
 
@@ -127,18 +152,23 @@ class PagedTable final : public Table {
     const auto ids = merged.ids.span<const int64_t>();
     if (ids.size() != rows.rows().size()) return InvalidArgument("a row is assigned twice");
     std::vector<Holding> holdings(ids.size());
-    const auto lock = lock_.Write();
-    RETURN_IF_ERROR(Prepare(ids, holdings, pool));
-    for (size_t i = 0; i < ids.size(); ++i) {
-      if (!holdings[i].is_row()) continue;
-      std::copy_n(&merged.values.span<float>()[i * width_], width_, data().Row(holdings[i].slot()));
-    }
-    store_.MarkUsed(ids);
+    Change change(*this);
+    RETURN_IF_ERROR(Prepare(ids, holdings, change, pool));
+    change.finish = [&](bool added_rows, ThreadPool&) {
+      if (added_rows) FindAll(ids, holdings, pool);
+      for (size_t i = 0; i < ids.size(); ++i) {
+        if (!holdings[i].is_row()) continue;
+        std::copy_n(&merged.values.span<float>()[i * width_], width_,
+                    data().Row(holdings[i].slot()));
+      }
+      store_.MarkUsed(ids);
+    };
+    change.Commit(pool);
     return absl::OkStatus();
   }
 
   absl::StatusOr<SelectedRows> ReadAll() override {
-    const auto lock = lock_.Read();
+    const std::shared_lock lock(lock_);
     std::vector<std::pair<int64_t, const float*>> sorted;
     data().index.ForEach(ShardSet().set(), [&](const IndexEntry& entry) {
       if (entry.holding.is_row()) sorted.emplace_back(entry.id, data().Row(entry.holding.slot()));
@@ -155,41 +185,70 @@ class PagedTable final : public Table {
   }
 
   void KeepSightings() override {
-    const auto lock = lock_.Write();
+    const std::unique_lock lock(lock_);
     store_.KeepSightings();
   }
 
   std::unique_ptr<TableSnapshot> Snapshot() const override {
-    const auto lock = lock_.Read();
+    const std::shared_lock lock(lock_);
     return std::make_unique<FrozenTable>(data());
   }
 
   absl::Status RestoreShard(const ShardImage& image) override {
-    const auto lock = lock_.Write();
-    return store_.RestoreShard(image);
+    const std::unique_lock lock(lock_);
+    absl::Status status = store_.RestoreShard(image);
+    PublishCounts();
+    return status;
   }
 
   void SetLearningRate(double lr) override {
-    const auto lock = lock_.Write();
+    const std::unique_lock lock(lock_);
     store_.SetLearningRate(lr);
   }
 
-  uint64_t steps() const override {
-    const auto lock = lock_.Read();
-    return data().steps;
-  }
-
-  int64_t rows() const override {
-    const auto lock = lock_.Read();
-    return std::accumulate(data().rows.begin(), data().rows.end(), int64_t{0});
-  }
-
-  uint64_t bytes() const override {
-    const auto lock = lock_.Read();
-    return data().index.bytes() + data().pages.bytes();
-  }
+  uint64_t steps() const override { return steps_; }
+  int64_t rows() const override { return rows_; }
+  uint64_t bytes() const override { return bytes_; }
 
  private:
+  // Holds the table's lock and the entries and rows reserved for new ids.
+  class Change final : public PreparedChange {
+   public:
+    explicit Change(PagedTable& table) : table_(table), lock_(table.lock_) {}
+    ~Change() override {
+      if (!lock_.owns_lock()) return;
+      table_.store_.CancelSightings(newcomers_);
+      table_.PublishCounts();
+    }
+
+    absl::Status Reserve(std::vector<TableStore::Newcomer> newcomers) {
+      RETURN_IF_ERROR(table_.store_.ReserveSightings(newcomers));
+      newcomers_ = std::move(newcomers);
+      return absl::OkStatus();
+    }
+
+    void Commit(ThreadPool& pool) override {
+      table_.store_.CommitSightings(newcomers_);
+      finish(!newcomers_.empty(), pool);
+      table_.PublishCounts();
+      lock_.unlock();
+    }
+
+    // The rest of the commit, once the new rows exist.
+    std::function<void(bool added_rows, ThreadPool&)> finish;
+
+   private:
+    PagedTable& table_;
+    std::unique_lock<FairSharedMutex> lock_;
+    std::vector<TableStore::Newcomer> newcomers_;
+  };
+
+  void PublishCounts() {
+    steps_ = data().steps;
+    rows_ = std::accumulate(data().rows.begin(), data().rows.end(), int64_t{0});
+    bytes_ = data().index.bytes() + data().pages.bytes();
+  }
+
   const TableData& data() const { return store_.data(); }
 
   void ReadBatch(std::span<const int64_t> ids, Holding* holdings, float* out) const {
@@ -202,30 +261,22 @@ class PagedTable final : public Table {
     GatherRows(std::span(batch).first(ids.size()), width_, out);
   }
 
-  absl::Status RecordUse(std::span<const int64_t> ids, std::span<const int64_t> absent) {
-    ASSIGN_OR_RETURN(const DistinctIds distinct, Distinct({&absent, 1}, budget_));
-    const auto lock = lock_.Write();
-    RETURN_IF_ERROR(store_.OwnIndex());
-    RETURN_IF_ERROR(store_.Sight(distinct.ids.span<const int64_t>()));
-    store_.MarkUsed(ids);
-    return absl::OkStatus();
+  void FindAll(std::span<const int64_t> ids, std::span<Holding> holdings, ThreadPool& pool) const {
+    ForRowBatches(pool, std::ssize(ids), 1, [&](int64_t begin, int64_t end) {
+      FindHoldings(data(), ids.subspan(begin, end - begin), &holdings[begin]);
+    });
   }
 
-  // Finds the rows that a step writes, and does all that can fail. Creating rows comes last.
-  absl::Status Prepare(std::span<const int64_t> ids, std::span<Holding> holdings,
+  // Finds the rows that a step writes, and does all that can fail.
+  absl::Status Prepare(std::span<const int64_t> ids, std::span<Holding> holdings, Change& change,
                        ThreadPool& pool) {
-    const auto find = [&](int64_t begin, int64_t end) {
-      FindHoldings(data(), ids.subspan(begin, end - begin), &holdings[begin]);
-    };
-    ForRowBatches(pool, std::ssize(ids), 1, find);
+    FindAll(ids, holdings, pool);
     RETURN_IF_ERROR(store_.OwnRows(holdings));
     RETURN_IF_ERROR(store_.OwnIndex());
     if (!admits_at_once_) return absl::OkStatus();
     const std::vector<int64_t> absent = IdsWithoutRows(ids, holdings);
     if (absent.empty()) return absl::OkStatus();
-    RETURN_IF_ERROR(store_.Sight(absent));
-    ForRowBatches(pool, std::ssize(ids), 1, find);
-    return absl::OkStatus();
+    return change.Reserve(store_.NewcomersAmong(absent));
   }
 
   Arrays ArraysAt(Holding holding) const {
@@ -237,11 +288,9 @@ class PagedTable final : public Table {
     return arrays;
   }
 
-  absl::Status Step(const Rule& rule, const MergedRows& merged, ThreadPool& pool) {
+  void Step(const Rule& rule, const MergedRows& merged, std::span<const Holding> holdings,
+            ThreadPool& pool) {
     const auto ids = merged.ids.span<const int64_t>();
-    ASSIGN_OR_RETURN(const LoDTensor found, AllocateIn(budget_, DType::kInt32, {std::ssize(ids)}));
-    const std::span<Holding> holdings = found.span<Holding>();
-    RETURN_IF_ERROR(Prepare(ids, holdings, pool));
     ForRowBatches(pool, rule.halted() ? 0 : std::ssize(ids), width_,
                   [&](int64_t begin, int64_t end) {
                     std::array<Arrays, kRowBatch> batch;
@@ -251,7 +300,6 @@ class PagedTable final : public Table {
                   });
     store_.MarkUsed(ids);
     store_.EndStep();
-    return absl::OkStatus();
   }
 
   const int64_t width_;
@@ -259,7 +307,11 @@ class PagedTable final : public Table {
   const bool admits_at_once_;
   const MemoryBudget budget_;
 
-  TurnLock lock_;
+  std::atomic<uint64_t> steps_ = 0;
+  std::atomic<int64_t> rows_ = 0;
+  std::atomic<uint64_t> bytes_ = 0;
+
+  mutable FairSharedMutex lock_;
   TableStore store_;  // Guarded by lock_.
 };
 

@@ -126,12 +126,14 @@ absl::Status TableStore::CheckRoom(std::span<const int64_t> ids) const {
   return CheckRoomFor(NewcomersAmong(ids));
 }
 
-std::vector<TableStore::Newcomer> TableStore::NewcomersAmong(std::span<const int64_t> ids) const {
+std::vector<TableStore::Newcomer> TableStore::NewcomersAmong(
+    std::span<const int64_t> ids, std::span<const uint32_t> counts) const {
   std::vector<Newcomer> newcomers;
   newcomers.reserve(ids.size());
   VisitEntries(data_.index, ids, [&](size_t i, const IndexEntry* entry) {
     const Holding holding = entry ? entry->holding : Holding();
-    if (!holding.is_row()) newcomers.push_back({ids[i], holding.sightings()});
+    if (!holding.is_row())
+      newcomers.push_back({ids[i], holding.sightings(), counts.empty() ? 1 : counts[i]});
   });
   return newcomers;
 }
@@ -171,35 +173,40 @@ absl::Status TableStore::ReserveSlots(size_t count) {
   return absl::OkStatus();
 }
 
-// Gives the unseen ids their entries, with the slots that Sight will take for them.
+// Gives the unseen ids their entries.
 absl::Status TableStore::Enter(std::span<const Newcomer> newcomers) {
-  auto slot = free_slots_.rbegin();
   for (size_t i = 0; i < newcomers.size(); ++i) {
     if (i + 16 < newcomers.size()) data_.index.Prefetch(newcomers[i + 16].id);
     if (newcomers[i].sightings > 0) continue;
-    const Holding holding = Admits(newcomers[i]) ? Holding::Row(*slot++) : Holding::Sightings(1);
+    const Holding holding = Holding::Sightings(1);
     absl::Status status =
         data_.index.Insert({newcomers[i].id, holding, static_cast<uint32_t>(data_.steps)});
     if (status.ok()) continue;
-    for (const Newcomer& entered : newcomers.first(i)) {
-      if (entered.sightings == 0) data_.index.Erase(entered.id);
-    }
+    CancelSightings(newcomers.first(i));
     return status;
   }
   return absl::OkStatus();
 }
 
-absl::Status TableStore::Sight(std::span<const int64_t> ids) {
-  const std::vector<Newcomer> newcomers = NewcomersAmong(ids);
+void TableStore::CancelSightings(std::span<const Newcomer> newcomers) {
+  for (const Newcomer& entered : newcomers) {
+    if (entered.sightings == 0) data_.index.Erase(entered.id);
+  }
+}
+
+absl::Status TableStore::ReserveSightings(std::span<const Newcomer> newcomers) {
   RETURN_IF_ERROR(CheckRoomFor(newcomers));
   SetGrowingInBulk(newcomers.size() >= kBulkRows);
   RETURN_IF_ERROR(ReserveSlots(std::count_if(newcomers.begin(), newcomers.end(),
                                              [&](const Newcomer& id) { return Admits(id); })));
   RETURN_IF_ERROR(OwnIndex());
-  RETURN_IF_ERROR(Enter(newcomers));
+  return Enter(newcomers);
+}
+
+void TableStore::CommitSightings(std::span<const Newcomer> newcomers) {
   for (const Newcomer& newcomer : newcomers) {
     const int shard = ShardOf(newcomer.id);
-    Holding holding = Holding::Sightings(newcomer.sightings + 1);
+    Holding holding = Holding::Sightings(newcomer.sightings + newcomer.added);
     if (Admits(newcomer)) {
       holding = Holding::Row(free_slots_.back());
       free_slots_.pop_back();
@@ -208,11 +215,10 @@ absl::Status TableStore::Sight(std::span<const int64_t> ids) {
       std::fill(row + data_.options.width, row + data_.stride, data_.layout.initial);
       ++data_.rows[shard];
     }
-    if (!holding.is_row()) ++data_.open_sightings[newcomer.id];
+    if (!holding.is_row()) data_.open_sightings[newcomer.id] += newcomer.added;
     data_.candidates[shard] += int{!holding.is_row()} - int{newcomer.sightings > 0};
-    if (newcomer.sightings > 0) FindEntry(data_.index, newcomer.id)->holding = holding;
+    FindEntry(data_.index, newcomer.id)->holding = holding;
   }
-  return absl::OkStatus();
 }
 
 absl::Status TableStore::OwnRows(std::span<const Holding> holdings) {

@@ -64,12 +64,24 @@ class TableStore {
 
   // Whether CheckRoom could refuse `count` ids.
   bool MayRefuse(int64_t count) const;
-  // Whether Sight would find room. Requires distinct ids.
+  // Whether ReserveSightings would find room. Requires distinct ids.
   absl::Status CheckRoom(std::span<const int64_t> ids) const;
 
-  // Counts a sighting of each of the distinct `ids` that has no row, and creates the rows that are
-  // due.
-  absl::Status Sight(std::span<const int64_t> ids);
+  // An id that has no row, its sightings so far, and those that a change adds.
+  struct Newcomer {
+    int64_t id;
+    uint32_t sightings;
+    uint32_t added = 1;
+  };
+
+  // Those of the distinct `ids` that have no row. `counts` has their new sightings, or is empty
+  // for one each.
+  std::vector<Newcomer> NewcomersAmong(std::span<const int64_t> ids,
+                                       std::span<const uint32_t> counts = {}) const;
+  // Reserves entries and rows. CommitSightings or CancelSightings must follow a success.
+  absl::Status ReserveSightings(std::span<const Newcomer> newcomers);
+  void CommitSightings(std::span<const Newcomer> newcomers);
+  void CancelSightings(std::span<const Newcomer> newcomers);
 
   // Makes the rows among `holdings` safe to write.
   absl::Status OwnRows(std::span<const Holding> holdings);
@@ -84,14 +96,9 @@ class TableStore {
   absl::Status RestoreShard(const ShardImage& image);
 
  private:
-  // An id that has no row, and its sightings so far.
-  struct Newcomer {
-    int64_t id;
-    uint32_t sightings;
-  };
-
-  std::vector<Newcomer> NewcomersAmong(std::span<const int64_t> ids) const;
-  bool Admits(const Newcomer& id) const { return id.sightings + 1 >= data_.options.admit_after; }
+  bool Admits(const Newcomer& id) const {
+    return id.sightings + id.added >= data_.options.admit_after;
+  }
   absl::Status CheckRoomFor(std::span<const Newcomer> newcomers) const;
   void SetGrowingInBulk(bool bulk);
   // Makes the last `count` of free_slots_ exist and safe to write.
