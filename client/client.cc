@@ -7,7 +7,7 @@
 #include "client/call/client_state.h"
 #include "client/meet.h"
 #include "client/recovery/recovery.h"
-#include "client/training/geo_calls.h"
+#include "client/training/geo_worker.h"
 #include "core/endpoint.h"
 #include "core/hash.h"
 #include "core/status.h"
@@ -82,7 +82,7 @@ absl::Status JoinServers(internal::ClientState& state, Deadline deadline) {
   RETURN_IF_ERROR(CheckOneJob(state.options.servers, welcomes));
   state.job = welcomes[0];
   if (!state.options.rank || state.job.trainers() == 0) return absl::OkStatus();
-  if (state.mode() == Mode::kGeo) state.geo = std::make_shared<GeoCalls>(state);
+  if (state.mode() == Mode::kGeo) state.geo = std::make_shared<GeoWorker>(state);
   return state.mode() == Mode::kSync ? EnterRun(state) : absl::OkStatus();
 }
 

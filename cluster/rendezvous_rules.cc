@@ -79,9 +79,9 @@ absl::Status CheckJoinsAgree(const RingJoin& first, const RingJoin& second) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<v1::Seat>> AssignSeats(const std::vector<const RingJoin*>& joins) {
+absl::StatusOr<std::vector<RankAssignment>> AssignRanks(const std::vector<const RingJoin*>& joins) {
   RETURN_IF_ERROR(CheckGpusAreNotShared(joins));
-  std::vector<v1::Seat> seats(joins.size());
+  std::vector<RankAssignment> assignments(joins.size());
   std::map<std::pair<std::string, bool>, int> groups;
   std::vector<int> sizes;
   bool all_nccl = true;
@@ -92,18 +92,18 @@ absl::StatusOr<std::vector<v1::Seat>> AssignSeats(const std::vector<const RingJo
     any_gpu = any_gpu || !join->gpus().empty();
     const int group = groups.emplace(std::pair(join->node(), nccl), groups.size()).first->second;
     sizes.resize(groups.size());
-    v1::Seat& seat = seats[join->rank()];
-    seat.set_group(group);
-    seat.set_group_rank(sizes[group]++);
-    seat.set_group_nccl(nccl);
+    RankAssignment& assignment = assignments[join->rank()];
+    assignment.set_group(group);
+    assignment.set_group_rank(sizes[group]++);
+    assignment.set_group_nccl(nccl);
   }
-  for (v1::Seat& seat : seats) {
-    seat.set_all_nccl(all_nccl);
-    seat.set_any_gpu(any_gpu);
-    seat.set_groups(static_cast<int>(sizes.size()));
-    seat.set_group_size(sizes[seat.group()]);
+  for (RankAssignment& assignment : assignments) {
+    assignment.set_all_nccl(all_nccl);
+    assignment.set_any_gpu(any_gpu);
+    assignment.set_groups(static_cast<int>(sizes.size()));
+    assignment.set_group_size(sizes[assignment.group()]);
   }
-  return seats;
+  return assignments;
 }
 
 }  // namespace sluice

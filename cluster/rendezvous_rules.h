@@ -9,7 +9,14 @@
 // Which ranks may form a ring, and how they are arranged in it.
 namespace sluice {
 
+// These messages have released names in rendezvous.proto.
+
+// What a rank says about itself when it joins a ring.
 using RingJoin = v1::MeetRequest::Join;
+// What rank 0 passes to every rank: where to send heartbeats, and the NCCL id.
+using BootstrapInfo = v1::Invitation;
+// A rank's group within the ring, and the facts from which it chooses its back end.
+using RankAssignment = v1::Seat;
 
 inline constexpr int kMaxWorld = 1 << 16;
 
@@ -23,6 +30,6 @@ absl::Status CheckJoin(const RingJoin& join);
 absl::Status CheckJoinsAgree(const RingJoin& first, const RingJoin& second);
 
 // The seat of each rank, from every rank's join in rank order. Refuses a GPU shared unasked.
-absl::StatusOr<std::vector<v1::Seat>> AssignSeats(const std::vector<const RingJoin*>& joins);
+absl::StatusOr<std::vector<RankAssignment>> AssignRanks(const std::vector<const RingJoin*>& joins);
 
 }  // namespace sluice

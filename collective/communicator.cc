@@ -1,24 +1,43 @@
 #include "sluice/communicator.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <utility>
 
-#include "collective/caller.h"
+#include "collective/call_runner.h"
 #include "collective/plans.h"
+#include "core/hash.h"
 #include "core/status.h"
 
 namespace sluice {
 
-struct Communicator::State {
-  const CommunicatorOptions& options() const { return caller->options(); }
-  const collective::Ring& ring() const { return caller->ring(); }
+void PrepareProcessToShareGpu() {
+  setenv("NCCL_HOSTID", Cat("sluice-", RandomId()).c_str(), /*overwrite=*/1);
+}
 
-  std::unique_ptr<collective::Caller> caller;
+CommunicatorOptions CommunicatorOptions::For(const Job& job, std::vector<Place> places) {
+  CommunicatorOptions options;
+  options.rank = job.rank;
+  options.world = job.world;
+  options.places = std::move(places);
+  options.servers = job.servers;
+  options.endpoints = job.endpoints;
+  options.coordinator = job.coordinator;
+  if (!job.id.empty()) options.job_id = job.id;
+  options.generation = job.restart;
+  return options;
+}
+
+struct Communicator::State {
+  const CommunicatorOptions& options() const { return runner->options(); }
+  const collective::Ring& ring() const { return runner->ring(); }
+
+  std::unique_ptr<collective::CallRunner> runner;
 };
 
 absl::StatusOr<Communicator> Communicator::Create(CommunicatorOptions options) {
-  ASSIGN_OR_RETURN(auto caller, collective::Caller::Create(std::move(options)));
-  return Communicator(std::make_unique<State>(State{std::move(caller)}));
+  ASSIGN_OR_RETURN(auto runner, collective::CallRunner::Create(std::move(options)));
+  return Communicator(std::make_unique<State>(State{std::move(runner)}));
 }
 
 Communicator::Communicator(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -34,7 +53,7 @@ absl::Status Communicator::AllReduce(PerPlace<const LoDTensor> tensors, ReduceOp
 
 absl::Status Communicator::AllReduce(PerPlace<const LoDTensor> inputs, PerPlace<LoDTensor> outputs,
                                      ReduceOp op, const CollectiveOptions& options) {
-  return state_->caller->Call(PlanAllReduce(*state_->caller, inputs, outputs, op), options);
+  return state_->runner->Call(PlanAllReduce(*state_->runner, inputs, outputs, op), options);
 }
 
 absl::Status Communicator::Broadcast(PerPlace<const LoDTensor> tensors, int root,
@@ -45,38 +64,38 @@ absl::Status Communicator::Broadcast(PerPlace<const LoDTensor> tensors, int root
 
 absl::Status Communicator::Broadcast(PerPlace<const LoDTensor> inputs, PerPlace<LoDTensor> outputs,
                                      int root, const CollectiveOptions& options) {
-  return state_->caller->Call(PlanBroadcast(*state_->caller, inputs, outputs, root), options);
+  return state_->runner->Call(PlanBroadcast(*state_->runner, inputs, outputs, root), options);
 }
 
 absl::Status Communicator::AllGather(PerPlace<const LoDTensor> inputs, PerPlace<LoDTensor> outputs,
                                      const CollectiveOptions& options) {
-  return state_->caller->Call(PlanAllGather(*state_->caller, inputs, outputs), options);
+  return state_->runner->Call(PlanAllGather(*state_->runner, inputs, outputs), options);
 }
 
 absl::Status Communicator::ReduceScatter(PerPlace<const LoDTensor> inputs,
                                          PerPlace<LoDTensor> outputs, ReduceOp op,
                                          const CollectiveOptions& options) {
-  return state_->caller->Call(PlanReduceScatter(*state_->caller, inputs, outputs, op), options);
+  return state_->runner->Call(PlanReduceScatter(*state_->runner, inputs, outputs, op), options);
 }
 
 absl::Status Communicator::AllReduceSparse(PerPlace<const SelectedRows> inputs,
                                            PerPlace<SelectedRows> outputs,
                                            const SparseOptions& sparse,
                                            const CollectiveOptions& options) {
-  return state_->caller->Call(PlanSparseAllReduce(*state_->caller, inputs, outputs, sparse),
+  return state_->runner->Call(PlanSparseAllReduce(*state_->runner, inputs, outputs, sparse),
                               options);
 }
 
 absl::Status Communicator::Barrier(const CollectiveOptions& options) {
   RETURN_IF_ERROR(Synchronize());
-  return state_->caller->Call(collective::Plan{"barrier"}, options);
+  return state_->runner->Call(collective::Plan{"barrier"}, options);
 }
 
 absl::Status Communicator::Join(const std::vector<Stream>& streams) {
-  return state_->caller->Join(streams);
+  return state_->runner->Join(streams);
 }
 
-absl::Status Communicator::Synchronize() { return state_->caller->Synchronize(); }
+absl::Status Communicator::Synchronize() { return state_->runner->Synchronize(); }
 
 void Communicator::Abort(const std::string& reason) {
   state_->ring().watchdog->Fail(0, Cancelled("rank ", rank(), " aborted: ", reason)).IgnoreError();
@@ -116,7 +135,7 @@ int Communicator::rank() const { return state_->options().rank; }
 
 int Communicator::world() const { return state_->options().world; }
 
-int Communicator::replicas() const { return ReplicaCount(*state_->caller); }
+int Communicator::replicas() const { return ReplicaCount(*state_->runner); }
 
 int Communicator::generation() const { return state_->options().generation; }
 

@@ -29,9 +29,9 @@ absl::Status CheckOverlap(const Buffer& in, const Buffer& out, size_t replica) {
   return InvalidArgument("the input and the output overlap, but not at this replica's own part");
 }
 
-absl::Status PrepareOutput(const Caller& caller, size_t index, const LoDTensor& input,
+absl::Status PrepareOutput(const CallRunner& runner, size_t index, const LoDTensor& input,
                            const Dims& dims, LoDTensor& output) {
-  const CommunicatorOptions& options = caller.options();
+  const CommunicatorOptions& options = runner.options();
   ASSIGN_OR_RETURN(const uint64_t bytes, ByteSize(input.dtype(), dims));
   if (output.dtype() == DType::kFloat32 && output.dims() == Dims{0}) {
     ASSIGN_OR_RETURN(output, LoDTensor::Allocate(input.dtype(), dims, options.places[index]));
@@ -40,7 +40,7 @@ absl::Status PrepareOutput(const Caller& caller, size_t index, const LoDTensor& 
     return InvalidArgument("the output is ", ShapeText(output), " but must hold ",
                            FormatShape(input.dtype(), dims));
   }
-  RETURN_IF_ERROR(CheckPlace(caller, index, output, "output"));
+  RETURN_IF_ERROR(CheckPlace(runner, index, output, "output"));
   RETURN_IF_ERROR(
       CheckOverlap(input.buffer(), output.buffer(), options.rank * options.places.size() + index));
   const bool keeps_lod = output.dims() == input.dims() && output.lod() != input.lod();
@@ -48,7 +48,7 @@ absl::Status PrepareOutput(const Caller& caller, size_t index, const LoDTensor& 
 }
 
 // `dims` are the outputs'. Requires that CheckCounts has passed.
-absl::StatusOr<Plan> PlanDense(const Caller& caller, const std::string& name, Inputs inputs,
+absl::StatusOr<Plan> PlanDense(const CallRunner& runner, const std::string& name, Inputs inputs,
                                Outputs outputs, const Dims& dims,
                                std::function<absl::Status(Backend&, const Operation&)> run) {
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -56,15 +56,15 @@ absl::StatusOr<Plan> PlanDense(const Caller& caller, const std::string& name, In
       return InvalidArgument("the input for place ", i, " is ", ShapeText(inputs[i]),
                              ", but that for place 0 is ", ShapeText(inputs[0]));
     }
-    RETURN_IF_ERROR(CheckPlace(caller, i, inputs[i], "input"));
-    RETURN_IF_ERROR(PrepareOutput(caller, i, inputs[i], dims, outputs[i]));
+    RETURN_IF_ERROR(CheckPlace(runner, i, inputs[i], "input"));
+    RETURN_IF_ERROR(PrepareOutput(runner, i, inputs[i], dims, outputs[i]));
   }
   Plan plan{name + " of " + ShapeText(inputs[0])};
   if (inputs[0].numel() == 0) return plan;
   plan.run = [inputs, outputs, run = std::move(run)](Backend& backend, Operation operation) {
     for (size_t i = 0; i < inputs.size(); ++i) {
-      operation.lanes[i].in = inputs[i].buffer();
-      operation.lanes[i].out = outputs[i].buffer();
+      operation.operands[i].in = inputs[i].buffer();
+      operation.operands[i].out = outputs[i].buffer();
     }
     return run(backend, operation);
   };
@@ -72,28 +72,28 @@ absl::StatusOr<Plan> PlanDense(const Caller& caller, const std::string& name, In
 }
 
 // Such as "allreduce (sum)".
-absl::StatusOr<std::string> NameReduction(const Caller& caller, const std::string& collective,
+absl::StatusOr<std::string> NameReduction(const CallRunner& runner, const std::string& collective,
                                           Reduction reduction) {
   constexpr std::array<const char*, 4> kNames = {"sum", "mean", "min", "max"};
   if (reduction.dtype == DType::kBool && reduction.op == ReduceOp::kMean) {
     return InvalidArgument("bool has no mean");
   }
-  RETURN_IF_ERROR(caller.ring().backend->CheckReduces(reduction.dtype));
+  RETURN_IF_ERROR(runner.ring().backend->CheckReduces(reduction.dtype));
   return collective + " (" + kNames[static_cast<size_t>(reduction.op)] + ")";
 }
 
 }  // namespace
 
-absl::Status CheckCounts(const Caller& caller, size_t inputs, size_t outputs) {
-  const size_t places = caller.options().places.size();
+absl::Status CheckCounts(const CallRunner& runner, size_t inputs, size_t outputs) {
+  const size_t places = runner.options().places.size();
   if (inputs == places && outputs == places) return absl::OkStatus();
   return InvalidArgument(inputs, " inputs and ", outputs, " outputs were given for ", places,
                          " places");
 }
 
-absl::Status CheckPlace(const Caller& caller, size_t index, const LoDTensor& tensor,
+absl::Status CheckPlace(const CallRunner& runner, size_t index, const LoDTensor& tensor,
                         const char* role) {
-  const Place wanted = caller.options().places[index];
+  const Place wanted = runner.options().places[index];
   if (tensor.numel() == 0 ||
       (wanted.is_cuda() ? tensor.place() == wanted : !tensor.place().is_cuda())) {
     return absl::OkStatus();
@@ -102,54 +102,55 @@ absl::Status CheckPlace(const Caller& caller, size_t index, const LoDTensor& ten
                          " of the communicator is ", PlaceText(wanted));
 }
 
-absl::StatusOr<Plan> PlanAllReduce(const Caller& caller, Inputs inputs, Outputs outputs,
+absl::StatusOr<Plan> PlanAllReduce(const CallRunner& runner, Inputs inputs, Outputs outputs,
                                    ReduceOp op) {
-  RETURN_IF_ERROR(CheckCounts(caller, inputs.size(), outputs.size()));
+  RETURN_IF_ERROR(CheckCounts(runner, inputs.size(), outputs.size()));
   const Reduction reduction = {inputs[0].dtype(), op};
-  ASSIGN_OR_RETURN(const std::string name, NameReduction(caller, "allreduce", reduction));
-  return PlanDense(caller, name, inputs, outputs, inputs[0].dims(),
+  ASSIGN_OR_RETURN(const std::string name, NameReduction(runner, "allreduce", reduction));
+  return PlanDense(runner, name, inputs, outputs, inputs[0].dims(),
                    [reduction](Backend& backend, const Operation& operation) {
                      return backend.AllReduce(operation, reduction);
                    });
 }
 
-absl::StatusOr<Plan> PlanBroadcast(const Caller& caller, Inputs inputs, Outputs outputs, int root) {
-  RETURN_IF_ERROR(CheckCounts(caller, inputs.size(), outputs.size()));
-  if (root < 0 || root >= ReplicaCount(caller)) {
-    return InvalidArgument("root ", root, " is outside the ", ReplicaCount(caller), " replicas");
+absl::StatusOr<Plan> PlanBroadcast(const CallRunner& runner, Inputs inputs, Outputs outputs,
+                                   int root) {
+  RETURN_IF_ERROR(CheckCounts(runner, inputs.size(), outputs.size()));
+  if (root < 0 || root >= ReplicaCount(runner)) {
+    return InvalidArgument("root ", root, " is outside the ", ReplicaCount(runner), " replicas");
   }
-  return PlanDense(caller, "broadcast from " + std::to_string(root), inputs, outputs,
+  return PlanDense(runner, "broadcast from " + std::to_string(root), inputs, outputs,
                    inputs[0].dims(), [root](Backend& backend, const Operation& operation) {
                      return backend.Broadcast(operation, root);
                    });
 }
 
-absl::StatusOr<Plan> PlanAllGather(const Caller& caller, Inputs inputs, Outputs outputs) {
-  RETURN_IF_ERROR(CheckCounts(caller, inputs.size(), outputs.size()));
-  const int replicas = ReplicaCount(caller);
+absl::StatusOr<Plan> PlanAllGather(const CallRunner& runner, Inputs inputs, Outputs outputs) {
+  RETURN_IF_ERROR(CheckCounts(runner, inputs.size(), outputs.size()));
+  const int replicas = ReplicaCount(runner);
   Dims dims = inputs[0].dims().empty() ? Dims{1} : inputs[0].dims();
   if (__builtin_mul_overflow(dims[0], replicas, dims.data())) {
     return InvalidArgument("gathering ", ShapeText(inputs[0]), " overflows a 64-bit size");
   }
-  return PlanDense(caller, "allgather", inputs, outputs, dims,
+  return PlanDense(runner, "allgather", inputs, outputs, dims,
                    [replicas](Backend& backend, const Operation& operation) {
                      return backend.AllGather(
-                         operation, std::vector<size_t>(replicas, operation.lanes[0].in.size()));
+                         operation, std::vector<size_t>(replicas, operation.operands[0].in.size()));
                    });
 }
 
-absl::StatusOr<Plan> PlanReduceScatter(const Caller& caller, Inputs inputs, Outputs outputs,
+absl::StatusOr<Plan> PlanReduceScatter(const CallRunner& runner, Inputs inputs, Outputs outputs,
                                        ReduceOp op) {
-  RETURN_IF_ERROR(CheckCounts(caller, inputs.size(), outputs.size()));
+  RETURN_IF_ERROR(CheckCounts(runner, inputs.size(), outputs.size()));
   const Reduction reduction = {inputs[0].dtype(), op};
-  ASSIGN_OR_RETURN(const std::string name, NameReduction(caller, "reduce-scatter", reduction));
+  ASSIGN_OR_RETURN(const std::string name, NameReduction(runner, "reduce-scatter", reduction));
   Dims dims = inputs[0].dims();
-  if (dims.empty() || dims[0] % ReplicaCount(caller) != 0) {
+  if (dims.empty() || dims[0] % ReplicaCount(runner) != 0) {
     return InvalidArgument("the rows of ", ShapeText(inputs[0]), " do not split evenly over ",
-                           ReplicaCount(caller), " replicas");
+                           ReplicaCount(runner), " replicas");
   }
-  dims[0] /= ReplicaCount(caller);
-  return PlanDense(caller, name, inputs, outputs, dims,
+  dims[0] /= ReplicaCount(runner);
+  return PlanDense(runner, name, inputs, outputs, dims,
                    [reduction](Backend& backend, const Operation& operation) {
                      return backend.ReduceScatter(operation, reduction);
                    });

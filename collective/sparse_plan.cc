@@ -21,13 +21,13 @@ std::string SparseShapeText(const SelectedRows& rows) {
 // Gathers the row counts, then the row ids, then the values.
 class SparseGather {
  public:
-  SparseGather(const Caller& caller, Backend& backend, Operation operation,
+  SparseGather(const CallRunner& runner, Backend& backend, Operation operation,
                std::span<const SelectedRows> inputs)
-      : places_(caller.options().places),
+      : places_(runner.options().places),
         backend_(backend),
         operation_(std::move(operation)),
         inputs_(inputs),
-        counts_(ReplicaCount(caller), 1) {}
+        counts_(ReplicaCount(runner), 1) {}
 
   absl::StatusOr<std::vector<SelectedRows>> Run(SparseOptions options) {
     RETURN_IF_ERROR(GatherCounts());
@@ -39,7 +39,7 @@ class SparseGather {
     for (size_t i = 0; i < results.size(); ++i) {
       ASSIGN_OR_RETURN(results[i], SelectedRows::Wrap(ids, inputs_[0].height(), values[i]));
       if (!options.merge) continue;
-      ASSIGN_OR_RETURN(results[i], MergeRows(results[i], operation_.lanes[i].stream));
+      ASSIGN_OR_RETURN(results[i], MergeRows(results[i], operation_.operands[i].stream));
     }
     return results;
   }
@@ -61,13 +61,13 @@ class SparseGather {
     for (size_t i = 0; i < places_.size(); ++i) {
       const Place place = places_[i].is_cuda() ? Place::Pinned() : Place::Host();
       const std::span<const int64_t> numbers = own(i);
-      Lane& lane = operation_.lanes[i];
-      ASSIGN_OR_RETURN(lane.in, Buffer::Allocate(numbers.size_bytes(), place));
-      ASSIGN_OR_RETURN(lane.out, Buffer::Allocate(total() * sizeof(int64_t), place));
-      if (!numbers.empty()) std::memcpy(lane.in.data(), numbers.data(), numbers.size_bytes());
+      Operand& operand = operation_.operands[i];
+      ASSIGN_OR_RETURN(operand.in, Buffer::Allocate(numbers.size_bytes(), place));
+      ASSIGN_OR_RETURN(operand.out, Buffer::Allocate(total() * sizeof(int64_t), place));
+      if (!numbers.empty()) std::memcpy(operand.in.data(), numbers.data(), numbers.size_bytes());
     }
     RETURN_IF_ERROR(Gather(sizeof(int64_t)));
-    return operation_.lanes[0].out;
+    return operation_.operands[0].out;
   }
 
   absl::Status GatherCounts() {
@@ -86,8 +86,8 @@ class SparseGather {
     std::vector<LoDTensor> values(places_.size());
     for (size_t i = 0; i < places_.size(); ++i) {
       ASSIGN_OR_RETURN(values[i], LoDTensor::Allocate(dtype, dims, places_[i]));
-      operation_.lanes[i].in = inputs_[i].value().buffer();
-      operation_.lanes[i].out = values[i].buffer();
+      operation_.operands[i].in = inputs_[i].value().buffer();
+      operation_.operands[i].out = values[i].buffer();
     }
     RETURN_IF_ERROR(Gather(RowWidth(dims) * SizeOf(dtype)));
     return values;
@@ -103,21 +103,22 @@ class SparseGather {
 
 }  // namespace
 
-absl::StatusOr<Plan> PlanSparseAllReduce(const Caller& caller, std::span<const SelectedRows> inputs,
+absl::StatusOr<Plan> PlanSparseAllReduce(const CallRunner& runner,
+                                         std::span<const SelectedRows> inputs,
                                          std::span<SelectedRows> outputs, SparseOptions options) {
-  RETURN_IF_ERROR(CheckCounts(caller, inputs.size(), outputs.size()));
+  RETURN_IF_ERROR(CheckCounts(runner, inputs.size(), outputs.size()));
   const std::string shape = SparseShapeText(inputs[0]);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (i > 0 && SparseShapeText(inputs[i]) != shape) {
       return InvalidArgument("the input for place ", i, " has ", SparseShapeText(inputs[i]),
                              ", but that for place 0 has ", shape);
     }
-    RETURN_IF_ERROR(CheckPlace(caller, i, inputs[i].value(), "input"));
+    RETURN_IF_ERROR(CheckPlace(runner, i, inputs[i].value(), "input"));
   }
-  const auto run = [&caller, inputs, outputs, options](Backend& backend,
+  const auto run = [&runner, inputs, outputs, options](Backend& backend,
                                                        Operation operation) -> absl::Status {
     ASSIGN_OR_RETURN(std::vector<SelectedRows> results,
-                     SparseGather(caller, backend, std::move(operation), inputs).Run(options));
+                     SparseGather(runner, backend, std::move(operation), inputs).Run(options));
     std::move(results.begin(), results.end(), outputs.begin());
     return absl::OkStatus();
   };

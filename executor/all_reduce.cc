@@ -14,7 +14,8 @@ namespace {
 // The op of one bucket. Only the run shows which of its gradients are sparse.
 class BucketSum {
  public:
-  BucketSum(Ring& ring, std::vector<std::string> names) : ring_(&ring), names_(std::move(names)) {}
+  BucketSum(Collectives& collectives, std::vector<std::string> names)
+      : collectives_(&collectives), names_(std::move(names)) {}
 
   absl::Status operator()(OpContext& context) {
     std::vector<Stream> streams(context.place_count());
@@ -30,8 +31,9 @@ class BucketSum {
       }
     }
     for (const auto& [dtype, members] : dense) {
-      RETURN_IF_ERROR(members.size() == 1 ? ring_->Sum(All<LoDTensor>(context, members[0]), streams)
-                                          : SumFused(context, dtype, members, streams));
+      RETURN_IF_ERROR(members.size() == 1
+                          ? collectives_->Sum(All<LoDTensor>(context, members[0]), streams)
+                          : SumFused(context, dtype, members, streams));
     }
     return absl::OkStatus();
   }
@@ -59,7 +61,7 @@ class BucketSum {
 
   absl::Status SumSparse(OpContext& context, int member, const std::vector<Stream>& streams) {
     std::vector<SelectedRows> rows = All<SelectedRows>(context, member);
-    RETURN_IF_ERROR(ring_->Gather(rows, streams));
+    RETURN_IF_ERROR(collectives_->Gather(rows, streams));
     for (int place = 0; place < rows.size(); ++place) {
       context.On(place).Set(member, std::move(rows[place]));
     }
@@ -75,7 +77,7 @@ class BucketSum {
     for (int place = 0; place < packed.size(); ++place) {
       ASSIGN_OR_RETURN(packed[place], Pack(context.On(place), dtype, members, memory[place]));
     }
-    return ring_->Sum(packed, streams);
+    return collectives_->Sum(packed, streams);
   }
 
   static absl::StatusOr<LoDTensor> Pack(OpContext& context, DType dtype,
@@ -97,7 +99,7 @@ class BucketSum {
     return packed;
   }
 
-  Ring* ring_;
+  Collectives* collectives_;
   std::vector<std::string> names_;
   std::map<DType, std::vector<Recycler>> memory_;
 };
@@ -105,7 +107,7 @@ class BucketSum {
 // Copies a program op by op, adding the buckets' ops.
 class BucketFiller {
  public:
-  BucketFiller(Ring& ring, size_t limit) : ring_(ring), limit_(limit) {}
+  BucketFiller(Collectives& collectives, size_t limit) : collectives_(collectives), limit_(limit) {}
 
   void AddOp(Op op) {
     const auto waits = [&](const std::string& name) { return open_.contains(name); };
@@ -133,7 +135,7 @@ class BucketFiller {
     Op op{.name = Cat("allreduce ", members_.front(), more),
           .inputs = members_,
           .outputs = members_,
-          .run = BucketSum(ring_, members_),
+          .run = BucketSum(collectives_, members_),
           .joint = true};
     op.outputs.emplace_back("@collectives");
     program_.push_back(std::move(op));
@@ -142,7 +144,7 @@ class BucketFiller {
     bytes_ = 0;
   }
 
-  Ring& ring_;
+  Collectives& collectives_;
   const size_t limit_;
   Program program_;
   std::vector<std::string> members_;
@@ -168,9 +170,9 @@ absl::flat_hash_map<std::string, size_t> LastWrites(const Program& program,
 }  // namespace
 
 Program InsertAllReduces(Program program, const GradientSizes& sizes, size_t bucket_bytes,
-                         Ring& ring) {
+                         Collectives& collectives) {
   const absl::flat_hash_map<std::string, size_t> last = LastWrites(program, sizes);
-  BucketFiller filler(ring, bucket_bytes);
+  BucketFiller filler(collectives, bucket_bytes);
   for (size_t i = 0; i < program.size(); ++i) {
     std::vector<std::string> finished;
     for (const std::string& name : program[i].outputs) {

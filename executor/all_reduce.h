@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
-#include "executor/ring.h"
+#include "executor/collectives.h"
 #include "sluice/program.h"
 
 namespace sluice::executor {
@@ -18,6 +18,6 @@ using GradientSizes = absl::flat_hash_map<std::string, std::optional<size_t>>;
 // Gradients join a bucket in the order of their last writes, and the bucket's op follows its last
 // member. All these ops write one token, so every rank issues them in the same order.
 Program InsertAllReduces(Program program, const GradientSizes& sizes, size_t bucket_bytes,
-                         Ring& ring);
+                         Collectives& collectives);
 
 }  // namespace sluice::executor

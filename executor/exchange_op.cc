@@ -1,7 +1,7 @@
 #include "core/status.h"
 #include "core/text.h"
+#include "executor/collectives.h"
 #include "executor/replica.h"
-#include "executor/ring.h"
 #include "sluice/client.h"
 #include "sluice/executor.h"
 

@@ -6,15 +6,15 @@
 #include "core/text.h"
 #include "core/thread/thread_pool.h"
 #include "executor/all_reduce.h"
-#include "executor/ring.h"
+#include "executor/collectives.h"
 #include "executor/runner.h"
 
 namespace sluice {
 namespace {
 
+using executor::Collectives;
 using executor::PlaceScope;
 using executor::Replica;
-using executor::Ring;
 using executor::Runner;
 
 absl::Status CheckExecutorOptions(const ExecutorOptions& options) {
@@ -48,7 +48,7 @@ absl::StatusOr<std::vector<std::string>> RunStartup(ExecutorOptions& options) {
   first.places.resize(1);
   ASSIGN_OR_RETURN(auto runner, Runner::Create(std::move(options.startup), first));
   absl::Status status = runner->Run({Feed()}, 1);
-  status.Update(runner->Settle());
+  status.Update(runner->Synchronize());
   RETURN_IF_ERROR(status);
   runner->replicas().front().Store(true);
   for (const auto& variable : runner->graph().variables()) {
@@ -73,19 +73,20 @@ absl::Status Replicate(const ExecutorOptions& options, const std::string& name) 
 
 // Returns the parameter's size in bytes.
 absl::StatusOr<size_t> BroadcastParameter(const ExecutorOptions& options, const std::string& name,
-                                          Ring* ring) {
+                                          Collectives* collectives) {
   std::vector<LoDTensor> copies(options.places.size());
   for (int i = 0; i < copies.size(); ++i) {
     ASSIGN_OR_RETURN(copies[i], PlaceScope(options.scope, i).Get<LoDTensor>(name));
   }
-  if (ring != nullptr && ring->world() > 1) {
-    RETURN_IF_ERROR(ring->Broadcast(copies));
-    RETURN_IF_ERROR(ring->Synchronize());
+  if (collectives != nullptr && collectives->world() > 1) {
+    RETURN_IF_ERROR(collectives->Broadcast(copies));
+    RETURN_IF_ERROR(collectives->Synchronize());
   }
   return copies.front().buffer().size();
 }
 
-absl::StatusOr<executor::GradientSizes> SetUpVariables(ExecutorOptions& options, Ring* ring) {
+absl::StatusOr<executor::GradientSizes> SetUpVariables(ExecutorOptions& options,
+                                                       Collectives* collectives) {
   absl::StatusOr<std::vector<std::string>> written = RunStartup(options);
   if (!written.ok()) return Annotate(written.status(), "start-up");
   for (const std::string& name : *written) RETURN_IF_ERROR(Replicate(options, name));
@@ -100,7 +101,7 @@ absl::StatusOr<executor::GradientSizes> SetUpVariables(ExecutorOptions& options,
     if (!std::binary_search(written->begin(), written->end(), name)) {
       RETURN_IF_ERROR(Replicate(options, name));
     }
-    const absl::StatusOr<size_t> bytes = BroadcastParameter(options, name, ring);
+    const absl::StatusOr<size_t> bytes = BroadcastParameter(options, name, collectives);
     if (!bytes.ok()) return Annotate(bytes.status(), "parameter ", Quote(name));
     sizes[GradientOf(name)] = *bytes;
   }
@@ -132,16 +133,17 @@ absl::Status InsertLossScale(Program& program, const std::string& loss) {
 
 struct internal::ExecutorState {
   static absl::StatusOr<ParallelExecutor> Create(ExecutorOptions options,
-                                                 std::unique_ptr<Ring> ring) {
-    ASSIGN_OR_RETURN(const executor::GradientSizes sizes, SetUpVariables(options, ring.get()));
+                                                 std::unique_ptr<Collectives> collectives) {
+    ASSIGN_OR_RETURN(const executor::GradientSizes sizes,
+                     SetUpVariables(options, collectives.get()));
     Program program = std::move(options.program);
     if (!options.loss.empty()) RETURN_IF_ERROR(InsertLossScale(program, options.loss));
-    if (ring != nullptr) {
-      program = InsertAllReduces(std::move(program), sizes, options.bucket_bytes, *ring);
+    if (collectives != nullptr) {
+      program = InsertAllReduces(std::move(program), sizes, options.bucket_bytes, *collectives);
     }
     auto state = std::make_unique<ExecutorState>();
     state->scope = options.scope;
-    state->ring = std::move(ring);
+    state->collectives = std::move(collectives);
     ASSIGN_OR_RETURN(state->runner, Runner::Create(std::move(program), RunnerOptions(options)));
     state->counts.resize(options.places.size());
     return ParallelExecutor(std::move(state));
@@ -171,7 +173,7 @@ struct internal::ExecutorState {
                              " but this process alone has ", local);
     }
     if (options.total_samples.has_value()) return *options.total_samples;
-    return ring == nullptr || ring->world() == 1 ? local : SumSamples(feeds);
+    return collectives == nullptr || collectives->world() == 1 ? local : SumSamples(feeds);
   }
 
   absl::StatusOr<int64_t> SumSamples(const std::vector<Feed>& feeds) {
@@ -182,8 +184,8 @@ struct internal::ExecutorState {
       const LoDTensor count = LoDTensor::FromVector<int64_t>({feeds[i].samples});
       RETURN_IF_ERROR(executor::QueueCopy(tensors[i].buffer(), count.buffer(), nullptr));
     }
-    RETURN_IF_ERROR(ring->Sum(tensors, std::vector<Stream>(feeds.size())));
-    RETURN_IF_ERROR(ring->Synchronize());
+    RETURN_IF_ERROR(collectives->Sum(tensors, std::vector<Stream>(feeds.size())));
+    RETURN_IF_ERROR(collectives->Synchronize());
     ASSIGN_OR_RETURN(const LoDTensor total, tensors.front().CopyTo(Place::Host()));
     return total.span<int64_t>()[0];
   }
@@ -199,21 +201,21 @@ struct internal::ExecutorState {
   }
 
   Scope scope;
-  std::unique_ptr<Ring> ring;
+  std::unique_ptr<Collectives> collectives;
   std::vector<executor::Recycler> counts;
   TraceRecorder trace;
   std::unique_ptr<Runner> runner;
 };
 
-absl::StatusOr<ParallelExecutor> executor::CreateOnRing(ExecutorOptions options,
-                                                        std::unique_ptr<Ring> ring) {
-  return internal::ExecutorState::Create(std::move(options), std::move(ring));
+absl::StatusOr<ParallelExecutor> executor::CreateWithCollectives(
+    ExecutorOptions options, std::unique_ptr<Collectives> collectives) {
+  return internal::ExecutorState::Create(std::move(options), std::move(collectives));
 }
 
 absl::StatusOr<ParallelExecutor> ParallelExecutor::Create(ExecutorOptions options) {
   RETURN_IF_ERROR(CheckExecutorOptions(options));
-  ASSIGN_OR_RETURN(std::unique_ptr<Ring> ring, executor::MakeRing(options));
-  return executor::CreateOnRing(std::move(options), std::move(ring));
+  ASSIGN_OR_RETURN(std::unique_ptr<Collectives> collectives, executor::MakeCollectives(options));
+  return executor::CreateWithCollectives(std::move(options), std::move(collectives));
 }
 
 ParallelExecutor::ParallelExecutor(std::unique_ptr<internal::ExecutorState> state)
@@ -232,8 +234,8 @@ absl::StatusOr<std::vector<std::vector<Variable>>> ParallelExecutor::Run(
   absl::Status status = runner.Run(feeds, total);
   // The ring goes first: its wait has a deadline, and ends the kernels that a lost rank would
   // stall.
-  if (state_->ring != nullptr) status.Update(state_->ring->Synchronize());
-  status.Update(runner.Settle());
+  if (state_->collectives != nullptr) status.Update(state_->collectives->Synchronize());
+  status.Update(runner.Synchronize());
   RETURN_IF_ERROR(status);
   for (const Replica& replica : runner.replicas()) replica.Store(false);
   return state_->Fetch(fetches);

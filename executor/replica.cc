@@ -10,7 +10,7 @@
 namespace sluice::executor {
 namespace {
 
-constexpr int kJointLane = kMaxStreams;
+constexpr int kJointStream = kMaxStreams;
 
 // Null for a variable without elements.
 const LoDTensor* ElementsOf(const Variable& variable) {
@@ -82,22 +82,23 @@ absl::StatusOr<Replica> Replica::Create(const Graph& graph, Place place, Scope s
   return replica;
 }
 
-int Replica::LaneOf(int op) const {
-  return graph_->op(op).joint ? kJointLane : graph_->op(op).stream_index;
+int Replica::StreamIndexOf(int op) const {
+  return graph_->op(op).joint ? kJointStream : graph_->op(op).stream_index;
 }
 
 absl::Status Replica::CreateStreams() {
-  streams_.resize(kJointLane + 1);
+  streams_.resize(kJointStream + 1);
   done_.resize(graph_->size());
   ASSIGN_OR_RETURN(streams_[0], gpu::NewStream(place_.device));
   ASSIGN_OR_RETURN(loaded_, gpu::Event::Create(place_.device));
   for (int op = 0; op < graph_->size(); ++op) {
-    const int lane = LaneOf(op);
-    if (streams_[lane] == nullptr) {
-      ASSIGN_OR_RETURN(streams_[lane], gpu::NewStream(place_.device));
+    const int stream_index = StreamIndexOf(op);
+    if (streams_[stream_index] == nullptr) {
+      ASSIGN_OR_RETURN(streams_[stream_index], gpu::NewStream(place_.device));
     }
     const std::span<const int> next = graph_->successors()[op];
-    if (std::any_of(next.begin(), next.end(), [&](int other) { return LaneOf(other) != lane; })) {
+    if (std::any_of(next.begin(), next.end(),
+                    [&](int other) { return StreamIndexOf(other) != stream_index; })) {
       ASSIGN_OR_RETURN(done_[op], gpu::Event::Create(place_.device));
     }
   }
@@ -119,10 +120,10 @@ absl::Status Replica::Load(const Feed& feed) {
     if (!slots_[variable].value) RETURN_IF_ERROR(LoadFromScope(variable));
   }
   bool recorded = false;
-  for (size_t lane = 1; lane < streams_.size(); ++lane) {
-    if (streams_[lane] == nullptr) continue;
+  for (size_t stream_index = 1; stream_index < streams_.size(); ++stream_index) {
+    if (streams_[stream_index] == nullptr) continue;
     if (!std::exchange(recorded, true)) RETURN_IF_ERROR(loaded_.Record(streams_[0].get()));
-    RETURN_IF_ERROR(loaded_.Block(streams_[lane].get()));
+    RETURN_IF_ERROR(loaded_.Block(streams_[stream_index].get()));
   }
   return absl::OkStatus();
 }
@@ -164,7 +165,8 @@ absl::Status Replica::Import(int variable, const Variable& value) {
 absl::Status Replica::BeforeOp(int op) const {
   if (!place_.is_cuda()) return absl::OkStatus();
   for (const int before : graph_->predecessors()[op]) {
-    if (LaneOf(before) != LaneOf(op)) RETURN_IF_ERROR(done_[before]->Block(stream(op)));
+    if (StreamIndexOf(before) != StreamIndexOf(op))
+      RETURN_IF_ERROR(done_[before]->Block(stream(op)));
   }
   return absl::OkStatus();
 }
@@ -173,7 +175,7 @@ absl::Status Replica::AfterOp(int op) const {
   return place_.is_cuda() && done_[op] ? done_[op]->Record(stream(op)) : absl::OkStatus();
 }
 
-absl::Status Replica::Settle() const {
+absl::Status Replica::Synchronize() const {
   absl::Status status;
   for (const std::shared_ptr<CUstream_st>& stream : streams_) {
     if (stream != nullptr) status.Update(gpu::Synchronize(place_.device, stream.get()));

@@ -49,7 +49,9 @@ class Replica {
   int64_t samples() const { return samples_; }
   Slot& slot(int variable) { return slots_[variable]; }
   // Null on the CPU.
-  Stream stream(int op) const { return place_.is_cuda() ? streams_[LaneOf(op)].get() : nullptr; }
+  Stream stream(int op) const {
+    return place_.is_cuda() ? streams_[StreamIndexOf(op)].get() : nullptr;
+  }
 
   // Gives a value to every variable that is read before it is written.
   absl::Status Load(const Feed& feed);
@@ -57,7 +59,7 @@ class Replica {
   absl::Status BeforeOp(int op) const;
   absl::Status AfterOp(int op) const;
   // Waits for this replica's streams.
-  absl::Status Settle() const;
+  absl::Status Synchronize() const;
   // Puts into the scope what the next run will read, or all that was written.
   void Store(bool everything) const;
 
@@ -68,7 +70,7 @@ class Replica {
   Replica(const Graph& graph, Place place, Scope scope)
       : graph_(&graph), place_(place), scope_(std::move(scope)) {}
 
-  int LaneOf(int op) const;
+  int StreamIndexOf(int op) const;
   absl::Status CreateStreams();
   absl::Status LoadFromScope(int variable);
   absl::Status Import(int variable, const Variable& value);

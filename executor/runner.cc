@@ -225,10 +225,10 @@ absl::Status Runner::Run(const std::vector<Feed>& feeds, int64_t total_samples) 
   return scheduler_.Run();
 }
 
-absl::Status Runner::Settle() {
+absl::Status Runner::Synchronize() {
   const ScopedSpan span(replicas_.front().place().is_cuda() ? trace_ : nullptr, "wait for GPUs");
   absl::Status status;
-  for (const Replica& replica : replicas_) status.Update(replica.Settle());
+  for (const Replica& replica : replicas_) status.Update(replica.Synchronize());
   return status;
 }
 

@@ -37,7 +37,7 @@ class Runner {
   // Takes a feed for each place. Work may still be queued on GPUs afterwards, also after an error.
   absl::Status Run(const std::vector<Feed>& feeds, int64_t total_samples);
   // Waits for that work.
-  absl::Status Settle();
+  absl::Status Synchronize();
 
   // Null stops the recording. Not during a run.
   void set_trace(TraceRecorder* trace) { trace_ = trace; }

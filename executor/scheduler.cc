@@ -36,7 +36,7 @@ absl::Status Scheduler::Run() {
 
 void Scheduler::Resume(Task task) {
   MutexLock lock(mutex_);
-  if (Meet(task)) Recruit();
+  if (CountResumeEvent(task)) WakeWorkers();
 }
 
 void Scheduler::Drain() {
@@ -48,14 +48,14 @@ void Scheduler::Drain() {
       Finish(task, absl::OkStatus());
       continue;
     }
-    Recruit();
+    WakeWorkers();
     mutex_.unlock();
     std::optional<absl::Status> result = step_(task);
     mutex_.lock();
     if (result.has_value()) {
       Finish(task, *std::move(result));
     } else {
-      Meet(task);
+      CountResumeEvent(task);
     }
   }
 }
@@ -87,14 +87,14 @@ void Scheduler::Release(Task task) {
 
 // A deferred task is ready again once both its step has returned and Resume was called. Each of the
 // two counts down from zero. Returns whether this was the second.
-bool Scheduler::Meet(Task task) {
+bool Scheduler::CountResumeEvent(Task task) {
   if (--waiting_[IndexOf(task)] % 2 != 0) return false;
   ready_.push_front(task);
   return true;
 }
 
 // Wakes a thread for each ready task that none is coming for.
-void Scheduler::Recruit() {
+void Scheduler::WakeWorkers() {
   int unclaimed = static_cast<int>(ready_.size()) - waking_;
   if (unclaimed > 0 && caller_idle_) {
     caller_idle_ = false;

@@ -42,8 +42,8 @@ class Scheduler {
   void Drain() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Finish(Task task, absl::Status status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Release(Task task) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool Meet(Task task) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Recruit() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool CountResumeEvent(Task task) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void WakeWorkers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Graph& graph_;
   const int places_;
@@ -54,7 +54,8 @@ class Scheduler {
 
   Mutex mutex_;
   CondVar wake_caller_;
-  // The unfinished dependencies of a task that has not started; see Meet for one that has.
+  // The unfinished dependencies of a task that has not started; see CountResumeEvent for one that
+  // has.
   std::vector<int> waiting_ ABSL_GUARDED_BY(mutex_);
   std::deque<Task> ready_ ABSL_GUARDED_BY(mutex_);
   int unfinished_ ABSL_GUARDED_BY(mutex_) = 0;  // Ready, running or deferred.

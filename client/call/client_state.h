@@ -12,7 +12,7 @@
 #include "sluice/client.h"
 
 namespace sluice {
-class GeoCalls;
+class GeoWorker;
 }
 
 namespace sluice::internal {
@@ -64,7 +64,7 @@ struct ClientState {
   std::atomic<bool> calls_are_quick = false;
   // A call was aborted, so this trainer is likely to connect anew.
   std::atomic<bool> returning = false;
-  std::shared_ptr<GeoCalls> geo;  // Set by Connect, for a trainer in geo mode.
+  std::shared_ptr<GeoWorker> geo;  // Set by Connect, for a trainer in geo mode.
 
  private:
   std::atomic<bool> enlisted_ = false;

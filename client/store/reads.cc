@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "client/store/assembly.h"
+#include "client/store/part_assembler.h"
 #include "core/path.h"
 #include "core/status.h"
 #include "core/tensor/shape.h"
@@ -16,7 +16,7 @@ using internal::ByServer;
 using internal::ClientState;
 
 // What a reader of a published scope has.
-struct Following {
+struct FollowState {
   std::string scope;
   uint64_t have = 0;
   // The version that changes count from: `have`, or 0 if this client did not fetch that itself.
@@ -26,23 +26,23 @@ struct Following {
 
 // Asks where the variables are, then fetches their parts. If a writer replaced those in between, it
 // asks again.
-class Reading : public std::enable_shared_from_this<Reading> {
+class VariableReader : public std::enable_shared_from_this<VariableReader> {
  public:
-  Reading(OperationPtr operation, Destination destination, std::vector<Exchange> questions,
-          Following following)
+  VariableReader(OperationPtr operation, Destination destination, std::vector<Exchange> requests,
+                 FollowState follow_state)
       : operation_(std::move(operation)),
         destination_(std::move(destination)),
-        questions_(std::move(questions)),
-        following_(std::move(following)) {}
+        requests_(std::move(requests)),
+        follow_state_(std::move(follow_state)) {}
 
-  void Ask() {
-    std::vector<Exchange> questions = questions_;
-    for (Exchange& question : questions) {
-      question.memory_for = [destination = destination_](const v1::Value& value, int, size_t) {
+  void Locate() {
+    std::vector<Exchange> requests = requests_;
+    for (Exchange& exchange : requests) {
+      exchange.memory_for = [destination = destination_](const v1::Value& value, int, size_t) {
         return destination.For(value.name(), value);
       };
     }
-    operation_->Round(std::move(questions), [self = shared_from_this()](auto& answers) {
+    operation_->Round(std::move(requests), [self = shared_from_this()](auto& answers) {
       const absl::Status status = self->Fetch(std::move(answers));
       if (!status.ok()) self->operation_->Fail(status);
     });
@@ -51,31 +51,32 @@ class Reading : public std::enable_shared_from_this<Reading> {
  private:
   absl::Status Fetch(std::vector<Answer> answers) {
     answers_ = std::move(answers);
-    auto assembly =
-        std::make_shared<Assembly>(operation_->client(), destination_, following_.since);
+    auto assembler =
+        std::make_shared<PartAssembler>(operation_->client(), destination_, follow_state_.since);
     uint64_t uploads = 1;
     for (const Answer& answer : answers_) {
       for (const v1::Placement& placement : answer.response.placements()) {
         const std::string& asked = placement.asked();
-        RETURN_IF_ERROR(assembly->Add(asked.empty() ? placement.shape().name() : asked, placement));
+        RETURN_IF_ERROR(
+            assembler->Add(asked.empty() ? placement.shape().name() : asked, placement));
         uploads += placement.upload();
       }
     }
     const bool same_as_before = std::exchange(last_uploads_, uploads) == uploads;
     auto self = shared_from_this();
     operation_->Round(
-        assembly->Requests(),
-        [self, assembly](std::vector<Answer>& parts) {
-          const absl::StatusOr<bool> one_step = assembly->Take(parts);
+        assembler->Requests(),
+        [self, assembler](std::vector<Answer>& parts) {
+          const absl::StatusOr<bool> one_step = assembler->Take(parts);
           if (!one_step.ok()) return self->operation_->Fail(one_step.status());
-          if (*one_step) return self->Deliver(*assembly);
+          if (*one_step) return self->Deliver(*assembler);
           ++self->torn_reads_ < internal::kMaxTornReads
-              ? self->Ask()
+              ? self->Locate()
               : self->operation_->Fail(internal::StepsDiffer());
         },
         [self, same_as_before](const Answer& failed) {
           const bool missing = absl::IsNotFound(failed.status);
-          if (!same_as_before && (missing || absl::IsAborted(failed.status))) return self->Ask();
+          if (!same_as_before && (missing || absl::IsAborted(failed.status))) return self->Locate();
           if (!missing) return self->operation_->Fail(failed.status);
           self->operation_->Fail(DataLoss(
               failed.status.message(),
@@ -84,10 +85,10 @@ class Reading : public std::enable_shared_from_this<Reading> {
     return absl::OkStatus();
   }
 
-  void Deliver(Assembly& assembly) {
+  void Deliver(PartAssembler& assembler) {
     operation_->Succeed([&](Operation::Versions& versions) {
-      RETURN_IF_ERROR(assembly.Deliver(versions));
-      if (!following_.scope.empty()) EndFollow(versions);
+      RETURN_IF_ERROR(assembler.Deliver(versions));
+      if (!follow_state_.scope.empty()) EndFollow(versions);
       for (Answer& answer : answers_) {
         for (int k = 0; k < answer.values.size() && k < answer.response.versions_size(); ++k) {
           destination_.scope.Set(answer.values[k].name, std::move(answer.values[k].value));
@@ -102,26 +103,26 @@ class Reading : public std::enable_shared_from_this<Reading> {
   void EndFollow(Operation::Versions& versions) const {
     std::map<std::string, uint64_t> delivered(versions.begin(), versions.end());
     for (const std::string& name : destination_.scope.Names()) {
-      if (following_.have != 0 && !delivered.contains(name)) destination_.scope.Erase(name);
+      if (follow_state_.have != 0 && !delivered.contains(name)) destination_.scope.Erase(name);
     }
-    operation_->client().SetFollowedInstance(following_.scope, following_.instance);
-    versions = {{following_.scope, answers_[0].response.step()}};
+    operation_->client().SetFollowedInstance(follow_state_.scope, follow_state_.instance);
+    versions = {{follow_state_.scope, answers_[0].response.step()}};
   }
 
   const OperationPtr operation_;
   const Destination destination_;
-  const std::vector<Exchange> questions_;
-  const Following following_;
+  const std::vector<Exchange> requests_;
+  const FollowState follow_state_;
   int torn_reads_ = 0;
   std::vector<Answer> answers_;
   uint64_t last_uploads_ = 0;
 };
 
-Sequencer::Task AskTask(const OperationPtr& operation, const Destination& destination,
-                        std::vector<Exchange> questions, const Following& following) {
-  return [reading =
-              std::make_shared<Reading>(operation, destination, std::move(questions), following)] {
-    reading->Ask();
+Sequencer::Task ReadTask(const OperationPtr& operation, const Destination& destination,
+                         std::vector<Exchange> requests, const FollowState& follow_state) {
+  return [reader = std::make_shared<VariableReader>(operation, destination, std::move(requests),
+                                                    follow_state)] {
+    reader->Locate();
     return absl::OkStatus();
   };
 }
@@ -144,7 +145,7 @@ Pending Client::Get(std::vector<std::string> names, const Scope& into, const Get
   const OperationPtr operation =
       Operation::Start(*state_, "get", options.timeout.value_or(state_->options.timeout));
   state_->store_order.Run(operation, std::move(keys), false, std::move(fence),
-                          AskTask(operation, destination, std::move(homes.exchanges()), {}));
+                          ReadTask(operation, destination, std::move(homes.exchanges()), {}));
   return Pending(operation);
 }
 
@@ -155,19 +156,19 @@ Pending Client::Follow(const std::string& scope, uint64_t have, const Scope& int
   // What the scope holds is read as the base for changes, even when it is not written.
   const Destination held = {into, {}, options.in_place || have != 0};
   for (const std::string& name : into.Names()) held.Protect(name, fence);
-  std::vector<Exchange> question = {{state_->map.HomeOf(scope)}};
-  v1::Follow& follow = *question[0].request.mutable_follow();
+  std::vector<Exchange> requests = {{state_->map.HomeOf(scope)}};
+  v1::Follow& follow = *requests[0].request.mutable_follow();
   follow.set_scope(scope);
-  const uint64_t instance = state_->connections[question[0].server]->instance();
+  const uint64_t instance = state_->connections[requests[0].server]->instance();
   const uint64_t followed = state_->FollowedInstance(scope);
   const bool restarted = followed != 0 && followed != instance;
   follow.set_min_version(std::max(restarted ? 1 : have + 1, options.min_version));
-  const Following following = {scope, have, followed == instance ? have : 0, instance};
+  const FollowState follow_state = {scope, have, followed == instance ? have : 0, instance};
   const OperationPtr operation =
       Operation::Start(*state_, "follow", options.timeout.value_or(state_->options.timeout));
-  state_->store_order.Run(
-      operation, {}, false, std::move(fence),
-      AskTask(operation, {into, options.place, options.in_place}, std::move(question), following));
+  state_->store_order.Run(operation, {}, false, std::move(fence),
+                          ReadTask(operation, {into, options.place, options.in_place},
+                                   std::move(requests), follow_state));
   return Pending(operation);
 }
 

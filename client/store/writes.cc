@@ -53,11 +53,11 @@ v1::Placement StageParts(const ClientState& client, const NamedVariable& variabl
 }
 
 // What one change staged and replaced, until every server has been told.
-class Settlement {
+class UploadOutcomes {
  public:
-  void Staged(const v1::Stage& stage) { outcomes_[stage.subject()].set_upload(stage.upload()); }
+  void Staged(const v1::Stage& stage) { by_subject_[stage.subject()].set_upload(stage.upload()); }
   void Committed(const std::string& subject, uint64_t commit) {
-    outcomes_[subject].set_commit(commit);
+    by_subject_[subject].set_commit(commit);
   }
   void Replaced(const v1::Response& response) {
     for (const std::string& subject : response.superseded()) Committed(subject, response.commit());
@@ -81,53 +81,53 @@ class Settlement {
     cleanup->Round(Requests(operation), [cleanup](std::vector<Answer>&) { cleanup->Succeed(); });
   }
 
-  bool empty() const { return outcomes_.empty(); }
+  bool empty() const { return by_subject_.empty(); }
 
  private:
   std::vector<Exchange> Requests(const Operation& operation) const {
     v1::Request request;
     request.mutable_settle()->set_elapsed_ms(absl::ToInt64Milliseconds(operation.elapsed()) + 1);
-    for (const auto& [subject, outcome] : outcomes_) {
+    for (const auto& [subject, outcome] : by_subject_) {
       (*request.mutable_settle()->add_outcomes() = outcome).set_subject(subject);
     }
-    return outcomes_.empty() ? std::vector<Exchange>() : ToAll(operation.client(), request);
+    return by_subject_.empty() ? std::vector<Exchange>() : ToAll(operation.client(), request);
   }
 
-  std::map<std::string, v1::Settle::Outcome> outcomes_;
+  std::map<std::string, v1::Settle::Outcome> by_subject_;
 };
 
 // Stages, then commits. `record` notes the commits' answers, and gives the call's versions.
 void StageAndCommit(const OperationPtr& operation, std::vector<Exchange> stages,
-                    std::vector<Exchange> commits, Settlement planned,
-                    const std::function<Versions(std::vector<Answer>&, Settlement&)>& record) {
+                    std::vector<Exchange> commits, UploadOutcomes planned,
+                    const std::function<Versions(std::vector<Answer>&, UploadOutcomes&)>& record) {
   struct Change {
-    Settlement settlement;
+    UploadOutcomes outcomes;
     std::vector<Exchange> commits;
-    std::atomic<bool> may_stand = false;
+    std::atomic<bool> maybe_committed = false;
   };
   auto change = std::make_shared<Change>();
-  change->settlement = std::move(planned);
+  change->outcomes = std::move(planned);
   change->commits = std::move(commits);
   if (!stages.empty()) {
     operation->AtEnd([change, raw = operation.get()](const absl::Status&) {
-      if (!change->may_stand) change->settlement.Discard(*raw);
+      if (!change->maybe_committed) change->outcomes.Discard(*raw);
     });
   }
   operation->Round(std::move(stages), [operation, change, record](std::vector<Answer>&) {
-    change->may_stand = true;
+    change->maybe_committed = true;
     const bool one_server = change->commits.size() == 1;
     operation->Round(
         std::move(change->commits),
         [operation, change, record](std::vector<Answer>& answers) {
-          Versions versions = record(answers, change->settlement);
-          if (!change->settlement.empty()) return change->settlement.Finish(operation, versions);
+          Versions versions = record(answers, change->outcomes);
+          if (!change->outcomes.empty()) return change->outcomes.Finish(operation, versions);
           operation->Succeed([&](Versions& result) {
             result = std::move(versions);
             return absl::OkStatus();
           });
         },
         [operation, change, one_server](const Answer& failed) {
-          change->may_stand = !(one_server && failed.from_server);
+          change->maybe_committed = !(one_server && failed.from_server);
           operation->Fail(failed.status);
         });
   });
@@ -137,7 +137,7 @@ void StartPut(const OperationPtr& operation, std::vector<NamedVariable> variable
   const ClientState& client = operation->client();
   std::vector<Exchange> stages;
   ByServer commits(client);
-  Settlement settlement;
+  UploadOutcomes outcomes;
   for (NamedVariable& variable : variables) {
     Exchange& home = commits[client.map.HomeOf(variable.name)];
     v1::Put& put = *home.request.mutable_put();
@@ -151,7 +151,7 @@ void StartPut(const OperationPtr& operation, std::vector<NamedVariable> variable
     ByServer staging(client);
     *put.add_staged() = StageParts(client, variable, stage, staging);
     for (Exchange& exchange : staging.exchanges()) stages.push_back(std::move(exchange));
-    settlement.Staged(stage);
+    outcomes.Staged(stage);
   }
   // Each commit's names, in the order of its answer's versions.
   struct Names {
@@ -166,21 +166,21 @@ void StartPut(const OperationPtr& operation, std::vector<NamedVariable> variable
       listed.all.push_back(staged.shape().name());
     }
   }
-  auto record = [names](std::vector<Answer>& answers, Settlement& outcome) {
+  auto record = [names](std::vector<Answer>& answers, UploadOutcomes& known) {
     Versions versions;
     for (size_t i = 0; i < answers.size(); ++i) {
       const v1::Response& response = answers[i].response;
       Names& listed = (*names)[i];
-      outcome.Replaced(response);
+      known.Replaced(response);
       for (int k = 0; k < listed.all.size() && k < response.versions_size(); ++k) {
-        if (k >= listed.whole) outcome.Committed(listed.all[k], response.commit());
+        if (k >= listed.whole) known.Committed(listed.all[k], response.commit());
         versions.emplace_back(std::move(listed.all[k]), response.versions(k));
       }
     }
     return versions;
   };
-  StageAndCommit(operation, std::move(stages), std::move(commits.exchanges()),
-                 std::move(settlement), record);
+  StageAndCommit(operation, std::move(stages), std::move(commits.exchanges()), std::move(outcomes),
+                 record);
 }
 
 void StartPublish(const OperationPtr& operation, const std::string& scope,
@@ -199,12 +199,11 @@ void StartPublish(const OperationPtr& operation, const std::string& scope,
   for (const NamedVariable& variable : variables) {
     *publish.add_staged() = StageParts(client, variable, stage, staging);
   }
-  Settlement settlement;
-  settlement.Staged(stage);
-  StageAndCommit(operation, std::move(staging.exchanges()), std::move(commit),
-                 std::move(settlement),
-                 [scope, stage](std::vector<Answer>& answers, Settlement& outcome) {
-                   outcome.Committed(stage.subject(), answers[0].response.commit());
+  UploadOutcomes outcomes;
+  outcomes.Staged(stage);
+  StageAndCommit(operation, std::move(staging.exchanges()), std::move(commit), std::move(outcomes),
+                 [scope, stage](std::vector<Answer>& answers, UploadOutcomes& known) {
+                   known.Committed(stage.subject(), answers[0].response.commit());
                    return Versions{{scope, stage.version()}};
                  });
 }
@@ -233,8 +232,8 @@ absl::Status RunDelete(ClientState& client, const std::string& name, bool scope)
   std::vector<Exchange> exchanges = scope ? ToAll(client, request) : std::vector<Exchange>();
   if (!scope) exchanges.push_back({client.map.HomeOf(name), request});
   StageAndCommit(operation, {}, std::move(exchanges), {},
-                 [](std::vector<Answer>& answers, Settlement& outcome) {
-                   for (const Answer& answer : answers) outcome.Replaced(answer.response);
+                 [](std::vector<Answer>& answers, UploadOutcomes& known) {
+                   for (const Answer& answer : answers) known.Replaced(answer.response);
                    return Versions();
                  });
   return Pending(operation).Wait();

@@ -162,7 +162,7 @@ class LaunchCommand final : public Command {
     return InvalidArgument(flag, " is for servers, but --servers is 0");
   }
 
-  Plan plan_;
+  LaunchPlan plan_;
   Mode mode_ = Mode::kSync;
   std::array<std::string, kServerFlags.size()> server_values_;
   std::vector<std::string> server_arguments_;

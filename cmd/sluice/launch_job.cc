@@ -55,7 +55,7 @@ struct Outcome {
 // One start of all the job's processes.
 class Attempt {
  public:
-  Attempt(const Plan& plan, int number) : plan_(plan), number_(number) {
+  Attempt(const LaunchPlan& plan, int number) : plan_(plan), number_(number) {
     variables_["SLUICE_RESTART"] = Cat(number);
   }
 
@@ -224,7 +224,7 @@ class Attempt {
     while (!AllEnded(group)) children_.Poll(After(absl::InfiniteDuration()));
   }
 
-  const Plan& plan_;
+  const LaunchPlan& plan_;
   const int number_;
   Variables variables_ = plan_.variables;
   Children children_;
@@ -236,7 +236,7 @@ class Attempt {
 
 }  // namespace
 
-int RunPlan(const Plan& plan) {
+int RunPlan(const LaunchPlan& plan) {
   for (int number = 0;; ++number) {
     const Outcome outcome = Attempt(plan, number).Run();
     if (!outcome.retry || number == plan.max_restarts) return outcome.status;

@@ -10,7 +10,7 @@
 
 namespace sluice::launch {
 
-struct Plan {
+struct LaunchPlan {
   int servers = 1;
   int trainers = 1;
   int max_restarts = 0;
@@ -32,6 +32,6 @@ struct Plan {
 
 // Runs the job to its end, inside RunGuarded. Returns 0, the status of the process that failed, or
 // 128 plus the signal that stopped the launcher.
-int RunPlan(const Plan& plan);
+int RunPlan(const LaunchPlan& plan);
 
 }  // namespace sluice::launch

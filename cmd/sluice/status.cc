@@ -14,7 +14,7 @@ namespace sluice {
 namespace {
 
 // All at once, so that servers that are down cost one timeout together.
-std::vector<ServerReport> LookAt(std::vector<ServerContact>& contacts) {
+std::vector<ServerReport> QueryServers(std::vector<ServerContact>& contacts) {
   v1::Request request;
   request.mutable_get_status();
   std::vector<ServerReport> reports(contacts.size());
@@ -52,7 +52,7 @@ class StatusCommand : public Command {
 
  private:
   absl::Status LookOnce(std::vector<ServerContact>& contacts) const {
-    const std::vector<ServerReport> reports = LookAt(contacts);
+    const std::vector<ServerReport> reports = QueryServers(contacts);
     std::cout << (json_ ? StatusJson(reports, false) : StatusText(reports, {}));
     absl::Status first_failure;
     for (const ServerReport& report : reports) first_failure.Update(report.status.status());
@@ -64,7 +64,7 @@ class StatusCommand : public Command {
     const bool redraws = isatty(STDOUT_FILENO) != 0;
     std::vector<ServerReport> earlier;
     do {
-      std::vector<ServerReport> reports = LookAt(contacts);
+      std::vector<ServerReport> reports = QueryServers(contacts);
       if (!json_) std::cout << (redraws ? "\033[H\033[2J" : earlier.empty() ? "" : "\n");
       std::cout << (json_ ? StatusJson(reports, true) : StatusText(reports, earlier)) << std::flush;
       earlier = std::move(reports);

@@ -11,11 +11,11 @@
 
 namespace sluice::collective {
 
-class GlooLink;
+class GlooComm;
 class Watchdog;
 
 // One local replica's part in an operation. `in` may be `out`, or its part of `out`.
-struct Lane {
+struct Operand {
   Buffer in;
   Buffer out;
   Stream stream = nullptr;
@@ -25,7 +25,7 @@ struct Operation {
   uint64_t call = 0;
   // A hash of the call's number and description, which Gloo takes as its tag.
   uint64_t fingerprint = 0;
-  std::vector<Lane> lanes;
+  std::vector<Operand> operands;
 };
 
 struct Reduction {
@@ -59,7 +59,7 @@ class Backend {
 };
 
 // Works in host memory, and copies GPU buffers there and back. A ring of one rank has no `link`.
-std::unique_ptr<Backend> NewHostBackend(std::shared_ptr<GlooLink> link, int rank, int world);
+std::unique_ptr<Backend> NewHostBackend(std::shared_ptr<GlooComm> comm, int rank, int world);
 
 struct HeterogeneousParts {
   // For this node's group, and for the whole ring.

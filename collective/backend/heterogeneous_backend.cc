@@ -23,7 +23,7 @@ class HeterogeneousBackend final : public Backend {
     if (parts_.leaders != nullptr) {
       // This also makes sure that the group agreed, before its result reaches other groups.
       RETURN_IF_ERROR(parts_.group->Wait());
-      const Lane& lead = operation.lanes[0];
+      const Operand& lead = operation.operands[0];
       ASSIGN_OR_RETURN(const Buffer total, StageOnHost(lead.out, lead.stream));
       RETURN_IF_ERROR(parts_.leaders->AllReduce(
           {operation.call, operation.fingerprint, {{total, total}}}, partial));
@@ -31,7 +31,7 @@ class HeterogeneousBackend final : public Backend {
       RETURN_IF_ERROR(Transfer(lead.out, total, lead.stream));
     }
     Operation spread = operation;
-    for (Lane& lane : spread.lanes) lane.in = lane.out;
+    for (Operand& operand : spread.operands) operand.in = operand.out;
     return parts_.group->Broadcast(spread, 0);
   }
 

@@ -3,9 +3,8 @@
 
 #include "collective/backend/arithmetic.h"
 #include "collective/backend/backend.h"
-#include "collective/backend/gloo_link.h"
+#include "collective/backend/gloo_comm.h"
 #include "collective/backend/staging.h"
-#include "collective/failure/watchdog.h"
 #include "core/status.h"
 
 namespace sluice::collective {
@@ -15,83 +14,85 @@ namespace {
 // that to every lane. With one lane in host memory, only the middle step is left.
 class HostBackend final : public Backend {
  public:
-  HostBackend(std::shared_ptr<GlooLink> link, int rank, int world)
-      : link_(std::move(link)), rank_(rank), world_(world) {}
+  HostBackend(std::shared_ptr<GlooComm> comm, int rank, int world)
+      : gloo_(std::move(comm)), rank_(rank), world_(world) {}
 
   absl::Status AllReduce(const Operation& operation, Reduction reduction) override {
-    return ReduceWith(&GlooLink::AllReduce, operation, reduction);
+    return ReduceWith(&GlooComm::AllReduce, operation, reduction);
   }
 
   absl::Status Reduce(const Operation& operation, Reduction reduction) override {
-    return ReduceWith(&GlooLink::Reduce, operation, reduction);
+    return ReduceWith(&GlooComm::Reduce, operation, reduction);
   }
 
   absl::Status Broadcast(const Operation& operation, int root) override {
-    const std::vector<Lane>& lanes = operation.lanes;
-    const int places = static_cast<int>(lanes.size());
-    const Lane& source = lanes[root % places];
+    const std::vector<Operand>& operands = operation.operands;
+    const int places = static_cast<int>(operands.size());
+    const Operand& source = operands[root % places];
     ASSIGN_OR_RETURN(const Buffer data, HostSpaceFor(source.out));
     if (root / places == rank_) RETURN_IF_ERROR(Transfer(data, source.in, source.stream));
-    if (link_) RETURN_IF_ERROR(link_->Broadcast(operation.fingerprint, data, root / places));
-    return Deliver(data, lanes);
+    if (gloo_) RETURN_IF_ERROR(gloo_->Broadcast(operation.fingerprint, data, root / places));
+    return Deliver(data, operands);
   }
 
   absl::Status AllGather(const Operation& operation, const std::vector<size_t>& sizes) override {
-    const std::vector<Lane>& lanes = operation.lanes;
+    const std::vector<Operand>& operands = operation.operands;
     std::vector<size_t> by_rank(world_);
-    for (size_t i = 0; i < sizes.size(); ++i) by_rank[i / lanes.size()] += sizes[i];
-    ASSIGN_OR_RETURN(const Buffer data, HostSpaceFor(lanes[0].out));
+    for (size_t i = 0; i < sizes.size(); ++i) by_rank[i / operands.size()] += sizes[i];
+    ASSIGN_OR_RETURN(const Buffer data, HostSpaceFor(operands[0].out));
     size_t offset = std::accumulate(by_rank.begin(), by_rank.begin() + rank_, size_t{0});
-    for (const Lane& lane : lanes) {
-      RETURN_IF_ERROR(Transfer(data.Slice(offset, lane.in.size()), lane.in, lane.stream));
-      offset += lane.in.size();
+    for (const Operand& operand : operands) {
+      RETURN_IF_ERROR(Transfer(data.Slice(offset, operand.in.size()), operand.in, operand.stream));
+      offset += operand.in.size();
     }
-    if (link_) RETURN_IF_ERROR(link_->AllGather(operation.fingerprint, data, by_rank));
-    return Deliver(data, lanes);
+    if (gloo_) RETURN_IF_ERROR(gloo_->AllGather(operation.fingerprint, data, by_rank));
+    return Deliver(data, operands);
   }
 
   absl::Status ReduceScatter(const Operation& operation, Reduction reduction) override {
-    const std::vector<Lane>& lanes = operation.lanes;
-    const size_t part = lanes[0].out.size();
-    ASSIGN_OR_RETURN(const Buffer in, CombineLanes(lanes, reduction));
+    const std::vector<Operand>& operands = operation.operands;
+    const size_t part = operands[0].out.size();
+    ASSIGN_OR_RETURN(const Buffer in, CombineOperands(operands, reduction));
     Buffer own = in;
-    if (link_) {
-      ASSIGN_OR_RETURN(own, lanes.size() == 1 ? HostSpaceFor(lanes[0].out)
-                                              : Buffer::Allocate(part * lanes.size()));
-      RETURN_IF_ERROR(link_->ReduceScatter(operation.fingerprint, in, own, reduction));
+    if (gloo_) {
+      ASSIGN_OR_RETURN(own, operands.size() == 1 ? HostSpaceFor(operands[0].out)
+                                                 : Buffer::Allocate(part * operands.size()));
+      RETURN_IF_ERROR(gloo_->ReduceScatter(operation.fingerprint, in, own, reduction));
     }
-    FinishMean(own, reduction, Replicas(lanes));
-    for (size_t i = 0; i < lanes.size(); ++i) {
-      RETURN_IF_ERROR(Transfer(lanes[i].out, own.Slice(i * part, part), lanes[i].stream));
+    FinishMean(own, reduction, Replicas(operands));
+    for (size_t i = 0; i < operands.size(); ++i) {
+      RETURN_IF_ERROR(Transfer(operands[i].out, own.Slice(i * part, part), operands[i].stream));
     }
     return absl::OkStatus();
   }
 
  private:
-  int Replicas(const std::vector<Lane>& lanes) const {
-    return world_ * static_cast<int>(lanes.size());
+  int Replicas(const std::vector<Operand>& operands) const {
+    return world_ * static_cast<int>(operands.size());
   }
 
-  absl::Status ReduceWith(decltype(&GlooLink::Reduce) collective, const Operation& operation,
+  absl::Status ReduceWith(decltype(&GlooComm::Reduce) collective, const Operation& operation,
                           Reduction reduction) {
-    const std::vector<Lane>& lanes = operation.lanes;
-    ASSIGN_OR_RETURN(const Buffer in, CombineLanes(lanes, reduction));
+    const std::vector<Operand>& operands = operation.operands;
+    ASSIGN_OR_RETURN(const Buffer in, CombineOperands(operands, reduction));
     // Anything but the caller's own input is ours to overwrite.
-    const Buffer& out = link_ && in.data() == lanes[0].in.data() && !lanes[0].out.place().is_cuda()
-                            ? lanes[0].out
-                            : in;
-    if (link_) RETURN_IF_ERROR(((*link_).*collective)(operation.fingerprint, in, out, reduction));
-    FinishMean(out, reduction, Replicas(lanes));
-    return Deliver(out, lanes);
+    const Buffer& out =
+        gloo_ && in.data() == operands[0].in.data() && !operands[0].out.place().is_cuda()
+            ? operands[0].out
+            : in;
+    if (gloo_) RETURN_IF_ERROR(((*gloo_).*collective)(operation.fingerprint, in, out, reduction));
+    FinishMean(out, reduction, Replicas(operands));
+    return Deliver(out, operands);
   }
 
   // The only lane's input if that is in host memory, and otherwise a new buffer.
-  static absl::StatusOr<Buffer> CombineLanes(const std::vector<Lane>& lanes, Reduction reduction) {
-    ASSIGN_OR_RETURN(Buffer total, StageOnHost(lanes[0].in, lanes[0].stream));
-    for (size_t i = 1; i < lanes.size(); ++i) {
-      ASSIGN_OR_RETURN(const Buffer next, StageOnHost(lanes[i].in, lanes[i].stream));
+  static absl::StatusOr<Buffer> CombineOperands(const std::vector<Operand>& operands,
+                                                Reduction reduction) {
+    ASSIGN_OR_RETURN(Buffer total, StageOnHost(operands[0].in, operands[0].stream));
+    for (size_t i = 1; i < operands.size(); ++i) {
+      ASSIGN_OR_RETURN(const Buffer next, StageOnHost(operands[i].in, operands[i].stream));
       const Buffer before = total;
-      if (total.data() == lanes[0].in.data()) {
+      if (total.data() == operands[0].in.data()) {
         ASSIGN_OR_RETURN(total, Buffer::Allocate(total.size()));
       }
       CombineFor(reduction)(total.data(), before.data(), next.data(),
@@ -100,26 +101,21 @@ class HostBackend final : public Backend {
     return total;
   }
 
-  static absl::Status Deliver(const Buffer& data, const std::vector<Lane>& lanes) {
-    for (const Lane& lane : lanes) RETURN_IF_ERROR(Transfer(lane.out, data, lane.stream));
+  static absl::Status Deliver(const Buffer& data, const std::vector<Operand>& operands) {
+    for (const Operand& operand : operands)
+      RETURN_IF_ERROR(Transfer(operand.out, data, operand.stream));
     return absl::OkStatus();
   }
 
-  const std::shared_ptr<GlooLink> link_;
+  const std::shared_ptr<GlooComm> gloo_;
   const int rank_;
   const int world_;
 };
 
 }  // namespace
 
-void Backend::EndCall(uint64_t call, Watchdog& watchdog) { watchdog.Finish(call); }
-
-absl::StatusOr<ncclComm*> Backend::nccl_comm(int /*place*/) const {
-  return FailedPrecondition("this ring is not one NCCL communicator");
-}
-
-std::unique_ptr<Backend> NewHostBackend(std::shared_ptr<GlooLink> link, int rank, int world) {
-  return std::make_unique<HostBackend>(std::move(link), rank, world);
+std::unique_ptr<Backend> NewHostBackend(std::shared_ptr<GlooComm> comm, int rank, int world) {
+  return std::make_unique<HostBackend>(std::move(comm), rank, world);
 }
 
 }  // namespace sluice::collective

@@ -51,7 +51,7 @@ class NcclBackend final : public Backend {
       : options_(std::move(options)),
         comms_(std::move(comms)),
         watchdog_(watchdog),
-        reaper_([this] { Reap(); }) {}
+        poller_([this] { PollInBackground(); }) {}
 
   ~NcclBackend() override {
     {
@@ -60,7 +60,7 @@ class NcclBackend final : public Backend {
       changed_.NotifyAll();
     }
     comms_->Abort();
-    reaper_.join();
+    poller_.join();
   }
 
   absl::Status CheckReduces(DType dtype) const override {
@@ -77,34 +77,34 @@ class NcclBackend final : public Backend {
   }
 
   absl::Status Reduce(const Operation& operation, Reduction reduction) override {
-    return Launch(operation, [&](const Lane& lane, ncclComm_t comm) {
-      return Nccl().reduce(lane.in.data(), lane.out.data(),
-                           lane.in.size() / SizeOf(reduction.dtype), NcclType(reduction.dtype),
-                           NcclOp(reduction), 0, comm, lane.stream);
+    return Launch(operation, [&](const Operand& operand, ncclComm_t comm) {
+      return Nccl().reduce(operand.in.data(), operand.out.data(),
+                           operand.in.size() / SizeOf(reduction.dtype), NcclType(reduction.dtype),
+                           NcclOp(reduction), 0, comm, operand.stream);
     });
   }
 
   absl::Status Broadcast(const Operation& operation, int root) override {
-    return Launch(operation, [&](const Lane& lane, ncclComm_t comm) {
-      return Nccl().broadcast(lane.in.data(), lane.out.data(), lane.in.size(), ncclUint8, root,
-                              comm, lane.stream);
+    return Launch(operation, [&](const Operand& operand, ncclComm_t comm) {
+      return Nccl().broadcast(operand.in.data(), operand.out.data(), operand.in.size(), ncclUint8,
+                              root, comm, operand.stream);
     });
   }
 
   // Unequal parts travel as one broadcast each, in one group.
   absl::Status AllGather(const Operation& operation, const std::vector<size_t>& sizes) override {
     const bool equal = std::count(sizes.begin(), sizes.end(), sizes[0]) == sizes.size();
-    return Launch(operation, [&](const Lane& lane, ncclComm_t comm) {
+    return Launch(operation, [&](const Operand& operand, ncclComm_t comm) {
       if (equal) {
-        return Nccl().all_gather(lane.in.data(), lane.out.data(), sizes[0], ncclUint8, comm,
-                                 lane.stream);
+        return Nccl().all_gather(operand.in.data(), operand.out.data(), sizes[0], ncclUint8, comm,
+                                 operand.stream);
       }
       ncclResult_t result = ncclSuccess;
-      std::byte* to = lane.out.data();
+      std::byte* to = operand.out.data();
       for (int root = 0; root < sizes.size() && Accepted(result); to += sizes[root++]) {
         if (sizes[root] == 0) continue;
-        result = Nccl().broadcast(lane.in.size() == 0 ? to : lane.in.data(), to, sizes[root],
-                                  ncclUint8, root, comm, lane.stream);
+        result = Nccl().broadcast(operand.in.size() == 0 ? to : operand.in.data(), to, sizes[root],
+                                  ncclUint8, root, comm, operand.stream);
       }
       return result;
     });
@@ -122,10 +122,10 @@ class NcclBackend final : public Backend {
 
  private:
   // More operations than this wait for the oldest.
-  static constexpr size_t kMaxFlights = 1024;
+  static constexpr size_t kMaxQueued = 1024;
 
   // An operation on the streams.
-  struct Flight {
+  struct QueuedOperation {
     Operation operation;  // Keeps the buffers alive.
     std::vector<gpu::Event> ends;
   };
@@ -136,99 +136,100 @@ class NcclBackend final : public Backend {
 
   absl::Status ReduceWith(decltype(&ncclAllReduce) collective, const Operation& operation,
                           Reduction reduction) {
-    return Launch(operation, [&](const Lane& lane, ncclComm_t comm) {
-      return collective(lane.in.data(), lane.out.data(), lane.out.size() / SizeOf(reduction.dtype),
-                        NcclType(reduction.dtype), NcclOp(reduction), comm, lane.stream);
+    return Launch(operation, [&](const Operand& operand, ncclComm_t comm) {
+      return collective(operand.in.data(), operand.out.data(),
+                        operand.out.size() / SizeOf(reduction.dtype), NcclType(reduction.dtype),
+                        NcclOp(reduction), comm, operand.stream);
     });
   }
 
   absl::Status Launch(const Operation& operation,
-                      const std::function<ncclResult_t(const Lane&, ncclComm_t)>& add) {
-    RETURN_IF_ERROR(WaitForRoom(kMaxFlights - 1));
-    ASSIGN_OR_RETURN(Flight flight, NewFlight(operation));
+                      const std::function<ncclResult_t(const Operand&, ncclComm_t)>& add) {
+    RETURN_IF_ERROR(WaitForRoom(kMaxQueued - 1));
+    ASSIGN_OR_RETURN(QueuedOperation queued, NewQueuedOperation(operation));
     absl::Status status = comms_->Queue(
-        [&](size_t place, ncclComm_t comm) { return add(operation.lanes[place], comm); });
-    for (size_t place = 0; place < flight.ends.size() && status.ok(); ++place) {
-      status = flight.ends[place].Record(operation.lanes[place].stream);
+        [&](size_t place, ncclComm_t comm) { return add(operation.operands[place], comm); });
+    for (size_t place = 0; place < queued.ends.size() && status.ok(); ++place) {
+      status = queued.ends[place].Record(operation.operands[place].stream);
     }
     if (!status.ok()) return Fail(operation.call, status);
     const MutexLock lock(mutex_);
-    flights_.push_back(std::move(flight));
+    queue_.push_back(std::move(queued));
     if (idle_) changed_.NotifyAll();
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Flight> NewFlight(const Operation& operation) {
+  absl::StatusOr<QueuedOperation> NewQueuedOperation(const Operation& operation) {
     const size_t places = options_.devices.size();
-    Flight flight{operation};
+    QueuedOperation queued{operation};
     if (!spare_events_.empty()) {
-      flight.ends = std::move(spare_events_.back());
+      queued.ends = std::move(spare_events_.back());
       spare_events_.pop_back();
     }
-    while (flight.ends.size() < places) {
-      ASSIGN_OR_RETURN(gpu::Event event, gpu::Event::Create(options_.devices[flight.ends.size()]));
-      flight.ends.push_back(std::move(event));
+    while (queued.ends.size() < places) {
+      ASSIGN_OR_RETURN(gpu::Event event, gpu::Event::Create(options_.devices[queued.ends.size()]));
+      queued.ends.push_back(std::move(event));
     }
-    return flight;
+    return queued;
   }
 
   // Waits until at most `limit` operations are left. The buffers of the others are released here,
   // on the caller's thread, because freeing GPU memory waits for the whole device.
   absl::Status WaitForRoom(size_t limit) {
     uint64_t oldest = 0;
-    std::vector<Flight> landed;
+    std::vector<QueuedOperation> finished;
     const absl::Status status = PollUntil([&]() -> absl::StatusOr<bool> {
       const MutexLock lock(mutex_);
-      const absl::Status health = Land();
-      for (Flight& flight : std::exchange(landed_, {})) landed.push_back(std::move(flight));
-      oldest = flights_.empty() ? 0 : flights_.front().operation.call;
+      const absl::Status health = CollectFinished();
+      for (QueuedOperation& queued : std::exchange(finished_, {}))
+        finished.push_back(std::move(queued));
+      oldest = queue_.empty() ? 0 : queue_.front().operation.call;
       RETURN_IF_ERROR(health);
-      return flights_.size() <= limit;
+      return queue_.size() <= limit;
     });
     if (!status.ok()) return Fail(oldest, status);
-    for (Flight& flight : landed) spare_events_.push_back(std::move(flight.ends));
+    for (QueuedOperation& queued : finished) spare_events_.push_back(std::move(queued.ends));
     return absl::OkStatus();
   }
 
   // The kernels have stopped by the time the caller sees the error.
-  absl::Status Fail(uint64_t call, const absl::Status& trouble) {
-    absl::Status status = watchdog_.Fail(call, trouble);
+  absl::Status Fail(uint64_t call, const absl::Status& error) {
+    absl::Status status = watchdog_.Fail(call, error);
     comms_->Abort();
     return status;
   }
 
-  // Moves the finished operations to `landed_`.
-  absl::Status Land() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    while (!flights_.empty()) {
-      const Flight& flight = flights_.front();
+  // Moves the finished operations to `finished_`.
+  absl::Status CollectFinished() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    while (!queue_.empty()) {
+      const QueuedOperation& queued = queue_.front();
       bool done = true;
-      for (const gpu::Event& end : flight.ends) {
+      for (const gpu::Event& end : queued.ends) {
         ASSIGN_OR_RETURN(const bool reached, end.Reached());
         done = done && reached;
       }
       // Kernels also end when they are aborted, so this comes after the events.
-      RETURN_IF_ERROR(comms_->Settled().status());
-      if (!done || (options_.world > 1 && !watchdog_.Agreed(flight.operation.call))) break;
-      landed_.push_back(std::move(flights_.front()));
-      flights_.pop_front();
+      RETURN_IF_ERROR(comms_->Ready().status());
+      if (!done || (options_.world > 1 && !watchdog_.Agreed(queued.operation.call))) break;
+      finished_.push_back(std::move(queue_.front()));
+      queue_.pop_front();
       ReportProgress();
     }
     return absl::OkStatus();
   }
 
   void ReportProgress() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    watchdog_.Finish(flights_.empty() ? ended_
-                                      : std::min(ended_, flights_.front().operation.call - 1));
+    watchdog_.Finish(queue_.empty() ? ended_ : std::min(ended_, queue_.front().operation.call - 1));
   }
 
   // Notices that operations have ended while the caller is busy elsewhere.
-  void Reap() {
+  void PollInBackground() {
     const MutexLock lock(mutex_);
     while (!stopping_) {
-      if (const absl::Status status = Land(); !status.ok()) {
-        return watchdog_.Report(flights_.front().operation.call, status);
+      if (const absl::Status status = CollectFinished(); !status.ok()) {
+        return watchdog_.Report(queue_.front().operation.call, status);
       }
-      idle_ = flights_.empty();
+      idle_ = queue_.empty();
       if (idle_) changed_.Wait(mutex_);
       idle_ = false;
       if (!stopping_) changed_.WaitUntil(mutex_, After(absl::Milliseconds(10)));
@@ -244,13 +245,13 @@ class NcclBackend final : public Backend {
 
   Mutex mutex_;
   CondVar changed_;
-  std::deque<Flight> flights_ ABSL_GUARDED_BY(mutex_);
-  std::vector<Flight> landed_ ABSL_GUARDED_BY(mutex_);
+  std::deque<QueuedOperation> queue_ ABSL_GUARDED_BY(mutex_);
+  std::vector<QueuedOperation> finished_ ABSL_GUARDED_BY(mutex_);
   uint64_t ended_ ABSL_GUARDED_BY(mutex_) = 0;
   bool idle_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 
-  std::thread reaper_;
+  std::thread poller_;
 };
 
 }  // namespace

@@ -122,7 +122,7 @@ absl::Status NcclComms::Connect(const NcclOptions& options) {
                                         options.rank * places + static_cast<int>(place), &config));
     }));
   }
-  return PollUntil([this] { return Settled(); });
+  return PollUntil([this] { return Ready(); });
 }
 
 absl::Status NcclComms::Queue(const std::function<ncclResult_t(size_t, ncclComm_t)>& add) {
@@ -133,20 +133,20 @@ absl::Status NcclComms::Queue(const std::function<ncclResult_t(size_t, ncclComm_
     RETURN_IF_ERROR(InNcclGroup(comms_.size(),
                                 [&](size_t place) { return CheckNccl(add(place, comms[place])); }));
   }
-  return PollUntil([this] { return Settled(); });
+  return PollUntil([this] { return Ready(); });
 }
 
-absl::StatusOr<bool> NcclComms::Settled() {
+absl::StatusOr<bool> NcclComms::Ready() {
   const MutexLock lock(mutex_);
   RETURN_IF_ERROR(CheckAlive());
-  bool settled = true;
+  bool ready = true;
   for (ncclComm_t comm : comms_) {
     ncclResult_t state = ncclSuccess;
     RETURN_IF_ERROR(CheckNccl(Nccl().async_error(comm, &state)));
     RETURN_IF_ERROR(CheckNccl(state));
-    settled = settled && state == ncclSuccess;
+    ready = ready && state == ncclSuccess;
   }
-  return settled;
+  return ready;
 }
 
 void NcclComms::Abort() {

@@ -44,7 +44,7 @@ class NcclComms {
   absl::Status Queue(const std::function<ncclResult_t(size_t place, ncclComm_t comm)>& add);
 
   // Whether NCCL has nothing left to queue, or the error that it has met.
-  absl::StatusOr<bool> Settled();
+  absl::StatusOr<bool> Ready();
 
   // Stops the kernels and frees the communicators.
   void Abort();

@@ -14,8 +14,7 @@
 #include "core/status.h"
 #include "core/text.h"
 
-namespace sluice {
-namespace collective {
+namespace sluice::collective {
 namespace {
 
 std::string OwnHostName() {
@@ -48,31 +47,31 @@ absl::Status CheckAddresses(const CommunicatorOptions& options) {
   return absl::OkStatus();
 }
 
-absl::Status AddDevices(const CommunicatorOptions& options, Introduction& introduction) {
+absl::Status AddDevices(const CommunicatorOptions& options, PreparedJoin& prepared) {
   for (const Place& place : options.places) {
     if (!place.is_cuda()) {
-      introduction.description += ", CPU";
+      prepared.description += ", CPU";
       continue;
     }
     RETURN_IF_ERROR(LoadNccl());
     ASSIGN_OR_RETURN(const GpuIdentity gpu, IdentifyGpu(place.device));
-    introduction.join.add_gpus(gpu.uuid);
-    introduction.description += Cat(", GPU ", place.device, " (", gpu.model, ")");
+    prepared.join.add_gpus(gpu.uuid);
+    prepared.description += Cat(", GPU ", place.device, " (", gpu.model, ")");
   }
   return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::StatusOr<Introduction> Introduce(const CommunicatorOptions& options) {
+absl::StatusOr<PreparedJoin> PrepareJoin(const CommunicatorOptions& options) {
   RETURN_IF_ERROR(Annotate(CheckPath(options.job_id), "the job's name"));
   if (!IsUtf8(options.node)) return InvalidArgument("the node's name is not UTF-8");
   if (options.timeout <= absl::ZeroDuration() ||
       options.heartbeat_timeout <= absl::ZeroDuration()) {
     return InvalidArgument("timeout and heartbeat_timeout must be positive");
   }
-  Introduction introduction{.description = Cat("host ", OwnHostName())};
-  RingJoin& join = introduction.join;
+  PreparedJoin prepared{.description = Cat("host ", OwnHostName())};
+  RingJoin& join = prepared.join;
   join.set_job(options.job_id);
   join.set_ring(options.ring);
   join.set_generation(options.generation);
@@ -89,8 +88,8 @@ absl::StatusOr<Introduction> Introduce(const CommunicatorOptions& options) {
       join.set_endpoints_hash(HashBytes(endpoint, join.endpoints_hash()));
     }
   }
-  RETURN_IF_ERROR(AddDevices(options, introduction));
-  return introduction;
+  RETURN_IF_ERROR(AddDevices(options, prepared));
+  return prepared;
 }
 
 std::optional<std::string> CheckSharedMemory(const std::string& folder) {
@@ -113,23 +112,4 @@ absl::Status AddNcclAdvice(const absl::Status& status) {
               ") to an interface that joins all hosts, and NCCL_DEBUG=INFO to see what it tries")};
 }
 
-}  // namespace collective
-
-void PrepareProcessToShareGpu() {
-  setenv("NCCL_HOSTID", Cat("sluice-", RandomId()).c_str(), /*overwrite=*/1);
-}
-
-CommunicatorOptions CommunicatorOptions::For(const Job& job, std::vector<Place> places) {
-  CommunicatorOptions options;
-  options.rank = job.rank;
-  options.world = job.world;
-  options.places = std::move(places);
-  options.servers = job.servers;
-  options.endpoints = job.endpoints;
-  options.coordinator = job.coordinator;
-  if (!job.id.empty()) options.job_id = job.id;
-  options.generation = job.restart;
-  return options;
-}
-
-}  // namespace sluice
+}  // namespace sluice::collective

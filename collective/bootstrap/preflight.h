@@ -10,7 +10,7 @@
 // What a rank can check by itself, before it meets the others.
 namespace sluice::collective {
 
-struct Introduction {
+struct PreparedJoin {
   // All but the invitation.
   v1::MeetRequest::Join join;
   // Host and devices, for people.
@@ -18,7 +18,7 @@ struct Introduction {
 };
 
 // Also loads NCCL, if a place is a GPU.
-absl::StatusOr<Introduction> Introduce(const CommunicatorOptions& options);
+absl::StatusOr<PreparedJoin> PrepareJoin(const CommunicatorOptions& options);
 
 // A warning if `folder` has too little room for NCCL's buffers between GPUs of one host.
 std::optional<std::string> CheckSharedMemory(const std::string& folder = "/dev/shm");

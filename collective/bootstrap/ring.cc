@@ -6,11 +6,11 @@
 #include <utility>
 
 #include "cluster/rendezvous_rules.h"
-#include "collective/backend/gloo_link.h"
+#include "collective/backend/gloo_comm.h"
 #include "collective/backend/nccl_backend.h"
 #include "collective/bootstrap/preflight.h"
-#include "collective/bootstrap/venue.h"
-#include "collective/failure/liaison.h"
+#include "collective/bootstrap/rendezvous_client.h"
+#include "collective/failure/heartbeat_transport.h"
 #include "core/hash.h"
 #include "core/log.h"
 #include "core/status.h"
@@ -30,7 +30,7 @@ class RingBuilder {
       : options_(options), deadline_(After(options.timeout)) {}
 
   absl::StatusOr<Ring> Build() {
-    RETURN_IF_ERROR(MeetOthers());
+    RETURN_IF_ERROR(JoinRendezvous());
     RETURN_IF_ERROR(StartWatchdog());
     Watchdog& watchdog = *ring_.watchdog;
     RETURN_IF_ERROR(watchdog.Begin("connecting", Until(deadline_)).status());
@@ -51,62 +51,62 @@ class RingBuilder {
   }
 
  private:
-  absl::Status MeetOthers() {
-    ASSIGN_OR_RETURN(Introduction introduction, Introduce(options_));
-    RingJoin& join = introduction.join;
-    ring_.description = introduction.description;
+  absl::Status JoinRendezvous() {
+    ASSIGN_OR_RETURN(PreparedJoin prepared, PrepareJoin(options_));
+    RingJoin& join = prepared.join;
+    ring_.description = prepared.description;
     if (options_.world > 1) {
-      ASSIGN_OR_RETURN(venue_, Venue::Open(options_, deadline_));
-      ASSIGN_OR_RETURN(local_, options_.interface.empty() ? venue_->RouteToMeeting()
+      ASSIGN_OR_RETURN(rendezvous_, RendezvousClient::Open(options_, deadline_));
+      ASSIGN_OR_RETURN(local_, options_.interface.empty() ? rendezvous_->RouteToServer()
                                                           : AddressNamed(options_.interface));
       ring_.description += Cat(", interface ", local_.interface, " (", local_.address, ")");
     }
-    if (options_.rank == 0) RETURN_IF_ERROR(Invite(join));
-    if (venue_ != nullptr) {
-      ASSIGN_OR_RETURN(welcome_, venue_->Join(join));
+    if (options_.rank == 0) RETURN_IF_ERROR(FillBootstrapInfo(join));
+    if (rendezvous_ != nullptr) {
+      ASSIGN_OR_RETURN(joined_, rendezvous_->Join(join));
       return absl::OkStatus();
     }
-    ASSIGN_OR_RETURN(const std::vector<v1::Seat> seats, AssignSeats({&join}));
-    *welcome_.mutable_seat() = seats[0];
-    *welcome_.mutable_invitation() = join.invitation();
+    ASSIGN_OR_RETURN(const std::vector<RankAssignment> assignments, AssignRanks({&join}));
+    *joined_.mutable_seat() = assignments[0];
+    *joined_.mutable_invitation() = join.invitation();
     return absl::OkStatus();
   }
 
-  absl::Status Invite(RingJoin& join) {
-    v1::Invitation& invitation = *join.mutable_invitation();
-    if (venue_ != nullptr) {
+  absl::Status FillBootstrapInfo(RingJoin& join) {
+    BootstrapInfo& bootstrap = *join.mutable_invitation();
+    if (rendezvous_ != nullptr) {
       ASSIGN_OR_RETURN(listener_, ListenOnFreePort(local_.address));
     }
-    invitation.set_host(local_.address);
-    invitation.set_port(listener_.port);
-    invitation.set_secret(RandomId());
+    bootstrap.set_host(local_.address);
+    bootstrap.set_port(listener_.port);
+    bootstrap.set_secret(RandomId());
     if (SuitsNccl(join)) {
-      ASSIGN_OR_RETURN(*invitation.mutable_nccl_id(), NewIdBytes());
+      ASSIGN_OR_RETURN(*bootstrap.mutable_nccl_id(), NewIdBytes());
     }
     return absl::OkStatus();
   }
 
   absl::Status StartWatchdog() {
-    const Rhythm rhythm(options_.heartbeat_timeout);
-    std::unique_ptr<Liaison> liaison;
+    const HeartbeatConfig config(options_.heartbeat_timeout);
+    std::unique_ptr<HeartbeatTransport> heartbeats;
     if (options_.rank == 0) {
-      liaison =
-          HostJudge(std::move(listener_), welcome_.invitation().secret(), options_.world, rhythm);
+      heartbeats = NewHeartbeatServer(std::move(listener_), joined_.invitation().secret(),
+                                      options_.world, config);
     } else {
-      ASSIGN_OR_RETURN(liaison, DialJudge(welcome_.invitation(), rhythm));
+      ASSIGN_OR_RETURN(heartbeats, ConnectHeartbeatClient(joined_.invitation(), config));
     }
-    ASSIGN_OR_RETURN(ring_.watchdog, Watchdog::Start(options_.rank, std::move(liaison)));
+    ASSIGN_OR_RETURN(ring_.watchdog, Watchdog::Start(options_.rank, std::move(heartbeats)));
     return absl::OkStatus();
   }
 
   absl::Status ConnectBackend() {
-    const v1::Seat& seat = welcome_.seat();
-    if (options_.heterogeneous || (seat.any_gpu() && !seat.all_nccl())) {
+    const RankAssignment& assignment = joined_.seat();
+    if (options_.heterogeneous || (assignment.any_gpu() && !assignment.all_nccl())) {
       ring_.kind = Communicator::Backend::kHeterogeneous;
       ASSIGN_OR_RETURN(ring_.backend, ConnectHeterogeneous());
-    } else if (seat.all_nccl()) {
+    } else if (assignment.all_nccl()) {
       ring_.kind = Communicator::Backend::kNccl;
-      ASSIGN_OR_RETURN(ring_.nccl_id, ParseId(welcome_.invitation().nccl_id()));
+      ASSIGN_OR_RETURN(ring_.nccl_id, ParseId(joined_.invitation().nccl_id()));
       ASSIGN_OR_RETURN(ring_.backend, ConnectNccl(*ring_.nccl_id, options_.rank, options_.world));
     } else {
       ASSIGN_OR_RETURN(ring_.backend, ConnectGloo("everyone", options_.rank, options_.world));
@@ -115,31 +115,34 @@ class RingBuilder {
   }
 
   absl::StatusOr<std::unique_ptr<Backend>> ConnectHeterogeneous() {
-    const v1::Seat& seat = welcome_.seat();
-    const std::string group = Cat("group ", seat.group());
+    const RankAssignment& assignment = joined_.seat();
+    const std::string group = Cat("group ", assignment.group());
     HeterogeneousParts parts{.replicas = options_.world * static_cast<int>(options_.places.size())};
     ASSIGN_OR_RETURN(parts.everyone, ConnectGloo("everyone", options_.rank, options_.world));
-    if (seat.group_rank() == 0) {
-      ASSIGN_OR_RETURN(parts.leaders, ConnectGloo("leaders", seat.group(), seat.groups()));
+    if (assignment.group_rank() == 0) {
+      ASSIGN_OR_RETURN(parts.leaders,
+                       ConnectGloo("leaders", assignment.group(), assignment.groups()));
     }
-    if (seat.group_nccl()) {
+    if (assignment.group_nccl()) {
       ASSIGN_OR_RETURN(const NcclId id, GroupId(group));
-      ASSIGN_OR_RETURN(parts.group, ConnectNccl(id, seat.group_rank(), seat.group_size()));
+      ASSIGN_OR_RETURN(parts.group,
+                       ConnectNccl(id, assignment.group_rank(), assignment.group_size()));
     } else {
-      ASSIGN_OR_RETURN(parts.group, ConnectGloo(group, seat.group_rank(), seat.group_size()));
+      ASSIGN_OR_RETURN(parts.group,
+                       ConnectGloo(group, assignment.group_rank(), assignment.group_size()));
     }
     return NewHeterogeneousBackend(std::move(parts));
   }
 
   // Rank 0 leads group 0, and has already sent its id.
   absl::StatusOr<NcclId> GroupId(const std::string& group) {
-    std::string bytes = welcome_.invitation().nccl_id();
-    if (welcome_.seat().group() == 0) return ParseId(bytes);
-    if (welcome_.seat().group_rank() == 0) {
+    std::string bytes = joined_.invitation().nccl_id();
+    if (joined_.seat().group() == 0) return ParseId(bytes);
+    if (joined_.seat().group_rank() == 0) {
       ASSIGN_OR_RETURN(bytes, NewIdBytes());
-      RETURN_IF_ERROR(venue_->Post(group, bytes, health_));
+      RETURN_IF_ERROR(rendezvous_->Post(group, bytes, health_));
     } else {
-      ASSIGN_OR_RETURN(bytes, venue_->Fetch(group, health_));
+      ASSIGN_OR_RETURN(bytes, rendezvous_->Fetch(group, health_));
     }
     return ParseId(bytes);
   }
@@ -166,21 +169,21 @@ class RingBuilder {
                                                        int size) {
     if (size == 1) return NewHostBackend(nullptr, 0, 1);
     const auto key = [&](int owner) { return Cat("addresses of ", name, ", member ", owner); };
-    const GlooLink::Options gloo = {
+    const GlooComm::Options gloo = {
         rank, size, local_.address,
-        [&](const std::string& value) { return venue_->Post(key(rank), value, health_); },
-        [&](int peer) { return venue_->Fetch(key(peer), health_); }};
-    ASSIGN_OR_RETURN(std::shared_ptr<GlooLink> link, GlooLink::Connect(gloo, *ring_.watchdog));
-    return NewHostBackend(std::move(link), rank, size);
+        [&](const std::string& value) { return rendezvous_->Post(key(rank), value, health_); },
+        [&](int peer) { return rendezvous_->Fetch(key(peer), health_); }};
+    ASSIGN_OR_RETURN(std::shared_ptr<GlooComm> comm, GlooComm::Connect(gloo, *ring_.watchdog));
+    return NewHostBackend(std::move(comm), rank, size);
   }
 
   const CommunicatorOptions& options_;
   const Deadline deadline_;
-  const Venue::Health health_ = [this] { return ring_.watchdog->status(); };
-  std::unique_ptr<Venue> venue_;  // Null in a world of one.
+  const RendezvousClient::HealthCheck health_ = [this] { return ring_.watchdog->status(); };
+  std::unique_ptr<RendezvousClient> rendezvous_;  // Null in a world of one.
   LocalAddress local_;
-  Listener listener_;
-  v1::MeetResponse welcome_;
+  ListeningSocket listener_;
+  v1::MeetResponse joined_;
   bool uses_nccl_ = false;
   Ring ring_;
 };

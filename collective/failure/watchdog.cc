@@ -5,21 +5,21 @@
 #include <algorithm>
 #include <utility>
 
-#include "collective/failure/liaison.h"
+#include "collective/failure/heartbeat_transport.h"
 #include "core/status.h"
 #include "core/text.h"
 
 namespace sluice::collective {
 
-absl::StatusOr<std::unique_ptr<Watchdog>> Watchdog::Start(int rank,
-                                                          std::unique_ptr<Liaison> liaison) {
-  Descriptor bell(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-  if (bell.get() < 0) return ResourceExhausted("out of file descriptors; raise ulimit -n");
-  return std::unique_ptr<Watchdog>(new Watchdog(rank, std::move(liaison), std::move(bell)));
+absl::StatusOr<std::unique_ptr<Watchdog>> Watchdog::Start(
+    int rank, std::unique_ptr<HeartbeatTransport> heartbeats) {
+  Descriptor wake_fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (wake_fd.get() < 0) return ResourceExhausted("out of file descriptors; raise ulimit -n");
+  return std::unique_ptr<Watchdog>(new Watchdog(rank, std::move(heartbeats), std::move(wake_fd)));
 }
 
-Watchdog::Watchdog(int rank, std::unique_ptr<Liaison> liaison, Descriptor bell)
-    : rank_(rank), liaison_(std::move(liaison)), bell_(std::move(bell)) {
+Watchdog::Watchdog(int rank, std::unique_ptr<HeartbeatTransport> heartbeats, Descriptor wake_fd)
+    : rank_(rank), heartbeats_(std::move(heartbeats)), wake_fd_(std::move(wake_fd)) {
   thread_ = std::thread([this] { Run(); });
 }
 
@@ -27,7 +27,7 @@ Watchdog::~Watchdog() {
   {
     const MutexLock lock(mutex_);
     stopping_ = true;
-    Hurry();
+    WakeThread();
   }
   thread_.join();
 }
@@ -40,7 +40,7 @@ absl::StatusOr<uint64_t> Watchdog::Begin(std::string description, absl::Duration
   if (announce) {
     announcements_.push_back(calls_.back());
     awaits_started_ = started_;
-    Hurry();
+    WakeThread();
   }
   return started_;
 }
@@ -48,7 +48,7 @@ absl::StatusOr<uint64_t> Watchdog::Begin(std::string description, absl::Duration
 absl::Status Watchdog::AwaitStarted(uint64_t call) {
   const MutexLock lock(mutex_);
   awaits_started_ = call;
-  Hurry();
+  WakeThread();
   while (status_.ok() && all_started_ < call) changed_.Wait(mutex_);
   return all_started_ < call ? status_ : absl::OkStatus();
 }
@@ -66,23 +66,24 @@ void Watchdog::Finish(uint64_t call) {
 absl::Status Watchdog::AwaitFinished(uint64_t call, Deadline deadline) {
   const MutexLock lock(mutex_);
   awaits_finished_ = call;
-  Hurry();
+  WakeThread();
   while (status_.ok() && all_finished_ < call) {
     if (changed_.WaitUntil(mutex_, deadline)) continue;
-    NoteTrouble(call, DeadlineExceeded("rank ", rank_, " waited too long for the others to finish ",
-                                       NameCall(call)));
+    NoteLocalError(call,
+                   DeadlineExceeded("rank ", rank_, " waited too long for the others to finish ",
+                                    NameCall(call)));
     deadline = After(absl::InfiniteDuration());
   }
   return all_finished_ < call ? status_ : absl::OkStatus();
 }
 
-void Watchdog::Report(uint64_t call, const absl::Status& trouble) {
+void Watchdog::Report(uint64_t call, const absl::Status& error) {
   const MutexLock lock(mutex_);
-  NoteTrouble(call, call == 0 ? trouble : Annotate(trouble, "rank ", rank_, ", ", NameCall(call)));
+  NoteLocalError(call, call == 0 ? error : Annotate(error, "rank ", rank_, ", ", NameCall(call)));
 }
 
-absl::Status Watchdog::Fail(uint64_t call, const absl::Status& trouble) {
-  Report(call, trouble);
+absl::Status Watchdog::Fail(uint64_t call, const absl::Status& error) {
+  Report(call, error);
   const MutexLock lock(mutex_);
   while (status_.ok()) changed_.Wait(mutex_);
   return status_;
@@ -116,30 +117,31 @@ std::vector<int> Watchdog::lost_ranks() const {
   return lost_ranks_;
 }
 
-void Watchdog::Hurry() {
-  if (!std::exchange(urgent_, true)) eventfd_write(bell_.get(), 1);
+void Watchdog::WakeThread() {
+  if (!std::exchange(urgent_, true)) eventfd_write(wake_fd_.get(), 1);
 }
 
-void Watchdog::NoteTrouble(uint64_t call, const absl::Status& trouble) {
-  if (!trouble_.ok()) return;
-  trouble_ = trouble;
-  trouble_call_ = call;
-  Hurry();
+void Watchdog::NoteLocalError(uint64_t call, const absl::Status& error) {
+  if (!local_error_.ok()) return;
+  local_error_ = error;
+  local_error_call_ = call;
+  WakeThread();
 }
 
 void Watchdog::CheckDeadlines() {
   const Clock::time_point now = Clock::now();
   for (const Call& call : calls_) {
     if (now < call.deadline) continue;
-    return NoteTrouble(call.number, DeadlineExceeded("rank ", rank_, ", ", NameCall(call.number),
-                                                     ": ", call.description, " did not finish in ",
-                                                     FormatSeconds(call.timeout)));
+    return NoteLocalError(
+        call.number,
+        DeadlineExceeded("rank ", rank_, ", ", NameCall(call.number), ": ", call.description,
+                         " did not finish in ", FormatSeconds(call.timeout)));
   }
 }
 
 void Watchdog::Run() {
   while (Exchange()) Sleep();
-  liaison_.reset();
+  heartbeats_.reset();
   std::vector<std::function<void()>> interrupts;
   {
     const MutexLock lock(mutex_);
@@ -149,7 +151,7 @@ void Watchdog::Run() {
 }
 
 bool Watchdog::Exchange() {
-  v1::Pulse pulse;
+  Heartbeat heartbeat;
   bool urgent = false;
   bool stopping = false;
   {
@@ -157,41 +159,41 @@ bool Watchdog::Exchange() {
     CheckDeadlines();
     urgent = std::exchange(urgent_, false);
     stopping = stopping_;
-    pulse.set_rank(rank_);
-    pulse.set_started(started_);
-    pulse.set_finished(started_ - calls_.size());
-    if (!calls_.empty()) (*pulse.mutable_calls())[started_] = calls_.back().description;
+    heartbeat.set_rank(rank_);
+    heartbeat.set_started(started_);
+    heartbeat.set_finished(started_ - calls_.size());
+    if (!calls_.empty()) (*heartbeat.mutable_calls())[started_] = calls_.back().description;
     for (Call& call : announcements_) {
-      (*pulse.mutable_calls())[call.number] = std::move(call.description);
+      (*heartbeat.mutable_calls())[call.number] = std::move(call.description);
     }
     announcements_.clear();
-    pulse.set_awaits_started(awaits_started_);
-    pulse.set_awaits_finished(awaits_finished_);
-    if (!trouble_.ok()) *pulse.mutable_trouble() = MakeVerdict(trouble_);
-    pulse.set_trouble_call(trouble_call_);
-    pulse.set_leaving(leaving_);
+    heartbeat.set_awaits_started(awaits_started_);
+    heartbeat.set_awaits_finished(awaits_finished_);
+    if (!local_error_.ok()) *heartbeat.mutable_trouble() = MakeFailure(local_error_);
+    heartbeat.set_trouble_call(local_error_call_);
+    heartbeat.set_leaving(leaving_);
   }
-  const v1::Ruling ruling = liaison_->Exchange(pulse, urgent);
+  const RingStatus ring_status = heartbeats_->Exchange(heartbeat, urgent);
 
   const MutexLock lock(mutex_);
-  all_started_ = std::max(all_started_, ruling.all_started());
-  all_finished_ = std::max(all_finished_, ruling.all_finished());
-  if (ruling.has_verdict()) {
-    const v1::Verdict& verdict = ruling.verdict();
-    status_ = {static_cast<absl::StatusCode>(std::max(verdict.code(), 1)), verdict.message()};
-    lost_ranks_.assign(verdict.lost_ranks().begin(), verdict.lost_ranks().end());
+  all_started_ = std::max(all_started_, ring_status.all_started());
+  all_finished_ = std::max(all_finished_, ring_status.all_finished());
+  if (ring_status.has_verdict()) {
+    const RingFailure& failure = ring_status.verdict();
+    status_ = {static_cast<absl::StatusCode>(std::max(failure.code(), 1)), failure.message()};
+    lost_ranks_.assign(failure.lost_ranks().begin(), failure.lost_ranks().end());
   }
   changed_.NotifyAll();
   return status_.ok() && !stopping;
 }
 
 void Watchdog::Sleep() {
-  std::vector<pollfd> events = {{bell_.get(), POLLIN, 0}};
-  const absl::Duration left = Until(liaison_->Prepare(events));
+  std::vector<pollfd> events = {{wake_fd_.get(), POLLIN, 0}};
+  const absl::Duration left = Until(heartbeats_->Prepare(events));
   poll(events.data(), events.size(),
        static_cast<int>(std::max<int64_t>(absl::ToInt64Milliseconds(left) + 1, 0)));
   eventfd_t count = 0;
-  eventfd_read(bell_.get(), &count);
+  eventfd_read(wake_fd_.get(), &count);
 }
 
 }  // namespace sluice::collective

@@ -9,12 +9,12 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "collective/bootstrap/socket.h"
+#include "collective/socket.h"
 #include "core/thread/mutex.h"
 
 namespace sluice::collective {
 
-class Liaison;
+class HeartbeatTransport;
 
 // Ends every wait in a ring. Thread-safe.
 //
@@ -23,8 +23,8 @@ class Liaison;
 // sockets, so nothing that blocks them can block it. It needs no server either.
 class Watchdog {
  public:
-  static absl::StatusOr<std::unique_ptr<Watchdog>> Start(int rank,
-                                                         std::unique_ptr<Liaison> liaison);
+  static absl::StatusOr<std::unique_ptr<Watchdog>> Start(
+      int rank, std::unique_ptr<HeartbeatTransport> heartbeats);
   ~Watchdog();
 
   // Returns the call's number. Every rank must give the same description for that number. The judge
@@ -40,9 +40,9 @@ class Watchdog {
   absl::Status AwaitFinished(uint64_t call, Deadline deadline);
 
   // Reports what went wrong here, in `call` or in none (0), without waiting.
-  void Report(uint64_t call, const absl::Status& trouble);
+  void Report(uint64_t call, const absl::Status& error);
   // Reports, and returns the ring's error, which may name a deeper cause.
-  absl::Status Fail(uint64_t call, const absl::Status& trouble);
+  absl::Status Fail(uint64_t call, const absl::Status& error);
 
   // Runs `interrupt` when the ring fails, or now if it has.
   void OnFailure(std::function<void()> interrupt);
@@ -62,20 +62,20 @@ class Watchdog {
     Deadline deadline;
   };
 
-  Watchdog(int rank, std::unique_ptr<Liaison> liaison, Descriptor bell);
+  Watchdog(int rank, std::unique_ptr<HeartbeatTransport> heartbeats, Descriptor wake_fd);
 
   void Run();
   // Returns whether the thread goes on.
   bool Exchange();
   void Sleep();
-  void Hurry() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void NoteTrouble(uint64_t call, const absl::Status& trouble)
+  void WakeThread() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void NoteLocalError(uint64_t call, const absl::Status& error)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void CheckDeadlines() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const int rank_;
-  std::unique_ptr<Liaison> liaison_;  // The thread's.
-  const Descriptor bell_;             // An eventfd that wakes the thread.
+  std::unique_ptr<HeartbeatTransport> heartbeats_;  // The thread's.
+  const Descriptor wake_fd_;                        // An eventfd that wakes the thread.
 
   mutable Mutex mutex_;
   CondVar changed_;
@@ -86,8 +86,8 @@ class Watchdog {
   uint64_t awaits_finished_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t all_started_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t all_finished_ ABSL_GUARDED_BY(mutex_) = 0;
-  absl::Status trouble_ ABSL_GUARDED_BY(mutex_);
-  uint64_t trouble_call_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Status local_error_ ABSL_GUARDED_BY(mutex_);
+  uint64_t local_error_call_ ABSL_GUARDED_BY(mutex_) = 0;
   bool urgent_ ABSL_GUARDED_BY(mutex_) = true;
   bool leaving_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;

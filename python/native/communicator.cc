@@ -5,9 +5,9 @@
 namespace sluice::python {
 namespace {
 
-using Ring = Handle<Communicator>;
+using CommunicatorHandle = Handle<Communicator>;
 
-Call OpenRing(Ring& self, const nb::dict& given) {
+Call OpenCommunicator(CommunicatorHandle& self, const nb::dict& given) {
   const Options values(given);
   CommunicatorOptions options;
   values.Read("rank", options.rank);
@@ -52,9 +52,9 @@ using In = const LoDTensor&;
 using Out = LoDTensor&;
 using Dense = absl::Status (*)(Communicator&, In, Out, const Arguments&);
 
-void BindDense(nb::class_<Ring>& type, const char* name, Dense collective) {
-  type.def(name, [collective](const Ring& self, const LoDTensor& input, const LoDTensor& output,
-                              const nb::dict& given) {
+void BindDense(nb::class_<CommunicatorHandle>& type, const char* name, Dense collective) {
+  type.def(name, [collective](const CommunicatorHandle& self, const LoDTensor& input,
+                              const LoDTensor& output, const nb::dict& given) {
     return self.Run([=, arguments = Arguments(given)](Communicator& ring) {
       LoDTensor target = output;
       return collective(ring, input, target, arguments);
@@ -62,7 +62,7 @@ void BindDense(nb::class_<Ring>& type, const char* name, Dense collective) {
   });
 }
 
-Call StartSparse(const Ring& self, const SelectedRows& input, const nb::dict& given) {
+Call StartSparse(const CommunicatorHandle& self, const SelectedRows& input, const nb::dict& given) {
   const Scope results;
   auto work = [input, results, arguments = Arguments(given)](Communicator& ring) {
     SelectedRows output;
@@ -77,7 +77,7 @@ Call StartSparse(const Ring& self, const SelectedRows& input, const nb::dict& gi
 
 void BindCommunicator(nb::module_& module) {
   module.def("prepare_process_to_share_gpu", &PrepareProcessToShareGpu);
-  nb::class_<Ring> type(module, "Communicator");
+  nb::class_<CommunicatorHandle> type(module, "Communicator");
   BindDense(type, "all_reduce", [](Communicator& ring, In in, Out out, const Arguments& with) {
     return ring.AllReduce(in, out, with.op, with.options);
   });
@@ -91,31 +91,31 @@ void BindCommunicator(nb::module_& module) {
     return ring.ReduceScatter(in, out, with.op, with.options);
   });
   type.def(nb::init<>())
-      .def("open", &OpenRing)
+      .def("open", &OpenCommunicator)
       .def("reform",
-           [](Ring& self, const Ring& failed) {
+           [](CommunicatorHandle& self, const CommunicatorHandle& failed) {
              return self.Open([old = failed.Get()] { return old->Reform(); });
            })
-      .def("close", &Ring::Close)
+      .def("close", &CommunicatorHandle::Close)
       .def("all_reduce_sparse", &StartSparse)
       .def("barrier",
-           [](const Ring& self, const nb::dict& given) {
+           [](const CommunicatorHandle& self, const nb::dict& given) {
              return self.Run([options = Arguments(given).options](Communicator& ring) {
                return ring.Barrier(options);
              });
            })
       .def("synchronize",
-           [](const Ring& self) {
+           [](const CommunicatorHandle& self) {
              return self.Run([](Communicator& ring) { return ring.Synchronize(); });
            })
       .def("abort",
-           [](const Ring& self, const std::string& reason) {
+           [](const CommunicatorHandle& self, const std::string& reason) {
              const std::shared_ptr<Communicator> ring = self.Get();
              const WithoutGil unlocked;
              ring->Abort(reason);
            })
-      .def("lost_ranks", [](const Ring& self) { return self.Get()->lost_ranks(); })
-      .def("describe", [](const Ring& self) {
+      .def("lost_ranks", [](const CommunicatorHandle& self) { return self.Get()->lost_ranks(); })
+      .def("describe", [](const CommunicatorHandle& self) {
         const std::shared_ptr<Communicator> ring = self.Get();
         return nb::make_tuple(ring->rank(), ring->world(), static_cast<int>(ring->backend()));
       });

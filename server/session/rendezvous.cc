@@ -30,7 +30,7 @@ class Rendezvous::State : public std::enable_shared_from_this<State> {
       for (auto held = clients_.lower_bound({client, 0});
            held != clients_.end() && held->first == client;
            held = clients_.lower_bound({client, 0})) {
-        Lose(held->second);
+        OnMemberLost(held->second);
       }
     });
   }
@@ -58,10 +58,10 @@ class Rendezvous::State : public std::enable_shared_from_this<State> {
     uint64_t client = 0;
     Deadline deadline;
     Done done;  // Set while the rank waits for the others.
-    v1::Seat seat;
+    RankAssignment assignment;
   };
 
-  struct Fetcher {
+  struct PendingFetch {
     Done done;
     Timer::Id alarm;
   };
@@ -72,15 +72,15 @@ class Rendezvous::State : public std::enable_shared_from_this<State> {
     bool full = false;
     std::map<int, Member> members;
     std::set<int> lost;
-    v1::Invitation invitation;
+    BootstrapInfo bootstrap;
     std::map<std::string, std::string> values;
-    std::map<std::pair<std::string, uint64_t>, Fetcher> fetchers;  // By key and ticket.
+    std::map<std::pair<std::string, uint64_t>, PendingFetch> fetches;  // By key and ticket.
     Timer::Id alarm = {Deadline::max(), 0};
   };
 
   using MeetingPtr = std::shared_ptr<Meeting>;
 
-  struct Holder {
+  struct MemberRef {
     MeetingPtr meeting;
     int rank;
   };
@@ -101,18 +101,18 @@ class Rendezvous::State : public std::enable_shared_from_this<State> {
     if (done) replies_.emplace_back(std::exchange(done, nullptr), std::move(result));
   }
 
-  // Runs `ring` under the lock at `when`, if the meeting is still there.
+  // Runs `on_alarm` under the lock at `when`, if the meeting is still there.
   Timer::Id SetAlarm(const MeetingPtr& meeting, Deadline when,
-                     std::function<void(const MeetingPtr&)> ring) {
-    return timer_.Schedule(
-        when, [state = weak_from_this(), weak = std::weak_ptr(meeting), ring = std::move(ring)] {
-          const std::shared_ptr<State> self = state.lock();
-          if (self == nullptr) return;
-          self->Change([&] {
-            const MeetingPtr alive = weak.lock();
-            if (alive != nullptr && !alive->members.empty()) ring(alive);
-          });
-        });
+                     std::function<void(const MeetingPtr&)> on_alarm) {
+    return timer_.Schedule(when, [state = weak_from_this(), weak = std::weak_ptr(meeting),
+                                  on_alarm = std::move(on_alarm)] {
+      const std::shared_ptr<State> self = state.lock();
+      if (self == nullptr) return;
+      self->Change([&] {
+        const MeetingPtr alive = weak.lock();
+        if (alive != nullptr && !alive->members.empty()) on_alarm(alive);
+      });
+    });
   }
 
   absl::Status Charge(size_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
@@ -144,7 +144,7 @@ class Rendezvous::State : public std::enable_shared_from_this<State> {
         clients_.emplace(client, member.ticket);
       }
       if (request.join().probe() || meeting->full) {
-        Reply(done, Welcome(*meeting, member));
+        Reply(done, JoinResponse(*meeting, member));
       } else {
         Reply(member.done, Superseded());
         member.done = std::exchange(done, nullptr);
@@ -158,19 +158,19 @@ class Rendezvous::State : public std::enable_shared_from_this<State> {
 
   static absl::Status Superseded() { return Aborted("the request was sent again"); }
 
-  static v1::MeetResponse Welcome(const Meeting& meeting, const Member& member) {
+  static v1::MeetResponse JoinResponse(const Meeting& meeting, const Member& member) {
     v1::MeetResponse response;
-    *response.mutable_invitation() = meeting.invitation;
-    *response.mutable_seat() = member.seat;
+    *response.mutable_invitation() = meeting.bootstrap;
+    *response.mutable_seat() = member.assignment;
     return response;
   }
 
   static absl::Status CheckFits(const Meeting& meeting, const RingJoin& join) {
     RETURN_IF_ERROR(CheckJoinsAgree(meeting.members.begin()->second.join, join));
-    const auto rival = meeting.members.find(join.rank());
-    if (rival == meeting.members.end()) return absl::OkStatus();
+    const auto other = meeting.members.find(join.rank());
+    if (other == meeting.members.end()) return absl::OkStatus();
     return InvalidArgument("rank ", join.rank(), " is used twice, on ",
-                           Quote(rival->second.join.node()), " and on ", Quote(join.node()),
+                           Quote(other->second.join.node()), " and on ", Quote(join.node()),
                            "; give each process its own rank, and each job its own name");
   }
 
@@ -198,7 +198,7 @@ class Rendezvous::State : public std::enable_shared_from_this<State> {
     tickets_[request.ticket()] = {meeting, join.rank()};
     clients_.emplace(client, request.ticket());
     if (meeting->members.size() == join.world()) {
-      Begin(meeting);
+      Complete(meeting);
     } else if (deadline < meeting->alarm.first) {
       GiveUpAt(meeting, deadline);
     }
@@ -223,21 +223,21 @@ class Rendezvous::State : public std::enable_shared_from_this<State> {
     meeting->alarm = SetAlarm(meeting, deadline, give_up);
   }
 
-  void Begin(const MeetingPtr& meeting) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  void Complete(const MeetingPtr& meeting) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     std::vector<const RingJoin*> joins;
     Deadline last = Clock::now();
     for (const auto& [rank, member] : meeting->members) {
       joins.push_back(&member.join);
       last = std::max(last, member.deadline);
     }
-    const absl::StatusOr<std::vector<v1::Seat>> seats = AssignSeats(joins);
-    if (!seats.ok()) return End(meeting, Annotate(seats.status(), meeting->title));
+    const absl::StatusOr<std::vector<RankAssignment>> assignments = AssignRanks(joins);
+    if (!assignments.ok()) return End(meeting, Annotate(assignments.status(), meeting->title));
     forming_.erase(meeting->name);
     meeting->full = true;
-    meeting->invitation = joins.front()->invitation();
+    meeting->bootstrap = joins.front()->invitation();
     for (auto& [rank, member] : meeting->members) {
-      member.seat = (*seats)[rank];
-      Reply(member.done, Welcome(*meeting, member));
+      member.assignment = (*assignments)[rank];
+      Reply(member.done, JoinResponse(*meeting, member));
     }
     timer_.Cancel(meeting->alarm);
     meeting->alarm = SetAlarm(meeting, std::min(last, Deadline::max() - kLinger) + kLinger,
@@ -256,9 +256,9 @@ class Rendezvous::State : public std::enable_shared_from_this<State> {
     }
     v1::MeetResponse response;
     response.set_value(post.value());
-    auto waiting = meeting.fetchers.lower_bound({post.key(), 0});
-    while (waiting != meeting.fetchers.end() && waiting->first.first == post.key()) {
-      Answer(meeting, (waiting++)->first, response);
+    auto waiting = meeting.fetches.lower_bound({post.key(), 0});
+    while (waiting != meeting.fetches.end() && waiting->first.first == post.key()) {
+      AnswerFetch(meeting, (waiting++)->first, response);
     }
     Reply(done, v1::MeetResponse());
     return absl::OkStatus();
@@ -272,36 +272,36 @@ class Rendezvous::State : public std::enable_shared_from_this<State> {
       Reply(done, std::move(response));
       return absl::OkStatus();
     }
-    if (!meeting->lost.empty()) return Left(*meeting);
-    Answer(*meeting, id, Superseded());
+    if (!meeting->lost.empty()) return RanksLeftError(*meeting);
+    AnswerFetch(*meeting, id, Superseded());
     RETURN_IF_ERROR(Charge(id.first.size()));
     const auto give_up = [this, id](const MeetingPtr& late) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-      Answer(*late, id, DeadlineExceeded(late->title, ": nobody posted ", Quote(id.first)));
+      AnswerFetch(*late, id, DeadlineExceeded(late->title, ": nobody posted ", Quote(id.first)));
     };
-    meeting->fetchers[id] = {std::exchange(done, nullptr), SetAlarm(meeting, deadline, give_up)};
+    meeting->fetches[id] = {std::exchange(done, nullptr), SetAlarm(meeting, deadline, give_up)};
     return absl::OkStatus();
   }
 
-  void Answer(Meeting& meeting, const std::pair<std::string, uint64_t>& id,
-              absl::StatusOr<v1::MeetResponse> result) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    auto node = meeting.fetchers.extract(id);
+  void AnswerFetch(Meeting& meeting, const std::pair<std::string, uint64_t>& id,
+                   absl::StatusOr<v1::MeetResponse> result) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    auto node = meeting.fetches.extract(id);
     if (node.empty()) return;
     timer_.Cancel(node.mapped().alarm);
     Refund(node.key().first.size());
     Reply(node.mapped().done, std::move(result));
   }
 
-  void FailFetchers(Meeting& meeting, const absl::Status& why)
+  void FailFetches(Meeting& meeting, const absl::Status& why)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    while (!meeting.fetchers.empty()) Answer(meeting, meeting.fetchers.begin()->first, why);
+    while (!meeting.fetches.empty()) AnswerFetch(meeting, meeting.fetches.begin()->first, why);
   }
 
-  static absl::Status Left(const Meeting& meeting) {
+  static absl::Status RanksLeftError(const Meeting& meeting) {
     return Aborted(meeting.title, ": ", NameRanks({meeting.lost.begin(), meeting.lost.end()}),
                    " left during start-up");
   }
 
-  void Unseat(Meeting& meeting, int rank, const absl::Status& why)
+  void RemoveMember(Meeting& meeting, int rank, const absl::Status& why)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     auto node = meeting.members.extract(rank);
     Member& member = node.mapped();
@@ -312,28 +312,28 @@ class Rendezvous::State : public std::enable_shared_from_this<State> {
   }
 
   // While the meeting is not full, the seat stays open for the rank's next process.
-  void Lose(uint64_t ticket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const Holder holder = tickets_.at(ticket);
-    Meeting& meeting = *holder.meeting;
-    const Deadline deadline = meeting.members.at(holder.rank).deadline;
-    meeting.lost.insert(holder.rank);
+  void OnMemberLost(uint64_t ticket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const MemberRef ref = tickets_.at(ticket);
+    Meeting& meeting = *ref.meeting;
+    const Deadline deadline = meeting.members.at(ref.rank).deadline;
+    meeting.lost.insert(ref.rank);
     const absl::Status why =
-        meeting.full && meeting.fetchers.empty() ? Cancelled("left") : Left(meeting);
-    Unseat(meeting, holder.rank, why);
-    FailFetchers(meeting, why);
-    if (meeting.members.empty()) return End(holder.meeting, why);
+        meeting.full && meeting.fetches.empty() ? Cancelled("left") : RanksLeftError(meeting);
+    RemoveMember(meeting, ref.rank, why);
+    FailFetches(meeting, why);
+    if (meeting.members.empty()) return End(ref.meeting, why);
     if (meeting.full || deadline != meeting.alarm.first) return;
     Deadline first = Deadline::max();
     for (const auto& [rank, member] : meeting.members) first = std::min(first, member.deadline);
-    GiveUpAt(holder.meeting, first);
+    GiveUpAt(ref.meeting, first);
   }
 
   // Takes the pointer by value, since it erases the entries that others point into.
   // NOLINTNEXTLINE(performance-unnecessary-value-param)
   void End(MeetingPtr meeting, const absl::Status& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     timer_.Cancel(meeting->alarm);
-    FailFetchers(*meeting, why);
-    while (!meeting->members.empty()) Unseat(*meeting, meeting->members.begin()->first, why);
+    FailFetches(*meeting, why);
+    while (!meeting->members.empty()) RemoveMember(*meeting, meeting->members.begin()->first, why);
     for (const auto& [key, value] : meeting->values) Refund(key.size() + value.size());
     if (!meeting->full) forming_.erase(meeting->name);
   }
@@ -342,7 +342,7 @@ class Rendezvous::State : public std::enable_shared_from_this<State> {
 
   Mutex mutex_;
   std::map<Name, MeetingPtr> forming_ ABSL_GUARDED_BY(mutex_);
-  std::map<uint64_t, Holder> tickets_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, MemberRef> tickets_ ABSL_GUARDED_BY(mutex_);
   std::set<std::pair<uint64_t, uint64_t>> clients_ ABSL_GUARDED_BY(mutex_);  // With their tickets.
   size_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status stopped_ ABSL_GUARDED_BY(mutex_);

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "collective/bootstrap/socket.h"
+#include "collective/socket.h"
 #include "sluice/communicator.h"
 #include "tests/support/testing.h"
 

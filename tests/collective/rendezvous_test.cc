@@ -2,7 +2,8 @@
 
 #include <future>
 
-#include "collective/failure/judge.h"
+#include "cluster/rendezvous_rules.h"
+#include "collective/failure/failure_detector.h"
 #include "tests/support/testing.h"
 
 namespace sluice::test {
@@ -174,76 +175,77 @@ TEST_F(RendezvousTest, GroupsAreANodesRanksOfOneKindAndGpusAreNotSharedUnasked) 
     return replies.back().get();
   };
   EXPECT_ERROR(meet(1, "x"), kInvalidArgument, "rank 0 and rank 2 both use GPU \"x\"", "share_gpu");
-  const v1::Seat seat = Must(meet(4, "y")).seat();
-  EXPECT_TRUE(seat.any_gpu() && !seat.all_nccl() && seat.group_nccl());
-  EXPECT_THAT((std::array{seat.group(), seat.groups(), seat.group_rank(), seat.group_size()}),
+  const RankAssignment assignment = Must(meet(4, "y")).seat();
+  EXPECT_TRUE(assignment.any_gpu() && !assignment.all_nccl() && assignment.group_nccl());
+  EXPECT_THAT((std::array{assignment.group(), assignment.groups(), assignment.group_rank(),
+                          assignment.group_size()}),
               ::testing::ElementsAre(0, 2, 1, 2));
 }
 
 // The judge on a clock of the test's own.
-class JudgeTest : public ::testing::Test {
+class FailureDetectorTest : public ::testing::Test {
  protected:
-  void Hear(int rank, const absl::Status& trouble = absl::OkStatus()) {
-    v1::Pulse pulse;
-    pulse.set_rank(rank);
-    if (!trouble.ok()) *pulse.mutable_trouble() = collective::MakeVerdict(trouble);
-    judge_.Hear(pulse, now_);
+  void OnHeartbeat(int rank, const absl::Status& trouble = absl::OkStatus()) {
+    collective::Heartbeat heartbeat;
+    heartbeat.set_rank(rank);
+    if (!trouble.ok()) *heartbeat.mutable_trouble() = collective::MakeFailure(trouble);
+    detector_.OnHeartbeat(heartbeat, now_);
   }
 
   // Announces `calls`, numbered from `first`.
   void Announce(int rank, uint64_t first, const std::vector<std::string>& calls) {
-    v1::Pulse pulse;
-    pulse.set_rank(rank);
-    pulse.set_started(first + calls.size() - 1);
-    for (const std::string& call : calls) (*pulse.mutable_calls())[first++] = call;
-    judge_.Hear(pulse, now_);
+    collective::Heartbeat heartbeat;
+    heartbeat.set_rank(rank);
+    heartbeat.set_started(first + calls.size() - 1);
+    for (const std::string& call : calls) (*heartbeat.mutable_calls())[first++] = call;
+    detector_.OnHeartbeat(heartbeat, now_);
   }
 
   // The ruling after `seconds`, in which only the ranks in `alive` are heard.
-  v1::Ruling Pass(int seconds, const std::vector<int>& alive) {
-    judge_.Rule(now_);
+  collective::RingStatus Pass(int seconds, const std::vector<int>& alive) {
+    detector_.Evaluate(now_);
     now_ += std::chrono::seconds(seconds);
-    for (const int rank : alive) Hear(rank);
-    return judge_.Rule(now_);
+    for (const int rank : alive) OnHeartbeat(rank);
+    return detector_.Evaluate(now_);
   }
 
   Clock::time_point now_;
-  collective::Judge judge_{4, collective::Rhythm(absl::Seconds(30)), now_};
+  collective::FailureDetector detector_{4, collective::HeartbeatConfig(absl::Seconds(30)), now_};
 };
 
-TEST_F(JudgeTest, DeathsThatFollowASymptomAreAllNamed) {
-  Hear(1, Unavailable("connection reset"));
-  EXPECT_FALSE(judge_.Rule(now_).has_verdict());
-  judge_.Drop(2);
-  EXPECT_FALSE(judge_.Rule(now_).has_verdict());
-  judge_.Drop(3);
+TEST_F(FailureDetectorTest, DeathsThatFollowASymptomAreAllNamed) {
+  OnHeartbeat(1, Unavailable("connection reset"));
+  EXPECT_FALSE(detector_.Evaluate(now_).has_verdict());
+  detector_.OnDisconnect(2);
+  EXPECT_FALSE(detector_.Evaluate(now_).has_verdict());
+  detector_.OnDisconnect(3);
   EXPECT_THAT(Pass(1, {0, 1}).verdict().lost_ranks(), ::testing::ElementsAre(2, 3));
 }
 
-TEST_F(JudgeTest, AMissedDeadlineBlamesASilentRankBeforeItsHeartbeatTimeout) {
+TEST_F(FailureDetectorTest, AMissedDeadlineBlamesASilentRankBeforeItsHeartbeatTimeout) {
   EXPECT_FALSE(Pass(5, {0, 1, 3}).has_verdict());
-  Hear(1, DeadlineExceeded("late"));
+  OnHeartbeat(1, DeadlineExceeded("late"));
   EXPECT_THAT(Pass(1, {0, 1, 3}).verdict().lost_ranks(), ::testing::ElementsAre(2));
 }
 
-TEST_F(JudgeTest, ARankThatLagsIsComparedWithCallsAnnouncedLongBefore) {
+TEST_F(FailureDetectorTest, ARankThatLagsIsComparedWithCallsAnnouncedLongBefore) {
   for (const int rank : {0, 1, 2}) {
     Announce(rank, 2, {"a", "b", "c"});
     Announce(rank, 5, {"d"});
   }
   Announce(3, 2, {"a"});
-  EXPECT_EQ(judge_.Rule(now_).all_started(), 2);
+  EXPECT_EQ(detector_.Evaluate(now_).all_started(), 2);
   Announce(3, 3, {"x", "y"});
   Announce(3, 5, {"d"});
-  const v1::Ruling ruling = judge_.Rule(now_);
-  EXPECT_EQ(ruling.all_started(), 2);
-  EXPECT_EQ(ruling.verdict().message(),
+  const collective::RingStatus ring_status = detector_.Evaluate(now_);
+  EXPECT_EQ(ring_status.all_started(), 2);
+  EXPECT_EQ(ring_status.verdict().message(),
             "the ranks disagree about call 2: rank 0 makes b, but rank 3 makes x");
 }
 
-TEST_F(JudgeTest, ItsOwnPauseBlamesNobody) {
+TEST_F(FailureDetectorTest, ItsOwnPauseBlamesNobody) {
   now_ += std::chrono::hours(1);
-  judge_.Excuse(now_);
+  detector_.ForgiveSilence(now_);
   EXPECT_FALSE(Pass(1, {0}).has_verdict());
 }
 

@@ -1,24 +1,24 @@
 #include <numeric>
 
-#include "executor/ring.h"
+#include "executor/collectives.h"
 #include "tests/executor/helpers.h"
 
 namespace sluice::test {
 namespace {
 
 // Notes the number of elements in each sum, and -1 for each gather.
-class LoggingRing : public executor::HostRing {
+class LoggingCollectives : public executor::HostCollectives {
  public:
-  explicit LoggingRing(std::vector<int64_t>& calls) : calls_(calls) {}
+  explicit LoggingCollectives(std::vector<int64_t>& calls) : calls_(calls) {}
 
   absl::Status Sum(const std::vector<LoDTensor>& tensors, const std::vector<Stream>& on) override {
     calls_.push_back(tensors.front().numel());
-    return HostRing::Sum(tensors, on);
+    return HostCollectives::Sum(tensors, on);
   }
 
   absl::Status Gather(std::vector<SelectedRows>& rows, const std::vector<Stream>& on) override {
     calls_.push_back(-1);
-    return HostRing::Gather(rows, on);
+    return HostCollectives::Gather(rows, on);
   }
 
  private:
@@ -46,7 +46,8 @@ class Replicas : public ::testing::Test {
   }
 
   ParallelExecutor Logged() {
-    return Must(executor::CreateOnRing(options_, std::make_unique<LoggingRing>(calls_)));
+    return Must(
+        executor::CreateWithCollectives(options_, std::make_unique<LoggingCollectives>(calls_)));
   }
 
   ExecutorOptions options_{.places = std::vector<Place>(2), .threads = 8};

@@ -5,9 +5,9 @@
 #include "core/hash.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "trainer/data/csv.h"
 #include "trainer/data/dataset_state.h"
 #include "trainer/data/libsvm.h"
-#include "trainer/data/table.h"
 
 namespace sluice::data {
 namespace {
@@ -28,7 +28,7 @@ absl::Status ScanRows(DatasetState& state, Visit visit) {
 absl::Status LearnSchema(const ReadOptions& options, DatasetState& state) {
   Layout& layout = state.layout;
   const auto learner = layout.format == Format::kLibsvm ? MakeLibsvmLearner(options)
-                                                        : MakeTableLearner(layout, options);
+                                                        : MakeCsvLearner(layout, options);
   RETURN_IF_ERROR(Annotate(learner.status(), state.file.name()));
   LabelTally labels;
   RETURN_IF_ERROR(

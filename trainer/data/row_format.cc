@@ -3,15 +3,15 @@
 #include "absl/strings/str_join.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "trainer/data/csv.h"
 #include "trainer/data/libsvm.h"
-#include "trainer/data/table.h"
 #include "trainer/data/values.h"
 
 namespace sluice::data {
 
 std::unique_ptr<RowEncoder> MakeEncoder(const Schema& schema, const Layout& layout) {
   return layout.format == Format::kLibsvm ? MakeLibsvmEncoder(schema, layout)
-                                          : MakeTableEncoder(schema, layout);
+                                          : MakeCsvEncoder(schema, layout);
 }
 
 absl::StatusOr<float> EncodeLabel(const Schema& schema, std::string_view cell) {

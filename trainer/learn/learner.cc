@@ -14,8 +14,8 @@ constexpr const char* kStepNumber = "step";
 
 // After a signal, how much longer than usual a step may take. It may be waiting for a rank that has
 // stopped already, and giving it up costs nothing unless local state is still to be saved.
-constexpr absl::Duration kPatience = absl::Milliseconds(250);
-constexpr absl::Duration kPatienceBeforeSaving = absl::Seconds(5);
+constexpr absl::Duration kStopGrace = absl::Milliseconds(250);
+constexpr absl::Duration kStopGraceBeforeSaving = absl::Seconds(5);
 
 const LoDTensor& IdsOf(const Feed& feed) {
   return std::get<LoDTensor>(feed.variables.front().value);
@@ -35,23 +35,23 @@ absl::Status Learner::Join() {
         table_, ops::LocalTable::Create(LocalTableOptions(model_.architecture, setup_.optimizer),
                                         setup_.places));
   } else {
-    ASSIGN_OR_RETURN(servers_, ServerLink::Join(setup_, model_));
+    ASSIGN_OR_RETURN(servers_, PserverClient::Join(setup_, model_));
     checkpoints_ = servers_->checkpoints;
   }
   if (dense_on_servers()) {
     steps_ = servers_->steps;
     return BuildExecutor();
   }
-  RETURN_IF_ERROR(JoinTeam());
+  RETURN_IF_ERROR(JoinGroup());
   RETURN_IF_ERROR(BuildExecutor());
   return ResumeLocalState();
 }
 
-absl::Status Learner::JoinTeam() {
+absl::Status Learner::JoinGroup() {
   const bool several_gpus = setup_.places.size() > 1 && setup_.places.front().is_cuda();
   if (setup_.job.world == 1 && !several_gpus) return absl::OkStatus();
   const Clock::time_point start = Clock::now();
-  absl::Status status = team_.Join(setup_);
+  absl::Status status = group_.Join(setup_);
   // A rank or a server that dies during the meeting ends it with errors of many kinds.
   const bool retry = !status.ok() && checkpoints_ && Since(start) < setup_.client.timeout / 2;
   return retry ? Aborted(status.message()) : status;
@@ -61,7 +61,7 @@ absl::Status Learner::BuildExecutor() {
   ExecutorOptions options{.places = setup_.places,
                           .loss = kLoss,
                           .host_variables = {kIds, kNextIds, kStepNumber},
-                          .communicator = team_.communicator(),
+                          .communicator = group_.communicator(),
                           .threads = setup_.threads};
   Program& program = options.program;
   if (table_) program.push_back(table_->Lookup(kIds, kRows));
@@ -76,7 +76,8 @@ absl::Status Learner::BuildExecutor() {
     if (dense_on_servers()) exchange.push = exchange.pull = DenseNames(model_);
     exchange.push.emplace_back(kTable);
     exchange.position = [this] { return EncodePosition(steps_ + 1, setup_.settings); };
-    if (!team_.alone()) exchange.on_start = [this](const Pending& call) { team_.Guard(call); };
+    if (!group_.alone())
+      exchange.on_start = [this](const Pending& call) { group_.CancelOnFailure(call); };
     program.push_back(ExchangeOp(servers_->client, std::move(exchange)));
   }
   if (!dense_on_servers()) {
@@ -92,17 +93,17 @@ absl::Status Learner::BuildExecutor() {
 }
 
 absl::Status Learner::ResumeLocalState() {
-  ASSIGN_OR_RETURN(const LoDTensor first, team_.FromFirst(TensorOfText(setup_.settings)));
+  ASSIGN_OR_RETURN(const LoDTensor first, group_.BroadcastFromRank0(TensorOfText(setup_.settings)));
   RETURN_IF_ERROR(CheckSameSettings(TextOfTensor(first), setup_.settings, setup_.job.rank));
   // Only rank 0 needs the folder.
   ASSIGN_OR_RETURN(const std::vector<int64_t> saves,
-                   team_.Max({checkpoints_ && setup_.job.rank == 0 ? 1 : 0}));
+                   group_.AllReduceMax({checkpoints_ && setup_.job.rank == 0 ? 1 : 0}));
   checkpoints_ = saves[0] != 0;
   if (checkpoints_) {
-    keeper_.emplace(setup_, team_,
-                    LocalState{model_, setup_.places, *executor_, table_ ? &*table_ : nullptr},
-                    servers_ ? &servers_->client : nullptr);
-    ASSIGN_OR_RETURN(steps_, keeper_->Restore());
+    checkpointer_.emplace(
+        setup_, group_, LocalState{model_, setup_.places, *executor_, table_ ? &*table_ : nullptr},
+        servers_ ? &servers_->client : nullptr);
+    ASSIGN_OR_RETURN(steps_, checkpointer_->Restore());
   }
   if (!servers_ || servers_->steps == steps_) return absl::OkStatus();
   return DataLoss("cannot resume: the servers hold the table after step ", servers_->steps,
@@ -121,7 +122,7 @@ absl::Status Learner::PullFirst(const StepInput& input) {
 
 absl::StatusOr<double> Learner::Step(const StepInput& input, const StepInput* next) {
   const Clock::time_point start = Clock::now();
-  stop_.Allow((keeper_ ? kPatienceBeforeSaving : kPatience) + 2 * step_time_);
+  stop_.SetGrace((checkpointer_ ? kStopGraceBeforeSaving : kStopGrace) + 2 * step_time_);
   if (servers_ && !has_rows_) RETURN_IF_ERROR(PullFirst(input));
   std::vector<Feed> feeds = input.feeds;
   for (size_t place = 0; place < feeds.size(); ++place) {
@@ -149,29 +150,29 @@ absl::StatusOr<double> Learner::Step(const StepInput& input, const StepInput* ne
 
 absl::Status Learner::BetweenSteps() {
   bool stops = stop_.signal() != 0;
-  if (keeper_) {
-    ASSIGN_OR_RETURN(stops, keeper_->AgreeToStop(steps_, stops, step_time_));
+  if (checkpointer_) {
+    ASSIGN_OR_RETURN(stops, checkpointer_->AgreeToStop(steps_, stops, step_time_));
     const int64_t every = setup_.checkpoints.every;
     if (!stops && (every == 0 || steps_ % every != 0)) return absl::OkStatus();
-    stop_.Allow(absl::InfiniteDuration());
-    if (!stops) return keeper_->SaveInBackground(steps_);
-    stop_.Adopt();
-    RETURN_IF_ERROR(keeper_->Save(steps_));
+    stop_.SetGrace(absl::InfiniteDuration());
+    if (!stops) return checkpointer_->SaveInBackground(steps_);
+    stop_.AdoptPeerSignal();
+    RETURN_IF_ERROR(checkpointer_->Save(steps_));
     // A supervisor that sees one rank exit may kill the one that saves.
-    team_.Meet().IgnoreError();
-    stop_.Allow(kPatienceBeforeSaving);
+    group_.Barrier().IgnoreError();
+    stop_.SetGrace(kStopGraceBeforeSaving);
   }
   return stops ? Cancelled("stopped after step ", steps_) : absl::OkStatus();
 }
 
 absl::StatusOr<std::optional<Model>> Learner::Finish() {
-  if (keeper_) {
-    stop_.Allow(absl::InfiniteDuration());
+  if (checkpointer_) {
+    stop_.SetGrace(absl::InfiniteDuration());
     // A full disk must not cost the model too, so the error waits for Leave.
-    last_save_ = keeper_->Save(steps_);
+    last_save_ = checkpointer_->Save(steps_);
     if (absl::IsAborted(last_save_)) return last_save_;
   }
-  stop_.Allow(absl::ZeroDuration());
+  stop_.SetGrace(absl::ZeroDuration());
   const bool first = setup_.job.rank == 0;
   if (servers_) RETURN_IF_ERROR(servers_->client.Finish());
   // Until the last checkpoint is written, the job may need any rank to take its steps again.
@@ -182,13 +183,13 @@ absl::StatusOr<std::optional<Model>> Learner::Finish() {
 }
 
 absl::Status Learner::Leave() {
-  if (keeper_) RETURN_IF_ERROR(team_.Meet());
+  if (checkpointer_) RETURN_IF_ERROR(group_.Barrier());
   return last_save_;
 }
 
 absl::Status Learner::Diagnose(const absl::Status& error) const {
   if (error.ok() || stop_.signal() != 0 || dense_on_servers()) return error;
-  const absl::Status ring = team_.status();
+  const absl::Status ring = group_.status();
   const bool lost_a_rank = absl::IsAborted(ring) || absl::IsUnavailable(ring);
   const bool follows = absl::IsCancelled(error) || absl::IsUnavailable(error);
   if (!absl::IsAborted(error) && !(lost_a_rank && follows)) return error;

@@ -4,12 +4,12 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "trainer/learn/keeper.h"
+#include "trainer/learn/local_checkpointer.h"
 #include "trainer/learn/model.h"
-#include "trainer/learn/server_link.h"
+#include "trainer/learn/process_group.h"
+#include "trainer/learn/pserver_client.h"
 #include "trainer/learn/setup.h"
 #include "trainer/learn/stop_request.h"
-#include "trainer/learn/team.h"
 
 namespace sluice::trainer {
 
@@ -45,7 +45,7 @@ class Learner {
  private:
   bool dense_on_servers() const { return setup_.strategy == Strategy::kServers; }
 
-  absl::Status JoinTeam();
+  absl::Status JoinGroup();
   absl::Status BuildExecutor();
   absl::Status ResumeLocalState();
   absl::Status PullFirst(const StepInput& input);
@@ -55,11 +55,12 @@ class Learner {
   Model model_;
   StopRequest& stop_;
   // Each of these five may refer to those before it.
-  std::optional<ServerLink> servers_;
-  Team team_;
+  std::optional<PserverClient> servers_;
+  ProcessGroup group_;
   std::optional<ops::LocalTable> table_;
   std::optional<ParallelExecutor> executor_;
-  std::optional<Keeper> keeper_;  // If there is local state, and the job takes checkpoints.
+  std::optional<LocalCheckpointer>
+      checkpointer_;  // If there is local state, and the job takes checkpoints.
 
   bool checkpoints_;
   int64_t steps_ = 0;

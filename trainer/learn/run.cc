@@ -222,7 +222,7 @@ absl::Status TrainThroughCrashes(const Options& options, const Setup& setup,
     if (!absl::IsAborted(status) || stop.signal() != 0 || tries == kMostTriesWithoutAStep) {
       return status;
     }
-    stop.Allow(absl::ZeroDuration());
+    stop.SetGrace(absl::ZeroDuration());
     LogWarning(Cat(status.message(), "; joining the job again"));
   }
 }

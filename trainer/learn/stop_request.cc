@@ -25,20 +25,20 @@ StopRequest::~StopRequest() {
   thread_.join();
 }
 
-void StopRequest::Adopt() {
+void StopRequest::AdoptPeerSignal() {
   int none = 0;
   signal_.compare_exchange_strong(none, SIGTERM);
 }
 
-void StopRequest::Allow(absl::Duration patience) {
+void StopRequest::SetGrace(absl::Duration grace) {
   const MutexLock lock(mutex_);
   allowed_at_ = Clock::now();
-  patience_ = patience;
+  grace_ = grace;
 }
 
 bool StopRequest::HasTimeLeft(Clock::time_point signalled) {
   const MutexLock lock(mutex_);
-  return Since(std::max(signalled, allowed_at_)) < patience_;
+  return Since(std::max(signalled, allowed_at_)) < grace_;
 }
 
 void StopRequest::Watch() {

@@ -20,10 +20,10 @@ class StopRequest {
   // The signal, or 0.
   int signal() const { return signal_; }
   // Counts a signal that another rank got as this one's.
-  void Adopt();
+  void AdoptPeerSignal();
 
   // Gives the trainer this long, from now or from the signal, whichever is later.
-  void Allow(absl::Duration patience);
+  void SetGrace(absl::Duration grace);
 
  private:
   void Watch();
@@ -35,7 +35,7 @@ class StopRequest {
 
   Mutex mutex_;
   Clock::time_point allowed_at_ ABSL_GUARDED_BY(mutex_);
-  absl::Duration patience_ ABSL_GUARDED_BY(mutex_);
+  absl::Duration grace_ ABSL_GUARDED_BY(mutex_);
 
   std::thread thread_;
 };

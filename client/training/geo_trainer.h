@@ -1,0 +1,102 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "client/training/step.h"
+#include "params/dense.h"
+#include "params/table.h"
+
+namespace sluice {
+
+// A trainer's side of geo mode. It runs the optimizers on copies, and every `period` steps sends
+// the servers (copy - base) / trainers, where the base is what the copy was fetched as. Every copy
+// is then stale, and is fetched again on its next use. Optimizer state stays here.
+//
+// Not thread-safe. Calls block.
+class GeoTrainer {
+ public:
+  // Has the servers do a step, and waits.
+  using Remote = std::function<absl::Status(Step)>;
+
+  GeoTrainer(Remote remote, int period, int trainers)
+      : remote_(std::move(remote)), period_(period), share_(1.0f / trainers) {}
+
+  // For what the servers have accepted. Declaring a name again changes nothing.
+  void Declare(const std::string& name, const Dims& dims, const Optimizer& optimizer);
+  absl::Status DeclareTable(const std::string& name, const TableOptions& options);
+  // No names means all.
+  void SetLearningRate(double lr, const std::vector<std::string>& names);
+
+  // Requires inputs in host memory. Returns the reads, which must not be written to, and leaves
+  // `step.into` alone.
+  absl::StatusOr<Scope> Train(const Step& step);
+
+  // Goes on from the position of an exchange, which holds the local steps too.
+  Progress Resume(const std::string& exchanged);
+
+  // Sends what the servers do not have yet. From then on every read goes to them.
+  absl::Status Finish();
+
+ private:
+  struct DenseCopy {
+    Dims dims;
+    Optimizer optimizer;
+    // Null until the first fetch.
+    std::unique_ptr<DenseBlock> parameter;
+    // Absent while the copy is stale.
+    std::optional<LoDTensor> base;
+    bool changed = false;
+  };
+
+  struct TableCopy {
+    struct FreshRow {
+      size_t base_offset;
+      bool changed;
+    };
+
+    TableOptions options;
+    std::unique_ptr<Table> table;
+    // The rows fetched since the last exchange. The others are stale.
+    absl::flat_hash_map<int64_t, FreshRow> fresh;
+    std::vector<float> bases;
+    std::vector<int64_t> changed;
+  };
+
+  // Names, each with the ids wanted if it is a table.
+  using Needs = std::map<std::string, std::vector<int64_t>>;
+
+  // Null for a name that was not declared here, and for a dense parameter before its first fetch.
+  Parameter* CopyOf(const std::string& name) const;
+  absl::Status CheckLookup(const RowLookup& lookup) const;
+  // Moves the reads that the copies answer from `reads` to the result.
+  Reads TakeLocal(Reads& reads, const StepOptions& options) const;
+
+  absl::Status Push(const std::vector<NamedVariable>& gradients);
+  // Fetches what is stale among `needs`, after an exchange if asked, in one round trip.
+  absl::Status Refresh(Needs needs, bool exchange);
+  absl::Status InstallFetched(const Reads& fetched, const Scope& values);
+  // Makes every copy stale.
+  absl::StatusOr<std::vector<NamedVariable>> TakeDeltas();
+  absl::StatusOr<SelectedRows> DeltaOf(TableCopy& copy);
+  absl::Status ReadCopies(const Reads& reads, const Scope& into);
+
+  const Remote remote_;
+  const int period_;
+  const float share_;
+
+  ThreadPool no_threads_{0};
+  std::map<std::string, DenseCopy> dense_;
+  std::map<std::string, TableCopy> tables_;
+  Progress progress_;
+  // Since the last exchange.
+  int steps_ = 0;
+  int pushes_ = 0;
+  bool finished_ = false;
+};
+
+}  // namespace sluice

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <functional>
+
+#include "client/training/geo_trainer.h"
+#include "client/training/step.h"
+
+namespace sluice {
+
+// Runs a trainer's calls on its GeoTrainer, in order, on one thread. Thread-safe.
+class GeoWorker {
+ public:
+  // Destroy it after the client's operations have ended.
+  explicit GeoWorker(internal::ClientState& client);
+
+  // Ends `operation` with the result of `step`.
+  void Start(const OperationPtr& operation, Fence fence, Step step);
+
+  // Runs `action` after the earlier calls, and waits for it.
+  absl::Status Run(const char* verb, std::function<absl::Status(GeoTrainer&)> action);
+
+ private:
+  absl::Status Train(const OperationPtr& operation, Step& step);
+  absl::Status RunOnServers(Step step);
+
+  internal::ClientState& client_;
+  // These two belong to the thread of `order_`.
+  GeoTrainer trainer_;
+  OperationPtr current_;
+  Sequencer order_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,175 @@
+#include "trainer/data/csv.h"
+
+#include "core/status.h"
+#include "core/text.h"
+#include "trainer/data/values.h"
+
+namespace sluice::data {
+namespace {
+
+// The value that a missing cell hashes, in any column.
+constexpr uint64_t kMissingValue = 0;
+
+absl::Status NotANumber(const Layout& layout, size_t cell, std::string_view text) {
+  return InvalidArgument(
+      DescribeCell(layout, cell),
+      layout.notations[cell].date_format.empty() ? " holds numbers" : " holds dates",
+      ", but here it has ", Quote(text),
+      "; correct or empty the cell, or train with --categorical ", cell);
+}
+
+struct ColumnProfile {
+  // Set by a flag; otherwise the values decide.
+  std::optional<ColumnKind> kind;
+  NumberStatistics numbers;
+  bool ever_filled = false;
+  int64_t texts = 0;
+  std::string first_text;
+  int64_t first_text_line = 0;
+};
+
+class CsvLearner final : public SchemaLearner {
+ public:
+  explicit CsvLearner(const Layout& layout)
+      : layout_(layout),
+        splitter_(layout.delimiter),
+        profiles_(layout.cells, {.numbers = NumberStatistics(layout.cells)}) {}
+
+  absl::Status ApplyFlags(const ReadOptions& options) {
+    // pandas and R write row numbers under an empty first name.
+    if (layout_.has_header && layout_.names[0].empty()) profiles_[0].kind = ColumnKind::kIgnored;
+    RETURN_IF_ERROR(SetKind("--categorical", options.categorical, ColumnKind::kCategory));
+    RETURN_IF_ERROR(SetKind("--ignore", options.ignore, ColumnKind::kIgnored));
+    label_ = layout_.least_cells - 1;
+    if (!options.label.empty()) {
+      ASSIGN_OR_RETURN(label_, FindCell(layout_, "--label", options.label));
+    }
+    while (options.label.empty() && label_ > 0 && profiles_[label_].kind == ColumnKind::kIgnored) {
+      --label_;
+    }
+    profiles_[label_].kind = ColumnKind::kLabel;
+    return absl::OkStatus();
+  }
+
+  absl::Status Add(const Record& record, LabelTally& labels) override {
+    RETURN_IF_ERROR(SplitRow(layout_, record.text, splitter_));
+    const std::vector<std::string_view>& cells = splitter_.cells();
+    for (size_t cell = 0; cell < cells.size(); ++cell) {
+      ColumnProfile& profile = profiles_[cell];
+      profile.ever_filled |= !cells[cell].empty();
+      if (profile.kind) continue;
+      if (const std::optional<double> number = layout_.notations[cell].Parse(cells[cell])) {
+        profile.numbers.Add(*number);
+      } else if (!IsMissing(cells[cell]) && profile.texts++ == 0) {
+        profile.first_text = cells[cell];
+        profile.first_text_line = record.at.line;
+      }
+    }
+    return labels.Add(cells[label_], record.at.line);
+  }
+
+  absl::StatusOr<std::vector<Column>> Finish(const TextFile& file) override {
+    size_t width = layout_.cells;
+    while (width > layout_.least_cells && !profiles_[width - 1].ever_filled) --width;
+    std::vector<Column> columns;
+    bool has_features = false;
+    for (size_t cell = 0; cell < width; ++cell) {
+      ASSIGN_OR_RETURN(Column column, Decide(file, cell));
+      column.name = layout_.names[cell];
+      has_features |= column.kind == ColumnKind::kNumber || column.kind == ColumnKind::kCategory;
+      columns.push_back(std::move(column));
+    }
+    if (has_features) return columns;
+    return InvalidArgument(file.name(), " has no column besides the label");
+  }
+
+ private:
+  absl::Status SetKind(std::string_view flag, const std::vector<std::string>& columns,
+                       ColumnKind kind) {
+    for (const std::string& column : columns) {
+      ASSIGN_OR_RETURN(const size_t cell, FindCell(layout_, flag, column));
+      profiles_[cell].kind = kind;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Column> Decide(const TextFile& file, size_t cell) {
+    ColumnProfile& profile = profiles_[cell];
+    const int64_t numbers = profile.numbers.count();
+    if (profile.kind) return Column{.kind = *profile.kind};
+    if (profile.texts == 0) {
+      return numbers > 0 ? profile.numbers.ToColumn() : Column{.kind = ColumnKind::kIgnored};
+    }
+    // A few words among numbers are probably mistakes, and must not turn the numbers into names.
+    if (numbers >= 9 * profile.texts || (profile.texts == 1 && numbers > 2)) {
+      return AtLine(NotANumber(layout_, cell, profile.first_text), file, profile.first_text_line);
+    }
+    return Column{.kind = ColumnKind::kCategory};
+  }
+
+  const Layout& layout_;
+  CellSplitter splitter_;
+  std::vector<ColumnProfile> profiles_;
+  size_t label_ = 0;
+};
+
+class CsvEncoder final : public RowEncoder {
+ public:
+  CsvEncoder(const Schema& schema, const Layout& layout)
+      : schema_(schema), layout_(layout), splitter_(layout.delimiter) {}
+
+  absl::Status Encode(std::string_view record, Features& out) override {
+    RETURN_IF_ERROR(SplitRow(layout_, record, splitter_));
+    const size_t dense_before = out.dense.size();
+    float label = 0;
+    uint64_t slot = 0;
+    for (size_t i = 0; i < schema_.columns.size(); ++i) {
+      const Column& column = schema_.columns[i];
+      const int cell = layout_.cell_of[i];
+      if (cell < 0 || column.kind == ColumnKind::kIgnored) continue;
+      const std::string_view text = splitter_.cells()[cell];
+      if (column.kind == ColumnKind::kLabel) {
+        if (!layout_.has_labels) continue;
+        ASSIGN_OR_RETURN(label, EncodeLabel(schema_, text));
+        continue;
+      }
+      uint64_t value = kMissingValue;
+      if (column.kind == ColumnKind::kNumber) {
+        const std::optional<double> number = layout_.notations[cell].Parse(text);
+        if (!number && !IsMissing(text)) return NotANumber(layout_, cell, text);
+        out.dense.push_back(number ? Standardize(column, *number) : 0);
+        if (number) value = BucketOf(column, *number);
+      } else if (!IsMissing(text)) {
+        value = HashBytes(text);
+      }
+      out.ids.push_back(FeatureId(slot++, value));
+      out.sequence_ends.push_back(out.ids.size());
+    }
+    if (out.dense.size() == dense_before) out.dense.push_back(0);
+    out.labels.push_back(label);
+    return absl::OkStatus();
+  }
+
+ private:
+  const Schema& schema_;
+  const Layout& layout_;
+  CellSplitter splitter_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<SchemaLearner>> MakeCsvLearner(const Layout& layout,
+                                                              const ReadOptions& options) {
+  if (layout.cells < 2) {
+    return InvalidArgument("no delimiter was found; pass --delimiter, or --format libsvm");
+  }
+  auto learner = std::make_unique<CsvLearner>(layout);
+  RETURN_IF_ERROR(learner->ApplyFlags(options));
+  return std::unique_ptr<SchemaLearner>(std::move(learner));
+}
+
+std::unique_ptr<RowEncoder> MakeCsvEncoder(const Schema& schema, const Layout& layout) {
+  return std::make_unique<CsvEncoder>(schema, layout);
+}
+
+}  // namespace sluice::data

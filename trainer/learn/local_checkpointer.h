@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "sluice/server.h"
+#include "trainer/learn/local_state.h"
+#include "trainer/learn/process_group.h"
+#include "trainer/learn/setup.h"
+
+namespace sluice::trainer {
+
+// Checkpoints the local state of the hybrid and allreduce strategies. Rank 0 puts it on the job's
+// servers or, with none, on a store inside this process, so checkpoints have one format. Every rank
+// makes the same calls.
+class LocalCheckpointer {
+ public:
+  // `servers` may be null.
+  LocalCheckpointer(const Setup& setup, ProcessGroup& group, LocalState state, Client* servers)
+      : setup_(setup), group_(group), state_(state), store_(servers) {}
+
+  // Gives every rank the state that was saved, if any, and returns its steps.
+  absl::StatusOr<int64_t> Restore();
+
+  // Whether any rank wants to stop. They ask each other only now and then, always at equal steps.
+  absl::StatusOr<bool> AgreeToStop(int64_t steps, bool wanted, absl::Duration step_time);
+
+  // Returns once the state is copied. A save that fails is a warning, and training goes on.
+  absl::Status SaveInBackground(int64_t steps);
+  // Returns once it is on disk.
+  absl::Status Save(int64_t steps);
+
+ private:
+  absl::Status OpenOwnStore();
+  // On rank 0. Returns the position, which is empty if nothing was saved.
+  absl::StatusOr<std::string> Load(const Scope& into);
+  absl::Status BeginSave(int64_t steps);
+  absl::Status AwaitSave();
+
+  const Setup& setup_;
+  ProcessGroup& group_;
+  const LocalState state_;
+  Client* store_;
+  std::optional<Server> own_server_;
+  std::optional<Client> own_client_;
+
+  int64_t restored_ = 0;
+  int64_t next_stop_vote_ = 0;
+  std::optional<Pending> saving_;
+};
+
+}  // namespace sluice::trainer
