@@ -5,21 +5,9 @@
 #include <mutex>
 
 #include "absl/base/thread_annotations.h"
-#include "absl/time/time.h"
+#include "core/thread/clock.h"
 
 namespace sluice {
-
-// Deadlines use the monotonic clock, so setting the date does not move them.
-using Clock = std::chrono::steady_clock;
-using Deadline = Clock::time_point;
-
-inline Deadline After(absl::Duration timeout) {
-  constexpr absl::Duration kLongest = absl::Hours(24 * 365 * 10);
-  return Clock::now() +
-         absl::ToChronoNanoseconds(std::max(std::min(timeout, kLongest), absl::ZeroDuration()));
-}
-inline absl::Duration Until(Deadline deadline) { return absl::FromChrono(deadline - Clock::now()); }
-inline absl::Duration Since(Clock::time_point start) { return -Until(start); }
 
 // std::mutex with Clang's lock annotations. absl::Mutex has them too, but ThreadSanitizer cannot
 // see into a packaged Abseil.
@@ -59,9 +47,22 @@ class CondVar {
   // Returns false once the deadline has passed.
   bool WaitUntil(Mutex& mutex, Deadline deadline) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     std::unique_lock lock(mutex.mutex_, std::adopt_lock);
-    const bool woken = condition_.wait_until(lock, deadline) == std::cv_status::no_timeout;
+    bool in_time = false;
+    if (Clock::Source* fake = Clock::source()) [[unlikely]] {
+      fake->WaitUntil(condition_, lock, deadline);
+      in_time = fake->Now() < deadline;
+    } else {
+      in_time = condition_.wait_until(lock, deadline) == std::cv_status::no_timeout;
+    }
     lock.release();
-    return woken;
+    return in_time;
+  }
+
+  // Waits for at most `pause` of real time, even while a test has replaced the Clock.
+  void WaitForRealTime(Mutex& mutex, Clock::duration pause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    std::unique_lock lock(mutex.mutex_, std::adopt_lock);
+    condition_.wait_for(lock, pause);
+    lock.release();
   }
 
   void NotifyOne() { condition_.notify_one(); }

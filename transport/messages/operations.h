@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string_view>
+
 #include "proto/sluice.pb.h"
 
 namespace sluice {
@@ -39,6 +41,9 @@ struct OperationTraits {
   // Clients make it in tight loops, for which one network thread is faster than several.
   bool frequent = false;
   ServerList server_list = ServerList::kAny;
+  // What a server must list in Welcome.capabilities before a client sends it the operation. Empty
+  // for all that release 1 can do.
+  std::string_view capability;
 };
 
 OperationTraits TraitsOf(const v1::Request& request);
