@@ -9,7 +9,6 @@
 #include "client/recovery/recovery.h"
 #include "client/training/geo_worker.h"
 #include "core/endpoint.h"
-#include "core/hash.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "core/thread/thread_pool.h"
@@ -34,8 +33,8 @@ absl::Status CheckClientOptions(const ClientOptions& options) {
     return InvalidArgument("rank ", *options.rank, " is negative");
   }
   if (options.timeout <= absl::ZeroDuration()) return InvalidArgument("timeout must be positive");
-  if (options.connections < 0 || options.connections >= Link::kMaxLanes) {
-    return InvalidArgument("connections must be between 0 and ", Link::kMaxLanes - 1);
+  if (options.connections < 0 || options.connections > Link::kMaxChannels) {
+    return InvalidArgument("connections must be between 0 and ", Link::kMaxChannels);
   }
   if (options.chunk_bytes < kMinChunkBytes || options.chunk_bytes > kMaxChunkBytes) {
     return InvalidArgument("chunk_bytes must be between ", kMinChunkBytes, " and ", kMaxChunkBytes);
@@ -70,14 +69,13 @@ absl::Status CheckOneJob(const std::vector<std::string>& servers,
 }
 
 absl::Status JoinServers(internal::ClientState& state, Deadline deadline) {
-  ASSIGN_OR_RETURN(state.dialer, Dialer::Create(state.options.credentials));
   for (int i = 0; i < state.servers(); ++i) {
-    state.connections.push_back(std::make_unique<Connection>(
-        state.options, RandomId(), i, *state.dialer, state.timer, state.trace));
+    state.sessions.push_back(
+        std::make_unique<ClientSession>(state.options, i, *state.dialer, state.timer, state.trace));
   }
   std::vector<v1::Welcome> welcomes;
-  for (const auto& connection : state.connections) {
-    ASSIGN_OR_RETURN(welcomes.emplace_back(), connection->AwaitWelcome(deadline));
+  for (const auto& session : state.sessions) {
+    ASSIGN_OR_RETURN(welcomes.emplace_back(), session->AwaitWelcome(deadline));
   }
   RETURN_IF_ERROR(CheckOneJob(state.options.servers, welcomes));
   state.job = welcomes[0];
@@ -88,17 +86,23 @@ absl::Status JoinServers(internal::ClientState& state, Deadline deadline) {
 
 }  // namespace
 
-absl::StatusOr<Client> Client::Connect(ClientOptions options) {
+absl::StatusOr<Client> internal::ClientState::Connect(ClientOptions options,
+                                                      const NewDialer& new_dialer) {
   if (options.chunk_bytes == 0) options.chunk_bytes = DefaultChunkBytes(options, CoreCount());
   RETURN_IF_ERROR(CheckClientOptions(options));
   const Deadline deadline = After(options.timeout);
   while (true) {
     auto state = std::make_unique<internal::ClientState>(options);
+    ASSIGN_OR_RETURN(state->dialer, new_dialer(options.credentials));
     const absl::Status status = JoinServers(*state, deadline);
     if (status.ok()) return Client(std::move(state));
     // A server stopped or restarted meanwhile.
     if (!absl::IsAborted(status) || Clock::now() > deadline) return status;
   }
+}
+
+absl::StatusOr<Client> Client::Connect(ClientOptions options) {
+  return internal::ClientState::Connect(std::move(options), NewGrpcDialer);
 }
 
 Client::Client(std::unique_ptr<internal::ClientState> state) : state_(std::move(state)) {}

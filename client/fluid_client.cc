@@ -79,7 +79,7 @@ absl::StatusOr<FluidClient> FluidClient::Create(FluidClientOptions options) {
   RETURN_IF_ERROR(CheckToken(options.credentials.token));
   ASSIGN_OR_RETURN(const auto credentials, ClientCredentials(options.credentials));
   auto state = std::make_shared<State>();
-  state->channel = NewChannel(options.server, credentials);
+  state->channel = NewGrpcConnection(options.server, credentials);
   state->options = std::move(options);
   return FluidClient(std::move(state));
 }

@@ -17,6 +17,7 @@
 #include "server/fluid/service.h"
 #include "server/rpc/metrics_server.h"
 #include "sluice/serde.h"
+#include "transport/channel/grpc_channel.h"
 #include "transport/event_loop.h"
 #include "transport/link.h"
 #include "transport/messages/values.h"
@@ -42,7 +43,8 @@ void RequireOneLineOfText(const absl::Status& status) {
 
 // It gets no events, but a lane needs one.
 EventLoop& IdleLoop() {
-  static auto* const kLoop = new EventLoop(*new grpc::CompletionQueue);
+  static auto* const kLoop =
+      new EventLoop(*new GrpcEventQueue(std::make_unique<grpc::CompletionQueue>()));
   return *kLoop;
 }
 
@@ -51,12 +53,17 @@ class ScriptedLane final : public Lane {
  public:
   ScriptedLane() : Lane(IdleLoop()) {}
 
-  void Read(Callback done) override { reader_ = std::move(done); }
-  void Write(const grpc::ByteBuffer& frame, bool, Callback done) override {
+  void Read(Callback done) override {
+    if (!cancelled_) reader_ = std::move(done);
+  }
+  void Write(grpc::ByteBuffer&& frame, bool, Callback done) override {
     RequireOk(ParseFrame(frame).status());
     done(true);
   }
-  void Cancel() override { reader_ = nullptr; }
+  void Cancel() override {
+    cancelled_ = true;
+    reader_ = nullptr;
+  }
 
   void Feed(std::string_view frame) {
     if (!reader_) return;
@@ -66,6 +73,7 @@ class ScriptedLane final : public Lane {
 
  private:
   Callback reader_;
+  bool cancelled_ = false;
 };
 
 // Passes a link's requests to the engine, in the two steps that the server takes.
@@ -73,7 +81,7 @@ class ScriptedSession final : public Link::Handler {
  public:
   ScriptedSession(Engine& engine, const Caller& caller) : engine_(engine), caller_(caller) {}
 
-  std::shared_ptr<Inbox> OnFrame(v1::Frame& frame) override {
+  std::shared_ptr<ReceiveBuffer> OnFrame(v1::Frame& frame) override {
     engine_.Forget(caller_, {frame.forget().data(), static_cast<size_t>(frame.forget_size())});
     if (frame.heartbeat()) engine_.Heard(caller_);
     if (frame.goodbye()) engine_.Disconnect(caller_, true);
@@ -92,7 +100,7 @@ class ScriptedSession final : public Link::Handler {
     const auto blobs = AllocateBlobs(frame.request().values(), [this](int, size_t size, bool) {
       return engine_.budget().Allocate(size);
     });
-    if (blobs.ok()) return std::make_shared<Inbox>(*blobs, deliver);
+    if (blobs.ok()) return std::make_shared<ReceiveBuffer>(*blobs, deliver);
     deliver(blobs);
     return nullptr;
   }
@@ -173,7 +181,9 @@ class ScriptedServer {
     peer.link =
         std::make_shared<Link>(Link::Options{.chunk_bytes = kScriptChunkBytes, .max_unfinished = 4},
                                std::make_shared<ScriptedSession>(engine_, caller));
-    for (auto& lane : peer.lanes) peer.link->AddLane(lane = std::make_shared<ScriptedLane>());
+    for (auto& lane : peer.lanes) lane = std::make_shared<ScriptedLane>();
+    peer.link->Start(peer.lanes[0]);
+    peer.link->AddChannel(std::make_shared<GrpcChannel>(peer.lanes[1], kScriptChunkBytes));
   }
 
   void SendFrame(int client, int lane, std::string_view bytes) {

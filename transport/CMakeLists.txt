@@ -1,2 +1,3 @@
 sluice_library(messages FOLDERS messages PUBLIC sluice_core sluice_proto)
-sluice_library(transport PUBLIC sluice_messages sluice_serde gRPC::grpc++)
+target_compile_definitions(sluice_messages PRIVATE SLUICE_VERSION="${PROJECT_VERSION}")
+sluice_library(transport FOLDERS . channel PUBLIC sluice_messages sluice_serde gRPC::grpc++)

@@ -6,7 +6,6 @@
 #include "core/status.h"
 #include "core/thread/thread_pool.h"
 #include "core/token.h"
-#include "transport/event_loop.h"
 #include "transport/frame.h"
 #include "transport/grpc_settings.h"
 #include "transport/lane.h"
@@ -14,93 +13,108 @@
 namespace sluice {
 namespace {
 
-class ClientLane final : public Lane {
+class GrpcClientLane final : public ClientLane {
  public:
-  ClientLane(EventLoop& loop, const std::shared_ptr<grpc::Channel>& channel,
-             const std::string& token)
-      : Lane(loop) {
+  GrpcClientLane(EventLoop& loop, grpc::CompletionQueue& queue,
+                 const std::shared_ptr<grpc::Channel>& connection, const std::string& token)
+      : ClientLane(loop) {
     if (!token.empty()) context_.AddMetadata(kTokenHeader, kTokenScheme + token);
-    stream_ = grpc::GenericStub(channel).PrepareCall(&context_, kSessionMethod, &loop.queue());
+    stream_ = grpc::GenericStub(connection).PrepareCall(&context_, kSessionMethod, &queue);
   }
+
+  void Start(Callback done) override { stream_->StartCall(Hold(std::move(done))); }
 
   void Read(Callback done) override { stream_->Read(&received(), Hold(std::move(done))); }
 
-  void Write(const grpc::ByteBuffer& frame, bool more, Callback done) override {
+  void Write(grpc::ByteBuffer&& frame, bool more, Callback done) override {
     stream_->Write(frame, more ? grpc::WriteOptions().set_buffer_hint() : grpc::WriteOptions(),
                    Hold(std::move(done)));
   }
 
   void Cancel() override { context_.TryCancel(); }
 
-  void Greet(const grpc::ByteBuffer& hello, Dialer::Done done) {
-    done_ = std::move(done);
-    stream_->StartCall(Hold([this, hello](bool started) {
-      if (!started) return Explain();
-      Write(hello, false, [this](bool written) {
-        if (!written) return Explain();
-        Read([this](bool read) { read ? OnWelcome() : Explain(); });
-      });
+  void Finish(std::function<void(const absl::Status&)> done) override {
+    stream_->Finish(&status_, Hold([this, done = std::move(done)](bool) {
+      done({static_cast<absl::StatusCode>(status_.error_code()), status_.error_message()});
     }));
   }
 
  private:
-  void OnWelcome() {
-    const absl::StatusOr<ParsedFrame> parsed = ParseFrame(received());
-    if (parsed.ok() && parsed->frame.has_welcome()) return Report(parsed->frame.welcome());
-    Cancel();
-    Report(Unimplemented("it does not answer as a Sluice server"));
-  }
-
-  void Explain() {
-    stream_->Finish(&status_, Hold([this](bool) {
-      if (status_.ok()) return Report(Unavailable("it hung up"));
-      if (status_.error_code() == grpc::UNIMPLEMENTED) {
-        return Report(Unimplemented("it is a gRPC server, but not Sluice's"));
-      }
-      Report(absl::Status(static_cast<absl::StatusCode>(status_.error_code()),
-                          status_.error_message()));
-    }));
-  }
-
-  void Report(absl::StatusOr<v1::Welcome> welcome) {
-    std::exchange(done_, nullptr)(shared_from_this(), std::move(welcome));
-  }
-
   grpc::ClientContext context_;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
   grpc::Status status_;
-  Dialer::Done done_;
+};
+
+// One lane's way from Start to the server's Welcome. Its callbacks keep it alive.
+class DialAttempt : public std::enable_shared_from_this<DialAttempt> {
+ public:
+  DialAttempt(std::shared_ptr<ClientLane> lane, v1::Hello hello, Dialer::Done done)
+      : lane_(std::move(lane)), done_(std::move(done)) {
+    *hello_.mutable_hello() = std::move(hello);
+  }
+
+  void Start() { lane_->Start(Then(&DialAttempt::SendHello)); }
+
+ private:
+  Lane::Callback Then(void (DialAttempt::*next)()) {
+    return [self = shared_from_this(), next](bool ok) { ok ? (*self.*next)() : self->Fail(); };
+  }
+
+  void SendHello() { lane_->Write(EncodeFrame(hello_), false, Then(&DialAttempt::ReadWelcome)); }
+
+  void ReadWelcome() { lane_->Read(Then(&DialAttempt::CheckWelcome)); }
+
+  void CheckWelcome() {
+    const absl::StatusOr<ParsedFrame> parsed = ParseFrame(lane_->received());
+    if (parsed.ok() && parsed->frame.has_welcome()) return done_(lane_, parsed->frame.welcome());
+    lane_->Cancel();
+    done_(lane_, Unimplemented("it does not answer as a Sluice server"));
+  }
+
+  void Fail() {
+    lane_->Finish([this, self = shared_from_this()](const absl::Status& why) {
+      if (why.ok()) return done_(lane_, Unavailable("it hung up"));
+      done_(lane_, absl::IsUnimplemented(why)
+                       ? Unimplemented("it is a gRPC server, but not Sluice's")
+                       : why);
+    });
+  }
+
+  const std::shared_ptr<ClientLane> lane_;
+  const Dialer::Done done_;
+  v1::Frame hello_;
 };
 
 }  // namespace
 
-Dialer::Dialer()
-    : queue_(std::make_unique<grpc::CompletionQueue>()),
-      loop_(std::make_unique<EventLoop>(*queue_)) {
-  loop_->Grow(1);
-}
-
-Dialer::~Dialer() = default;
-
-absl::StatusOr<std::unique_ptr<Dialer>> Dialer::Create(const Credentials& credentials) {
-  std::unique_ptr<Dialer> dialer(new Dialer());
-  dialer->token_ = credentials.token;
-  if (dialer->token_.empty()) {
-    ASSIGN_OR_RETURN(dialer->token_, TokenFromEnvironment());
-  }
-  RETURN_IF_ERROR(CheckToken(dialer->token_));
-  ASSIGN_OR_RETURN(dialer->credentials_, ClientCredentials(credentials));
-  return dialer;
+Dialer::Dialer(std::unique_ptr<EventQueue> queue, NewLane new_lane)
+    : new_lane_(std::move(new_lane)), queue_(std::move(queue)), loop_(*queue_) {
+  loop_.Grow(1);
 }
 
 std::shared_ptr<Lane> Dialer::Dial(const std::string& address, v1::Hello hello, Done done) {
-  auto lane = std::make_shared<ClientLane>(*loop_, NewChannel(address, credentials_), token_);
-  v1::Frame frame;
-  *frame.mutable_hello() = std::move(hello);
-  lane->Greet(EncodeFrame(frame), std::move(done));
+  std::shared_ptr<ClientLane> lane = new_lane_(loop_, address);
+  std::make_shared<DialAttempt>(lane, std::move(hello), std::move(done))->Start();
   return lane;
 }
 
-void Dialer::AddThread() { loop_->Grow(std::min({++bulk_lanes_, CoreCount(), 16})); }
+void Dialer::AddThread() { loop_.Grow(std::min({++bulk_lanes_, CoreCount(), 16})); }
+
+absl::StatusOr<std::unique_ptr<Dialer>> NewGrpcDialer(const Credentials& credentials) {
+  std::string token = credentials.token;
+  if (token.empty()) {
+    ASSIGN_OR_RETURN(token, TokenFromEnvironment());
+  }
+  RETURN_IF_ERROR(CheckToken(token));
+  ASSIGN_OR_RETURN(const auto security, ClientCredentials(credentials));
+  auto queue = std::make_unique<grpc::CompletionQueue>();
+  auto new_lane = [events = queue.get(), security, token](EventLoop& loop,
+                                                          const std::string& address) {
+    return std::make_shared<GrpcClientLane>(loop, *events, NewGrpcConnection(address, security),
+                                            token);
+  };
+  return std::make_unique<Dialer>(std::make_unique<GrpcEventQueue>(std::move(queue)),
+                                  std::move(new_lane));
+}
 
 }  // namespace sluice

@@ -8,43 +8,40 @@
 #include "absl/status/statusor.h"
 #include "proto/sluice.pb.h"
 #include "sluice/options.h"
-
-namespace grpc {
-class ChannelCredentials;
-class CompletionQueue;
-}  // namespace grpc
+#include "transport/event_loop.h"
 
 namespace sluice {
 
-class EventLoop;
-class Lane;
+class ClientLane;
 
-// Opens lanes to servers, and owns the threads that serve them. Thread-safe.
+// Opens a client's lanes to its servers, and owns the threads that serve them. Thread-safe.
 class Dialer {
  public:
+  // Makes a lane to `address` that is not started yet, and whose events go to the dialer's queue.
+  using NewLane =
+      std::function<std::shared_ptr<ClientLane>(EventLoop& loop, const std::string& address)>;
   using Done = std::function<void(const std::shared_ptr<Lane>&, absl::StatusOr<v1::Welcome>)>;
 
-  static absl::StatusOr<std::unique_ptr<Dialer>> Create(const Credentials& credentials);
-  // Waits until every lane is destroyed.
-  ~Dialer();
+  // Destroying it waits until every lane is destroyed.
+  Dialer(std::unique_ptr<EventQueue> queue, NewLane new_lane);
 
-  // Connects afresh and exchanges Hello and Welcome. `done` runs once, on the event loop. Cancel
+  // Opens a lane, sends `hello` and reads the Welcome. `done` runs once, on the event loop. Cancel
   // the returned lane to give up.
   std::shared_ptr<Lane> Dial(const std::string& address, v1::Hello hello, Done done);
 
-  EventLoop& loop() const { return *loop_; }
+  EventLoop& loop() { return loop_; }
 
   // Starts one more thread for a bulk lane, while there are cores for it.
   void AddThread();
 
  private:
-  Dialer();
-
-  std::string token_;
-  std::shared_ptr<grpc::ChannelCredentials> credentials_;
+  const NewLane new_lane_;
   std::atomic<int> bulk_lanes_ = 0;
-  std::unique_ptr<grpc::CompletionQueue> queue_;
-  std::unique_ptr<EventLoop> loop_;
+  const std::unique_ptr<EventQueue> queue_;
+  EventLoop loop_;
 };
+
+// A dialer whose lanes are gRPC streams, each on a socket of its own.
+absl::StatusOr<std::unique_ptr<Dialer>> NewGrpcDialer(const Credentials& credentials);
 
 }  // namespace sluice

@@ -1,8 +1,5 @@
 #include "transport/event_loop.h"
 
-#include <grpcpp/alarm.h>
-#include <grpcpp/completion_queue.h>
-
 #include <utility>
 
 #include "transport/poll_policy.h"
@@ -10,17 +7,15 @@
 namespace sluice {
 namespace {
 
-constexpr std::chrono::milliseconds kRousedFor(5);
-constexpr std::chrono::milliseconds kNap(1);
+constexpr std::chrono::milliseconds kAllThreadsFor(5);
+constexpr std::chrono::milliseconds kParkFor(1);
 constexpr std::chrono::microseconds kPollFor(250);
 constexpr std::chrono::milliseconds kPollForChunk(1);
 
-thread_local const EventLoop* driven_here = nullptr;
+thread_local const EventLoop* polled_by_this_caller = nullptr;
 
-bool TakeReadyEvent(grpc::CompletionQueue& queue, void*& tag, bool& ok) {
-  return queue.AsyncNext(&tag, &ok, gpr_time_0(GPR_CLOCK_MONOTONIC)) ==
-         grpc::CompletionQueue::GOT_EVENT;
-}
+// Polling and parking spend real time, so they do not follow a test's Clock.
+Deadline RealNow() { return std::chrono::steady_clock::now(); }
 
 void RunTag(void* tag, bool ok) {
   const std::unique_ptr<std::function<void(bool)>> callback(
@@ -35,7 +30,7 @@ EventLoop::~EventLoop() {
   std::vector<std::thread> threads;
   {
     MutexLock lock(mutex_);
-    while (leases_ > 0) released_.Wait(mutex_);
+    while (references_ > 0) released_.Wait(mutex_);
     threads.swap(threads_);
     stopping_ = true;
     needed_.NotifyAll();
@@ -49,57 +44,56 @@ void EventLoop::Grow(int threads) {
   while (threads_.size() < threads) threads_.emplace_back([this] { Serve(); });
 }
 
-void EventLoop::Rouse() {
-  const Deadline now = Clock::now();
-  if (roused_until_.exchange(now + kRousedFor) > now) return;
+void EventLoop::UseAllThreads() {
+  const Deadline now = RealNow();
+  if (all_threads_until_.exchange(now + kAllThreadsFor) > now) return;
   MutexLock lock(mutex_);
   needed_.NotifyAll();
 }
 
 void EventLoop::Post(std::function<void()> task) {
-  const auto alarm = std::make_shared<grpc::Alarm>();
-  alarm->Set(&queue_, gpr_time_0(GPR_CLOCK_MONOTONIC),
-             Tag([alarm, task = std::move(task)](bool) { task(); }));
-  Rouse();
+  queue_.Post(std::move(task));
+  UseAllThreads();
 }
 
 void EventLoop::NoteChunk(const Lane& lane) {
-  if (last_chunk_lane_.exchange(&lane) != &lane) return Rouse();
-  chunk_due_by_ = Clock::now() + kPollForChunk;
+  if (last_chunk_lane_.exchange(&lane) != &lane) return UseAllThreads();
+  chunk_due_by_ = RealNow() + kPollForChunk;
 }
 
-void EventLoop::HandOver() {
+void EventLoop::EnsureListener() {
   chunk_due_by_ = Deadline();
   if (listening_ > 0) return;
   MutexLock lock(mutex_);
   needed_.NotifyOne();
 }
 
-void EventLoop::CoverForBusyThreads() {
-  if (listening_ == 0) Rouse();
+void EventLoop::UseAllThreadsIfBusy() {
+  if (listening_ == 0) UseAllThreads();
 }
 
-void EventLoop::Drive(const std::function<bool()>& done, Deadline deadline) {
-  driven_until_ = deadline;
-  const EventLoop* const outer = std::exchange(driven_here, this);
+void EventLoop::PollOnCaller(const std::function<bool()>& done, Clock::duration limit) {
+  const Deadline deadline = RealNow() + limit;
+  caller_polls_until_ = deadline;
+  const EventLoop* const outer = std::exchange(polled_by_this_caller, this);
   void* tag = nullptr;
   bool ok = false;
   while (!done()) {
     RunPostponed();
-    if (TakeReadyEvent(queue_, tag, ok)) {
+    if (queue_.TryNext(tag, ok)) {
       RunTag(tag, ok);
-    } else if (Clock::now() > deadline) {
-      WakeNappers();
+    } else if (RealNow() > deadline) {
+      EndCallerPolling();
       break;
     } else {
       std::this_thread::yield();
     }
   }
-  driven_here = outer;
+  polled_by_this_caller = outer;
 }
 
 void EventLoop::BeforeNextWait(std::function<void()> task) {
-  if (driven_here != this) return task();
+  if (polled_by_this_caller != this) return task();
   {
     MutexLock lock(mutex_);
     postponed_.push_back(std::move(task));
@@ -120,8 +114,8 @@ void EventLoop::RunPostponed() {
   for (const auto& task : tasks) task();
 }
 
-void EventLoop::WakeNappers() {
-  if (driven_until_.exchange(Deadline()) == Deadline()) return;
+void EventLoop::EndCallerPolling() {
+  if (caller_polls_until_.exchange(Deadline()) == Deadline()) return;
   MutexLock lock(mutex_);
   needed_.NotifyAll();
 }
@@ -133,48 +127,49 @@ void EventLoop::Serve() {
   while (true) {
     ++listening_;
     RunPostponed();
-    const Deadline now = Clock::now();
+    const Deadline now = RealNow();
     const Deadline poll_until =
         std::max(policy.polls() ? now + kPollFor : now, chunk_due_by_.load());
-    const bool open = Poll(tag, ok, poll_until) || queue_.Next(&tag, &ok);
+    const bool open = Poll(tag, ok, poll_until) || queue_.Next(tag, ok);
     --listening_;
     if (!open) return;
-    policy.Record(Clock::now() < now + kPollFor);
+    policy.Record(RealNow() < now + kPollFor);
     RunTag(tag, ok);
-    StandByWhileUnneeded();
+    ParkWhileUnneeded();
   }
 }
 
 bool EventLoop::Poll(void*& tag, bool& ok, Deadline deadline) {
   while (true) {
-    const Deadline now = Clock::now();
-    if (now >= deadline || now < roused_until_.load() || now < driven_until_.load()) return false;
-    if (TakeReadyEvent(queue_, tag, ok)) return true;
+    const Deadline now = RealNow();
+    if (now >= deadline || now < all_threads_until_.load() || now < caller_polls_until_.load())
+      return false;
+    if (queue_.TryNext(tag, ok)) return true;
     std::this_thread::yield();  // The peer may be waiting for this very core.
   }
 }
 
-// A thread leaves for long only while another one listens, so one always remains.
-void EventLoop::StandByWhileUnneeded() {
-  if (Clock::now() < roused_until_.load()) return;
+// A thread parks without a time limit only while another one listens, so one always remains.
+void EventLoop::ParkWhileUnneeded() {
+  if (RealNow() < all_threads_until_.load()) return;
   MutexLock lock(mutex_);
-  while (!stopping_ && Clock::now() >= roused_until_.load()) {
+  while (!stopping_ && RealNow() >= all_threads_until_.load()) {
     if (listening_ > 0) {
       needed_.Wait(mutex_);
-    } else if (Clock::now() < driven_until_.load()) {
-      needed_.WaitUntil(mutex_, Clock::now() + kNap);
+    } else if (RealNow() < caller_polls_until_.load()) {
+      needed_.WaitForRealTime(mutex_, kParkFor);
     } else {
       return;
     }
   }
 }
 
-std::shared_ptr<void> EventLoop::Lease() {
+std::shared_ptr<void> EventLoop::KeepAlive() {
   MutexLock lock(mutex_);
-  ++leases_;
+  ++references_;
   return {this, [this](void*) {
             MutexLock release(mutex_);
-            if (--leases_ == 0) released_.NotifyAll();
+            if (--references_ == 0) released_.NotifyAll();
           }};
 }
 

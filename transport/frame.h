@@ -2,6 +2,7 @@
 
 #include <grpcpp/support/byte_buffer.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -17,6 +18,16 @@ inline constexpr size_t kMinChunkBytes = 64;
 inline constexpr size_t kMaxChunkBytes = 16 * kMiB;
 // Everything in a frame but its data: names, dims and LoD.
 inline constexpr size_t kMaxHeadBytes = 256 * kMiB;
+// Below this average size, copying pieces together costs less than a slice for each.
+inline constexpr size_t kMinSliceBytes = 16 * kKiB;
+
+// A payload is cut into chunks of `chunk_bytes`, of which the last may be shorter.
+inline uint64_t ChunkCount(uint64_t payload_bytes, uint64_t chunk_bytes) {
+  return (payload_bytes + chunk_bytes - 1) / chunk_bytes;
+}
+inline uint64_t ChunkBytesAt(uint64_t index, uint64_t payload_bytes, uint64_t chunk_bytes) {
+  return std::min(chunk_bytes, payload_bytes - index * chunk_bytes);
+}
 
 // A valid Frame message whose `data` field is the given host memory, not a copy of it.
 grpc::ByteBuffer EncodeFrame(const v1::Frame& frame, const std::vector<Buffer>& data = {});

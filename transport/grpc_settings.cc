@@ -88,7 +88,7 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerCredentials(
   return grpc::SslServerCredentials(options);
 }
 
-std::shared_ptr<grpc::Channel> NewChannel(
+std::shared_ptr<grpc::Channel> NewGrpcConnection(
     const std::string& address, const std::shared_ptr<grpc::ChannelCredentials>& credentials) {
   KeepGrpcAlive();
   grpc::ChannelArguments arguments;

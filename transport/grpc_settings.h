@@ -25,8 +25,8 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ClientCredentials(
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerCredentials(
     const Credentials& credentials);
 
-// A channel with a connection and a name lookup of its own, that ignores HTTP proxies.
-std::shared_ptr<grpc::Channel> NewChannel(
+// A grpc::Channel with a socket and a name lookup of its own, that ignores HTTP proxies.
+std::shared_ptr<grpc::Channel> NewGrpcConnection(
     const std::string& address, const std::shared_ptr<grpc::ChannelCredentials>& credentials);
 
 void ConfigureServer(grpc::ServerBuilder& builder);

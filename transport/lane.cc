@@ -4,7 +4,7 @@
 
 namespace sluice {
 
-Lane::Lane(EventLoop& loop) : loop_(loop), lease_(loop.Lease()) {}
+Lane::Lane(EventLoop& loop) : loop_(loop), keep_loop_alive_(loop.KeepAlive()) {}
 
 void* Lane::Hold(Callback done) {
   return Tag([self = shared_from_this(), done = std::move(done)](bool ok) { done(ok); });

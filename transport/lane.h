@@ -4,13 +4,16 @@
 
 #include <functional>
 #include <memory>
+#include <string>
+
+#include "absl/status/status.h"
 
 namespace sluice {
 
 class EventLoop;
 
-// Either end of one gRPC stream. At most one read and one write may be in flight; each keeps the
-// lane alive, and its callback runs on the event loop.
+// Either end of one gRPC stream, which carries frames in order both ways. At most one read and one
+// write may be in flight. Each keeps the lane alive, and its callback runs once, on the event loop.
 class Lane : public std::enable_shared_from_this<Lane> {
  public:
   using Callback = std::function<void(bool ok)>;
@@ -20,8 +23,9 @@ class Lane : public std::enable_shared_from_this<Lane> {
 
   // On success the frame is in received().
   virtual void Read(Callback done) = 0;
-  // `more` promises that another write follows, so that both can share a system call.
-  virtual void Write(const grpc::ByteBuffer& frame, bool more, Callback done) = 0;
+  // The lane may read the memory that `frame` refers to until `done` runs. `more` promises that
+  // another write follows, so that both can share a system call.
+  virtual void Write(grpc::ByteBuffer&& frame, bool more, Callback done) = 0;
   // Fails the operations in flight and all later ones. Thread-safe.
   virtual void Cancel() = 0;
 
@@ -34,8 +38,30 @@ class Lane : public std::enable_shared_from_this<Lane> {
 
  private:
   EventLoop& loop_;
-  const std::shared_ptr<void> lease_;
+  const std::shared_ptr<void> keep_loop_alive_;
   grpc::ByteBuffer received_;
+};
+
+// The end that opens the stream.
+class ClientLane : public Lane {
+ public:
+  using Lane::Lane;
+
+  // Connects. Reads and writes may begin once that has succeeded.
+  virtual void Start(Callback done) = 0;
+  // After an operation has failed: gives the status with which the stream ended.
+  virtual void Finish(std::function<void(const absl::Status&)> done) = 0;
+};
+
+// The end that accepts the stream.
+class ServerLane : public Lane {
+ public:
+  using Lane::Lane;
+
+  // Ends the stream, and tells the client why. No write may be in flight.
+  virtual void Finish(const absl::Status& status) = 0;
+  // The client's HOST:PORT.
+  virtual std::string peer() const = 0;
 };
 
 }  // namespace sluice

@@ -40,11 +40,17 @@ std::vector<Buffer> Payload::Pieces(uint64_t offset, uint64_t size) const {
 }
 
 absl::Status Payload::Gather(uint64_t offset, const Buffer& to) const {
-  return Exchange(offset, to, true);
+  return Copy(offset, to, true);
+}
+
+absl::StatusOr<Buffer> Payload::CopyToHost(uint64_t offset, uint64_t size) const {
+  ASSIGN_OR_RETURN(Buffer copy, Buffer::Allocate(size, on_gpu_ ? Place::Pinned() : Place::Host()));
+  RETURN_IF_ERROR(Gather(offset, copy));
+  return copy;
 }
 
 absl::Status Payload::Scatter(uint64_t offset, const Buffer& from) const {
-  return Exchange(offset, from, false);
+  return Copy(offset, from, false);
 }
 
 absl::Status Payload::Scatter(uint64_t offset, uint64_t size, SliceReader& from) const {
@@ -61,7 +67,7 @@ absl::Status Payload::Scatter(uint64_t offset, uint64_t size, SliceReader& from)
   return absl::OkStatus();
 }
 
-absl::Status Payload::Exchange(uint64_t offset, const Buffer& flat, bool into_flat) const {
+absl::Status Payload::Copy(uint64_t offset, const Buffer& flat, bool into_flat) const {
   std::vector<std::pair<int, Stream>> used;
   auto copy = [&](const Buffer& piece, std::byte* other) -> absl::Status {
     std::byte* to = into_flat ? other : piece.data();
@@ -93,12 +99,17 @@ absl::Status Payload::Exchange(uint64_t offset, const Buffer& flat, bool into_fl
   return status;
 }
 
-absl::Status Inbox::Fill(const std::function<absl::Status(const Payload&)>& write) {
+absl::Status ReceiveBuffer::Fill(const std::function<absl::Status(const Payload&)>& write) {
   const std::shared_lock lock(mutex_);
   return done_ ? write(payload_) : absl::OkStatus();
 }
 
-void Inbox::Finish(const absl::Status& status) {
+absl::Status ReceiveBuffer::Fill(uint64_t offset, SliceReader& from) {
+  return Fill(
+      [&](const Payload& payload) { return payload.Scatter(offset, from.remaining(), from); });
+}
+
+void ReceiveBuffer::Finish(const absl::Status& status) {
   std::unique_lock lock(mutex_);
   const Done done = std::exchange(done_, nullptr);
   std::vector<Buffer> blobs = std::move(payload_).Release();
@@ -111,7 +122,7 @@ void Inbox::Finish(const absl::Status& status) {
   }
 }
 
-void Inbox::Close() {
+void ReceiveBuffer::Close() {
   std::unique_lock lock(mutex_);
   const Done done = std::exchange(done_, nullptr);
   const Payload payload = std::move(payload_);

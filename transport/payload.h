@@ -12,7 +12,7 @@ namespace sluice {
 
 class SliceReader;
 
-// Blobs in any places, addressed as one run of bytes.
+// The bytes of a message: blobs in host or GPU memory, addressed as if they were one array.
 class Payload {
  public:
   Payload() = default;
@@ -27,26 +27,29 @@ class Payload {
 
   // Copies the bytes from `offset` on into all of `to`, which is on the host.
   absl::Status Gather(uint64_t offset, const Buffer& to) const;
-  // The reverse.
+  // A copy of a range in new host memory, which is pinned if any blob is on a GPU.
+  absl::StatusOr<Buffer> CopyToHost(uint64_t offset, uint64_t size) const;
+  // Copies `from`, or its next `size` bytes, into the payload at `offset`.
   absl::Status Scatter(uint64_t offset, const Buffer& from) const;
   absl::Status Scatter(uint64_t offset, uint64_t size, SliceReader& from) const;
 
   std::vector<Buffer> Release() && { return std::move(blobs_); }
 
  private:
-  absl::Status Exchange(uint64_t offset, const Buffer& flat, bool into_flat) const;
+  absl::Status Copy(uint64_t offset, const Buffer& flat, bool into_flat) const;
 
   std::vector<Buffer> blobs_;
   std::vector<uint64_t> ends_;
   bool on_gpu_ = false;
 };
 
-// Where the payload of one incoming message goes. Thread-safe.
-class Inbox {
+// The memory that the payload of one incoming message goes to, and the callback for its end. The
+// callback runs at most once, and only when nothing writes to the memory any more. Thread-safe.
+class ReceiveBuffer {
  public:
   using Done = std::function<void(absl::StatusOr<std::vector<Buffer>> blobs)>;
 
-  Inbox(std::vector<Buffer> blobs, Done done)
+  ReceiveBuffer(std::vector<Buffer> blobs, Done done)
       : payload_(std::move(blobs)),
         size_(payload_.size()),
         on_gpu_(payload_.on_gpu()),
@@ -55,11 +58,14 @@ class Inbox {
   uint64_t size() const { return size_; }
   bool on_gpu() const { return on_gpu_; }
 
-  // Runs `write` unless the inbox is closed. Several may run at once.
+  // Runs `write` unless the buffer is closed. Several may run at once.
   absl::Status Fill(const std::function<absl::Status(const Payload&)>& write);
-  // Closes the inbox and calls `done`, unless it is closed already.
+  // Copies the rest of `from`, which must fit, to `offset`, unless the buffer is closed.
+  absl::Status Fill(uint64_t offset, SliceReader& from);
+  // Closes the buffer and calls `done`, unless it is closed already.
   void Finish(const absl::Status& status);
-  // Waits for the writes in progress. Afterwards the blobs are left alone.
+  // Waits for the writes in progress, and drops `done` uncalled. Afterwards the blobs are left
+  // alone.
   void Close();
 
  private:

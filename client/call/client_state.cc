@@ -23,9 +23,9 @@ ClientState::~ClientState() {
   geo.reset();
   store_order.Stop();
   training_order.Stop();
-  for (const auto& connection : connections) connection->SayGoodbye(returning && has_checkpoints());
+  for (const auto& session : sessions) session->SayGoodbye(returning && has_checkpoints());
   const Deadline deadline = After(absl::Seconds(1));
-  for (const auto& connection : connections) connection->Close(deadline);
+  for (const auto& session : sessions) session->Close(deadline);
   timer.Stop();
   dialer.reset();
 }

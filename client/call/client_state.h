@@ -6,7 +6,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "client/call/connection.h"
+#include "client/call/client_session.h"
 #include "client/store/write_order.h"
 #include "cluster/shard_map.h"
 #include "sluice/client.h"
@@ -20,7 +20,10 @@ namespace sluice::internal {
 // What a Client's calls share. Thread-safe.
 struct ClientState {
   using Layout = std::shared_ptr<const v1::Placement>;
+  using NewDialer = std::function<absl::StatusOr<std::unique_ptr<Dialer>>(const Credentials&)>;
 
+  // Client::Connect, over the lanes of any dialer.
+  static absl::StatusOr<Client> Connect(ClientOptions options, const NewDialer& new_dialer);
   static ClientState& Of(Client& client) { return *client.state_; }
 
   explicit ClientState(ClientOptions chosen) : options(std::move(chosen)) {}
@@ -29,18 +32,20 @@ struct ClientState {
   int servers() const { return static_cast<int>(options.servers.size()); }
   Mode mode() const { return static_cast<Mode>(job.mode()); }
   bool has_checkpoints() const { return job.checkpoint_folder() != 0; }
-  // Before a change: has every server take part in checkpoints, also those that get no data.
+  // Call it before a change. It sends every server one empty write, so that a server which gets no
+  // data still learns its index and takes part in checkpoints.
   void EnlistServers();
-  // How many parts a variable of this size gets.
+  // How many parts, each on another server, a variable of this size is cut into.
   uint32_t PartsFor(const LoDTensor& tensor) const;
-  // A step is given up by the servers, which know who is missing, so this is a little longer.
+  // A little longer than the servers' step timeout, so that their error, which names the missing
+  // trainer, arrives first.
   absl::Duration StepTimeout() const;
 
-  // Returns false once the client is closing.
+  // Lists a running operation, for the destructor to cancel. Returns false once that has begun.
   bool Register(const OperationPtr& operation);
   void Unregister(const OperationPtr& operation);
 
-  // Null for a parameter that this client has not met yet.
+  // A parameter's shape and placement. Null if this client has not learned them yet.
   Layout FindLayout(const std::string& name);
   void AddLayout(const v1::Placement& placement);
 
@@ -55,12 +60,15 @@ struct ClientState {
   const ClientOptions options;
   const ShardMap map{servers()};
   v1::Welcome job;  // Set by Connect.
+  // A test may change this, to give an operation a capability to need.
+  OperationTraits (*traits_of)(const v1::Request&) = TraitsOf;
   ClientTrace trace;
   Timer timer;
-  std::vector<std::unique_ptr<Connection>> connections;
+  std::vector<std::unique_ptr<ClientSession>> sessions;
   std::unique_ptr<Dialer> dialer;
   WriteOrder store_order;
   Sequencer training_order;
+  // The last call was so short that the next waiter should poll the network itself.
   std::atomic<bool> calls_are_quick = false;
   // A call was aborted, so this trainer is likely to connect anew.
   std::atomic<bool> returning = false;
@@ -77,11 +85,12 @@ struct ClientState {
   absl::Status lost_step_ ABSL_GUARDED_BY(mutex_);
 };
 
-// Servers that stay at different steps for this many reads have stopped there.
+// A read is repeated while its servers answer from different steps. After this many attempts they
+// are taken to have stopped there, and the read fails with StepsDiffer.
 inline constexpr int kMaxTornReads = 1000;
 absl::Status StepsDiffer();
 
-// One round, waited for.
+// Sends the exchanges as an operation of their own, and waits for the answers.
 absl::StatusOr<std::vector<Answer>> RunRound(ClientState& client, const char* verb,
                                              absl::Duration timeout,
                                              std::vector<Exchange> exchanges);

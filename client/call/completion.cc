@@ -28,7 +28,7 @@ Pending Finished(const absl::Status& status) {
 
 absl::Status Pending::Wait() const {
   internal::Completion& state = *completion_;
-  if (!state.done_) state.Hasten();
+  if (!state.done_) state.BeforeWait();
   MutexLock lock(state.mutex_);
   while (!state.done_) state.published_.Wait(state.mutex_);
   return state.status_;
@@ -37,7 +37,8 @@ absl::Status Pending::Wait() const {
 bool Pending::WaitFor(absl::Duration timeout) const {
   const Deadline deadline = After(timeout);
   internal::Completion& state = *completion_;
-  if (!state.done_) timeout >= absl::Milliseconds(1) ? state.Hasten() : state.Unattended();
+  if (!state.done_)
+    timeout >= absl::Milliseconds(1) ? state.BeforeWait() : state.ContinueInBackground();
   MutexLock lock(state.mutex_);
   while (!state.done_ && state.published_.WaitUntil(state.mutex_, deadline)) {
   }
@@ -46,7 +47,7 @@ bool Pending::WaitFor(absl::Duration timeout) const {
 
 void Pending::Then(std::function<void(const absl::Status&)> callback) const {
   internal::Completion& state = *completion_;
-  state.Unattended();
+  state.ContinueInBackground();
   {
     MutexLock lock(state.mutex_);
     if (!state.done_) return state.callbacks_.push_back(std::move(callback));

@@ -27,10 +27,10 @@ class Completion {
   virtual void Cancel() {}
 
  protected:
-  // Called on a thread that is about to wait for the end, and on one that leaves a callback
-  // instead.
-  virtual void Hasten() {}
-  virtual void Unattended() {}
+  // Called on a thread that is about to block until the end. It may do the work itself meanwhile.
+  virtual void BeforeWait() {}
+  // Called on a thread that will not block, so that other threads must bring the work to its end.
+  virtual void ContinueInBackground() {}
 
   bool published() const { return done_; }
 

@@ -15,7 +15,7 @@ constexpr absl::Duration kWaitForServersReason = absl::Seconds(1);
 
 // After a call this short, the next waiter polls the network itself for as long, which saves the
 // two wake-ups of an I/O thread and its own. A busy machine or a far server never gets here.
-constexpr absl::Duration kQuickCall = absl::Microseconds(300);
+constexpr std::chrono::microseconds kQuickCall(300);
 
 }  // namespace
 
@@ -24,8 +24,8 @@ OperationPtr Operation::Start(internal::ClientState& client, const char* verb,
   auto operation = std::make_shared<Operation>(client, verb, timeout);
   {
     MutexLock lock(operation->state_mutex_);
-    operation->alarm_ = client.timer.Schedule(After(timeout + kWaitForServersReason),
-                                              [operation] { operation->Expire(); });
+    operation->expiry_ = client.timer.Schedule(After(timeout + kWaitForServersReason),
+                                               [operation] { operation->Expire(); });
   }
   if (!client.Register(operation)) operation->Fail(Cancelled("the client was closed"));
   return operation;
@@ -36,8 +36,22 @@ bool Operation::ended() const {
   return ended_;
 }
 
+absl::Status Operation::CheckCapabilities(const std::vector<Exchange>& exchanges) const {
+  // The lock keeps the operation from ending, and so the client alive.
+  MutexLock lock(state_mutex_);
+  for (size_t i = 0; i < exchanges.size() && !ended_; ++i) {
+    const v1::Request& request = exchanges[i].request;
+    RETURN_IF_ERROR(client_.sessions[exchanges[i].server]->CheckCapability(
+        request, client_.traits_of(request)));
+  }
+  return absl::OkStatus();
+}
+
 void Operation::Round(std::vector<Exchange> exchanges, OnAnswers on_answers, OnError on_error) {
-  auto round = std::make_shared<Progress>();
+  if (const absl::Status refusal = CheckCapabilities(exchanges); !refusal.ok()) {
+    return on_error ? on_error({.status = refusal, .never_sent = true}) : Fail(refusal);
+  }
+  auto round = std::make_shared<RoundState>();
   round->answers.resize(exchanges.size());
   if (exchanges.empty()) return on_answers(round->answers);
   round->open.resize(exchanges.size());
@@ -45,7 +59,7 @@ void Operation::Round(std::vector<Exchange> exchanges, OnAnswers on_answers, OnE
   round->on_answers = std::move(on_answers);
   round->on_error = std::move(on_error);
   // Calls are queued under the lock, so that an end on another thread finds every one to cancel.
-  std::vector<Connection*> used;
+  std::vector<ClientSession*> used;
   {
     MutexLock lock(state_mutex_);
     if (ended_) return;
@@ -55,29 +69,31 @@ void Operation::Round(std::vector<Exchange> exchanges, OnAnswers on_answers, OnE
       auto done = [self = shared_from_this(), round, i](Answer answer) {
         self->OnAnswer(round, i, std::move(answer));
       };
-      used.push_back(client_.connections[server].get());
-      round->open[i] = {server, used.back()->Queue(std::move(exchanges[i]), deadline_, done)};
+      used.push_back(client_.sessions[server].get());
+      const OperationTraits traits = client_.traits_of(exchanges[i].request);
+      round->open[i] = {server,
+                        used.back()->Queue(std::move(exchanges[i]), traits, deadline_, done)};
     }
   }
-  for (Connection* connection : used) connection->Flush();
+  for (ClientSession* session : used) session->Flush();
 }
 
-void Operation::Hasten() {
-  std::shared_ptr<void> lease;
+void Operation::BeforeWait() {
+  std::shared_ptr<void> keep_loop_alive;
   EventLoop* loop = nullptr;
   {
     MutexLock lock(state_mutex_);
     if (ended_) return;
     loop = &client_.dialer->loop();
-    if (!client_.calls_are_quick) return loop->WakeNappers();
-    lease = loop->Lease();
+    if (!client_.calls_are_quick) return loop->EndCallerPolling();
+    keep_loop_alive = loop->KeepAlive();
   }
-  loop->Drive([this] { return published(); }, After(kQuickCall));
+  loop->PollOnCaller([this] { return published(); }, kQuickCall);
 }
 
-void Operation::Unattended() {
+void Operation::ContinueInBackground() {
   MutexLock lock(state_mutex_);
-  if (!ended_) client_.dialer->loop().WakeNappers();
+  if (!ended_) client_.dialer->loop().EndCallerPolling();
 }
 
 void Operation::set_patience(absl::Duration patience) {
@@ -85,7 +101,7 @@ void Operation::set_patience(absl::Duration patience) {
   patience_ = patience;
 }
 
-void Operation::OnAnswer(const std::shared_ptr<Progress>& round, size_t index, Answer answer) {
+void Operation::OnAnswer(const std::shared_ptr<RoundState>& round, size_t index, Answer answer) {
   {
     MutexLock lock(state_mutex_);
     if (round != round_) return;
@@ -97,8 +113,8 @@ void Operation::OnAnswer(const std::shared_ptr<Progress>& round, size_t index, A
     if (!ok && !round->failed) round->failed = index;
     if (--round->left > 0 && (ok || waits)) {
       if (round->failed != index) return;
-      client_.timer.Cancel(alarm_);
-      alarm_ =
+      client_.timer.Cancel(expiry_);
+      expiry_ =
           client_.timer.Schedule(std::min(After(patience_), deadline_),
                                  [self = shared_from_this(), round] { self->EndRound(round); });
       return;
@@ -107,12 +123,12 @@ void Operation::OnAnswer(const std::shared_ptr<Progress>& round, size_t index, A
   EndRound(round);
 }
 
-void Operation::EndRound(const std::shared_ptr<Progress>& round) {
+void Operation::EndRound(const std::shared_ptr<RoundState>& round) {
   {
     MutexLock lock(state_mutex_);
     if (round != round_) return;
     // Nothing can end the operation while a call could still write to its destination.
-    for (const auto& [server, call] : round->open) client_.connections[server]->Cancel(call);
+    for (const auto& [server, call] : round->open) client_.sessions[server]->Cancel(call);
     round_ = nullptr;
   }
   if (!round->failed) return round->on_answers(round->answers);
@@ -123,22 +139,22 @@ void Operation::EndRound(const std::shared_ptr<Progress>& round) {
 
 void Operation::Succeed(const std::function<absl::Status(Versions&)>& deliver) {
   const OperationPtr self = shared_from_this();
-  std::shared_ptr<Progress> round;
+  std::shared_ptr<RoundState> round;
   std::vector<std::function<void(const absl::Status&)>> hooks;
-  Timer::Id alarm;
+  Timer::Id expiry;
   {
     MutexLock lock(state_mutex_);
     if (std::exchange(ended_, true)) return;
     round = std::exchange(round_, nullptr);
     hooks.swap(hooks_);
-    alarm = alarm_;
+    expiry = expiry_;
   }
   if (round != nullptr) {
-    for (const auto& [server, call] : round->open) client_.connections[server]->Cancel(call);
+    for (const auto& [server, call] : round->open) client_.sessions[server]->Cancel(call);
     FlushServers(*round);
   }
-  client_.timer.Cancel(alarm);
-  client_.calls_are_quick = elapsed() < kQuickCall;
+  client_.timer.Cancel(expiry);
+  client_.calls_are_quick = Clock::now() - began_ < kQuickCall;
   Versions versions;
   absl::Status status = deliver ? deliver(versions) : absl::OkStatus();
   if (absl::IsAborted(status)) client_.returning = true;
@@ -164,8 +180,8 @@ void Operation::AtEnd(std::function<void(const absl::Status&)> hook) {
   hook(Cancelled(verb_, " has ended"));
 }
 
-void Operation::FlushServers(const Progress& round) {
-  for (const auto& [server, call] : round.open) client_.connections[server]->Flush();
+void Operation::FlushServers(const RoundState& round) {
+  for (const auto& [server, call] : round.open) client_.sessions[server]->Flush();
 }
 
 void Operation::Expire() {
@@ -174,7 +190,7 @@ void Operation::Expire() {
     MutexLock lock(state_mutex_);
     for (size_t i = 0; round_ != nullptr && i < round_->open.size(); ++i) {
       const auto [server, call] = round_->open[i];
-      if (call != 0) awaited = client_.connections[server]->Describe();
+      if (call != 0) awaited = client_.sessions[server]->Describe();
     }
   }
   Fail(DeadlineExceeded(verb_, " did not finish in ", FormatSeconds(timeout_), "; it waited for ",

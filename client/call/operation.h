@@ -39,7 +39,12 @@ class Operation final : public internal::Completion,
 
   // Sends the exchanges together. The first error cancels the rest, and goes to `on_error`, or
   // without one ends the operation. Does nothing after the end. One round runs at a time.
+  // If any exchange needs a capability that its server lacks, none is sent.
   void Round(std::vector<Exchange> exchanges, OnAnswers on_answers, OnError on_error = nullptr);
+
+  // The check that Round makes. A call of several rounds makes it for the later ones before the
+  // first, so that a refusal leaves nothing behind on any server.
+  absl::Status CheckCapabilities(const std::vector<Exchange>& exchanges) const;
 
   // From now on, a server's ABORTED cancels the round's other exchanges only after this long.
   // The round's `on_error` must then end the operation.
@@ -54,7 +59,7 @@ class Operation final : public internal::Completion,
   void AtEnd(std::function<void(const absl::Status&)> hook);
 
  private:
-  struct Progress {
+  struct RoundState {
     std::vector<Answer> answers;
     // Server and call of each exchange that is not answered yet. The call is 0 otherwise.
     std::vector<std::pair<int, uint64_t>> open;
@@ -64,11 +69,11 @@ class Operation final : public internal::Completion,
     OnError on_error;
   };
 
-  void Hasten() override;
-  void Unattended() override;
-  void OnAnswer(const std::shared_ptr<Progress>& round, size_t index, Answer answer);
-  void EndRound(const std::shared_ptr<Progress>& round);
-  void FlushServers(const Progress& round);
+  void BeforeWait() override;
+  void ContinueInBackground() override;
+  void OnAnswer(const std::shared_ptr<RoundState>& round, size_t index, Answer answer);
+  void EndRound(const std::shared_ptr<RoundState>& round);
+  void FlushServers(const RoundState& round);
   void Expire();
 
   internal::ClientState& client_;
@@ -78,10 +83,10 @@ class Operation final : public internal::Completion,
   const Clock::time_point began_ = Clock::now();
 
   mutable Mutex state_mutex_;
-  Timer::Id alarm_ ABSL_GUARDED_BY(state_mutex_);
+  Timer::Id expiry_ ABSL_GUARDED_BY(state_mutex_);
   absl::Duration patience_ ABSL_GUARDED_BY(state_mutex_);
   bool ended_ ABSL_GUARDED_BY(state_mutex_) = false;
-  std::shared_ptr<Progress> round_ ABSL_GUARDED_BY(state_mutex_);
+  std::shared_ptr<RoundState> round_ ABSL_GUARDED_BY(state_mutex_);
   std::vector<std::function<void(const absl::Status&)>> hooks_ ABSL_GUARDED_BY(state_mutex_);
 };
 

@@ -10,7 +10,8 @@
 
 namespace sluice {
 
-// The work queued so far on a caller's stream, on each GPU that a call touches.
+// Marks the work queued so far on a caller's CUDA stream, on each GPU that a call touches, so that
+// the call can wait for it.
 class Fence {
  public:
   explicit Fence(Stream stream) : stream_(stream) {}

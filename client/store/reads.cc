@@ -159,7 +159,7 @@ Pending Client::Follow(const std::string& scope, uint64_t have, const Scope& int
   std::vector<Exchange> requests = {{state_->map.HomeOf(scope)}};
   v1::Follow& follow = *requests[0].request.mutable_follow();
   follow.set_scope(scope);
-  const uint64_t instance = state_->connections[requests[0].server]->instance();
+  const uint64_t instance = state_->sessions[requests[0].server]->instance();
   const uint64_t followed = state_->FollowedInstance(scope);
   const bool restarted = followed != 0 && followed != instance;
   follow.set_min_version(std::max(restarted ? 1 : have + 1, options.min_version));

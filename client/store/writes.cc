@@ -105,6 +105,9 @@ void StageAndCommit(const OperationPtr& operation, std::vector<Exchange> stages,
     std::vector<Exchange> commits;
     std::atomic<bool> maybe_committed = false;
   };
+  if (absl::Status refusal = operation->CheckCapabilities(commits); !refusal.ok()) {
+    return operation->Fail(refusal);
+  }
   auto change = std::make_shared<Change>();
   change->outcomes = std::move(planned);
   change->commits = std::move(commits);
@@ -127,7 +130,7 @@ void StageAndCommit(const OperationPtr& operation, std::vector<Exchange> stages,
           });
         },
         [operation, change, one_server](const Answer& failed) {
-          change->maybe_committed = !(one_server && failed.from_server);
+          change->maybe_committed = !failed.never_sent && !(one_server && failed.from_server);
           operation->Fail(failed.status);
         });
   });

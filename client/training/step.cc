@@ -50,6 +50,7 @@ v1::Train SettingsOf(const ClientState& client, const Step& step) {
 absl::Status PushError(const ClientState& client, const Answer& failed) {
   // Resuming settles it.
   if (absl::IsAborted(failed.status) || absl::IsDataLoss(failed.status)) return failed.status;
+  if (failed.never_sent) return failed.status;
   const bool taken = failed.response.pushed();
   if (!taken && failed.from_server && client.servers() == 1) return failed.status;
   return {failed.status.code(),
@@ -92,8 +93,8 @@ absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>
     operation->Succeed([&](auto& versions) { return plan->Deliver(answers, versions); });
   };
   auto on_error = [operation, certain, pushes = step->pushes](const Answer& failed) {
-    *certain = failed.from_server && operation->client().servers() == 1 &&
-               !absl::IsDeadlineExceeded(failed.status);
+    *certain = failed.never_sent || (failed.from_server && operation->client().servers() == 1 &&
+                                     !absl::IsDeadlineExceeded(failed.status));
     operation->Fail(pushes ? PushError(operation->client(), failed) : failed.status);
   };
   operation->Round(plan->Requests(SettingsOf(client, *step)), on_answers, on_error);

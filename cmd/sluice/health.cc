@@ -46,8 +46,8 @@ class HealthCommand : public Command {
   absl::Status Run(FlagSet&) override {
     RETURN_IF_ERROR(ParseHostPort(server_).status());
     ASSIGN_OR_RETURN(const auto credentials, ClientCredentials(credentials_));
-    RETURN_IF_ERROR(Annotate(CheckHealth(NewChannel(server_, credentials), timeout_), "server ",
-                             server_, " is not serving"));
+    RETURN_IF_ERROR(Annotate(CheckHealth(NewGrpcConnection(server_, credentials), timeout_),
+                             "server ", server_, " is not serving"));
     std::cout << server_ << " is serving\n";
     return absl::OkStatus();
   }

@@ -18,18 +18,18 @@ class Health {
   // The names that are healthy, besides "".
   explicit Health(std::vector<std::string> services) : services_(std::move(services)) {}
 
-  void Accept(const std::string& method, const std::shared_ptr<ServerLane>& lane);
+  void Accept(const std::string& method, const std::shared_ptr<GrpcServerLane>& lane);
   // Answers NOT_SERVING from now on, and ends the watches with that.
   void Drain();
 
  private:
-  void Answer(bool watch, const std::shared_ptr<ServerLane>& lane);
+  void Answer(bool watch, const std::shared_ptr<GrpcServerLane>& lane);
 
   const std::vector<std::string> services_;
 
   Mutex mutex_;
   bool serving_ ABSL_GUARDED_BY(mutex_) = true;
-  std::deque<std::shared_ptr<ServerLane>> watchers_ ABSL_GUARDED_BY(mutex_);
+  std::deque<std::shared_ptr<GrpcServerLane>> watchers_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace sluice

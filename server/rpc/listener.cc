@@ -2,15 +2,17 @@
 
 #include <grpcpp/completion_queue.h>
 
+#include "absl/strings/str_replace.h"
+
 namespace sluice {
 
-void ServerLane::Write(const grpc::ByteBuffer& frame, bool more, Callback done) {
+void GrpcServerLane::Write(grpc::ByteBuffer&& frame, bool more, Callback done) {
   grpc::WriteOptions options;
   if (more) options.set_buffer_hint();
   stream_.Write(frame, options, Hold(std::move(done)));
 }
 
-void ServerLane::Finish(const absl::Status& status) {
+void GrpcServerLane::Finish(const absl::Status& status) {
   // The message travels in a header, and gRPC refuses large ones.
   constexpr size_t kMaxMessageBytes = 2000;
   const grpc::Status sent(static_cast<grpc::StatusCode>(status.code()),
@@ -18,8 +20,14 @@ void ServerLane::Finish(const absl::Status& status) {
   stream_.Finish(sent, Hold([](bool) {}));
 }
 
-void ServerLane::Finish(const grpc::ByteBuffer& reply) {
+void GrpcServerLane::Finish(const grpc::ByteBuffer& reply) {
   stream_.WriteAndFinish(reply, {}, grpc::Status::OK, Hold([](bool) {}));
+}
+
+// gRPC gives a URI, such as "ipv6:%5B::1%5D:4711".
+std::string GrpcServerLane::peer() const {
+  return absl::StrReplaceAll(context_.peer(),
+                             {{"ipv4:", ""}, {"ipv6:", ""}, {"%5B", "["}, {"%5D", "]"}});
 }
 
 Listener::Listener(const std::string& service, std::vector<std::string> methods, Accept accept)
@@ -37,12 +45,12 @@ void Listener::Start(EventLoop& loop, grpc::ServerCompletionQueue& queue) {
 }
 
 void Listener::AwaitCall(int method, EventLoop& loop, grpc::ServerCompletionQueue& queue) {
-  auto lane = std::make_shared<ServerLane>(loop);
+  auto lane = std::make_shared<GrpcServerLane>(loop);
   RequestAsyncBidiStreaming(method, &lane->context_, &lane->stream_, &queue, &queue,
                             Tag([this, lane, method, &loop, &queue](bool ok) {
                               if (!ok) return;
                               AwaitCall(method, loop, queue);
-                              loop.Rouse();
+                              loop.UseAllThreads();
                               accept_(methods_[method], lane);
                             }));
 }

@@ -18,16 +18,17 @@ namespace sluice {
 
 // The server's end of one call. On the wire a unary call is a stream of one message each way, and
 // treating it so lets the server check the token before it reads anything.
-class ServerLane final : public Lane {
+class GrpcServerLane final : public ServerLane {
  public:
-  using Lane::Lane;
+  using ServerLane::ServerLane;
 
   void Read(Callback done) override { stream_.Read(&received(), Hold(std::move(done))); }
-  void Write(const grpc::ByteBuffer& frame, bool more, Callback done) override;
+  void Write(grpc::ByteBuffer&& frame, bool more, Callback done) override;
   void Cancel() override { context_.TryCancel(); }
+  void Finish(const absl::Status& status) override;
+  std::string peer() const override;
 
-  // These end the call. No write may be in flight.
-  void Finish(const absl::Status& status);
+  // Ends the call well, with a last message. No write may be in flight.
   void Finish(const grpc::ByteBuffer& reply);
 
   const grpc::ServerContext& context() const { return context_; }
@@ -42,7 +43,7 @@ class ServerLane final : public Lane {
 // A gRPC service whose methods take and return raw bytes.
 class Listener : public grpc::Service {
  public:
-  using Accept = std::function<void(const std::string& method, std::shared_ptr<ServerLane>)>;
+  using Accept = std::function<void(const std::string& method, std::shared_ptr<GrpcServerLane>)>;
 
   Listener(const std::string& service, std::vector<std::string> methods, Accept accept);
 

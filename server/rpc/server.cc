@@ -7,6 +7,7 @@
 #include "core/status.h"
 #include "server/fluid/service.h"
 #include "server/rpc/health.h"
+#include "server/rpc/listener.h"
 #include "server/rpc/metrics.h"
 #include "server/rpc/metrics_server.h"
 #include "server/rpc/sessions.h"
@@ -29,9 +30,8 @@ struct Server::State {
   ~State() { Stop(absl::Seconds(1)); }
 
   absl::Status Listen();
-  void AcceptSession(const std::shared_ptr<ServerLane>& lane);
-  void AcceptFluid(const std::string& method, const std::shared_ptr<ServerLane>& lane);
-  void Watch(Deadline due);
+  void AcceptSession(const std::shared_ptr<GrpcServerLane>& lane);
+  void AcceptFluid(const std::string& method, const std::shared_ptr<GrpcServerLane>& lane);
   void Stop(absl::Duration grace);
 
   Engine engine;
@@ -43,7 +43,7 @@ struct Server::State {
   HostPort endpoint;
   int metrics_port = 0;
   std::deque<Listener> listeners;
-  std::unique_ptr<grpc::ServerCompletionQueue> queue;
+  std::unique_ptr<EventQueue> queue;
   std::unique_ptr<grpc::Server> server;
   std::unique_ptr<EventLoop> loop;
   std::once_flag stopped;
@@ -58,7 +58,7 @@ absl::Status Server::State::Listen() {
     ASSIGN_OR_RETURN(metrics, MetricsServer::Start(options.metrics_listen, MetricsOf(engine)));
     metrics_port = metrics->port();
   }
-  using Lane = std::shared_ptr<ServerLane>;
+  using Lane = std::shared_ptr<GrpcServerLane>;
   listeners.emplace_back(kSluiceService, std::vector<std::string>{"Session"},
                          [this](const std::string&, const Lane& lane) { AcceptSession(lane); });
   listeners.emplace_back(
@@ -72,7 +72,9 @@ absl::Status Server::State::Listen() {
   ConfigureServer(builder);
   builder.AddListeningPort(options.listen, credentials, &endpoint.port);
   for (Listener& listener : listeners) builder.RegisterService(&listener);
-  queue = builder.AddCompletionQueue();
+  std::unique_ptr<grpc::ServerCompletionQueue> owned = builder.AddCompletionQueue();
+  grpc::ServerCompletionQueue& completions = *owned;
+  queue = std::make_unique<GrpcEventQueue>(std::move(owned));
   loop = std::make_unique<EventLoop>(*queue);
   server = builder.BuildAndStart();
   if (server == nullptr) {
@@ -80,21 +82,21 @@ absl::Status Server::State::Listen() {
                        ": the port is in use, the address is not this machine's, or the TLS key "
                        "does not fit its certificate");
   }
-  for (Listener& listener : listeners) listener.Start(*loop, *queue);
+  for (Listener& listener : listeners) listener.Start(*loop, completions);
   // With two threads or more, heartbeats are still read while one applies a large step.
   loop->Grow(options.threads != 0 ? options.threads : std::clamp(CoreCount(), 2, 16));
-  Watch(Clock::now());
+  sessions.WatchHeartbeats(*loop);
   return absl::OkStatus();
 }
 
-void Server::State::AcceptSession(const std::shared_ptr<ServerLane>& lane) {
+void Server::State::AcceptSession(const std::shared_ptr<GrpcServerLane>& lane) {
   const absl::StatusOr<Access> access = Authenticate(engine.options(), lane->context());
   if (!access.ok()) return lane->Finish(access.status());
   sessions.Accept(lane, *access);
 }
 
 void Server::State::AcceptFluid(const std::string& method,
-                                const std::shared_ptr<ServerLane>& lane) {
+                                const std::shared_ptr<GrpcServerLane>& lane) {
   const absl::StatusOr<Access> access = Authenticate(engine.options(), lane->context());
   if (!access.ok()) return lane->Finish(access.status());
   lane->Read(
@@ -112,16 +114,6 @@ void Server::State::AcceptFluid(const std::string& method,
                        reply.ok() ? lane->Finish(*reply) : lane->Finish(reply.status());
                      });
       });
-}
-
-void Server::State::Watch(Deadline due) {
-  const absl::Duration period =
-      std::min(engine.options().heartbeat_timeout / 4, absl::Milliseconds(250));
-  // If this process was stopped, its clients only seem silent.
-  if (Since(due) < period) sessions.CloseSilent();
-  loop->CoverForBusyThreads();
-  const Deadline next = After(period);
-  engine.timer().Schedule(next, [this, next] { Watch(next); });
 }
 
 void Server::State::Stop(absl::Duration grace) {

@@ -2,9 +2,11 @@
 
 #include <utility>
 
-#include "absl/strings/str_replace.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "transport/channel/handshake.h"
+#include "transport/event_loop.h"
+#include "transport/messages/operations.h"
 #include "transport/messages/values.h"
 
 namespace sluice {
@@ -52,28 +54,21 @@ void SendReply(Link& link, Telemetry& telemetry, const RequestArrival& arrival, 
   link.Flush();
 }
 
-// gRPC gives a URI, such as "ipv6:%5B::1%5D:4711".
-std::string PeerAddress(const std::string& peer) {
-  return absl::StrReplaceAll(peer, {{"ipv4:", ""}, {"ipv6:", ""}, {"%5B", "["}, {"%5D", "]"}});
-}
-
-grpc::ByteBuffer WelcomeFrame(v1::Welcome welcome) {
-  v1::Frame frame;
-  *frame.mutable_welcome() = std::move(welcome);
-  return EncodeFrame(frame);
-}
-
 }  // namespace
 
 // The server's side of one link.
-class Sessions::Session final : public Link::Handler {
+class Sessions::LinkHandler final : public Link::Handler {
  public:
-  Session(Sessions& sessions, EventLoop& loop, const Caller& caller)
-      : sessions_(sessions), engine_(sessions.engine_), loop_(loop), caller_(caller) {}
+  LinkHandler(Sessions& sessions, EventLoop& loop, const Caller& caller, std::string client_version)
+      : sessions_(sessions),
+        engine_(sessions.engine_),
+        loop_(loop),
+        caller_(caller),
+        client_version_(std::move(client_version)) {}
 
   void set_link(const std::shared_ptr<Link>& link) { link_ = link; }
 
-  std::shared_ptr<Inbox> OnFrame(v1::Frame& frame) override {
+  std::shared_ptr<ReceiveBuffer> OnFrame(v1::Frame& frame) override {
     if (frame.forget_size() > 0) {
       engine_.Forget(caller_, {frame.forget().data(), static_cast<size_t>(frame.forget_size())});
     }
@@ -85,7 +80,7 @@ class Sessions::Session final : public Link::Handler {
     } else if (frame.has_spans()) {
       sessions_.traces_.Accept(caller_, std::move(*frame.mutable_spans()));
     } else if (frame.goodbye()) {
-      for_good_ = true;
+      said_goodbye_ = true;
       returning_ = frame.returning();
       link_.lock()->Close(absl::OkStatus());
     }
@@ -95,15 +90,15 @@ class Sessions::Session final : public Link::Handler {
   void OnSendFailed(uint64_t, const absl::Status& why) override { link_.lock()->Close(why); }
 
   void OnClosed(const absl::Status&) override {
-    engine_.Disconnect(caller_, for_good_, returning_);
+    engine_.Disconnect(caller_, said_goodbye_, returning_);
     sessions_.Remove(caller_);
   }
 
  private:
-  std::shared_ptr<Inbox> OnRequest(v1::Request head) {
+  std::shared_ptr<ReceiveBuffer> OnRequest(v1::Request head) {
     // One thread is fastest for one client's small calls, and for nothing else.
     const bool same_client = sessions_.last_client_.exchange(caller_.client) == caller_.client;
-    if (!same_client || !(head.has_put() || head.has_get() || head.has_train())) loop_.Rouse();
+    if (!same_client || !TraitsOf(head).frequent) loop_.UseAllThreads();
     const RequestArrival arrival = {caller_, head.call(), head.op_case(), Clock::now()};
     auto reply = [&sessions = sessions_, link = link_, arrival](Reply result) {
       const std::shared_ptr<Link> open = link.lock();
@@ -113,6 +108,10 @@ class Sessions::Session final : public Link::Handler {
     };
     if (head.has_trace()) {
       reply(sessions_.Trace(caller_, head.trace()));
+      return nullptr;
+    }
+    if (head.op_case() == v1::Request::OP_NOT_SET) {
+      reply({UnknownOperation(client_version_, sessions_.version_.Name())});
       return nullptr;
     }
     if (!engine_.Announce(caller_, head, std::move(reply))) return nullptr;
@@ -129,26 +128,27 @@ class Sessions::Session final : public Link::Handler {
           filled.ok() ? DecodeValues(request.values(), *std::move(filled)) : filled.status();
       engine.Deliver(arrival.caller, std::move(request), std::move(values));
     };
-    return std::make_shared<Inbox>(*std::move(blobs), std::move(deliver));
+    return std::make_shared<ReceiveBuffer>(*std::move(blobs), std::move(deliver));
   }
 
   Sessions& sessions_;
   Engine& engine_;
   EventLoop& loop_;
   const Caller caller_;
+  const std::string client_version_;
   std::weak_ptr<Link> link_;
-  std::atomic<bool> for_good_ = false;
+  std::atomic<bool> said_goodbye_ = false;
   std::atomic<bool> returning_ = false;
 };
 
 void Sessions::Accept(const std::shared_ptr<ServerLane>& lane, Access access) {
   lane->Read([this, lane, access](bool ok) {
-    const absl::Status status = ok ? Greet(lane, access) : InvalidArgument("no Hello came");
+    const absl::Status status = ok ? OnHello(lane, access) : InvalidArgument("no Hello came");
     if (!status.ok()) lane->Finish(status);
   });
 }
 
-absl::Status Sessions::Greet(const std::shared_ptr<ServerLane>& lane, Access access) {
+absl::Status Sessions::OnHello(const std::shared_ptr<ServerLane>& lane, Access access) {
   ASSIGN_OR_RETURN(const ParsedFrame parsed, ParseFrame(lane->received()));
   if (!parsed.frame.has_hello()) return InvalidArgument("the first frame must be a Hello");
   const v1::Hello& hello = parsed.frame.hello();
@@ -163,36 +163,38 @@ absl::Status Sessions::Greet(const std::shared_ptr<ServerLane>& lane, Access acc
                          .read_only = access == Access::kRead,
                          .server_index = static_cast<uint16_t>(hello.server_index()),
                          .server_count = static_cast<uint16_t>(hello.server_count())};
-  return hello.bulk() ? AddBulkLane(lane, caller, hello) : Begin(lane, caller, hello);
+  return hello.bulk() ? AddChannel(lane, caller, hello) : StartLink(lane, caller, hello);
 }
 
-absl::Status Sessions::Begin(const std::shared_ptr<ServerLane>& lane, const Caller& caller,
-                             const v1::Hello& hello) {
+absl::Status Sessions::StartLink(const std::shared_ptr<ServerLane>& lane, const Caller& caller,
+                                 const v1::Hello& hello) {
   ASSIGN_OR_RETURN(v1::Welcome welcome, engine_.Connect(caller, hello));
-  auto session = std::make_shared<Session>(*this, lane->loop(), caller);
+  version_.WriteTo(welcome);
+  auto handler =
+      std::make_shared<LinkHandler>(*this, lane->loop(), caller, Version::Of(hello).Name());
   auto link = std::make_shared<Link>(
       Link::Options{.chunk_bytes = hello.chunk_bytes(), .max_unfinished = kMaxUnfinishedUploads},
-      session);
-  session->set_link(link);
-  // As the link's first frame, the welcome cannot be overtaken by a lane that it lets in.
+      handler);
+  handler->set_link(link);
+  // The Welcome leaves only once the link is listed, so the client's bulk lanes always find it.
   v1::Frame frame;
   *frame.mutable_welcome() = std::move(welcome);
   link->Enqueue(frame).IgnoreError();
-  Open replaced = {caller, hello.chunk_bytes(), link, PeerAddress(lane->context().peer())};
+  OpenLink replaced = {caller, hello.chunk_bytes(), link, lane->peer()};
   {
     MutexLock lock(mutex_);
-    Open& open = open_[caller.client];
+    OpenLink& open = open_[caller.client];
     if (open.caller.epoch < caller.epoch) std::swap(open, replaced);
   }
   if (replaced.link != nullptr) replaced.link->Close(absl::OkStatus());
-  link->AddLane(lane);
+  link->Start(lane);
   if (engine_.draining()) link->Close(absl::OkStatus());
   return absl::OkStatus();
 }
 
-absl::Status Sessions::AddBulkLane(const std::shared_ptr<ServerLane>& lane, const Caller& caller,
-                                   const v1::Hello& hello) {
-  Open open;
+absl::Status Sessions::AddChannel(const std::shared_ptr<ServerLane>& lane, const Caller& caller,
+                                  const v1::Hello& hello) {
+  OpenLink open;
   {
     MutexLock lock(mutex_);
     if (auto found = open_.find(caller.client); found != open_.end()) open = found->second;
@@ -201,28 +203,27 @@ absl::Status Sessions::AddBulkLane(const std::shared_ptr<ServerLane>& lane, cons
       open.caller.read_only != caller.read_only) {
     return Unavailable("there is no such link to join");
   }
-  auto segment = std::make_shared<std::unique_ptr<SharedSegment>>();
-  v1::Welcome welcome;
-  if (engine_.options().shared_memory && hello.host() == SharedSegment::HostId()) {
-    *segment = SharedSegment::Create(open.chunk_bytes, engine_.budget()).value_or(nullptr);
-    if (*segment != nullptr) *welcome.mutable_segment() = (*segment)->offer();
-  }
-  lane->Write(WelcomeFrame(std::move(welcome)), false, [lane, open, segment](bool written) {
-    if (!written) return;
-    lane->Read([lane, open, segment](bool ok) {
-      if (!ok) return lane->Cancel();
-      const absl::StatusOr<ParsedFrame> answer = ParseFrame(lane->received());
-      if (!answer.ok() || !answer->frame.has_mapped()) return lane->Cancel();
-      open.link->AddLane(lane, answer->frame.mapped() ? std::move(*segment) : nullptr);
-    });
-  });
+  OfferChannel(lane, hello,
+               {.chunk_bytes = open.chunk_bytes, .shared_memory = engine_.options().shared_memory},
+               engine_.budget(),
+               [link = open.link](const absl::StatusOr<std::shared_ptr<Channel>>& channel) {
+                 if (channel.ok()) link->AddChannel(*channel);
+               });
   return absl::OkStatus();
 }
 
-void Sessions::CloseSilent() {
-  for (const std::shared_ptr<Link>& link : Links()) {
-    if (link->silence() > engine_.options().heartbeat_timeout) link->Close(absl::OkStatus());
+void Sessions::CheckHeartbeats(EventLoop& loop, Deadline due) {
+  const absl::Duration timeout = engine_.options().heartbeat_timeout;
+  const absl::Duration period = std::min(timeout / 4, absl::Milliseconds(250));
+  // A late check means that this process was stopped, and then its clients only seem silent.
+  if (Since(due) < period) {
+    for (const std::shared_ptr<Link>& link : Links()) {
+      if (link->silence() > timeout) link->Close(absl::OkStatus());
+    }
   }
+  loop.UseAllThreadsIfBusy();
+  const Deadline next = After(period);
+  engine_.timer().Schedule(next, [this, &loop, next] { CheckHeartbeats(loop, next); });
 }
 
 void Sessions::Drain(Deadline deadline) {

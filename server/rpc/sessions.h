@@ -5,52 +5,60 @@
 
 #include "server/engine.h"
 #include "server/rpc/access.h"
-#include "server/rpc/listener.h"
 #include "server/rpc/trace_relay.h"
 #include "transport/link.h"
+#include "transport/messages/version.h"
 
 namespace sluice {
 
-// sluice.v1: groups streams into one link for each client, and passes requests and replies between
-// the links and the engine. Thread-safe.
+// The sluice.v1 service. It groups the lanes that clients open into one link for each client, and
+// passes requests and replies between the links and the engine. Thread-safe: a reply may come from
+// any thread. Its lock is never held while it calls a link or the engine.
 class Sessions {
  public:
-  explicit Sessions(Engine& engine) : engine_(engine), traces_(engine.telemetry().trace()) {}
+  // `version` is what the server tells its clients.
+  explicit Sessions(Engine& engine, Version version = Version::Current())
+      : engine_(engine), version_(std::move(version)), traces_(engine.telemetry().trace()) {}
 
+  // Reads the Hello of a new lane, whose token has been checked, and serves the lane.
   void Accept(const std::shared_ptr<ServerLane>& lane, Access access);
 
-  // Closes the links that have been silent for the heartbeat timeout.
-  void CloseSilent();
+  // From now until the engine's timer stops, closes the links that are silent for the heartbeat
+  // timeout, and sees to it that `loop` has a thread free to read heartbeats.
+  void WatchHeartbeats(EventLoop& loop) { CheckHeartbeats(loop, Clock::now()); }
   // Asks clients to hang up once their calls are done, waits for that, and closes what is left.
   void Drain(Deadline deadline);
 
  private:
-  class Session;
+  class LinkHandler;
 
-  struct Open {
+  struct OpenLink {
     Caller caller;
     size_t chunk_bytes = 0;
     std::shared_ptr<Link> link;
     std::string address;
   };
 
-  absl::Status Greet(const std::shared_ptr<ServerLane>& lane, Access access);
-  absl::Status Begin(const std::shared_ptr<ServerLane>& lane, const Caller& caller,
-                     const v1::Hello& hello);
-  absl::Status AddBulkLane(const std::shared_ptr<ServerLane>& lane, const Caller& caller,
-                           const v1::Hello& hello);
+  absl::Status OnHello(const std::shared_ptr<ServerLane>& lane, Access access);
+  absl::Status StartLink(const std::shared_ptr<ServerLane>& lane, const Caller& caller,
+                         const v1::Hello& hello);
+  absl::Status AddChannel(const std::shared_ptr<ServerLane>& lane, const Caller& caller,
+                          const v1::Hello& hello);
+  // `due` is when it was meant to run.
+  void CheckHeartbeats(EventLoop& loop, Deadline due);
   void Remove(const Caller& caller);
   std::vector<std::shared_ptr<Link>> Links(uint64_t except_client = 0);
   Reply Trace(const Caller& caller, const v1::Trace& request);
   void AddAddresses(v1::ServerStatus& status);
 
   Engine& engine_;
+  const Version version_;
   TraceRelay traces_;
-  std::atomic<uint64_t> last_client_ = 0;
+  std::atomic<uint64_t> last_client_ = 0;  // Who sent the newest request.
 
   Mutex mutex_;
   CondVar closed_;
-  std::map<uint64_t, Open> open_ ABSL_GUARDED_BY(mutex_);  // By client.
+  std::map<uint64_t, OpenLink> open_ ABSL_GUARDED_BY(mutex_);  // By client.
 };
 
 }  // namespace sluice

@@ -6,7 +6,7 @@
 #include "core/thread/mutex.h"
 #include "tests/client/pserver.h"
 #include "tests/support/relay.h"
-#include "transport/lane_window.h"
+#include "transport/channel/lane_window.h"
 #include "transport/poll_policy.h"
 
 namespace sluice::test {

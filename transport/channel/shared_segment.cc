@@ -1,4 +1,4 @@
-#include "transport/shared_segment.h"
+#include "transport/channel/shared_segment.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>

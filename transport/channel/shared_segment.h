@@ -33,7 +33,9 @@ class SharedSegment {
   SharedSegment& operator=(const SharedSegment&) = delete;
   ~SharedSegment();
 
+  // What the client needs in order to Open the segment.
   v1::Segment offer() const;
+  size_t slot_bytes() const { return slot_bytes_; }
 
   // The first `size` bytes of the slot for the n-th chunk that this end sends, or receives.
   Buffer SendSlot(uint64_t n, size_t size) const { return Slot(created_, n, size); }

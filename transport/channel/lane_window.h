@@ -37,7 +37,7 @@ class LaneWindow {
   void Take(Clock::time_point now) {
     if (in_use_++ == 0) first_sent_ = now;
   }
-  // For a chunk that was not sent after all.
+  // Undoes Take, for a chunk that was not sent after all.
   void Untake() { --in_use_; }
 
   // Fails if that many chunks are not on their way.

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "core/thread/mutex.h"
+#include "transport/channel/channel.h"
+#include "transport/control_lane.h"
+
+namespace sluice {
+
+// The sending half of a Link. It queues frames for the control lane, cuts large payloads into
+// chunks, and gives the next chunk to whichever data channel is ready. Thread-safe.
+class MessageSender {
+ public:
+  using OnFailure = std::function<void(uint64_t message, const absl::Status& why)>;
+
+  // See Link::Options for `seal`, and Link::Handler::OnSendFailed for `on_failure`. Whatever a
+  // channel keeps alive as its listener must keep this object alive.
+  MessageSender(size_t chunk_bytes, bool seal, OnFailure on_failure)
+      : chunk_bytes_(chunk_bytes), seal_(seal), on_failure_(std::move(on_failure)) {}
+
+  // Neither writes anything yet. The control lane gets no more chunks once there is a channel.
+  void SetControlLane(std::shared_ptr<ControlLane> control);
+  void AddChannel(std::shared_ptr<Channel> channel);
+
+  // As in Link.
+  absl::StatusOr<uint64_t> Enqueue(v1::Frame& head, std::vector<Buffer> blobs);
+  void Abandon(uint64_t message);
+  void Flush();
+
+  // Gives `channel` the next frame or chunk, if there is one and it is ready.
+  void SendNext(Channel& channel);
+  // Seals the message after its last chunk.
+  void OnChunkSent(const Chunk& chunk);
+
+  // Drops what is queued, and all that is queued later.
+  void Close();
+
+ private:
+  struct Outgoing {
+    uint64_t number = 0;
+    Payload payload;
+    uint64_t chunks = 0;
+    uint64_t taken = 0;  // The chunks that channels have been given.
+  };
+
+  const size_t chunk_bytes_;
+  const bool seal_;
+  const OnFailure on_failure_;
+
+  Mutex mutex_;
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+  std::shared_ptr<ControlLane> control_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::shared_ptr<Channel>> channels_ ABSL_GUARDED_BY(mutex_);
+  std::deque<grpc::ByteBuffer> frames_ ABSL_GUARDED_BY(mutex_);
+  std::deque<std::shared_ptr<Outgoing>> outgoing_ ABSL_GUARDED_BY(mutex_);  // Have chunks left.
+  // For each message that awaits its seal, the chunks that have not been sent.
+  std::map<uint64_t, uint64_t> unsealed_ ABSL_GUARDED_BY(mutex_);
+  uint64_t last_message_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace sluice
