@@ -49,17 +49,29 @@ TEST(BrokenLink, CutsInTheMiddleOfTransfersLoseAndRepeatNothing) {
   EXPECT_GT(relay.cuts(), 10);
 }
 
+// With small chunks, most of them are never sent. With a single one, which is more than the sockets
+// hold, gRPC is still reading the tensor when its owner changes it. The server then gets the whole
+// payload ahead of the notice that it was abandoned, and only the missing seal holds it back.
 TEST(BrokenLink, ATimedOutPutNeverAppliesWhatItsOwnerWroteAfterwards) {
-  Cluster cluster(1);
-  Relay relay(cluster.server(0).port());
-  Client client = Must(Client::Connect({.servers = {relay.address()}, .shared_memory = false}));
-  const LoDTensor tensor = Filled({8 * kMiB}, 1);
-  relay.Freeze(true);
-  EXPECT_ERROR(client.Put({{"w", tensor}}, {.timeout = absl::Milliseconds(1)}).Wait(),
-               kDeadlineExceeded, "put", relay.address());
-  for (float& value : tensor.span<float>()) value = 2;
-  relay.Freeze(false);
-  EXPECT_TRUE(Must(client.List()).empty());
+  for (const bool single_chunk : {false, true}) {
+    SCOPED_TRACE(single_chunk ? "one chunk" : "many chunks");
+    Cluster cluster(1);
+    Relay relay(cluster.server(0).port());
+    Client client = Must(Client::Connect({.servers = {relay.address()},
+                                          .chunk_bytes = single_chunk ? 16 * kMiB : 0,
+                                          .shared_memory = false}));
+    const LoDTensor tensor = Filled({single_chunk ? int64_t{4 * kMiB} : int64_t{8 * kMiB}}, 1);
+    relay.Freeze(true);
+    EXPECT_ERROR(client.Put({{"w", tensor}}, {.timeout = absl::Milliseconds(1)}).Wait(),
+                 kDeadlineExceeded, "put", relay.address());
+    for (float& value : tensor.span<float>()) value = 2;
+    relay.Freeze(false);
+    EXPECT_TRUE(Must(client.List()).empty())
+        << "its last element is " << GetFloats(client, "w").back();
+    if (single_chunk) {
+      EXPECT_GT(relay.bytes_passed(), tensor.buffer().size());
+    }
+  }
 }
 
 TEST(LostPeer, AFrozenTrainerIsNamedToTheOthers) {

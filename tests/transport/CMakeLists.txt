@@ -1,0 +1,1 @@
+sluice_test(transport sluice_client sluice_server)
