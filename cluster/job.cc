@@ -92,7 +92,8 @@ class JobFinder {
     return {name, value == nullptr ? "" : value};
   }
 
-  // The flag if it is set, or else what all of `variables` that are set agree on.
+  // Returns the flag if it is set, and otherwise the value of `variables`. Those of them that are
+  // set must agree.
   absl::StatusOr<JobSetting> Choose(JobSetting flag,
                                     std::initializer_list<const char*> variables) const {
     if (flag) return flag;
@@ -213,7 +214,7 @@ class JobFinder {
     if (!job_.endpoints.empty()) {
       job_.coordinator = job_.endpoints.front();
     } else if (host && port) {
-      // PyTorch's own store listens on MASTER_PORT.
+      // PyTorch's own store listens on MASTER_PORT, so the coordinator takes the port next to it.
       ASSIGN_OR_RETURN(const int taken, ParseCount(port, 1, 0));
       job_.coordinator = HostPort{host.value, taken < 65535 ? taken + 1 : taken - 1}.ToString();
     }

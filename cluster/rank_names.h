@@ -8,7 +8,7 @@
 
 namespace sluice {
 
-// "rank 2", or "rank 1, rank 3", or the first eight and "and 40 more".
+// Returns text such as "rank 2" or "rank 1, rank 3". After eight ranks it ends with "and 40 more".
 inline std::string NameRanks(const std::vector<int>& ranks) {
   const size_t shown = std::min<size_t>(ranks.size(), 8);
   std::string text;

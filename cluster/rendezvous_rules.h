@@ -20,16 +20,17 @@ using RankAssignment = v1::Seat;
 
 inline constexpr int kMaxWorld = 1 << 16;
 
-// Such as `ring 0 of job "a", generation 2`.
+// Returns a name for errors, such as `ring 0 of job "a", generation 2`.
 std::string RingName(const RingJoin& join);
 
-// NCCL takes a rank whose places are all GPUs, and all different.
+// Returns whether the rank can use NCCL, which needs its places to be all GPUs, and all different.
 bool SuitsNccl(const RingJoin& join);
 
 absl::Status CheckJoin(const RingJoin& join);
 absl::Status CheckJoinsAgree(const RingJoin& first, const RingJoin& second);
 
-// The seat of each rank, from every rank's join in rank order. Refuses a GPU shared unasked.
+// Takes every rank's join in rank order, and returns each rank's assignment. Fails if two places
+// use one GPU without both having set share_gpu.
 absl::StatusOr<std::vector<RankAssignment>> AssignRanks(const std::vector<const RingJoin*>& joins);
 
 }  // namespace sluice

@@ -13,26 +13,30 @@ namespace sluice::collective {
 
 // A collective call whose arguments have been checked.
 struct Plan {
-  // Everything that the ranks must agree on.
+  // Names everything that the ranks must agree on, such as "allreduce (sum) of float32 [3]".
   std::string description;
-  // Gets one lane for each place, with only its stream set. Empty if no data moves.
+  // Moves the data. Its operation has an operand for each place, with only the stream set. Empty if
+  // the call moves no data.
   std::function<absl::Status(Backend&, Operation)> run;
 };
 
-// What every call on a ring has in common: its number, deadline, streams and agreement.
+// Runs a Communicator's calls. It does what all collectives have in common: it numbers the call,
+// sets its deadline, picks its streams, and makes sure that every rank makes the same call.
 //
-// The first call with a description waits for the judge to confirm that all ranks make it. Later
-// ones go straight to the back end. Gloo stalls on unequal fingerprints, and the judge then finds
-// the reason. NCCL has no such guard, so a ring that may use it announces each call to the judge,
-// without waiting for the answer. Ranks that have agreed so far have seen the same descriptions, so
-// they also agree on which calls are first.
+// The first call with a given description waits until rank 0's failure detector confirms that all
+// ranks make it. Later calls with that description go straight to the back end, which saves a round
+// trip. If ranks then disagree, Gloo stalls because their fingerprints differ, and the detector
+// finds the reason in their heartbeats. NCCL has no such guard, so a ring that may use it announces
+// each call to the detector, without waiting for the answer. Ranks that have agreed so far have
+// seen the same descriptions, so they also agree on which calls are first.
 class CallRunner {
  public:
   static absl::StatusOr<std::unique_ptr<CallRunner>> Create(CommunicatorOptions options);
   ~CallRunner();
 
-  // An error in place of a plan is announced like a call, because a rank that skipped a call by
-  // itself would pair its next one with the others' last.
+  // Runs `plan`. If the arguments were bad, `plan` is an error, and the ring still hears of it as a
+  // call. A rank that skipped a call by itself would pair its next call with the others' current
+  // one.
   absl::Status Call(const absl::StatusOr<Plan>& plan, const CollectiveOptions& options);
 
   absl::Status Join(const std::vector<Stream>& streams);

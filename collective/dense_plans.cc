@@ -17,7 +17,8 @@ std::string PlaceText(Place place) {
   return place.is_cuda() ? Cat("GPU ", place.device) : "the CPU";
 }
 
-// Buffers of unequal size may overlap only with the smaller at the replica's own part.
+// An input and an output may be the same bytes. If their sizes differ, the smaller must then be
+// this replica's own part of the larger. Any other overlap is refused.
 absl::Status CheckOverlap(const Buffer& in, const Buffer& out, size_t replica) {
   const auto [small, large] = in.size() < out.size() ? std::pair(&in, &out) : std::pair(&out, &in);
   const auto begin = reinterpret_cast<uintptr_t>(small->data());
@@ -47,7 +48,7 @@ absl::Status PrepareOutput(const CallRunner& runner, size_t index, const LoDTens
   return keeps_lod ? output.SetLoD(input.lod()) : absl::OkStatus();
 }
 
-// `dims` are the outputs'. Requires that CheckCounts has passed.
+// Plans a collective on dense tensors whose outputs have `dims`. CheckCounts must have passed.
 absl::StatusOr<Plan> PlanDense(const CallRunner& runner, const std::string& name, Inputs inputs,
                                Outputs outputs, const Dims& dims,
                                std::function<absl::Status(Backend&, const Operation&)> run) {
@@ -71,7 +72,7 @@ absl::StatusOr<Plan> PlanDense(const CallRunner& runner, const std::string& name
   return plan;
 }
 
-// Such as "allreduce (sum)".
+// Checks that the reduction is possible, and returns a name such as "allreduce (sum)".
 absl::StatusOr<std::string> NameReduction(const CallRunner& runner, const std::string& collective,
                                           Reduction reduction) {
   constexpr std::array<const char*, 4> kNames = {"sum", "mean", "min", "max"};

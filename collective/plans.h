@@ -22,10 +22,10 @@ absl::StatusOr<Plan> PlanSparseAllReduce(const CallRunner& runner,
                                          std::span<const SelectedRows> inputs,
                                          std::span<SelectedRows> outputs, SparseOptions options);
 
-// For the plans' own use.
+// The rest is shared by the dense and the sparse plans.
 
 absl::Status CheckCounts(const CallRunner& runner, size_t inputs, size_t outputs);
-// Whether `tensor` is where entry `index` of the places says.
+// Checks that `tensor` is in the communicator's place number `index`. `role` names it in the error.
 absl::Status CheckPlace(const CallRunner& runner, size_t index, const LoDTensor& tensor,
                         const char* role);
 

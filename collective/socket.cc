@@ -57,7 +57,7 @@ std::string NumericHost(const sockaddr* address) {
   return text;
 }
 
-// IPv4 first.
+// Returns this host's addresses, with those of IPv4 first.
 std::vector<LocalAddress> LocalAddresses() {
   std::vector<LocalAddress> all;
   ifaddrs* list = nullptr;

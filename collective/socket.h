@@ -15,9 +15,10 @@ struct LocalAddress {
   std::string interface;
 };
 
-// The address from which this host reaches `host`. Sends nothing.
+// Returns the address from which this host reaches `host`. No packet is sent.
 absl::StatusOr<LocalAddress> AddressToward(const std::string& host);
-// `name` is an interface, or one of this host's addresses or names.
+// Returns the address that `name` stands for. It is an interface, or one of this host's addresses
+// or names.
 absl::StatusOr<LocalAddress> AddressNamed(const std::string& name);
 
 // All sockets below are non-blocking.
@@ -29,23 +30,25 @@ struct ListeningSocket {
 
 absl::StatusOr<ListeningSocket> ListenOnFreePort(const std::string& address);
 
-// A TCP connection that carries small messages, each after its size.
+// A TCP connection that carries small messages, each preceded by its size.
 class MessageSocket {
  public:
   explicit MessageSocket(Descriptor socket);
 
-  // Only starts to connect. A failure shows later, as a line that is closed.
+  // Starts to connect, and does not wait. If connecting fails, Receive later reports a closed
+  // socket.
   static absl::StatusOr<MessageSocket> Dial(const std::string& address, int port);
 
   int fd() const { return socket_.get(); }
   bool has_backlog() const { return !outgoing_.empty(); }
 
-  // Keeps what the kernel does not take, for Flush. Errors are left for Receive to find, so that
-  // the other end's last words are read first.
+  // Sends what the kernel takes now, and keeps the rest for Flush. Errors are left for Receive to
+  // report, so that the peer's last messages are read before the failure shows.
   void Send(const std::string& message);
   void Flush();
 
-  // Appends the messages that have arrived. Returns false once the line is closed or garbled.
+  // Appends the messages that have arrived. Returns false once the socket has closed, or has
+  // carried something that is not a message.
   bool Receive(std::vector<std::string>& messages);
 
  private:

@@ -18,7 +18,8 @@ std::string SparseShapeText(const SelectedRows& rows) {
          " in height " + std::to_string(rows.height());
 }
 
-// Gathers the row counts, then the row ids, then the values.
+// Concatenates every replica's SelectedRows with three allgathers: of the row counts, then the row
+// ids, then the values.
 class SparseGather {
  public:
   SparseGather(const CallRunner& runner, Backend& backend, Operation operation,
@@ -56,7 +57,8 @@ class SparseGather {
     return backend_.AllGather(operation_, sizes);
   }
 
-  // The result is in host memory. NCCL's kernels use pinned memory directly.
+  // Gathers the numbers that `own` gives for each place into host memory. GPU places use pinned
+  // memory, which NCCL's kernels can reach directly.
   absl::StatusOr<Buffer> GatherInt64(const std::function<std::span<const int64_t>(size_t)>& own) {
     for (size_t i = 0; i < places_.size(); ++i) {
       const Place place = places_[i].is_cuda() ? Place::Pinned() : Place::Host();
@@ -97,7 +99,8 @@ class SparseGather {
   Backend& backend_;
   Operation operation_;
   const std::span<const SelectedRows> inputs_;
-  // What each replica gives: one count at first, then its rows.
+  // How many items each replica adds to the next allgather: 1 while the row counts are gathered,
+  // and its row count after that.
   std::vector<int64_t> counts_;
 };
 

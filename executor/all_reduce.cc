@@ -11,7 +11,7 @@
 namespace sluice::executor {
 namespace {
 
-// The op of one bucket. Only the run shows which of its gradients are sparse.
+// The op that sums one bucket of gradients. Which of them are sparse is known only when it runs.
 class BucketSum {
  public:
   BucketSum(Collectives& collectives, std::vector<std::string> names)

@@ -10,7 +10,7 @@
 
 namespace sluice::executor {
 
-// By the name of a gradient, the bytes of its parameter. A table has no size.
+// Maps the name of each gradient to the bytes of its parameter. A table has no size.
 using GradientSizes = absl::flat_hash_map<std::string, std::optional<size_t>>;
 
 // Sums each gradient over the replicas once, after its last write and before any later read.

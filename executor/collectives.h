@@ -17,18 +17,19 @@ class Collectives {
   // The number of processes.
   virtual int world() const = 0;
 
+  // Replaces each tensor with the sum over all replicas.
   virtual absl::Status Sum(const std::vector<LoDTensor>& tensors,
                            const std::vector<Stream>& streams) = 0;
-  // Rows may repeat in the result.
+  // Replaces each entry with the rows of all replicas. Rows may repeat in the result.
   virtual absl::Status Gather(std::vector<SelectedRows>& rows,
                               const std::vector<Stream>& streams) = 0;
-  // From rank 0. The places of one process hold equal values already.
+  // Copies rank 0's values to every rank. The places of one process hold equal values already.
   virtual absl::Status Broadcast(const std::vector<LoDTensor>& tensors) = 0;
   // Waits for the calls so far, within a deadline.
   virtual absl::Status Synchronize() = 0;
 };
 
-// The CPU places of one process.
+// Sums over the CPU places of one process, without a Communicator.
 class HostCollectives : public Collectives {
  public:
   int world() const override { return 1; }
@@ -40,13 +41,13 @@ class HostCollectives : public Collectives {
 
 // Adds the other host tensors to the first, in order.
 absl::Status AddToFirst(const std::vector<LoDTensor>& tensors);
-// The rows of all `parts`, which are on the host, in new memory.
+// Concatenates the rows of all `parts`, which are on the host, into new memory.
 absl::StatusOr<SelectedRows> JoinRows(const std::vector<SelectedRows>& parts);
 
-// Null when there is nothing to sum.
+// Chooses the collectives that `options` call for. Returns null when there is nothing to sum.
 absl::StatusOr<std::unique_ptr<Collectives>> MakeCollectives(const ExecutorOptions& options);
 
-// ParallelExecutor::Create over a given ring.
+// Does what ParallelExecutor::Create does, with the given collectives. Tests pass their own.
 absl::StatusOr<ParallelExecutor> CreateWithCollectives(ExecutorOptions options,
                                                        std::unique_ptr<Collectives> collectives);
 

@@ -29,7 +29,7 @@ class ServerExchange {
     return Cat("@rows_", lookup, "_", place);
   }
 
-  // Each place's value of an input, in new host memory.
+  // Returns each place's value of an input, copied to new host memory.
   template <typename T>
   static absl::StatusOr<std::vector<T>> Download(OpContext& context, size_t input) {
     std::vector<T> values;
@@ -88,7 +88,8 @@ class ServerExchange {
     if (exchange_.push.empty()) return client_->Pull(std::move(reads), into, options);
     if (exchange_.position) options.position = exchange_.position();
 
-    // The gradients are weighted by this process's share of the batch, which the servers apply too.
+    // The executor has weighted the gradients by this process's share of the batch. The servers
+    // apply that weight themselves, so it is taken out here.
     const double unweight =
         options.samples > 0 ? static_cast<double>(context.total_samples()) / options.samples : 1;
     std::vector<NamedVariable> gradients;

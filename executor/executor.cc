@@ -34,7 +34,8 @@ absl::Status CheckExecutorOptions(const ExecutorOptions& options) {
 }
 
 Runner::Options RunnerOptions(const ExecutorOptions& options) {
-  // One more than the places, so that a collective that blocks leaves each place a thread.
+  // There is at least one thread more than places, so that a collective that blocks still leaves
+  // each place a thread.
   const int threads = std::max(CoreCount(), static_cast<int>(options.places.size()) + 1);
   return {options.places, options.scope, options.host_variables,
           options.threads > 0 ? options.threads : threads};
@@ -232,8 +233,8 @@ absl::StatusOr<std::vector<std::vector<Variable>>> ParallelExecutor::Run(
   RETURN_IF_ERROR(state_->CheckRun(feeds, fetches));
   ASSIGN_OR_RETURN(const int64_t total, state_->TotalSamples(feeds, options));
   absl::Status status = runner.Run(feeds, total);
-  // The ring goes first: its wait has a deadline, and ends the kernels that a lost rank would
-  // stall.
+  // The collectives are awaited before the streams. Their wait has a deadline, and ends the kernels
+  // that a lost rank would stall.
   if (state_->collectives != nullptr) status.Update(state_->collectives->Synchronize());
   status.Update(runner.Synchronize());
   RETURN_IF_ERROR(status);

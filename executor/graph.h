@@ -25,7 +25,7 @@ class Lists {
   Lists(std::vector<T> items, std::vector<uint32_t> starts)
       : items_(std::move(items)), starts_(std::move(starts)) {}
 
-  // Adds to the open list.
+  // Adds to the last list, which is open until CloseList.
   void Add(T item) { items_.push_back(item); }
   void CloseList() { starts_.push_back(items_.size()); }
 
@@ -74,7 +74,7 @@ class Graph {
   const Lists<int>& successors() const { return successors_; }
 
   const std::vector<VariableFacts>& variables() const { return variables_; }
-  // The variable's index, or -1.
+  // Returns the variable's index, or -1 if the program has no such variable.
   int Find(std::string_view name) const;
 
   std::string ToGraphviz(int places) const;

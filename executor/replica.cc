@@ -10,6 +10,7 @@
 namespace sluice::executor {
 namespace {
 
+// Joint ops get a stream of their own, after those that a program can name.
 constexpr int kJointStream = kMaxStreams;
 
 // Null for a variable without elements.
@@ -142,7 +143,8 @@ absl::Status Replica::LoadFromScope(int variable) {
   return Import(variable, *found);
 }
 
-// The value belongs to someone else, so it is shared only if no op can change it.
+// Puts `value` in the variable's slot. The value belongs to the user, so it is copied unless no op
+// can change it.
 absl::Status Replica::Import(int variable, const Variable& value) {
   Slot& slot = slots_[variable];
   const LoDTensor* from = ElementsOf(value);

@@ -13,15 +13,15 @@
 
 namespace sluice::executor {
 
-// A finished copy of `variable` in `place`, made after the work queued on `stream`.
+// Returns a finished copy of `variable` in `place`, made after the work queued on `stream`.
 absl::StatusOr<Variable> CopyVariable(const Variable& variable, Place place, Stream stream);
 
 // Copies between buffers of equal size. When a GPU takes part, only queues the copy; pageable host
 // memory that is its source may be reused at once.
 absl::Status QueueCopy(const Buffer& to, const Buffer& from, Stream stream);
 
-// Memory that is used again once nothing else refers to it. Allocating on a GPU waits for the whole
-// device, so a run in a steady state must not.
+// Allocates tensors from a few blocks, and reuses a block once nothing else refers to it.
+// Allocating on a GPU waits for the whole device, so a run in a steady state must not allocate.
 class Recycler {
  public:
   absl::StatusOr<LoDTensor> Allocate(DType dtype, Dims dims, Place place);
@@ -32,8 +32,9 @@ class Recycler {
 
 // One place's variables and streams.
 //
-// During a run variables live in slots, by the graph's index, and the graph's edges are all that
-// guards them. The scope is read before the first op and written after the last.
+// During a run, variables live in slots that are indexed as in the graph. They have no lock,
+// because the graph's edges order every access. The scope is read before the first op and written
+// after the last.
 class Replica {
  public:
   struct Slot {
@@ -48,7 +49,7 @@ class Replica {
   Place place() const { return place_; }
   int64_t samples() const { return samples_; }
   Slot& slot(int variable) { return slots_[variable]; }
-  // Null on the CPU.
+  // Returns the stream that the op runs on, which is null on the CPU.
   Stream stream(int op) const {
     return place_.is_cuda() ? streams_[StreamIndexOf(op)].get() : nullptr;
   }
@@ -82,9 +83,11 @@ class Replica {
   std::vector<int> initial_;  // The variables that are read before they are written.
   int64_t samples_ = 1;
 
-  // On a GPU only.
-  std::vector<std::shared_ptr<CUstream_st>> streams_;  // By lane; null if no op uses it.
-  std::vector<std::optional<gpu::Event>> done_;        // By op, if another stream waits for it.
+  // The members below are used only on a GPU.
+  // Indexed by StreamIndexOf. A stream that no op uses is null.
+  std::vector<std::shared_ptr<CUstream_st>> streams_;
+  // Indexed by op. An op has an event only if an op on another stream waits for it.
+  std::vector<std::optional<gpu::Event>> done_;
   gpu::Event loaded_;
 };
 

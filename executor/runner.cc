@@ -67,7 +67,8 @@ class Runner::Context final : public OpContext {
   }
 
  private:
-  // The exception becomes the op's error.
+  // Returns `index` if it is in range. Otherwise it throws, and Call::Invoke makes that the op's
+  // error.
   static int Checked(const char* what, int index, size_t count) {
     if (index >= 0 && index < count) return index;
     throw std::out_of_range(Cat("there is no ", what, " ", index, ": the op lists ", count));

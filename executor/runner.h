@@ -16,7 +16,8 @@ namespace sluice::executor {
 
 Scope PlaceScope(const Scope& scope, int place);
 
-// Runs one program as it is written: gives each op its variables, its stream and its turn.
+// Runs a program on every place, without adding ops to it. It gives each op its variables and its
+// stream, and has the scheduler order them.
 class Runner {
  public:
   struct Options {
@@ -36,10 +37,10 @@ class Runner {
 
   // Takes a feed for each place. Work may still be queued on GPUs afterwards, also after an error.
   absl::Status Run(const std::vector<Feed>& feeds, int64_t total_samples);
-  // Waits for that work.
+  // Waits for the work that Run left queued on GPUs.
   absl::Status Synchronize();
 
-  // Null stops the recording. Not during a run.
+  // Sets where spans are recorded. Null stops the recording. Do not call it during a run.
   void set_trace(TraceRecorder* trace) { trace_ = trace; }
 
  private:
@@ -52,7 +53,7 @@ class Runner {
   std::vector<Replica> replicas_;
   int64_t total_samples_ = 0;
   TraceRecorder* trace_ = nullptr;
-  // By op and place: the calls that are deferred.
+  // The calls that are waiting for an answer after OpContext::Defer, indexed by op and place.
   std::vector<std::unique_ptr<Call>> deferred_;
   Scheduler scheduler_;
 };

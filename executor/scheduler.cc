@@ -28,9 +28,9 @@ absl::Status Scheduler::Run() {
   while (true) {
     Drain();
     if (unfinished_ == 0) return error_;
-    caller_idle_ = true;
-    wake_caller_.Wait(mutex_);
-    caller_idle_ = false;
+    run_thread_idle_ = true;
+    wake_run_thread_.Wait(mutex_);
+    run_thread_idle_ = false;
   }
 }
 
@@ -71,7 +71,7 @@ void Scheduler::Finish(Task task, absl::Status status) {
       }
     }
   }
-  if (--unfinished_ == 0) wake_caller_.NotifyOne();
+  if (--unfinished_ == 0) wake_run_thread_.NotifyOne();
 }
 
 // Joint ops go first, so that communication starts as early as it can.
@@ -85,20 +85,21 @@ void Scheduler::Release(Task task) {
   }
 }
 
-// A deferred task is ready again once both its step has returned and Resume was called. Each of the
-// two counts down from zero. Returns whether this was the second.
+// A deferred task is ready again after two events, in either order: its step has returned, and
+// Resume was called. Each lowers the task's count in `waiting_`, which is zero when it starts, so
+// an even count means that both have happened. Returns whether this call was the second.
 bool Scheduler::CountResumeEvent(Task task) {
   if (--waiting_[IndexOf(task)] % 2 != 0) return false;
   ready_.push_front(task);
   return true;
 }
 
-// Wakes a thread for each ready task that none is coming for.
+// Wakes one thread for each ready task that no thread is already waking up for.
 void Scheduler::WakeWorkers() {
   int unclaimed = static_cast<int>(ready_.size()) - waking_;
-  if (unclaimed > 0 && caller_idle_) {
-    caller_idle_ = false;
-    wake_caller_.NotifyOne();
+  if (unclaimed > 0 && run_thread_idle_) {
+    run_thread_idle_ = false;
+    wake_run_thread_.NotifyOne();
     --unclaimed;
   }
   for (; unclaimed > 0 && helpers_ < pool_.size(); --unclaimed) {

@@ -24,7 +24,8 @@ struct Task {
 // a chain of ops wakes nobody: pool threads join only while more tasks are ready than threads work.
 class Scheduler {
  public:
-  // Returns the task's result, or nothing to be called again after Resume.
+  // Runs a task. Returns its result, or nothing if the task is deferred, and is to be run again
+  // after Resume.
   using Step = std::function<std::optional<absl::Status>(Task)>;
 
   Scheduler(const Graph& graph, int places, int threads, Step step);
@@ -32,7 +33,8 @@ class Scheduler {
   // After the first error no task starts. Returns that error once every started task has finished.
   absl::Status Run();
 
-  // From any thread, even before the step that it answers has returned.
+  // Makes a deferred task ready again. Any thread may call it, even before the step that deferred
+  // the task has returned.
   void Resume(Task task);
 
  private:
@@ -53,18 +55,19 @@ class Scheduler {
   std::vector<Task> roots_;
 
   Mutex mutex_;
-  CondVar wake_caller_;
-  // The unfinished dependencies of a task that has not started; see CountResumeEvent for one that
-  // has.
+  CondVar wake_run_thread_;
+  // For a task that has not started, the number of its unfinished dependencies. For one that has,
+  // see CountResumeEvent.
   std::vector<int> waiting_ ABSL_GUARDED_BY(mutex_);
   std::deque<Task> ready_ ABSL_GUARDED_BY(mutex_);
   int unfinished_ ABSL_GUARDED_BY(mutex_) = 0;  // Ready, running or deferred.
   absl::Status error_ ABSL_GUARDED_BY(mutex_);
-  bool caller_idle_ ABSL_GUARDED_BY(mutex_) = false;
+  bool run_thread_idle_ ABSL_GUARDED_BY(mutex_) = false;
   int helpers_ ABSL_GUARDED_BY(mutex_) = 0;  // Pool threads asked to work.
   int waking_ ABSL_GUARDED_BY(mutex_) = 0;   // Those of them that have not begun.
 
-  ThreadPool pool_;  // Last, so that its threads stop first.
+  // This is the last member, so that its threads stop before the others are destroyed.
+  ThreadPool pool_;
 };
 
 }  // namespace sluice::executor

@@ -11,7 +11,7 @@
 namespace sluice {
 namespace {
 
-// Gives the memory for a checked payload, and for a row list.
+// These allocate the memory for a payload that has been checked, and for a list of rows.
 struct Allocators {
   std::function<absl::StatusOr<Buffer>(size_t)> payload;
   std::function<absl::StatusOr<Buffer>(size_t)> rows = [](size_t size) {

@@ -32,7 +32,7 @@ std::string PackedField(uint32_t tag, const std::vector<T>& values) {
   return field;
 }
 
-// Fields 1 to 7 and 10 to 13, where `description` holds 2 to 7.
+// Encodes the message's fields 1 to 7 and 10 to 13. `description` already holds fields 2 to 7.
 absl::StatusOr<std::string> HeaderBytes(const MessageHeader& header, std::string_view description) {
   for (const std::string* name : {&header.name, &header.output_name, &header.table_name}) {
     if (name->size() > wire::kMaxNameBytes || !IsUtf8(*name)) {

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-// The names that Fluid's clients and servers give a meaning.
+// Variable names that have a special meaning to Fluid's clients and servers.
 namespace sluice::fluid {
 
 inline constexpr char kServicePath[] = "/sendrecv.SendRecvService/";

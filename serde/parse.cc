@@ -21,7 +21,7 @@ struct WireField {
 
 absl::Status ReadField(SliceReader& in, WireField& field, int depth = 0);
 
-// No known field is a group, so the contents do not matter.
+// Skips a protobuf group. No known field is a group, so its contents do not matter.
 absl::Status SkipGroup(SliceReader& in, uint32_t id, int depth) {
   if (depth > kMaxGroupDepth) return InvalidArgument("groups are nested too deeply");
   WireField inner;

@@ -106,7 +106,8 @@ absl::Status SliceReader::ReadIntoGpu(const Buffer& to) {
     if (done > 0) status = gpu::Synchronize(device, stream);
     status.Update(gpu::CopyAsync(device, to.data() + done, piece.data(), size, stream));
   }
-  // Also after an error: a piece must not return to the pool while the GPU reads it.
+  // This waits after an error too, because a piece must not return to the pool while the GPU reads
+  // it.
   status.Update(gpu::Synchronize(device, stream));
   return status;
 }

@@ -27,13 +27,14 @@ inline constexpr uint32_t kOutputName = Tag(10, Type::kBytes);
 inline constexpr uint32_t kProfile = Tag(11, Type::kVarint);
 inline constexpr uint32_t kTrainerId = Tag(12, Type::kVarint);
 inline constexpr uint32_t kTableName = Tag(13, Type::kBytes);
-// And of its LodData.
+// The tags of its LodData.
 inline constexpr uint32_t kOffsets = Tag(1, Type::kBytes);
 inline constexpr uint32_t kOneOffset = Tag(1, Type::kVarint);
 
 inline constexpr size_t kMaxMessageBytes = INT32_MAX;
 inline constexpr size_t kMaxNameBytes = 65536;
-// Over all levels. An offset of one byte on the wire takes eight in memory.
+// The limit counts the offsets of all levels. It exists because an offset of one byte on the wire
+// takes eight in memory.
 inline constexpr size_t kMaxLoDOffsets = size_t{1} << 25;
 
 inline void AppendVarint(std::string& out, uint64_t value) {
@@ -41,7 +42,7 @@ inline void AppendVarint(std::string& out, uint64_t value) {
   out.push_back(static_cast<char>(value));
 }
 
-// A whole varint field, or the start of a bytes field whose length is `value`.
+// Appends a whole varint field, or the start of a bytes field whose length is `value`.
 inline void AppendTagged(std::string& out, uint32_t tag, uint64_t value) {
   AppendVarint(out, tag);
   AppendVarint(out, value);

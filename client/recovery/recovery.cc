@@ -13,7 +13,8 @@ using internal::ClientState;
 using ResumeState = v1::Standing;
 using ResumeStates = std::vector<ResumeState>;
 
-// Each round that fails sets a damaged checkpoint aside, or is overtaken by another trainer.
+// Bounds the attempts to enter a run. An attempt fails only if it sets a damaged checkpoint aside,
+// or if another trainer begins a run meanwhile, so few are needed.
 constexpr int kMostRounds = 100;
 
 v1::Resume ResumePhase(v1::Resume::Phase phase, uint64_t run = 0) {
@@ -23,14 +24,14 @@ v1::Resume ResumePhase(v1::Resume::Phase phase, uint64_t run = 0) {
   return resume;
 }
 
-// Asks the first `servers` servers, or all.
+// Sends `resume` to the first `servers` servers, or to all if that is 0, and returns their states.
 absl::StatusOr<ResumeStates> SendResume(ClientState& client, v1::Resume resume, int servers = 0) {
   resume.set_local_state(client.options.local_state);
   v1::Request request;
   *request.mutable_resume() = std::move(resume);
   std::vector<Exchange> exchanges = ToAll(client, request);
   if (servers != 0) exchanges.resize(servers);
-  // Only a checkpoint can keep a server this long.
+  // A server that saves or restores a checkpoint may take much longer than a usual call.
   const absl::Duration timeout = client.has_checkpoints()
                                      ? std::max(client.StepTimeout(), client.options.timeout)
                                      : client.options.timeout;
@@ -46,7 +47,7 @@ bool AllInRun(const ResumeStates& states, uint64_t run) {
                                  [run](const ResumeState& one) { return one.run() == run; });
 }
 
-// Why the first server's run cannot go on with this trainer. Empty if it can.
+// Returns why the first server's run cannot go on with this trainer, or "" if it can.
 std::string FindObstacle(const ClientState& client, const ResumeStates& states) {
   const std::vector<std::string>& servers = client.options.servers;
   for (size_t i = 0; i < states.size(); ++i) {
@@ -59,7 +60,8 @@ std::string FindObstacle(const ClientState& client, const ResumeStates& states) 
   return "";
 }
 
-// Has the first server leave its run for a new one, and returns its standing there.
+// Has the first server begin a new run from the newest checkpoint, and returns its state in that
+// run. Before that, the servers of the latest run save their current step if they can.
 absl::StatusOr<ResumeState> BeginRun(ClientState& client, const ResumeStates& states) {
   uint64_t latest = 0;
   for (const ResumeState& state : states) latest = std::max(latest, state.run());
@@ -74,7 +76,7 @@ absl::StatusOr<ResumeState> BeginRun(ClientState& client, const ResumeStates& st
   return std::move(first[0]);
 }
 
-// Whether the others need only catch up with the first server.
+// Whether the first server has just begun the newest run, so that the others need only follow it.
 bool CanFollow(const ResumeStates& states) {
   return states[0].run() != 0 && states[0].fresh() &&
          std::all_of(states.begin(), states.end(),

@@ -57,7 +57,8 @@ absl::Status PartAssembler::Add(std::string name, const v1::Placement& placement
 std::vector<Exchange> PartAssembler::Requests() {
   std::vector<Exchange> exchanges;
   std::map<std::pair<int, bool>, size_t>
-      index;  // By server, and whether parts land in host memory.
+      // The key is the server, and whether its parts are received apart from the whole tensor.
+      index;
   for (size_t i = 0; i < items_.size(); ++i) {
     const Item& item = items_[i];
     const bool apart = item.base || item.placement.table();

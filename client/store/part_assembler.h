@@ -9,8 +9,9 @@
 
 namespace sluice {
 
-// Fetches the parts of variables from their servers, and puts each variable together. Parts land
-// straight in the whole tensor.
+// Fetches the parts of variables from their servers, and puts each variable together. A part is a
+// range of rows of a split variable, and is received straight into its place in the whole tensor. A
+// table is fetched as one piece from each server, which holds the rows of that server's shards.
 class PartAssembler : public std::enable_shared_from_this<PartAssembler> {
  public:
   // With `since`, a dense variable that the destination's scope already has is brought up from that
@@ -31,10 +32,11 @@ class PartAssembler : public std::enable_shared_from_this<PartAssembler> {
   struct Item {
     std::string name;
     v1::Placement placement;
-    // Where the parts land. Unused for a table, and when there is a base.
+    // The memory that the parts are received into. Unused for a table, and when there is a base.
     Buffer whole;
+    // The reader's earlier version, if only the changes since then are fetched.
     std::optional<LoDTensor> base;
-    // Empty where nothing changed.
+    // What each server sent. An entry is empty if that part has not changed since the base.
     std::vector<std::optional<Variable>> parts;
   };
   struct RequestedPart {
@@ -51,7 +53,8 @@ class PartAssembler : public std::enable_shared_from_this<PartAssembler> {
   const Destination destination_;
   const uint64_t since_;
   std::vector<Item> items_;
-  std::vector<std::vector<RequestedPart>> requested_;  // For each request.
+  // For each request, the parts that it asks for, in order.
+  std::vector<std::vector<RequestedPart>> requested_;
 };
 
 }  // namespace sluice

@@ -1,4 +1,4 @@
-// Get, Follow and List.
+// The client's calls that read the store: Get, Follow and List.
 
 #include <map>
 
@@ -15,7 +15,7 @@ namespace {
 using internal::ByServer;
 using internal::ClientState;
 
-// What a reader of a published scope has.
+// What the caller of Follow already has of a published scope. `scope` is empty for a Get.
 struct FollowState {
   std::string scope;
   uint64_t have = 0;
@@ -24,8 +24,9 @@ struct FollowState {
   uint64_t instance = 0;
 };
 
-// Asks where the variables are, then fetches their parts. If a writer replaced those in between, it
-// asks again.
+// Reads variables in two rounds. The first asks their home servers, which answer with the value of
+// a small variable, and with the placement of a split one. The second fetches the parts. If a
+// writer replaced those in between, the reader starts again.
 class VariableReader : public std::enable_shared_from_this<VariableReader> {
  public:
   VariableReader(OperationPtr operation, Destination destination, std::vector<Exchange> requests,
@@ -99,7 +100,8 @@ class VariableReader : public std::enable_shared_from_this<VariableReader> {
     });
   }
 
-  // `versions` holds the variables that were delivered.
+  // Erases the variables that the new version no longer has. `versions` comes in as the variables
+  // that were delivered, and leaves as the scope's version.
   void EndFollow(Operation::Versions& versions) const {
     std::map<std::string, uint64_t> delivered(versions.begin(), versions.end());
     for (const std::string& name : destination_.scope.Names()) {

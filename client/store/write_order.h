@@ -15,7 +15,8 @@ namespace sluice {
 // names go ahead. Thread-safe.
 class WriteOrder {
  public:
-  // A lookup can fall back to another scope, so names with one leaf share a key.
+  // Returns the key under which calls on `path` are ordered. A read can fall back to a parent
+  // scope, so names with the same leaf share a key.
   static uint64_t KeyOf(std::string_view path);
 
   void Run(const OperationPtr& operation, std::vector<uint64_t> keys, bool writes, Fence fence,
@@ -26,8 +27,8 @@ class WriteOrder {
   void Stop() { sequencer_.Stop(); }
 
  private:
-  // A call's place in line. A write that ends before its turn, as by Cancel, keeps its place, since
-  // those behind it still have to wait for those in front.
+  // A call's place in the queue. A write that ends before its turn, for example by Cancel, keeps
+  // its place, since the calls behind it still have to wait for those in front.
   struct Ticket {
     OperationPtr operation;
     std::vector<uint64_t> keys;

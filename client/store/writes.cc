@@ -1,7 +1,9 @@
-// Put, Publish and the deletions.
+// The client's calls that change the store: Put, Publish, Delete and DropScope.
 //
-// A variable that spans servers changes in three rounds: its parts are staged on every server under
-// a fresh upload id; one server commits that id; then all hear the outcome and free older parts.
+// A variable that spans servers changes in three rounds, so that a reader sees the old value or the
+// new one. Stage puts its parts on their servers under a fresh upload id. The variable's home
+// server then commits that id. Settle tells every server the outcome, so that they free older
+// parts.
 
 #include <map>
 
@@ -52,7 +54,7 @@ v1::Placement StageParts(const ClientState& client, const NamedVariable& variabl
   return placement;
 }
 
-// What one change staged and replaced, until every server has been told.
+// Collects what one call staged, committed and replaced, and tells every server in a Settle round.
 class UploadOutcomes {
  public:
   void Staged(const v1::Stage& stage) { by_subject_[stage.subject()].set_upload(stage.upload()); }
@@ -63,7 +65,8 @@ class UploadOutcomes {
     for (const std::string& subject : response.superseded()) Committed(subject, response.commit());
   }
 
-  // The change stands whether or not the servers hear of this, so it always ends well.
+  // Settles, then ends `operation`. The change is committed whether or not the servers hear of
+  // this, so the operation succeeds either way.
   void Finish(const OperationPtr& operation, const Versions& versions) const {
     auto succeed = [operation, versions](const auto&) {
       operation->Succeed([&](Versions& result) {
@@ -74,7 +77,7 @@ class UploadOutcomes {
     operation->Round(Requests(*operation), succeed, succeed);
   }
 
-  // For a change that is known not to have been committed.
+  // Has the servers free the staged parts of a change that is known not to have been committed.
   void Discard(const Operation& operation) const {
     const OperationPtr cleanup =
         Operation::Start(operation.client(), "discard", operation.client().options.timeout);
@@ -96,7 +99,8 @@ class UploadOutcomes {
   std::map<std::string, v1::Settle::Outcome> by_subject_;
 };
 
-// Stages, then commits. `record` notes the commits' answers, and gives the call's versions.
+// Sends `stages`, then `commits`, and then settles. `record` notes the commits' answers in the
+// outcomes, and returns the versions that the call reports.
 void StageAndCommit(const OperationPtr& operation, std::vector<Exchange> stages,
                     std::vector<Exchange> commits, UploadOutcomes planned,
                     const std::function<Versions(std::vector<Answer>&, UploadOutcomes&)>& record) {
@@ -211,7 +215,7 @@ void StartPublish(const OperationPtr& operation, const std::string& scope,
                  });
 }
 
-// Returns each name's key in the write order.
+// Checks the names, and returns each one's key in the write order.
 absl::StatusOr<std::vector<uint64_t>> CheckNames(const std::vector<NamedVariable>& variables) {
   std::vector<uint64_t> keys;
   absl::flat_hash_set<std::string_view, std::hash<std::string_view>> seen(variables.size());

@@ -44,7 +44,7 @@ void GeoTrainer::Declare(const std::string& name, const Dims& dims, const Optimi
 }
 
 absl::Status GeoTrainer::DeclareTable(const std::string& name, const TableOptions& options) {
-  // Admission and the budget are the servers' business.
+  // The copy has no admission rule and no memory limit, because the servers enforce those.
   const TableOptions local{.width = options.width,
                            .height = options.height,
                            .optimizer = options.optimizer,

@@ -20,23 +20,25 @@ namespace sluice {
 // Not thread-safe. Calls block.
 class GeoTrainer {
  public:
-  // Has the servers do a step, and waits.
+  // Runs a step on the servers, and waits for it.
   using Remote = std::function<absl::Status(Step)>;
 
   GeoTrainer(Remote remote, int period, int trainers)
       : remote_(std::move(remote)), period_(period), share_(1.0f / trainers) {}
 
-  // For what the servers have accepted. Declaring a name again changes nothing.
+  // Call these once the servers have accepted the declaration. Declaring a name again changes
+  // nothing.
   void Declare(const std::string& name, const Dims& dims, const Optimizer& optimizer);
   absl::Status DeclareTable(const std::string& name, const TableOptions& options);
-  // No names means all.
+  // With no names, this sets the rate of every parameter.
   void SetLearningRate(double lr, const std::vector<std::string>& names);
 
   // Requires inputs in host memory. Returns the reads, which must not be written to, and leaves
   // `step.into` alone.
   absl::StatusOr<Scope> Train(const Step& step);
 
-  // Goes on from the position of an exchange, which holds the local steps too.
+  // Resumes from the position that was sent with the last exchange, which starts with the number of
+  // local steps.
   Progress Resume(const std::string& exchanged);
 
   // Sends what the servers do not have yet. From then on every read goes to them.
@@ -67,7 +69,7 @@ class GeoTrainer {
     std::vector<int64_t> changed;
   };
 
-  // Names, each with the ids wanted if it is a table.
+  // The parameters that a call needs, each with the ids wanted if it is a table.
   using Needs = std::map<std::string, std::vector<int64_t>>;
 
   // Null for a name that was not declared here, and for a dense parameter before its first fetch.
@@ -80,7 +82,8 @@ class GeoTrainer {
   // Fetches what is stale among `needs`, after an exchange if asked, in one round trip.
   absl::Status Refresh(Needs needs, bool exchange);
   absl::Status InstallFetched(const Reads& fetched, const Scope& values);
-  // Makes every copy stale.
+  // Returns this trainer's share of the changes since the last exchange, and makes every copy
+  // stale.
   absl::StatusOr<std::vector<NamedVariable>> TakeDeltas();
   absl::StatusOr<SelectedRows> DeltaOf(TableCopy& copy);
   absl::Status ReadCopies(const Reads& reads, const Scope& into);
@@ -93,7 +96,7 @@ class GeoTrainer {
   std::map<std::string, DenseCopy> dense_;
   std::map<std::string, TableCopy> tables_;
   Progress progress_;
-  // Since the last exchange.
+  // These count from the last exchange.
   int steps_ = 0;
   int pushes_ = 0;
   bool finished_ = false;

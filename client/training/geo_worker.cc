@@ -20,8 +20,8 @@ absl::StatusOr<LoDTensor> CopyToNewHostMemory(const LoDTensor& tensor) {
   return CopyInto(memory, tensor);
 }
 
-// A call may end, by its deadline say, while its step still runs. So the step works on copies, and
-// the end waits until they are made.
+// A call may end, for example at its deadline, while its step still runs, and the user may then
+// reuse the inputs. So the step works on copies, and the call cannot end while they are being made.
 absl::Status CopyInputs(Operation& operation, Step& step) {
   const auto copying = std::make_shared<Mutex>();
   operation.AtEnd([copying](const absl::Status&) { const MutexLock wait(*copying); });
@@ -42,7 +42,7 @@ absl::Status CopyInputs(Operation& operation, Step& step) {
   return absl::OkStatus();
 }
 
-// The caller gets copies, since it may write to them.
+// Puts the results into the user's scope. They are copied, since the user may write to them.
 absl::Status DeliverCopies(const Scope& results, const Step& step) {
   const Destination destination{step.into, step.options.place, step.options.in_place};
   std::vector<NamedVariable> ready;
@@ -96,7 +96,8 @@ absl::Status GeoWorker::Train(const OperationPtr& operation, Step& step) {
   return absl::OkStatus();
 }
 
-// A read ends with the call that needs it. An exchange goes on, since it carries earlier steps too.
+// A read is cancelled when the call that needs it ends. An exchange is not, since it also carries
+// the changes of earlier steps.
 absl::Status GeoWorker::RunOnServers(Step step) {
   const bool ends_with_call = !step.pushes && current_ != nullptr;
   if (ends_with_call) step.options.timeout = current_->remaining();

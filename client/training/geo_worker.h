@@ -24,7 +24,7 @@ class GeoWorker {
   absl::Status RunOnServers(Step step);
 
   internal::ClientState& client_;
-  // These two belong to the thread of `order_`.
+  // Only the thread of `order_` touches `trainer_` and `current_`.
   GeoTrainer trainer_;
   OperationPtr current_;
   Sequencer order_;

@@ -1,4 +1,5 @@
-// The calls that set a job up, steer it and end it.
+// The client's calls that set up a training job, steer it and end it: Declare, DeclareTable,
+// SetLearningRate, Finish and WaitForTrainers.
 
 #include "client/status.h"
 #include "client/training/geo_worker.h"

@@ -47,8 +47,9 @@ v1::Train SettingsOf(const ClientState& client, const Step& step) {
   return train;
 }
 
+// Returns the error of a failed push, and says in it whether the servers took the gradients.
 absl::Status PushError(const ClientState& client, const Answer& failed) {
-  // Resuming settles it.
+  // After these errors the trainer has to resume, which tells it which steps were taken.
   if (absl::IsAborted(failed.status) || absl::IsDataLoss(failed.status)) return failed.status;
   if (failed.never_sent) return failed.status;
   const bool taken = failed.response.pushed();
@@ -73,12 +74,14 @@ absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>
     operation->AtEnd([&client, certain](const absl::Status& status) {
       if (!*certain) client.LoseStep(status);
     });
-    // A server that is stopping has saved this step, so the others must get it too.
+    // A server that is stopping has saved this step, so the others must get it too. Its ABORTED
+    // therefore does not cancel the requests to them at once.
     operation->set_patience(absl::Milliseconds(client.job.heartbeat_timeout_ms()));
   }
   auto on_answers = [operation, step, plan, certain, torn_reads](std::vector<Answer>& answers) {
     *certain = true;
-    // A step cannot come between the reads of a trainer that takes part in it, but can for others.
+    // The servers may answer from different steps. That cannot happen to a trainer that takes part
+    // in the step, but it can to any other reader, which then reads again.
     const bool one_step = std::all_of(answers.begin(), answers.end(), [&](const Answer& answer) {
       return answer.response.step() == answers[0].response.step();
     });

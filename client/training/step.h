@@ -7,7 +7,7 @@
 
 namespace sluice {
 
-// A push, then reads, as the servers see them.
+// One call of Push, Pull or PushPull: gradients to apply, and then values to read.
 struct Step {
   // False for a call that only reads.
   bool pushes = false;
@@ -15,15 +15,16 @@ struct Step {
   Reads reads;
   Scope into;
   StepOptions options;
-  // In geo mode: goes to the servers, not to the trainer's copies.
+  // In geo mode, this sends the step to the servers instead of to the trainer's copies.
   bool skips_geo = false;
 };
 
 // Queues `step` behind this client's earlier training calls.
 Pending StartStep(internal::ClientState& client, Step step);
 
-// Asks the servers about the parameters that this client has not met yet. With `wait` it waits for
-// them to be declared. Blocks, unless `operation` ends.
+// Asks the servers for the layout (the shape and the placement) of each named parameter that this
+// client does not know yet. With `wait` it waits for them to be declared. Blocks, unless
+// `operation` ends.
 absl::Status FetchLayouts(Operation& operation, const std::vector<std::string>& names, bool wait);
 
 }  // namespace sluice

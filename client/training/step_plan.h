@@ -34,7 +34,8 @@ class StepPlan {
   struct Output {
     std::string name;
     LoDTensor result;
-    // What the servers fill: `result` itself, or rows to convert, expand and copy there.
+    // The memory that the servers' answers fill. If `direct` is set, it is `result` itself.
+    // Otherwise its rows are converted, expanded by `positions`, and copied to `result`.
     LoDTensor received;
     bool direct = false;
     std::vector<uint32_t> positions;

@@ -57,7 +57,8 @@ int RefuseUsage(const std::string& program, const std::string& cause) {
   return kUsageStatus;
 }
 
-// A misspelt flag explains more than the errors that follow from it.
+// Reports an unknown flag in preference to CLI11's error, which often only follows from the
+// misspelling.
 std::string ExplainParseError(const CLI::App& app, const CLI::ParseError& error) {
   for (const std::string& word : app.remaining(true)) {
     if (word.starts_with('-') && word != "--") return "unknown flag " + word;
@@ -108,7 +109,7 @@ int RunProgram(const NamedCommand& program, int argc, const char* const* argv,
   } catch (const CLI::Success& done) {
     std::ostringstream text;
     const int status = app.exit(done, text);
-    // CLI11 shows a negated switch with its value.
+    // CLI11 prints "{false}" after a negated switch, which would only confuse.
     std::cout << absl::StrReplaceAll(text.str(), {{"{false}", ""}});
     return status;
   } catch (const CLI::ParseError& error) {

@@ -53,7 +53,8 @@ decltype(Flag::set) SetList(std::vector<T>* list, Parse parse) {
   };
 }
 
-// A positional's name says it all.
+// Returns the word that --help shows for a text value. A positional gets none, since its name is
+// shown instead.
 const char* TextFlagType(std::string_view name) {
   if (!name.starts_with('-')) return "";
   if (name.ends_with("-file")) return "FILE";

@@ -40,7 +40,7 @@ struct Flag {
     hidden = true;
     return *this;
   }
-  // For integers.
+  // These limits apply only to integer flags.
   Flag& AtLeast(int64_t value) {
     least = value;
     return *this;

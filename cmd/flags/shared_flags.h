@@ -12,22 +12,22 @@ namespace sluice {
 
 inline constexpr char kDefaultListen[] = "127.0.0.1:6170";
 
-// --tls-ca, --tls-cert and --tls-key.
+// Adds --tls-ca, --tls-cert and --tls-key.
 void AddTlsFlags(FlagSet& flags, Credentials* credentials);
-// --token-file and the TLS flags.
+// Adds --token-file and the TLS flags.
 void AddCredentialFlags(FlagSet& flags, Credentials* credentials);
 
-// --servers, --timeout and the credential flags. Without --servers, the servers are those that the
-// environment names, if any.
+// Adds --servers, --timeout and the credential flags. Without --servers, the servers are those that
+// the environment names, if any.
 void AddClientFlags(FlagSet& flags, ClientOptions* options);
-// For commands that cannot work without a server.
+// Fails if `options` name no server. Commands that cannot work without one call it.
 absl::Status RequireServers(const ClientOptions& options);
 
-// --rank, --world, --local-rank, --endpoints, --endpoint, --coordinator and --job-id. Copy the
+// Adds --rank, --world, --local-rank, --endpoints, --endpoint, --coordinator and --job-id. Copy the
 // client's servers into `options` before FindJob.
 void AddJobFlags(FlagSet& flags, JobOptions* options);
 
-// --mode.
+// Adds --mode.
 void AddModeFlag(FlagSet& flags, Mode* mode);
 
 }  // namespace sluice

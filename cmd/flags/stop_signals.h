@@ -17,7 +17,7 @@ class StopSignals {
     pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
   }
 
-  // Whether one has come.
+  // Waits up to `timeout` for either signal, and returns whether one has arrived.
   bool Wait(absl::Duration timeout) const {
     const timespec limit = absl::ToTimespec(timeout);
     return sigtimedwait(&signals_, nullptr, &limit) > 0;

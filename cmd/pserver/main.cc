@@ -20,7 +20,8 @@
 namespace sluice {
 namespace {
 
-// Whoever polls for the file never sees it half written.
+// Writes the file under another name and renames it, so that a process that polls for it never sees
+// it half written.
 absl::Status WritePortFile(const std::string& path, int port) {
   const std::string partial = path + ".partial";
   std::ofstream file(partial);
@@ -108,11 +109,12 @@ class Pserver : public Command {
       ASSIGN_OR_RETURN(options_.read_token, ReadTokenFile(read_token_file_));
     }
     const StopSignals stop;
-    // A limit on file size then fails the save, and does not kill the server.
+    // With SIGXFSZ ignored, a limit on file size fails the save instead of killing the server.
     std::signal(SIGXFSZ, SIG_IGN);
     TuneProcessForTransfers();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    // These link the schemas that only reflection reads.
+    // gRPC reflection serves these schemas, and nothing else refers to them, so this keeps the
+    // linker from dropping them.
     std::ignore = grpc::health::v1::HealthCheckRequest::descriptor();
     std::ignore = sendrecv::VariableMessage::descriptor();
 

@@ -64,7 +64,8 @@ class RingCheck {
     return tensor.CopyTo(Place::Host());
   }
 
-  // Small whole numbers, so that the sum is exact in any order.
+  // Sums a tensor over the ring, and checks the result. It holds small whole numbers, so that the
+  // sum is exact in any order.
   absl::StatusOr<LoDTensor> VerifySum(int64_t count) {
     std::vector<float> values(count);
     for (int64_t i = 0; i < count; ++i) values[i] = static_cast<float>(i % 61 + ring_.rank() % 7);

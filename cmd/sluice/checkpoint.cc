@@ -21,7 +21,8 @@ class CheckpointCommand : public Command {
   absl::Status Run(FlagSet&) override {
     RETURN_IF_ERROR(RequireServers(options_));
     ASSIGN_OR_RETURN(Client client, Client::Connect(options_));
-    // Servers that are only the meeting place of a ring must leave the folder to its rank 0.
+    // Servers that hold nothing may only be the rendezvous of a ring. They must not save, because
+    // the ring's rank 0 uses the folder.
     if (client.trainers() > 0) {
       ASSIGN_OR_RETURN(const std::vector<VariableInfo> variables, client.List());
       if (variables.empty()) return FailedPrecondition("the servers hold nothing to save");

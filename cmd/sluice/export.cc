@@ -48,7 +48,7 @@ absl::Status AppendScope(const Scope& scope, const std::string& prefix,
   return absl::OkStatus();
 }
 
-// Those of the scopes above `paths` that hold a published version.
+// Returns the scopes above `paths` that hold a published version.
 absl::StatusOr<std::vector<std::string>> FindPublishedScopes(Client& client,
                                                              const std::set<std::string>& paths) {
   std::set<std::string> scopes;

@@ -16,7 +16,8 @@ struct ServerFlag {
   const char* name;
   const char* type;
   const char* help;
-  // Where trainers find the value. A flag with none needs servers.
+  // The environment variable that passes the value to trainers. A flag without one is only for jobs
+  // with servers.
   const char* variable = nullptr;
 };
 
@@ -33,7 +34,8 @@ constexpr auto kServerFlags = std::to_array<ServerFlag>({
     {"--max-memory", "SIZE", "The memory that each server may use"},
 });
 
-// An outer launcher's settings, which would contradict this job's.
+// These variables may be left over from an outer launcher. They are unset, since they would
+// contradict this job's.
 constexpr std::array kForeignVariables = {"SLUICE_TOKEN_FILE",
                                           "SLUICE_COORDINATOR",
                                           "PADDLE_TRAINER_ID",
@@ -148,7 +150,7 @@ class LaunchCommand final : public Command {
       }
       return absl::OkStatus();
     }
-    // The last save may be large.
+    // Processes get a long time to stop, because their last checkpoint may be large.
     plan_.interrupted_trainer_grace = plan_.server_grace = absl::Minutes(10);
     // A trainer that a signal ends in the middle of a push leaves the servers a step apart, and
     // what they save as they stop is then no checkpoint.

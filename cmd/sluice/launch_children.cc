@@ -19,7 +19,7 @@
 namespace sluice::launch {
 namespace {
 
-// What the guarded process gets when the launcher itself dies.
+// The signal that the process inside RunGuarded gets when the launcher itself dies.
 constexpr int kLauncherDied = SIGUSR2;
 constexpr size_t kMaxLineBytes = 64 << 10;
 
@@ -168,7 +168,8 @@ void Children::Poll(Deadline deadline) {
     for (const Child::Output& output : child.outputs) watched.push_back({output.pipe, POLLIN, 0});
   }
   watched.push_back({signals_, POLLIN, 0});
-  // Write may have taken the signal of a child's end, so look before sleeping too.
+  // Write may have consumed the SIGCHLD of a child that ended, so look for ended children before
+  // sleeping as well as after.
   const size_t ended_before = ended_.size();
   Reap();
   const int64_t wait = std::clamp<int64_t>(absl::ToInt64Milliseconds(Until(deadline)) + 1, 0, 1000);
@@ -239,7 +240,8 @@ bool Children::Forward(Child& child, size_t stream) {
   return size > 0;
 }
 
-// Bounded, because a descendant may still be writing.
+// Forwards what is left of the child's output. The amount is bounded, because a descendant may
+// still be writing.
 void Children::Drain(Child& child) {
   for (size_t stream = 0; stream < 2; ++stream) {
     for (int reads = 0; reads < 32 && Forward(child, stream);) ++reads;

@@ -22,7 +22,7 @@ using Group = std::vector<const Child*>;
 
 constexpr const char* kLaunchHost = "127.0.0.1";
 
-// All are bound at once, so that they differ.
+// Returns `count` free ports. All are bound at the same time, so that they differ.
 absl::StatusOr<std::vector<int>> FindFreePorts(int count) {
   std::vector<int> sockets;
   const absl::Cleanup close_all = [&sockets] {
@@ -78,7 +78,8 @@ class Attempt {
   }
 
  private:
-  // Processes that lose a peer exit with 1, so any other status is nearer to the cause.
+  // Returns the child that most likely caused the failure. Processes that lose a peer exit with 1,
+  // so any other status is nearer to the cause.
   const Child* Failure() const {
     const Child* failure = nullptr;
     for (const Child* child : children_.ended()) {
@@ -114,7 +115,8 @@ class Attempt {
     Stop(servers_, plan_.server_grace);
   }
 
-  // The servers log what they save. They refuse in a job whose trainers save by themselves.
+  // Asks the servers for a checkpoint, and ignores the result: they log what they save, and they
+  // refuse in a job whose trainers save by themselves.
   void AskForCheckpoint() {
     const absl::StatusOr<const Child*> asker =
         children_.Start("checkpoint", plan_.checkpoint_command, ClientVariables(), /*silent=*/true);
@@ -165,7 +167,8 @@ class Attempt {
     return absl::OkStatus();
   }
 
-  // Loading its first values can take any time, so this waits for as long as the server lives.
+  // Waits for the server to write its port. Loading its initial values can take any time, so this
+  // waits for as long as the server lives.
   absl::Status AwaitServer(const Child& server, const std::string& port_file) {
     for (int port = 0; Healthy(); children_.Poll(After(absl::Milliseconds(5)))) {
       if (std::ifstream(port_file) >> port) {

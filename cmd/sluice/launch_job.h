@@ -10,6 +10,7 @@
 
 namespace sluice::launch {
 
+// The processes that `sluice launch` starts, and how it stops and restarts them.
 struct LaunchPlan {
   int servers = 1;
   int trainers = 1;
@@ -17,16 +18,16 @@ struct LaunchPlan {
   // How long a trainer, and then a server, has between SIGTERM and SIGKILL.
   absl::Duration trainer_grace = absl::Seconds(10);
   absl::Duration server_grace = absl::Seconds(20);
-  // A trainer's, when it is the user who stops the job.
+  // How long a trainer has when it is the user who stops the job.
   absl::Duration interrupted_trainer_grace = trainer_grace;
   // Each attempt adds the server's addresses, index and port file.
   std::vector<std::string> server_command;
-  // The first server's. Port 0 lets each pick its own.
+  // The first server's metrics address. Port 0 lets each server pick its own.
   std::optional<HostPort> metrics;
   // If not empty, runs before an interrupted job is stopped, with SLUICE_SERVERS set.
   std::vector<std::string> checkpoint_command;
   std::vector<std::string> trainer_command;
-  // For servers and trainers alike.
+  // Environment variables for both servers and trainers.
   Variables variables;
 };
 

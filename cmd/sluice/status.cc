@@ -13,7 +13,7 @@
 namespace sluice {
 namespace {
 
-// All at once, so that servers that are down cost one timeout together.
+// Asks all servers at the same time, so that those that are down cost one timeout together.
 std::vector<ServerReport> QueryServers(std::vector<ServerContact>& contacts) {
   v1::Request request;
   request.mutable_get_status();

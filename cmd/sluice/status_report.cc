@@ -21,7 +21,7 @@ bool IsDown(const absl::Status& why) {
   return absl::IsUnavailable(why) || absl::IsDeadlineExceeded(why);
 }
 
-// What changed between two looks at a server.
+// Computes rates from two reports of one server.
 class Rates {
  public:
   Rates(const v1::ServerStatus& now, const v1::ServerStatus& before) : now_(now), before_(before) {}

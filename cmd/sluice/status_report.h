@@ -8,13 +8,14 @@
 
 namespace sluice {
 
-// One look at one server.
+// What one server answered at one time, or why it did not.
 struct ServerReport {
   std::string server;
   absl::StatusOr<v1::ServerStatus> status;
 };
 
-// `earlier` is empty, or the look before at the same servers, from which rates follow.
+// `earlier` is empty, or holds the previous reports of the same servers, from which rates are
+// computed.
 std::string StatusText(const std::vector<ServerReport>& reports,
                        const std::vector<ServerReport>& earlier);
 

@@ -87,7 +87,7 @@ class Recording {
   TraceMerger merger_;
 };
 
-// So that a mistyped path does not cost a whole recording.
+// Checks the path before recording starts, so that a mistyped one does not waste a whole recording.
 absl::Status CheckTracePath(const std::filesystem::path& file) {
   std::error_code ignored;
   const std::filesystem::path folder = file.has_parent_path() ? file.parent_path() : ".";

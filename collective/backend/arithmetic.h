@@ -10,7 +10,7 @@ namespace sluice::collective {
 // out[i] = op(a[i], b[i]) for `count` elements. `out` may be `a` or `b`.
 using Combine = void (*)(void* out, const void* a, const void* b, size_t count);
 
-// The mean combines as the sum does.
+// For the mean this returns the sum. FinishMean divides afterwards.
 Combine CombineFor(Reduction reduction);
 
 // Turns the sum of `replicas` into the mean, if that is the reduction.

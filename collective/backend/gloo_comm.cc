@@ -82,8 +82,8 @@ class TcpGlooComm final : public GlooComm {
     });
   }
 
-  // Gloo has none for tagged buffers. In step s, each rank sends the rank s places after it that
-  // rank's part, and adds what the rank s places before it sends.
+  // Gloo has no reduce-scatter that takes a tag, so it is written out here. In step s, each rank
+  // sends rank + s the part that belongs to it, and adds the part that it receives from rank - s.
   absl::Status ReduceScatter(uint32_t tag, const Buffer& in, const Buffer& out,
                              Reduction reduction) override {
     constexpr uint8_t kSlotPrefix = 0x40;  // Above those of Gloo's own collectives.
@@ -134,7 +134,8 @@ class TcpGlooComm final : public GlooComm {
   const std::shared_ptr<gloo::Context> context_;
 };
 
-// The addresses of this rank's pairs, which are all of one size, by peer.
+// Returns the addresses of this rank's pairs end to end, in the order of the peers. All addresses
+// have the same size.
 std::string PairAddresses(gloo::Context& context) {
   std::string all;
   for (int peer = 0; peer < context.size; ++peer) {

@@ -10,30 +10,32 @@
 
 namespace sluice::collective {
 
-// Gloo's collectives between two or more processes, on host memory that is not empty. Calls block
-// until they finish or the ring fails. Only calls with the same `tag` meet.
+// Runs Gloo's collectives between two or more processes, on host buffers that are not empty. Calls
+// block until they finish or the ring fails. A call exchanges data only with calls that have the
+// same `tag`.
 class GlooComm {
  public:
   struct Options {
     int rank = 0;
     int size = 0;
     std::string address;
-    // Publish this rank's value, and wait for another's.
+    // The ranks exchange addresses through these: `post` publishes this rank's, and `fetch` waits
+    // for another rank's.
     std::function<absl::Status(const std::string& value)> post;
     std::function<absl::StatusOr<std::string>(int rank)> fetch;
   };
 
-  // UNIMPLEMENTED in a build without Gloo.
+  // Connects to every other rank. Fails with UNIMPLEMENTED in a build without Gloo.
   static absl::StatusOr<std::shared_ptr<GlooComm>> Connect(const Options& options,
                                                            Watchdog& watchdog);
   virtual ~GlooComm() = default;
 
-  // These take the mean as a sum.
+  // For the mean, these three give the sum, and the caller divides.
   virtual absl::Status AllReduce(uint32_t tag, const Buffer& in, const Buffer& out,
                                  Reduction reduction) = 0;
   virtual absl::Status Reduce(uint32_t tag, const Buffer& in, const Buffer& out,
                               Reduction reduction) = 0;
-  // `out` is this rank's part of `in`, or apart from it.
+  // `out` is either this rank's part of `in`, or does not overlap it.
   virtual absl::Status ReduceScatter(uint32_t tag, const Buffer& in, const Buffer& out,
                                      Reduction reduction) = 0;
 

@@ -16,7 +16,7 @@
 
 // A Gloo context that another thread can interrupt. Gloo ends a wait only when its timeout passes
 // or its peer's socket closes, and misses even that in the middle of a message. So every buffer is
-// wrapped, and says when it waits.
+// wrapped in one that registers itself while it waits, and Interrupt aborts that wait.
 namespace sluice::collective {
 
 class InterruptibleTransport final : public gloo::transport::Context {
@@ -90,7 +90,7 @@ class InterruptibleTransport final : public gloo::transport::Context {
     const std::unique_ptr<Inner> inner_;
   };
 
-  // Returns whether waiting is still allowed.
+  // Registers the buffer that waits now. Returns false if the context has been interrupted.
   bool SetWaiting(Inner* buffer) {
     const MutexLock lock(guard_);
     waiting_ = buffer;
@@ -109,7 +109,7 @@ class InterruptibleContext final : public gloo::Context {
  public:
   InterruptibleContext(int own_rank, int ranks, const std::string& address)
       : Context(own_rank, ranks) {
-    // The watchdog keeps the deadlines.
+    // The watchdog enforces the deadlines, so Gloo's own timeout must never pass.
     setTimeout(std::chrono::hours(24 * 365));
     gloo::transport::tcp::attr attributes;
     attributes.hostname = address;

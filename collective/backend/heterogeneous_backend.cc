@@ -21,7 +21,8 @@ class HeterogeneousBackend final : public Backend {
                                reduction.op == ReduceOp::kMean ? ReduceOp::kSum : reduction.op};
     RETURN_IF_ERROR(parts_.group->Reduce(operation, partial));
     if (parts_.leaders != nullptr) {
-      // This also makes sure that the group agreed, before its result reaches other groups.
+      // Waiting also confirms that the group's ranks made the same call, before their result
+      // reaches other groups.
       RETURN_IF_ERROR(parts_.group->Wait());
       const Operand& lead = operation.operands[0];
       ASSIGN_OR_RETURN(const Buffer total, StageOnHost(lead.out, lead.stream));

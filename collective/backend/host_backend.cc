@@ -10,8 +10,8 @@
 namespace sluice::collective {
 namespace {
 
-// Combines this process's lanes, runs the collective between processes on the result, and hands
-// that to every lane. With one lane in host memory, only the middle step is left.
+// Combines this process's operands, runs the collective between processes on the result, and copies
+// that to every operand. With a single operand in host memory, only the middle step is left.
 class HostBackend final : public Backend {
  public:
   HostBackend(std::shared_ptr<GlooComm> comm, int rank, int world)
@@ -75,7 +75,8 @@ class HostBackend final : public Backend {
                           Reduction reduction) {
     const std::vector<Operand>& operands = operation.operands;
     ASSIGN_OR_RETURN(const Buffer in, CombineOperands(operands, reduction));
-    // Anything but the caller's own input is ours to overwrite.
+    // The result may overwrite `in` if that is a temporary buffer, but not if it is the user's
+    // input.
     const Buffer& out =
         gloo_ && in.data() == operands[0].in.data() && !operands[0].out.place().is_cuda()
             ? operands[0].out
@@ -85,7 +86,8 @@ class HostBackend final : public Backend {
     return Deliver(out, operands);
   }
 
-  // The only lane's input if that is in host memory, and otherwise a new buffer.
+  // Reduces the operands' inputs in host memory. The result is the input itself if there is only
+  // one and it is on the host, and otherwise a new buffer.
   static absl::StatusOr<Buffer> CombineOperands(const std::vector<Operand>& operands,
                                                 Reduction reduction) {
     ASSIGN_OR_RETURN(Buffer total, StageOnHost(operands[0].in, operands[0].stream));

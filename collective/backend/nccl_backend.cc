@@ -42,9 +42,9 @@ ncclRedOp_t NcclOp(Reduction reduction) {
   return reduction.op == ReduceOp::kMean ? ncclAvg : ncclSum;
 }
 
-// NCCL does not notice ranks that disagree. So an operation counts as finished only once its
-// kernels have ended and the judge, who compares the calls meanwhile, has found that the ranks
-// agree.
+// NCCL does not notice ranks that make different calls. So an operation counts as finished only
+// once its kernels have ended, and the failure detector, which compares the calls meanwhile, has
+// found that the ranks agree.
 class NcclBackend final : public Backend {
  public:
   NcclBackend(NcclOptions options, std::shared_ptr<NcclComms> comms, Watchdog& watchdog)
@@ -91,7 +91,8 @@ class NcclBackend final : public Backend {
     });
   }
 
-  // Unequal parts travel as one broadcast each, in one group.
+  // NCCL's allgather needs parts of equal size. Unequal parts travel as one broadcast each, in one
+  // group.
   absl::Status AllGather(const Operation& operation, const std::vector<size_t>& sizes) override {
     const bool equal = std::count(sizes.begin(), sizes.end(), sizes[0]) == sizes.size();
     return Launch(operation, [&](const Operand& operand, ncclComm_t comm) {
@@ -121,10 +122,10 @@ class NcclBackend final : public Backend {
   absl::StatusOr<ncclComm*> nccl_comm(int place) const override { return comms_->comm(place); }
 
  private:
-  // More operations than this wait for the oldest.
+  // When this many operations are queued, a new one waits for the oldest to finish.
   static constexpr size_t kMaxQueued = 1024;
 
-  // An operation on the streams.
+  // An operation that has been queued on the streams, with an event that marks its end on each.
   struct QueuedOperation {
     Operation operation;  // Keeps the buffers alive.
     std::vector<gpu::Event> ends;
@@ -192,7 +193,8 @@ class NcclBackend final : public Backend {
     return absl::OkStatus();
   }
 
-  // The kernels have stopped by the time the caller sees the error.
+  // Fails the ring and aborts NCCL, so that the kernels have stopped by the time the user sees the
+  // error.
   absl::Status Fail(uint64_t call, const absl::Status& error) {
     absl::Status status = watchdog_.Fail(call, error);
     comms_->Abort();
@@ -208,7 +210,8 @@ class NcclBackend final : public Backend {
         ASSIGN_OR_RETURN(const bool reached, end.Reached());
         done = done && reached;
       }
-      // Kernels also end when they are aborted, so this comes after the events.
+      // Aborted kernels reach their events too. So NCCL's state is read after the events, or an
+      // aborted operation could count as finished.
       RETURN_IF_ERROR(comms_->Ready().status());
       if (!done || (options_.world > 1 && !watchdog_.Agreed(queued.operation.call))) break;
       finished_.push_back(std::move(queue_.front()));
@@ -222,7 +225,8 @@ class NcclBackend final : public Backend {
     watchdog_.Finish(queue_.empty() ? ended_ : std::min(ended_, queue_.front().operation.call - 1));
   }
 
-  // Notices that operations have ended while the caller is busy elsewhere.
+  // Runs on its own thread. It reports finished operations to the watchdog while the user's thread
+  // is busy elsewhere, so that their deadlines do not pass.
   void PollInBackground() {
     const MutexLock lock(mutex_);
     while (!stopping_) {
@@ -240,7 +244,7 @@ class NcclBackend final : public Backend {
   const std::shared_ptr<NcclComms> comms_;
   Watchdog& watchdog_;
 
-  // The caller's.
+  // Events of finished operations, kept for reuse. Only the user's thread touches them.
   std::vector<std::vector<gpu::Event>> spare_events_;
 
   Mutex mutex_;

@@ -30,8 +30,8 @@ struct NcclOptions {
   std::vector<int> devices;
 };
 
-// Waits for the other ranks. Destroy the result before `watchdog`, on which every rank of the ring
-// must announce its calls.
+// Waits for the other ranks. Destroy the result before `watchdog`. Every rank of the ring must
+// announce its calls to its watchdog, because NCCL itself does not compare them.
 absl::StatusOr<std::unique_ptr<Backend>> NewNcclBackend(const NcclOptions& options,
                                                         Watchdog& watchdog);
 

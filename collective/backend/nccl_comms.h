@@ -43,7 +43,7 @@ class NcclComms {
   // Runs `add` for each communicator inside one group, and waits until the work is on the streams.
   absl::Status Queue(const std::function<ncclResult_t(size_t place, ncclComm_t comm)>& add);
 
-  // Whether NCCL has nothing left to queue, or the error that it has met.
+  // Returns whether NCCL has nothing left to queue, or the error that it has met.
   absl::StatusOr<bool> Ready();
 
   // Stops the kernels and frees the communicators.

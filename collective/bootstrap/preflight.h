@@ -11,19 +11,19 @@
 namespace sluice::collective {
 
 struct PreparedJoin {
-  // All but the invitation.
+  // The request to join, complete except for rank 0's BootstrapInfo.
   v1::MeetRequest::Join join;
-  // Host and devices, for people.
+  // Names the host and the devices, for Communicator::description.
   std::string description;
 };
 
-// Also loads NCCL, if a place is a GPU.
+// Checks the options and describes this rank. It also loads NCCL if a place is a GPU.
 absl::StatusOr<PreparedJoin> PrepareJoin(const CommunicatorOptions& options);
 
-// A warning if `folder` has too little room for NCCL's buffers between GPUs of one host.
+// Returns a warning if `folder` has too little room for NCCL's buffers between GPUs of one host.
 std::optional<std::string> CheckSharedMemory(const std::string& folder = "/dev/shm");
 
-// Says what to change when NCCL's start-up has failed or timed out.
+// Adds advice on what to change to an error of NCCL's start-up. Other errors stay as they are.
 absl::Status AddNcclAdvice(const absl::Status& status);
 
 }  // namespace sluice::collective

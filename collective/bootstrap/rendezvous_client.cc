@@ -48,7 +48,7 @@ class EmbeddedServers {
     const MutexLock lock(mutex_);
     Lent& lent = servers_.at(listen);
     if (--lent.borrowers > 0) return;
-    // Time for the last replies, such as a refusal, to get out.
+    // The second of grace lets the last replies, such as a refusal, reach their ranks.
     lent.server.Stop(absl::Seconds(1)).IgnoreError();
     servers_.erase(listen);
   }
@@ -151,7 +151,8 @@ absl::StatusOr<v1::MeetResponse> RendezvousClient::Join(const v1::MeetRequest::J
   };
   while (true) {
     absl::StatusOr<v1::MeetResponse> reply = Ask(*client_, request, deadline_, health);
-    // The server may have been stopping, as rank 0's does after each ring.
+    // These errors may come from a server that was stopping, as rank 0's does after each ring has
+    // formed, so the join is tried again.
     const bool again = absl::IsUnavailable(reply.status()) || absl::IsCancelled(reply.status()) ||
                        absl::IsAborted(reply.status()) ||
                        absl::IsFailedPrecondition(reply.status());

@@ -134,7 +134,8 @@ class RingBuilder {
     return NewHeterogeneousBackend(std::move(parts));
   }
 
-  // Rank 0 leads group 0, and has already sent its id.
+  // Returns the NCCL id of this rank's group. Each group's leader makes one and posts it. Group 0
+  // is led by rank 0, whose id has already arrived in the BootstrapInfo.
   absl::StatusOr<NcclId> GroupId(const std::string& group) {
     std::string bytes = joined_.invitation().nccl_id();
     if (joined_.seat().group() == 0) return ParseId(bytes);

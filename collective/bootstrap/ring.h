@@ -10,17 +10,18 @@
 
 namespace sluice::collective {
 
-// One rank's connections to the others.
+// A ring is the ranks that run collectives together. This is one rank's connections to the others.
 struct Ring {
   std::unique_ptr<Watchdog> watchdog;
-  std::unique_ptr<Backend> backend;  // Destroyed first.
+  // The back end uses the watchdog, so it comes later here and is destroyed first.
+  std::unique_ptr<Backend> backend;
   Communicator::Backend kind = Communicator::Backend::kGloo;
   std::optional<NcclId> nccl_id;
   std::string description;
 };
 
-// Meets the other ranks and connects the back ends. Returns once every rank has done so, so that
-// nobody needs the meeting's server any more.
+// Finds the other ranks and connects the back ends. Returns only once every rank has done so, so
+// that no rank needs the rendezvous server any more.
 absl::StatusOr<Ring> FormRing(const CommunicatorOptions& options);
 
 }  // namespace sluice::collective

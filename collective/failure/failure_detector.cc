@@ -44,7 +44,8 @@ void FailureDetector::OnHeartbeat(Heartbeat heartbeat, Clock::time_point now) {
   if (heartbeat.has_trouble() && (!first_error_ || heartbeat.trouble().lost_ranks_size() > 0)) {
     first_error_ = heartbeat;
   }
-  // In order, so that the error names the first call that differs.
+  // A protobuf map has no order. The calls are sorted so that the error names the first that
+  // differs.
   const std::map<uint64_t, std::string> calls(heartbeat.calls().begin(), heartbeat.calls().end());
   for (const auto& [call, description] : calls) Compare(call, {heartbeat.rank(), description});
   Rank& rank = ranks_[heartbeat.rank()];
@@ -70,7 +71,8 @@ RingStatus FailureDetector::Evaluate(Clock::time_point now) {
     finished = std::min(finished, rank.heartbeat.finished());
   }
   reported_calls_.erase(reported_calls_.begin(), reported_calls_.upper_bound(started));
-  // Nobody goes ahead into a ring that is about to fail.
+  // While a failure is being examined, no more calls are confirmed, so that no rank starts one in a
+  // ring that is about to fail.
   if (due_ == Deadline::max()) ring_status_.set_all_started(started);
   ring_status_.set_all_finished(finished);
   return ring_status_;
@@ -78,19 +80,20 @@ RingStatus FailureDetector::Evaluate(Clock::time_point now) {
 
 std::optional<RingFailure> FailureDetector::Decide(Clock::time_point now) {
   if (first_error_) {
-    // These have no deeper cause: an abort, and a rank that has already given up on the judge.
+    // Two errors have no deeper cause: that of a rank that has already given up on rank 0, and a
+    // call to Abort.
     const RingFailure& error = first_error_->trouble();
     if (error.lost_ranks_size() > 0) return error;
     if (error.code() == static_cast<int>(absl::StatusCode::kCancelled)) return error;
   }
   if (disagreement_) return disagreement_;
   if (FindLost(now, config_.timeout)) {
-    // Ranks often die together, and the survivors need the whole list.
+    // Ranks often die together, and the survivors need the whole list, so wait briefly for more.
     due_ = std::min(due_, now + config_.interval / 2);
   } else if (std::optional<RingFailure> failure = FindEarlyLeaver()) {
     return failure;
   } else if (first_error_) {
-    // Time for every live rank to send a pulse.
+    // Wait long enough for every live rank to send a heartbeat, so that the silent ones stand out.
     due_ = std::min(due_, now + 2 * config_.interval);
   }
   if (now < due_) return std::nullopt;

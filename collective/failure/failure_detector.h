@@ -21,42 +21,47 @@ using RingFailure = v1::Verdict;
 // Forming the ring counts as the first call.
 inline constexpr uint64_t kStartUpCall = 1;
 
-// "start-up", or "call 3" for the user's third.
+// Returns "start-up", or a name such as "call 3" for the user's third call.
 std::string NameCall(uint64_t call);
 
 RingFailure MakeFailure(const absl::Status& status, const std::vector<int>& lost_ranks = {});
-// `rank` has ended its communicator after call `last`, and another rank has made a later one.
+// Describes the failure in which `rank` closed its communicator after call `last`, while another
+// rank made a later call.
 RingFailure LeftEarly(int rank, uint64_t last);
 
 // The intervals that follow from a heartbeat timeout.
 struct HeartbeatConfig {
   explicit HeartbeatConfig(absl::Duration heartbeat_timeout);
 
-  // Silence this long means death.
+  // A rank that is silent for this long counts as dead.
   Clock::duration timeout;
-  // Between pulses.
+  // The time between heartbeats.
   Clock::duration interval;
-  // Silence this long takes the blame for a missed deadline.
+  // When a call misses its deadline, a rank that has been silent for this long is named as the
+  // cause.
   Clock::duration suspect_after;
 };
 
-// Rank 0's view of every rank, from which it decides whether the ring has failed and whose fault
-// that is. One judge means that all ranks get the same answer, and so agree on who survives.
+// Runs on rank 0. From every rank's heartbeats, it decides whether the ring has failed and which
+// ranks caused that. With a single detector all ranks get the same answer, and so agree on who
+// survives. It does no I/O and reads no clock. Not thread-safe.
 //
 // The first sign of a failure is often a symptom: a rank sees a broken socket because another has
-// died. So the judge waits a moment for more evidence, then picks the deepest cause.
+// died. So the detector waits a moment for more evidence, then picks the deepest cause.
 class FailureDetector {
  public:
   FailureDetector(int world, HeartbeatConfig config, Clock::time_point now);
 
   void OnHeartbeat(Heartbeat heartbeat, Clock::time_point now);
-  // The rank's connection has closed.
+  // Notes that the rank's connection has closed.
   void OnDisconnect(int rank);
-  // The judge itself was not running, so the silence up to `now` proves nothing.
+  // Counts every rank as heard at `now`. Call it when this process was itself paused, because the
+  // others' silence until then proves nothing.
   void ForgiveSilence(Clock::time_point now);
 
+  // Returns how far all ranks have come, and the failure once there is one.
   RingStatus Evaluate(Clock::time_point now);
-  // When Rule should be called again at the latest, apart from the beat.
+  // Evaluate should be called again by this time, even if no heartbeat is due.
   Deadline due() const { return due_; }
 
   const Heartbeat& heartbeat(int rank) const { return ranks_[rank].heartbeat; }
@@ -68,7 +73,7 @@ class FailureDetector {
     bool dropped = false;
   };
 
-  // A call, as the first rank to tell of it described it.
+  // A call, as the first rank to report it described it.
   struct ReportedCall {
     int rank;
     std::string description;
@@ -77,18 +82,23 @@ class FailureDetector {
   void Compare(uint64_t call, const ReportedCall& reported);
   std::optional<RingFailure> Decide(Clock::time_point now);
   std::optional<RingFailure> FindEarlyLeaver() const;
-  // Names the ranks that are gone, or have been silent for longer than `silence`.
+  // Returns a failure that names the ranks that are gone, or have been silent for longer than
+  // `silence`, if there are any.
   std::optional<RingFailure> FindLost(Clock::time_point now, Clock::duration silence) const;
+  // Returns the error that `reporter` carries. For a missed deadline, it adds which ranks were
+  // late.
   RingFailure Explain(const Heartbeat& reporter) const;
 
   const HeartbeatConfig config_;
   std::vector<Rank> ranks_;
   std::map<uint64_t, ReportedCall>
-      reported_calls_;  // For the calls that some rank has yet to begin.
+      // Only calls that some rank has yet to begin are kept.
+      reported_calls_;
   std::optional<RingFailure> disagreement_;
   std::optional<Heartbeat> first_error_;
   Deadline due_ = Deadline::max();
-  // A verdict keeps the earlier progress, so a wait that one rank has passed passes on all.
+  // After a failure this keeps the progress that was announced before it, so a wait that has
+  // succeeded on one rank succeeds on all.
   RingStatus ring_status_;
 };
 

@@ -18,7 +18,8 @@ pollfd EventsOf(const MessageSocket& socket) {
   return {socket.fd(), static_cast<short>(POLLIN | (socket.has_backlog() ? POLLOUT : 0)), 0};
 }
 
-// Notices that this process was itself stopped or starved, when others' silence proves nothing.
+// Notices that this process was itself stopped or starved. The other ranks' silence during such a
+// pause proves nothing.
 class PauseDetector {
  public:
   bool Paused(Clock::time_point now, const HeartbeatConfig& config) {
@@ -73,7 +74,8 @@ class HeartbeatServer final : public HeartbeatTransport {
  private:
   struct Peer {
     MessageSocket socket;
-    int rank = -1;  // Until it shows the secret.
+    // This is -1 until the peer has shown the secret.
+    int rank = -1;
     RingStatus sent;
   };
 
@@ -84,7 +86,8 @@ class HeartbeatServer final : public HeartbeatTransport {
       Descriptor socket(
           accept4(listener_.socket.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
       if (socket.get() < 0) return;
-      // Connections from elsewhere must not use up the descriptors.
+      // Connections that never show the secret must not use up the descriptors, so the oldest is
+      // closed.
       if (peers_.size() > connected_.size() + 64) {
         peers_.erase(
             std::find_if(peers_.begin(), peers_.end(), [](const Peer& p) { return p.rank < 0; }));
@@ -93,7 +96,8 @@ class HeartbeatServer final : public HeartbeatTransport {
     }
   }
 
-  // Returns whether the peer stays.
+  // Passes the peer's heartbeats to the detector. Returns false if its connection should be
+  // dropped.
   bool ReceiveFrom(Peer& peer, Clock::time_point now) {
     std::vector<std::string> messages;
     bool open = peer.socket.Receive(messages);
@@ -121,6 +125,7 @@ class HeartbeatServer final : public HeartbeatTransport {
     return peer.rank == heartbeat.rank();
   }
 
+  // Whether `peer` is waiting for something that `ring_status` would tell it.
   bool IsAwaited(const RingStatus& ring_status, const Peer& peer) const {
     const Heartbeat& heartbeat = detector_.heartbeat(peer.rank);
     const auto nearer = [](uint64_t sent, uint64_t awaited, uint64_t now) {
@@ -142,7 +147,8 @@ class HeartbeatServer final : public HeartbeatTransport {
   Deadline next_heartbeat_;
 };
 
-// When the judge is the one that is lost, each rank reaches that verdict by itself.
+// The end of a rank other than 0. If rank 0 itself is lost, no detector is left to say so, and each
+// rank concludes that by itself.
 class HeartbeatClient final : public HeartbeatTransport {
  public:
   HeartbeatClient(MessageSocket socket, BootstrapInfo bootstrap, HeartbeatConfig config)
@@ -160,7 +166,7 @@ class HeartbeatClient final : public HeartbeatTransport {
     const bool open = Receive(now);
     if (ring_status_.has_verdict()) return ring_status_;
     if (std::optional<RingFailure> failure = DetectFailureAlone(heartbeat, open, now)) {
-      // A judge that wakes up again learns that the ring went on without it.
+      // If rank 0 was only frozen, this tells it on waking that the ring went on without it.
       Heartbeat last = heartbeat;
       *last.mutable_trouble() = *ring_status_.mutable_verdict() = *failure;
       Send(last);
@@ -174,7 +180,7 @@ class HeartbeatClient final : public HeartbeatTransport {
   }
 
  private:
-  // How long a rank in trouble waits for a verdict.
+  // How long a rank that has reported an error waits for rank 0 to name the cause.
   static constexpr std::chrono::seconds kReplyTimeout{3};
 
   void Send(Heartbeat heartbeat) {

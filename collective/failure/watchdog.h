@@ -16,32 +16,36 @@ namespace sluice::collective {
 
 class HeartbeatTransport;
 
-// Ends every wait in a ring. Thread-safe.
+// Makes sure that no call on a ring waits for ever. Each rank has one. Thread-safe.
 //
-// Its thread keeps this rank's deadlines and tells the judge how far the rank has come. Once there
-// is a verdict, it interrupts the back ends. Until then it touches neither CUDA nor the data's
-// sockets, so nothing that blocks them can block it. It needs no server either.
+// Its thread checks this rank's deadlines, and tells the failure detector how far the rank has
+// come. Once the ring has failed, it interrupts the back ends. Until then it touches neither CUDA
+// nor the sockets that carry data, so nothing that blocks those can block it. It needs no pserver
+// either.
 class Watchdog {
  public:
   static absl::StatusOr<std::unique_ptr<Watchdog>> Start(
       int rank, std::unique_ptr<HeartbeatTransport> heartbeats);
   ~Watchdog();
 
-  // Returns the call's number. Every rank must give the same description for that number. The judge
-  // hears of a call at once if `announce` is set, and otherwise only if it lasts until a heartbeat.
+  // Starts a call, and returns its number. Every rank must give the same description for that
+  // number. The failure detector hears of the call at once if `announce` is set, and otherwise only
+  // if the call lasts until the next heartbeat.
   absl::StatusOr<uint64_t> Begin(std::string description, absl::Duration timeout,
                                  bool announce = false);
-  // Waits until every rank has begun the unfinished `call`, with one description.
+  // Waits until every rank has begun the unfinished `call`, all with the same description.
   absl::Status AwaitStarted(uint64_t call);
-  // Whether that is already known of the announced `call`.
+  // Returns whether every rank is already known to have begun `call`, which was announced.
   bool Agreed(uint64_t call) const;
-  // This rank has finished `call` and those before it.
+  // Notes that this rank has finished `call` and those before it.
   void Finish(uint64_t call);
   absl::Status AwaitFinished(uint64_t call, Deadline deadline);
 
-  // Reports what went wrong here, in `call` or in none (0), without waiting.
+  // Reports an error of this rank to the failure detector, without waiting. `call` is 0 for an
+  // error outside any call.
   void Report(uint64_t call, const absl::Status& error);
-  // Reports, and returns the ring's error, which may name a deeper cause.
+  // Reports the error, waits for the ring to fail, and returns the ring's error, which may name a
+  // deeper cause.
   absl::Status Fail(uint64_t call, const absl::Status& error);
 
   // Runs `interrupt` when the ring fails, or now if it has.
@@ -65,7 +69,7 @@ class Watchdog {
   Watchdog(int rank, std::unique_ptr<HeartbeatTransport> heartbeats, Descriptor wake_fd);
 
   void Run();
-  // Returns whether the thread goes on.
+  // Sends a heartbeat and takes in the ring's status. Returns false when the thread should end.
   bool Exchange();
   void Sleep();
   void WakeThread() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -74,13 +78,15 @@ class Watchdog {
   void CheckDeadlines() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const int rank_;
-  std::unique_ptr<HeartbeatTransport> heartbeats_;  // The thread's.
-  const Descriptor wake_fd_;                        // An eventfd that wakes the thread.
+  // Only the thread uses this.
+  std::unique_ptr<HeartbeatTransport> heartbeats_;
+  const Descriptor wake_fd_;  // An eventfd that wakes the thread.
 
   mutable Mutex mutex_;
   CondVar changed_;
-  std::deque<Call> calls_ ABSL_GUARDED_BY(mutex_);           // Unfinished, oldest first.
-  std::vector<Call> announcements_ ABSL_GUARDED_BY(mutex_);  // For the next pulse.
+  std::deque<Call> calls_ ABSL_GUARDED_BY(mutex_);  // Unfinished, oldest first.
+  // The calls to announce in the next heartbeat.
+  std::vector<Call> announcements_ ABSL_GUARDED_BY(mutex_);
   uint64_t started_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t awaits_started_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t awaits_finished_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -16,7 +16,8 @@ namespace {
 
 constexpr size_t kMaxIdleBlocks = 256;
 
-// Eight sizes for each power of two, so that similar requests share blocks.
+// Rounds `size` up to one of eight sizes for each power of two, so that similar requests share
+// blocks.
 size_t BlockSizeFor(size_t size) {
   const size_t step = std::clamp(std::bit_floor(size) / 8, 64 * kKiB, 16 * kMiB);
   return (size + step - 1) / step * step;
@@ -26,13 +27,15 @@ constexpr size_t kSmallestPage = 4 * kKiB;
 
 bool WantsHugePages(size_t size) { return size >= 4 * kMiB; }
 
-// With room for the stagger. The kernel aligns a mapping of whole huge pages.
+// Adds room for the block's offset (see NextStagger). A large block gets a whole huge page more,
+// because the kernel aligns only a mapping of whole huge pages.
 size_t MappedSizeFor(size_t size) {
   return size + (WantsHugePages(size) ? 2 * kMiB : kSmallestPage);
 }
 
-// Blocks start at different places in a page. A loop over several arrays that all start at the same
-// place fights over one cache set, and its loads wait for unrelated stores.
+// Returns the offset in a page at which the next block starts. Offsets vary because a loop over
+// several arrays that all start at the same offset competes for one cache set, and its loads wait
+// for unrelated stores.
 size_t NextStagger() {
   constexpr size_t kStep = 5 * 256;
   static std::atomic<size_t> blocks = 0;

@@ -18,7 +18,8 @@ absl::StatusOr<uint64_t> ByteSize(DType dtype, const Dims& dims) {
   if (dims.size() > kMaxRank) {
     return InvalidArgument(dims.size(), " dims are more than the limit of ", kMaxRank);
   }
-  // Zeros are left out of the product, so that every part of an accepted shape fits too.
+  // Dims of zero are left out of the product, so that the size of a row of an accepted shape cannot
+  // overflow either.
   auto bytes = static_cast<int64_t>(SizeOf(dtype));
   bool empty = false;
   for (const int64_t dim : dims) {

@@ -65,7 +65,7 @@ class Cublas {
     return Internal("cuBLAS: ", describe_(result));
   }
 
-  // `device` is current.
+  // Requires that `device` is the current one.
   absl::StatusOr<cublasHandle_t> Borrow(int device) {
     MutexLock lock(mutex_);
     std::vector<cublasHandle_t>& idle = idle_[device];

@@ -40,7 +40,8 @@ absl::Status Launch([[maybe_unused]] const OpContext& context, Grid grid, const 
     return gpu::Check(LaunchOnGpu(kernel, grid, context.stream()), "launch a kernel");
   }
 #endif
-  const Kernel local = kernel;  // So that the compiler knows that no store changes it.
+  // A local copy tells the compiler that no store in the loop changes the kernel's fields.
+  const Kernel local = kernel;
   for (int64_t row = 0; row < grid.rows; ++row) {
     for (int64_t column = 0; column < grid.columns; ++column) local(row, column);
   }
@@ -53,7 +54,7 @@ absl::Status SumRows(const OpContext& context, Matrix matrix, Matrix sums);
 // product = a * b. At most one of the two is transposed.
 absl::Status Multiply(const OpContext& context, Matrix a, Matrix b, Matrix product);
 
-// For Multiply, with no size 0. cuBLAS is loaded on first use.
+// These are Multiply's two implementations. No size may be 0. cuBLAS is loaded on first use.
 void MultiplyWithEigen(Matrix a, Matrix b, Matrix product);
 absl::Status MultiplyWithCublas(int device, Stream stream, Matrix a, Matrix b, Matrix product);
 

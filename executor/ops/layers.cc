@@ -9,7 +9,8 @@
 namespace sluice::ops {
 namespace {
 
-// From inputs 0 and 1. The index and the offsets are trusted: on a GPU they cannot be read here.
+// Reads the index and the offsets from inputs 0 and 1. Their values are not checked, because on a
+// GPU they cannot be read from here.
 absl::StatusOr<Sequences> InputSequences(const OpContext& context, int64_t samples, int slots,
                                          Matrix rows) {
   ASSIGN_OR_RETURN(const LoDTensor* index, InputTensor(context, 0, DType::kInt32, context.place()));

@@ -78,14 +78,14 @@ class Options {
     if (value.is_none() || nb::try_cast(value, field)) return;
     throw nb::type_error(Cat(key, " cannot be ", nb::repr(value).c_str()).c_str());
   }
-  // From seconds.
+  // Reads a duration that is given in seconds.
   void Read(const char* key, std::optional<absl::Duration>& field) const;
   void Read(const char* key, absl::Duration& field) const;
-  // From the number of a GPU.
+  // Reads a place that is given as the number of a GPU.
   void Read(const char* key, Place& field) const;
-  // From an address.
+  // Reads a CUDA stream that is given as its address.
   void Read(const char* key, Stream& field) const;
-  // From its place in the enum.
+  // Reads an enum that is given as its number.
   template <typename Enum>
   void ReadEnum(const char* key, Enum& field) const {
     int number = static_cast<int>(field);
@@ -116,11 +116,12 @@ class Handle {
   Handle(const Handle&) = delete;
   Handle& operator=(const Handle&) = delete;
   ~Handle() {
-    // The destructor would wait for threads that this process does not have.
+    // In a forked child the object is leaked, because its destructor would wait for threads that
+    // the child does not have.
     if (Forked()) new (std::nothrow) auto(std::move(slot_));
   }
 
-  // Get may be called once this has succeeded.
+  // Makes the object in the background. Get may be called once that has succeeded.
   Call Open(std::function<absl::StatusOr<T>()> make) {
     ClaimProcess();
     slot_ = std::make_shared<std::optional<T>>();

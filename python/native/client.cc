@@ -113,7 +113,7 @@ Call OpenClient(ClientHandle& self, const nb::dict& given) {
   return self.Open([options] { return Client::Connect(options); });
 }
 
-// With a scope, publishes.
+// Starts a Put, or a Publish if `scope` is given.
 Call StartPut(const ClientHandle& self, const std::optional<std::string>& scope,
               const nb::dict& values, const nb::dict& given) {
   std::vector<NamedVariable> variables = VariablesOf(values);
@@ -139,7 +139,8 @@ Call StartFollow(const ClientHandle& self, const std::string& scope, uint64_t ha
                    [&](Client& client) { return client.Follow(scope, have, into, options); });
 }
 
-// Without gradients, only reads. Rows are named after their table.
+// Starts a PushPull, or a Pull if there are no gradients. Looked-up rows are named after their
+// table.
 Call StartTraining(const ClientHandle& self, const std::optional<nb::dict>& gradients,
                    const Names& parameters, const nb::dict& lookups, const nb::dict& out,
                    const nb::dict& given) {
@@ -197,7 +198,7 @@ nb::tuple StartList(const ClientHandle& self, const std::string& scope) {
       }));
 }
 
-// As StartList.
+// Returns the call, and a function that gives its result.
 nb::tuple StartResume(const ClientHandle& self) {
   auto progress = std::make_shared<Progress>();
   Call call = self.Run([progress](Client& client) {

@@ -11,7 +11,7 @@
 namespace sluice::python {
 namespace {
 
-// Either may be null.
+// What to finish when the process exits. Either member may be null.
 struct Membership {
   std::shared_ptr<Client> client;
   std::shared_ptr<Server> server;

@@ -163,7 +163,8 @@ void Options::ReadCredentials(Credentials& credentials) const {
 
 NB_MODULE(_native, module) {
   namespace py = sluice::python;
-  // Daemon threads and forked children keep their objects to the end.
+  // Daemon threads and forked children keep their objects until the process ends, which nanobind
+  // would report as leaks.
   nanobind::set_leak_warnings(false);
   module.attr("version") = SLUICE_VERSION;
   module.def("forked", &py::Forked);

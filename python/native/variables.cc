@@ -19,8 +19,9 @@ struct Loan {
   Loan* next = nullptr;
 };
 
-// Releasing an array needs the GIL, so loans end on this stack. It has no lock to inherit in a
-// fork.
+// Releasing an array needs the GIL, which Sluice's threads never take. They push finished loans on
+// this stack for a Python thread to release. The stack has no lock, so a forked child cannot
+// inherit one that is held.
 std::atomic<Loan*> returned_loans = nullptr;
 std::atomic<bool> interpreter_exiting = false;
 
@@ -30,7 +31,8 @@ void ReturnLoan(Loan* loan) {
     loan->next = top;
   } while (!returned_loans.compare_exchange_weak(top, loan));
   if (top != nullptr || interpreter_exiting) return;
-  // If Python's queue is full, the next wait releases them.
+  // If Python's queue of pending calls is full, the next wait for a call releases the arrays
+  // instead.
   Py_AddPendingCall(
       [](void*) {
         ReleaseReturnedArrays();
@@ -57,7 +59,7 @@ LoDTensor Borrow(const ForeignArray& array, std::string_view dtype, LoD lod) {
   return tensor;
 }
 
-// The elements as integers of their width.
+// Exposes the elements as integers of the same width, which DLPack always accepts.
 template <typename... Framework>
 nb::ndarray<Framework...> Lend(const LoDTensor& tensor) {
   const nb::capsule owner(new Buffer(tensor.buffer()), [](void* buffer) noexcept {

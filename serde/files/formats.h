@@ -26,12 +26,13 @@ absl::StatusOr<Records> ParseNpy(Bytes bytes);
 absl::StatusOr<Records> ParseSafetensors(Bytes bytes);
 absl::StatusOr<Records> ParsePaddle(Bytes bytes);
 
-// The variables are in host memory, and none is an NCCL id.
+// The encoders require variables that are in host memory, and that are not NCCL ids.
 absl::StatusOr<Pieces> EncodeNpy(const std::vector<NamedVariable>& variables);
 absl::StatusOr<Pieces> EncodeSafetensors(const std::vector<NamedVariable>& variables);
 absl::StatusOr<Pieces> EncodePaddle(const std::vector<NamedVariable>& variables);
 
-// The tensor, if `format`, which has neither rows nor LoD, can hold it.
+// For formats that have neither rows nor LoD. Returns the variable's tensor, or an error if it has
+// either.
 absl::StatusOr<LoDTensor> PlainTensor(const NamedVariable& variable, FileFormat format);
 
 inline std::string_view TextOf(Bytes bytes) {

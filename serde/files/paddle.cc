@@ -138,7 +138,8 @@ absl::StatusOr<Records> ParsePaddle(Bytes bytes) {
     dense = Annotate(record.status(), "record ", records.size());
     if (record.ok()) records.push_back(*std::move(record));
   }
-  // One file is both: row 8 with no height, and a row that a LoD of no sequences leaves out.
+  // Some bytes parse as both kinds: as SelectedRows with the single row 8 and no height, and as a
+  // tensor of one row whose LoD has no sequences.
   const bool both = records.size() == 1 && records[0].lod == LoD{{0}} && records[0].dims[0] == 1;
   if (dense.ok() && !both) return records;
   absl::StatusOr<TensorRecord> sparse = ParseSelectedRows(Cursor(bytes));

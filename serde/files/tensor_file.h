@@ -19,7 +19,8 @@ std::string_view NameOf(FileFormat format);
 
 // One variable of a file, checked, with its bytes still in the file.
 struct TensorRecord {
-  // Where the format has no names: the record's position, padded so that names sort in file order.
+  // If the format has no names, this is the record's position, padded so that names sort in file
+  // order.
   std::string name;
   VariableKind kind = VariableKind::kLoDTensor;
   DType dtype = DType::kFloat32;
@@ -37,15 +38,15 @@ class TensorFile {
  public:
   // Maps the file, so it must not shrink while this object or a View is alive.
   static absl::StatusOr<TensorFile> Open(const std::string& path);
-  // The same for bytes in host memory. Any bytes give records or an error.
+  // Does the same for bytes in host memory. Any bytes give either records or an error.
   static absl::StatusOr<TensorFile> Parse(Buffer bytes);
 
   FileFormat format() const { return format_; }
   const std::vector<TensorRecord>& records() const { return records_; }
 
-  // One of records(), row-major and little-endian, in memory of its own.
+  // Reads one of records() into memory of its own, row-major and little-endian.
   absl::StatusOr<Variable> Read(const TensorRecord& record) const;
-  // The same, but read-only and without a copy where the file's layout allows.
+  // Like Read, but the result is read-only, and is not copied if the file's layout allows that.
   absl::StatusOr<Variable> View(const TensorRecord& record) const;
 
  private:

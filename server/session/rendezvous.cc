@@ -43,7 +43,7 @@ class Rendezvous::State : public std::enable_shared_from_this<State> {
   }
 
  private:
-  // For all meetings together.
+  // The most memory that all meetings together may hold.
   static constexpr size_t kMaxBytes = 256 * kMiB;
   // What a rank, a value or a waiting request costs beyond its own bytes.
   static constexpr size_t kEntryBytes = 512;
@@ -311,7 +311,8 @@ class Rendezvous::State : public std::enable_shared_from_this<State> {
     tickets_.erase(member.ticket);
   }
 
-  // While the meeting is not full, the seat stays open for the rank's next process.
+  // Removes a rank whose client is gone. Until the meeting is full, another process may still join
+  // with that rank.
   void OnMemberLost(uint64_t ticket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const MemberRef ref = tickets_.at(ticket);
     Meeting& meeting = *ref.meeting;
@@ -343,7 +344,8 @@ class Rendezvous::State : public std::enable_shared_from_this<State> {
   Mutex mutex_;
   std::map<Name, MeetingPtr> forming_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, MemberRef> tickets_ ABSL_GUARDED_BY(mutex_);
-  std::set<std::pair<uint64_t, uint64_t>> clients_ ABSL_GUARDED_BY(mutex_);  // With their tickets.
+  // Pairs of a client's id and one of its tickets.
+  std::set<std::pair<uint64_t, uint64_t>> clients_ ABSL_GUARDED_BY(mutex_);
   size_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status stopped_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::pair<Done, absl::StatusOr<v1::MeetResponse>>> replies_ ABSL_GUARDED_BY(mutex_);

@@ -182,7 +182,7 @@ TEST_F(RendezvousTest, GroupsAreANodesRanksOfOneKindAndGpusAreNotSharedUnasked) 
               ::testing::ElementsAre(0, 2, 1, 2));
 }
 
-// The judge on a clock of the test's own.
+// Drives the failure detector with a clock of the test's own.
 class FailureDetectorTest : public ::testing::Test {
  protected:
   void OnHeartbeat(int rank, const absl::Status& trouble = absl::OkStatus()) {
@@ -201,7 +201,7 @@ class FailureDetectorTest : public ::testing::Test {
     detector_.OnHeartbeat(heartbeat, now_);
   }
 
-  // The ruling after `seconds`, in which only the ranks in `alive` are heard.
+  // Returns the ring's status after `seconds`, in which only the ranks in `alive` send heartbeats.
   collective::RingStatus Pass(int seconds, const std::vector<int>& alive) {
     detector_.Evaluate(now_);
     now_ += std::chrono::seconds(seconds);

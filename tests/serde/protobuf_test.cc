@@ -1,4 +1,4 @@
-// Stock protobuf is the judge of the wire format.
+// Stock protobuf is the reference for the wire format.
 #include <algorithm>
 #include <numeric>
 #include <random>

@@ -15,7 +15,7 @@ namespace {
 
 constexpr uint64_t kMaxWindowBytes = 64 << 20;
 
-// std::shuffle would give another order with each standard library.
+// This stands in for std::shuffle, which gives a different order with each standard library.
 template <typename T>
 void ShuffleBySeed(std::vector<T>& items, uint64_t seed) {
   for (size_t left = items.size(); left > 1; --left) {

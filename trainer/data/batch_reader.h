@@ -54,10 +54,11 @@ class BatchReader {
   BatchReader& operator=(BatchReader&&) noexcept;
   ~BatchReader();
 
-  // The same on every rank.
+  // The number of steps is the same on every rank.
   int64_t steps_per_epoch() const;
 
-  // Both count from 0, and `step` is within the epoch. Any order works; ascending is fastest.
+  // `epoch` and `step` count from 0, and `step` is within the epoch. Steps may be read in any
+  // order, but ascending is fastest.
   absl::StatusOr<Batch> Read(int64_t epoch, int64_t step);
 
  private:

@@ -10,7 +10,7 @@
 namespace sluice::data {
 namespace {
 
-// In [0, 1), fixed by its arguments.
+// Returns a number in [0, 1) that looks random, but depends only on the arguments.
 double UniformAt(uint64_t stream, uint64_t index) {
   return static_cast<double>(Mix(Mix(stream + 1) + index) >> 11) * 0x1p-53;
 }

@@ -2,7 +2,7 @@
 
 #include "trainer/data/row_format.h"
 
-// CSV and its relatives. What these return refers to their arguments.
+// Reads CSV, with any delimiter. The arguments of these functions must outlive what they return.
 namespace sluice::data {
 
 absl::StatusOr<std::unique_ptr<SchemaLearner>> MakeCsvLearner(const Layout& layout,

@@ -13,8 +13,8 @@ namespace sluice::data {
 
 enum class DateOrder { kAuto, kDayFirst, kMonthFirst };
 
-// Each has the trainer flag of the same name, which errors mention. What is unset is found from
-// the file. AddReadFlags in cmd/trainer/read_flags.h defines all the flags.
+// Each field has a trainer flag of the same name, which errors mention. What is unset is detected
+// from the file. AddReadFlags in cmd/trainer/read_flags.h defines the flags.
 struct ReadOptions {
   Format format = Format::kAuto;
   // A column's name, or its index from 0. By default the last column.
@@ -55,7 +55,7 @@ class Dataset {
                                           const ReadOptions& options = {},
                                           Labels labels = Labels::kRequired);
 
-  // The same for a file's bytes. `name` stands for it in errors.
+  // Does the same for a file's bytes in memory. `name` stands for the file in errors.
   static absl::StatusOr<Dataset> Parse(std::string name, std::string bytes,
                                        const ReadOptions& options = {});
   static absl::StatusOr<Dataset> ParseLike(const Schema& schema, std::string name,
@@ -67,7 +67,7 @@ class Dataset {
   int64_t rows() const;
   bool has_labels() const;
   int64_t positive_rows() const;
-  // Of the rows' text, in order.
+  // Returns a hash of the rows' text, in order.
   uint64_t hash() const;
   // One line for the user, with what was found from the file and which lines were skipped.
   std::string Describe() const;

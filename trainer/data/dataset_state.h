@@ -24,7 +24,7 @@ class BlockIndex {
   }
 
   int64_t rows() const { return rows_; }
-  // Only the last block may have fewer.
+  // The rows in each block. Only the last block may have fewer.
   int64_t block_rows() const { return block_rows_; }
   int64_t RowsIn(int64_t block) const { return std::min(block_rows_, rows_ - block * block_rows_); }
   const std::vector<uint64_t>& offsets() const { return offsets_; }

@@ -36,7 +36,7 @@ Trial TryDelimiter(const TextFile& file, char delimiter) {
     const absl::StatusOr<bool> more = reader.Next(record);
     trial.status = more.status();
     if (!more.value_or(false) || (record.at.offset > kSampleBytes && trial.rows.size() > 3)) break;
-    // The pass over the whole file reports bad text, with its line.
+    // Bad text is ignored here, because the pass over the whole file reports it with its line.
     splitter.Split(record.text).IgnoreError();
     const std::vector<std::string_view>& cells = splitter.cells();
     trial.rows.push_back({{cells.begin(), cells.end()}, record.at});
@@ -146,7 +146,8 @@ absl::StatusOr<Layout> DetectTable(const TextFile& file, const ReadOptions& opti
   layout.title_lines = static_cast<int64_t>(CountTitles(rows, layout, options, schema));
   rows = rows.subspan(layout.title_lines);
   const absl::StatusOr<bool> header = DetectHeader(rows, options, schema);
-  // A row of the wrong width is refused later, for that reason.
+  // Doubt about the header is an error only if the first row has the right width. A row of another
+  // width is refused later, with an error about its width.
   if (rows[0].cells.size() == layout.cells) {
     RETURN_IF_ERROR(AtLine(header.status(), file, rows[0].at.line));
   }

@@ -64,7 +64,7 @@ absl::Status MatchByPosition(const Schema& schema, Labels labels, Layout& layout
   for (const Column& column : schema.columns) {
     layout.cell_of.push_back(column.kind == ColumnKind::kLabel && !layout.has_labels ? -1 : cell++);
   }
-  // A value beyond these would be dropped unseen.
+  // Rows may have no more cells than this, because a value beyond them would be dropped unnoticed.
   layout.cells = cell;
   return absl::OkStatus();
 }

@@ -16,7 +16,7 @@ struct Layout {
   char delimiter = kNoDelimiter;
   // The first data row.
   Position start;
-  // The lines before it that are neither blank nor the header.
+  // The number of lines before `start` that are neither blank nor the header.
   int64_t title_lines = 0;
   bool has_labels = true;
 
@@ -24,21 +24,21 @@ struct Layout {
   size_t least_cells = 0;
   size_t cells = 0;
   bool has_header = false;
-  // By cell. The names are empty without a header.
+  // These are indexed by cell. The names are empty without a header.
   std::vector<std::string> names;
   std::vector<Notation> notations;
   // For each column of the schema, its cell, or -1 if it is not read.
   std::vector<int> cell_of;
 };
 
-// Looks at the first rows. `schema` is the training file's, if this is a test file.
+// Detects the layout from the first rows. For a test file, `schema` is the training file's.
 absl::StatusOr<Layout> DetectLayout(const TextFile& file, const ReadOptions& options,
                                     const Schema* schema);
 
 // Splits a data row into exactly layout.cells cells.
 absl::Status SplitRow(const Layout& layout, std::string_view record, CellSplitter& splitter);
 
-// `column "age"`, or `column 3` without a header.
+// Names a cell's column for errors: `column "age"`, or `column 3` without a header.
 std::string DescribeCell(const Layout& layout, size_t cell);
 
 // The cell that the value of `flag` names, by name or by index.

@@ -2,7 +2,8 @@
 
 #include "trainer/data/row_format.h"
 
-// Rows of the form LABEL INDEX:VALUE INDEX:VALUE... What these return refers to their arguments.
+// Reads rows of the form LABEL INDEX:VALUE INDEX:VALUE... The arguments of these functions must
+// outlive what they return.
 namespace sluice::data {
 
 bool LooksLikeLibsvm(const TextFile& file);

@@ -55,7 +55,7 @@ class CellSplitter {
 
   // Fails on text that is not UTF-8, which still gives all its cells.
   absl::Status Split(std::string_view record);
-  // They last until the next Split, and no longer than the record.
+  // The cells are valid until the next Split, and no longer than the record's text.
   std::vector<std::string_view>& cells() { return cells_; }
 
  private:

@@ -9,16 +9,17 @@
 #include "trainer/data/layout.h"
 #include "trainer/data/statistics.h"
 
-// The two jobs that each file format does. Errors lack the file and the line; callers add them.
+// Each file format has two classes: one learns the schema, and one encodes rows. Their errors leave
+// out the file and the line, which callers add.
 namespace sluice::data {
 
-// Sees every row of a training file once.
+// Learns a schema by seeing every row of a training file once.
 class SchemaLearner {
  public:
   virtual ~SchemaLearner() = default;
 
   virtual absl::Status Add(const Record& record, LabelTally& labels) = 0;
-  // Its errors are complete.
+  // Returns the columns. Unlike other errors here, its errors already name the file.
   virtual absl::StatusOr<std::vector<Column>> Finish(const TextFile& file) = 0;
 };
 
@@ -41,15 +42,17 @@ class RowEncoder {
 // `schema` and `layout` must outlive the encoder.
 std::unique_ptr<RowEncoder> MakeEncoder(const Schema& schema, const Layout& layout);
 
-// 1 or 0. A value that the training file lacked is an error.
+// Returns 1 or 0. A value that the training file lacked is an error.
 absl::StatusOr<float> EncodeLabel(const Schema& schema, std::string_view cell);
 
-// Clipped, so that one wild value cannot wreck a step.
+// Scales `value` by the column's mean and deviation. The result is clipped, so that one outlier
+// cannot wreck a step.
 inline float Standardize(const Column& column, double value) {
   return static_cast<float>(std::clamp((value - column.mean) / column.deviation, -16.0, 16.0));
 }
 
-// From 1.
+// Returns the bucket that `value` falls in. Buckets count from 1, since 0 stands for a missing
+// value.
 inline uint64_t BucketOf(const Column& column, double value) {
   const std::vector<double>& bounds = column.bounds;
   return 1 + (std::lower_bound(bounds.begin(), bounds.end(), value) - bounds.begin());

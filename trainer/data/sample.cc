@@ -40,7 +40,7 @@ bool CountsFromZero(const SampleRow& row) {
 
 bool IsKnownLabel(std::string_view cell, const ReadOptions& options, const Schema* schema) {
   const std::string label = CanonicalLabel(cell);
-  // One letter is as likely to be a column's name.
+  // A single letter, such as "y", is as likely to be a column's name as a label.
   if (label.size() > 1 && UsualMeaning(label).has_value()) return true;
   if (schema == nullptr) return label == CanonicalLabel(options.positive);
   return label == schema->positive ||
@@ -57,12 +57,12 @@ bool HasTwoValues(Sample rows, size_t cell) {
 
 // The cells of a first row, counted by what they suggest.
 struct HeaderVotes {
-  // Text above numbers.
+  // Cells that hold text above a column of numbers.
   int names = 0;
-  // Found again below, or a label.
+  // Cells whose value occurs again below, or is a usual label.
   int values = 0;
   int numbers = 0;
-  // A third value above a column of two, as a label column's name is.
+  // Cells that hold a third value above a column of only two, as the name of a label column does.
   int odd = 0;
 };
 

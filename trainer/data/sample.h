@@ -19,7 +19,7 @@ struct SampleRow {
 
 using Sample = std::span<const SampleRow>;
 
-// With either decimal mark.
+// Whether the cell is a number with either decimal mark.
 bool LooksNumeric(std::string_view cell);
 // Whether most of the column's values in `rows` are numbers.
 bool IsNumberColumn(Sample rows, size_t cell);

@@ -38,7 +38,7 @@ struct Schema {
   // Such as "6 numeric and 8 categorical columns".
   std::string Describe() const;
 
-  // Reads back exactly.
+  // FromJson reads this text back without any loss.
   std::string ToJson() const;
   static absl::StatusOr<Schema> FromJson(std::string_view json);
 

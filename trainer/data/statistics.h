@@ -7,7 +7,7 @@
 
 #include "trainer/data/dataset.h"
 
-// What the first pass gathers, in bounded memory.
+// The statistics that the first pass over a training file gathers, in bounded memory.
 namespace sluice::data {
 
 class NumberStatistics {
@@ -42,7 +42,7 @@ class LabelTally {
  private:
   struct Value {
     std::string label;
-    // As first seen.
+    // The label as it was spelled where it first occurred.
     std::string text;
     int64_t line = 0;
     int64_t rows = 0;

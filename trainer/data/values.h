@@ -12,7 +12,8 @@ bool IsMissing(std::string_view cell);
 
 // A finite number as a program writes it: "-1.5e3", "+1".
 std::optional<double> ParsePlainNumber(std::string_view text);
-// Also as a spreadsheet shows it, with `decimal` as its mark: "1,234.5", "(12)", "$3", "40%".
+// Parses a number that may also be written as a spreadsheet shows it, with `decimal` as its decimal
+// mark: "1,234.5", "(12)", "$3", "40%".
 std::optional<double> ParseNumber(std::string_view cell, char decimal);
 
 // Days since 30 December 1899, which is how spreadsheets count. `format` is absl::ParseTime's.
@@ -29,7 +30,8 @@ struct Notation {
   std::string date_format;
 };
 
-// One spelling for ">50K" and ">50k.", and for "1", "+1" and "1.0".
+// Returns one spelling for labels that mean the same, such as ">50K" and ">50k.", or "1", "+1" and
+// "1.0".
 std::string CanonicalLabel(std::string_view cell);
 // Whether a canonical label such as "1", "-1", "yes" or "false" means yes or no by itself.
 std::optional<bool> UsualMeaning(std::string_view label);

@@ -12,8 +12,9 @@ namespace {
 constexpr const char* kNextIds = "next_ids";
 constexpr const char* kStepNumber = "step";
 
-// After a signal, how much longer than usual a step may take. It may be waiting for a rank that has
-// stopped already, and giving it up costs nothing unless local state is still to be saved.
+// After a signal, a step may take this much longer than usual before the process exits. The step
+// may be waiting for a rank that has already stopped, and giving it up loses nothing unless local
+// state is still to be saved.
 constexpr absl::Duration kStopGrace = absl::Milliseconds(250);
 constexpr absl::Duration kStopGraceBeforeSaving = absl::Seconds(5);
 
@@ -52,7 +53,8 @@ absl::Status Learner::JoinGroup() {
   if (setup_.job.world == 1 && !several_gpus) return absl::OkStatus();
   const Clock::time_point start = Clock::now();
   absl::Status status = group_.Join(setup_);
-  // A rank or a server that dies during the meeting ends it with errors of many kinds.
+  // A rank or a server that dies during the rendezvous causes errors of many kinds. So with
+  // checkpoints, any early error counts as ABORTED, and the trainer tries again.
   const bool retry = !status.ok() && checkpoints_ && Since(start) < setup_.client.timeout / 2;
   return retry ? Aborted(status.message()) : status;
 }
@@ -95,7 +97,8 @@ absl::Status Learner::BuildExecutor() {
 absl::Status Learner::ResumeLocalState() {
   ASSIGN_OR_RETURN(const LoDTensor first, group_.BroadcastFromRank0(TensorOfText(setup_.settings)));
   RETURN_IF_ERROR(CheckSameSettings(TextOfTensor(first), setup_.settings, setup_.job.rank));
-  // Only rank 0 needs the folder.
+  // Only rank 0 needs a checkpoint folder, so it tells the others whether the job takes
+  // checkpoints.
   ASSIGN_OR_RETURN(const std::vector<int64_t> saves,
                    group_.AllReduceMax({checkpoints_ && setup_.job.rank == 0 ? 1 : 0}));
   checkpoints_ = saves[0] != 0;
@@ -110,7 +113,8 @@ absl::Status Learner::ResumeLocalState() {
                   " but no dense layers to go with it; restart them, with --checkpoint-dir");
 }
 
-// Reads what the step before would have.
+// Each step's reply brings the next step's rows and parameters. The first step has no such reply
+// before it, so this reads them.
 absl::Status Learner::PullFirst(const StepInput& input) {
   for (int place = 0; place < input.feeds.size(); ++place) {
     Reads reads{.rows = {{kTable, IdsOf(input.feeds[place]), kRows}}};
@@ -158,7 +162,8 @@ absl::Status Learner::BetweenSteps() {
     if (!stops) return checkpointer_->SaveInBackground(steps_);
     stop_.AdoptPeerSignal();
     RETURN_IF_ERROR(checkpointer_->Save(steps_));
-    // A supervisor that sees one rank exit may kill the one that saves.
+    // The other ranks wait for rank 0's save, because a supervisor that sees one rank exit may kill
+    // the rest.
     group_.Barrier().IgnoreError();
     stop_.SetGrace(kStopGraceBeforeSaving);
   }
@@ -168,7 +173,7 @@ absl::Status Learner::BetweenSteps() {
 absl::StatusOr<std::optional<Model>> Learner::Finish() {
   if (checkpointer_) {
     stop_.SetGrace(absl::InfiniteDuration());
-    // A full disk must not cost the model too, so the error waits for Leave.
+    // A failed save must not lose the trained model too, so its error is kept for Leave to return.
     last_save_ = checkpointer_->Save(steps_);
     if (absl::IsAborted(last_save_)) return last_save_;
   }

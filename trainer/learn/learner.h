@@ -13,8 +13,9 @@
 
 namespace sluice::trainer {
 
-// This process's part in training a model: the step as a program, and the links to the others.
-// After an error it is of no more use, but a new one may be able to go on: see Diagnose.
+// Trains a model in this process. It owns the program of one step, and the connections to the
+// servers and the other ranks. After an error it cannot be used again, but a new Learner may be
+// able to resume: see Diagnose.
 class Learner {
  public:
   Learner(Setup setup, Model initial, StopRequest& stop);
@@ -30,14 +31,15 @@ class Learner {
 
   // Ends this rank's training. Rank 0 waits for the others, and gets the model.
   absl::StatusOr<std::optional<Model>> Finish();
-  // Call it when the model has been used. Until then the job can still take back a rank that dies.
+  // Leaves the job. Call it only after the model has been saved or scored, because until then the
+  // job can still take back a rank that dies.
   absl::Status Leave();
 
-  // The cause of an error from the calls above. It is ABORTED if a new learner can resume.
+  // Returns the cause of an error from the calls above. It is ABORTED if a new Learner can resume.
   absl::Status Diagnose(const absl::Status& error) const;
 
   const Setup& setup() const { return setup_; }
-  // All that this rank has taken, in this process or before it.
+  // The steps that this rank has taken, including those from before a restart.
   int64_t steps() const { return steps_; }
   bool has_stepped() const { return step_time_ != absl::ZeroDuration(); }
   ParallelExecutor& executor() { return *executor_; }
@@ -54,13 +56,14 @@ class Learner {
   const Setup setup_;
   Model model_;
   StopRequest& stop_;
-  // Each of these five may refer to those before it.
+  // Each of the next five members may refer to those before it, so their order matters.
   std::optional<PserverClient> servers_;
   ProcessGroup group_;
   std::optional<ops::LocalTable> table_;
   std::optional<ParallelExecutor> executor_;
   std::optional<LocalCheckpointer>
-      checkpointer_;  // If there is local state, and the job takes checkpoints.
+      // Present only if there is local state, and the job takes checkpoints.
+      checkpointer_;
 
   bool checkpoints_;
   int64_t steps_ = 0;

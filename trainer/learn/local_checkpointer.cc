@@ -14,7 +14,8 @@ namespace {
 
 std::string SavedPositionName() { return Cat(kResumeScope, "position"); }
 
-// Passes on only the news that the job has returned to a checkpoint.
+// Turns a failed save into a warning. ABORTED is passed on, because it means that the job has
+// returned to a checkpoint.
 absl::Status TolerateFailedSave(const absl::Status& status) {
   if (status.ok() || absl::IsAborted(status)) return status;
   LogWarning(Cat("a checkpoint failed, and training goes on: ", status.message()));
@@ -47,7 +48,8 @@ absl::StatusOr<std::string> LocalCheckpointer::Load(const Scope& into) {
   RETURN_IF_ERROR(found);
   ASSIGN_OR_RETURN(const LoDTensor saved, into.Get<LoDTensor>(SavedPositionName()));
   std::string position = TextOfTensor(saved);
-  // With other settings the names may differ, and every rank is about to refuse them.
+  // If the saved settings differ, so may the variables' names. They are not read then, and Restore
+  // refuses the settings on every rank.
   if (DecodePosition(position, setup_.settings).ok()) {
     RETURN_IF_ERROR(store_->Get(state_.Names(), into).Wait());
   }

@@ -11,9 +11,9 @@
 
 namespace sluice::trainer {
 
-// Checkpoints the local state of the hybrid and allreduce strategies. Rank 0 puts it on the job's
-// servers or, with none, on a store inside this process, so checkpoints have one format. Every rank
-// makes the same calls.
+// Checkpoints what the ranks hold themselves under the hybrid and allreduce strategies. Rank 0 puts
+// it on the job's servers or, if there are none, on a server inside this process, so that all
+// checkpoints have one format. Every rank must make the same calls.
 class LocalCheckpointer {
  public:
   // `servers` may be null.
@@ -23,17 +23,19 @@ class LocalCheckpointer {
   // Gives every rank the state that was saved, if any, and returns its steps.
   absl::StatusOr<int64_t> Restore();
 
-  // Whether any rank wants to stop. They ask each other only now and then, always at equal steps.
+  // Returns whether any rank wants to stop. Asking costs a collective, so the ranks ask only now
+  // and then, and always at the same step.
   absl::StatusOr<bool> AgreeToStop(int64_t steps, bool wanted, absl::Duration step_time);
 
-  // Returns once the state is copied. A save that fails is a warning, and training goes on.
+  // Starts a save, and returns once the state is copied. If the save fails, that is logged as a
+  // warning, and training goes on.
   absl::Status SaveInBackground(int64_t steps);
-  // Returns once it is on disk.
+  // Saves, and returns once the checkpoint is on disk.
   absl::Status Save(int64_t steps);
 
  private:
   absl::Status OpenOwnStore();
-  // On rank 0. Returns the position, which is empty if nothing was saved.
+  // Reads the saved state on rank 0. Returns its position, which is empty if nothing was saved.
   absl::StatusOr<std::string> Load(const Scope& into);
   absl::Status BeginSave(int64_t steps);
   absl::Status AwaitSave();

@@ -12,9 +12,9 @@ namespace sluice::trainer {
 // names that --save gives them, and optimizer state is in kResumeScope. Use it between steps.
 struct LocalState {
   std::vector<std::string> Names() const;
-  // A copy of each of Names().
+  // Returns a copy of each variable in Names().
   absl::StatusOr<std::vector<NamedVariable>> Capture() const;
-  // `saved` holds each of Names().
+  // Requires that `saved` holds each variable in Names().
   absl::Status Restore(const Scope& saved) const;
 
   const Model& model;

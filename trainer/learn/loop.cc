@@ -59,7 +59,7 @@ class ProgressPrinter {
   Clock::time_point printed_ = started_;
   int64_t taken_ = 0;
   int64_t samples_ = 0;
-  // This rank's, since the last line.
+  // These cover this rank's rows since the last printed line.
   double loss_sum_ = 0;
   int64_t loss_rows_ = 0;
 };

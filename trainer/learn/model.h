@@ -34,29 +34,29 @@ struct Parameter {
   LoDTensor value;
 };
 
-// In host memory.
+// A model's weights, in host memory.
 struct Model {
   Architecture architecture;
   // Each layer's weight and bias, from the input on.
   std::vector<Parameter> dense;
-  // The rows that training met, sorted by id. Any other id has its first value.
+  // The rows that training touched, sorted by id. Any other id has its initial value.
   SelectedRows table;
 };
 
-// The same bits for the same architecture, everywhere.
+// Returns the untrained model. The same architecture gives the same bits on every machine.
 absl::StatusOr<Model> InitialModel(const Architecture& architecture);
 std::vector<std::string> DenseNames(const Model& model);
 
 TableOptions ServerTableOptions(const Architecture& architecture, const Optimizer& optimizer);
-// A table whose rows start as they do on a server.
+// Describes a local table whose rows get the same initial values as on a server.
 ops::LocalTable::Options LocalTableOptions(const Architecture& architecture,
                                            const Optimizer& optimizer);
 
 // Sets the dense parameters.
 Program StartupProgram(const Model& model);
-// From a feed, kRows and the dense parameters to kLogits and kLoss.
+// Computes kLogits and kLoss from a feed, kRows and the dense parameters.
 Program ForwardProgram(const Architecture& architecture);
-// On to the gradients of the dense parameters and of kTable.
+// Follows ForwardProgram, and computes the gradients of the dense parameters and of kTable.
 Program BackwardProgram(const Architecture& architecture);
 
 // What the ops need of one batch.

@@ -13,10 +13,11 @@ namespace sluice::trainer {
 namespace {
 
 constexpr int64_t kModelFormat = 1;
-// int64: the format, the seed, the embedding's dim, and the widths of the hidden layers.
+// This int64 tensor holds the format, the seed, the embedding's dim, and the widths of the hidden
+// layers.
 constexpr const char* kSettings = "settings";
 constexpr size_t kFixedSettings = 3;
-// uint8: JSON.
+// This uint8 tensor holds the schema as JSON text.
 constexpr const char* kSchema = "schema";
 
 std::string_view BytesOf(const LoDTensor& tensor) {

@@ -7,10 +7,10 @@
 
 namespace sluice::trainer {
 
-// 16 hex digits: a hash of all parameters, in name and id order.
+// Returns 16 hex digits: a hash of all parameters, in the order of their names and ids.
 std::string Digest(const Model& model);
 
-// A safetensors file that holds all that scoring needs.
+// A model is saved as a safetensors file, which holds all that scoring needs.
 absl::Status SaveModel(const Model& model, const std::string& path);
 absl::StatusOr<Model> LoadModel(const std::string& path);
 

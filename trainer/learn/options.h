@@ -23,11 +23,12 @@ struct CheckpointOptions {
   std::string dir;
   int64_t every = 0;
   int keep = 3;
-  // One of these flags that the command line gave, and not the environment. May be empty.
+  // The name of a checkpoint flag that was typed on the command line, as opposed to taken from the
+  // environment. Errors mention it. Empty if there was none.
   std::string typed_flag;
 };
 
-// What the flags say; main.cc explains each.
+// The values of the trainer's flags. cmd/trainer/main.cc explains each.
 struct Options {
   double LearningRate() const {
     if (optimizer == OptimizerKind::kSgd) return lr.value_or(0.1);

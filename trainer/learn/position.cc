@@ -18,7 +18,7 @@ SettingWords SplitSettings(const std::string& text) {
   return absl::StrSplit(text, absl::ByAnyChar(" ="));
 }
 
-// Such as "--batch (16 and 8)", or empty.
+// Returns the first setting that differs, such as "--batch (16 and 8)", or "" if none does.
 std::string FirstDifference(const std::string& other, const std::string& own) {
   SettingWords theirs = SplitSettings(other);
   for (const auto& [key, value] : SplitSettings(own)) {

@@ -12,7 +12,7 @@
 // position. Checkpoints hold it, as words of the form KEY=VALUE.
 namespace sluice::trainer {
 
-// What the ranks of a job, and every start of it, must share.
+// Describes the settings that must be equal on all ranks of a job, and after every restart.
 std::string DescribeSettings(const Options& options, Strategy strategy, int world,
                              const data::Dataset& train);
 // Names the setting in which trainer `rank` differs from trainer 0.

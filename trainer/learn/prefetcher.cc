@@ -15,8 +15,8 @@ absl::StatusOr<StepInput> ReadStep(data::BatchReader& reader, int64_t step, int 
   return MakeInput(batch, places);
 }
 
-// A reader loads a whole window of the file to read any row of it. So that few readers load each
-// window, a turn is as long as one, where memory allows.
+// A reader loads a whole window of the file to read any row of it. A turn is therefore as long as a
+// window, where memory allows, so that few readers load each window.
 int64_t StepsInATurn(std::vector<data::BatchReader>& readers) {
   constexpr size_t kMaxTurnBytes = 16 * kMiB;
   if (readers.size() == 1) return 1;

@@ -15,11 +15,11 @@ namespace sluice::trainer {
 // step's input depends on its number alone.
 class Prefetcher {
  public:
-  // Each reader gets a thread. They must be alike.
+  // Each reader gets a thread. All of them must read the same dataset with the same options.
   Prefetcher(std::vector<data::BatchReader> readers, int places, int64_t begin, int64_t end);
   ~Prefetcher();
 
-  // Requires a step that was not taken yet.
+  // Returns the next step's input. Do not call it after step `end` - 1 has been returned.
   absl::StatusOr<StepInput> Next();
 
  private:
@@ -29,7 +29,8 @@ class Prefetcher {
   std::vector<data::BatchReader> readers_;
   const int places_;
   const int64_t end_;
-  // The readers take turns of this many steps. A round is a turn of each.
+  // Each reader prepares `turn_` consecutive steps at a time. `round_` is the steps in one turn of
+  // every reader.
   const int64_t turn_;
   const int64_t round_;
 

@@ -12,8 +12,8 @@
 
 namespace sluice::trainer {
 
-// The ranks that each hold the dense layers, and what they tell each other between steps. Until
-// Join, it is this rank alone. Tensors are in host memory, whatever the places.
+// The ranks that each hold a copy of the dense layers, and the collectives that they run between
+// steps. Until Join, the group is this rank alone. Tensors are in host memory, whatever the places.
 class ProcessGroup {
  public:
   absl::Status Join(const Setup& setup);
@@ -24,14 +24,15 @@ class ProcessGroup {
   // OK until the ring fails.
   absl::Status status() const { return communicator_ ? communicator_->status() : absl::OkStatus(); }
 
-  // Rank 0's tensor, which has at most two dims.
+  // Returns rank 0's tensor on every rank. It may have at most two dims.
   absl::StatusOr<LoDTensor> BroadcastFromRank0(const LoDTensor& tensor);
   absl::StatusOr<std::vector<int64_t>> AllReduceMax(std::vector<int64_t> numbers);
-  // Waits for as long as the others live.
+  // Waits for every rank, for as long as they are alive.
   absl::Status Barrier();
 
-  // Cancels the latest such call when the ring fails. A step's exchange with the servers waits for
-  // every rank, and they cannot tell that one has died until it has long been silent.
+  // Cancels `call` if the ring fails before the next call is given. A step's exchange with the
+  // servers waits for every rank, and the servers notice that one has died much later than the ring
+  // does.
   void CancelOnFailure(const Pending& call);
 
  private:
@@ -44,7 +45,8 @@ class ProcessGroup {
 
   Mutex mutex_;
   std::optional<Pending> call_to_cancel_ ABSL_GUARDED_BY(mutex_);
-  Timer timer_;  // Last: its thread uses the others.
+  // This is the last member, because its thread uses the others.
+  Timer timer_;
 };
 
 }  // namespace sluice::trainer

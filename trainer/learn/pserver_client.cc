@@ -29,7 +29,8 @@ absl::Status CheckServersFit(const Setup& setup, const PserverClient& servers) {
   return absl::OkStatus();
 }
 
-// Outside synchronous mode a newcomer is counted level with the others, and has no position.
+// Outside synchronous mode, the servers give a new trainer the others' step count. It has no
+// position then, and starts from 0.
 absl::StatusOr<int64_t> StepsTakenBefore(const Setup& setup, Client& client) {
   ASSIGN_OR_RETURN(const Progress progress, client.Resume());
   if (progress.position.empty() && (progress.steps == 0 || client.mode() != Mode::kSync)) return 0;

@@ -8,15 +8,15 @@
 
 namespace sluice::trainer {
 
-// A trainer's place on the job's pservers.
+// A trainer's client of the job's pservers, with what it learned on joining.
 struct PserverClient {
-  // Finds where this rank goes on from, and declares what lives on the servers.
+  // Connects, finds the step from which this rank resumes, and declares what lives on the servers.
   static absl::StatusOr<PserverClient> Join(const Setup& setup, const Model& initial);
 
   Client client;
-  // Whether the servers take any.
+  // Whether the servers take checkpoints.
   bool checkpoints = false;
-  // Those that this rank has taken before.
+  // The steps that this rank took before it joined.
   int64_t steps = 0;
 };
 

@@ -20,7 +20,7 @@ struct Report {
 };
 
 std::string ToJson(const Report& report);
-// One line.
+// Returns the report as one line for the terminal.
 std::string Summarize(const Report& report);
 
 }  // namespace sluice::trainer

@@ -21,7 +21,8 @@
 namespace sluice::trainer {
 namespace {
 
-// Hours of training must not end in a path that could never have been written.
+// Checks an output path before training starts, so that hours of work do not end at a file that
+// cannot be written.
 absl::Status CheckOutputPath(const std::string& path, const Options& options) {
   namespace fs = std::filesystem;
   if (path.empty()) return absl::OkStatus();

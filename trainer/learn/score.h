@@ -13,7 +13,7 @@ struct Prediction {
   bool positive;  // The label, if the file has them.
 };
 
-// One for each row, in the file's order.
+// Returns a prediction for each row, in the file's order.
 absl::StatusOr<std::vector<Prediction>> Predict(const Model& model, const data::Dataset& dataset,
                                                 Place place);
 
@@ -21,7 +21,7 @@ double ProbabilityOf(const Prediction& prediction);
 
 struct Metrics {
   double accuracy = 0;
-  // None unless both labels occur. A tie counts as half.
+  // The area under the ROC curve, in which a tie counts as half. Absent unless both labels occur.
   std::optional<double> auc;
   double logloss = 0;
 };

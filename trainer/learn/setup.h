@@ -14,14 +14,14 @@ struct Setup {
   std::vector<Place> places = {Place::Host()};
   int threads = 0;
   Job job;
-  // For the meeting of the ranks too.
+  // The ranks' rendezvous uses the timeout and the credentials too.
   ClientOptions client;
   bool share_gpu = false;
   std::string listen;
   std::string interface;
   bool insecure = false;
   CheckpointOptions checkpoints;
-  // From DescribeSettings.
+  // The text that DescribeSettings returns.
   std::string settings;
 };
 

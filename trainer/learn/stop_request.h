@@ -9,20 +9,21 @@
 
 namespace sluice::trainer {
 
-// Takes SIGTERM and SIGINT. A signal ends the process at once, with 128 plus its number, unless the
-// trainer has asked for time to stop by itself. A second signal always does. Thread-safe.
+// Handles SIGTERM and SIGINT. A signal ends the process at once, with 128 plus its number as the
+// exit status, unless the trainer has set a grace period in which to stop by itself. A second
+// signal always ends it at once. Thread-safe.
 class StopRequest {
  public:
   // Call it while the process has one thread.
   StopRequest();
   ~StopRequest();
 
-  // The signal, or 0.
+  // Returns the signal that has arrived, or 0.
   int signal() const { return signal_; }
-  // Counts a signal that another rank got as this one's.
+  // Acts as if this process had got the signal that another rank reported.
   void AdoptPeerSignal();
 
-  // Gives the trainer this long, from now or from the signal, whichever is later.
+  // Gives the trainer this long to stop, from now or from the signal, whichever is later.
   void SetGrace(absl::Duration grace);
 
  private:
