@@ -3,7 +3,7 @@
 cmake_minimum_required(VERSION 3.22)
 
 # What each folder may include besides itself and the messages of proto/. An entry that ends in .h
-# is one public header; sluice/ is all of them.
+# is one header; sluice/ is all the public ones.
 set(tensors sluice/buffer.h sluice/tensor.h sluice/variable.h sluice/scope.h sluice/optimizer.h
   sluice/options.h)
 set(core_uses ${tensors})
@@ -20,7 +20,11 @@ set(collective_uses ${cluster_uses} cluster/ transport/ client/ ${client_headers
   sluice/communicator.h sluice/server.h)
 set(executor_uses ${tensors} core/ params/ client/ ${client_headers} collective/
   sluice/communicator.h sluice/executor.h sluice/program.h)
-set(trainer_uses sluice/ core/ serde/ executor/ops/ params/ client/status.h)
+# The trainer moves data only through the public API. Beyond that it may use core's small utilities,
+# the layers and optimizers of executor/ops/, which are not installed, and client/status.h, because
+# no public call tells whether the servers take checkpoints.
+set(trainer_uses sluice/ serde/files/ executor/ops/ client/status.h core/hash.h core/log.h
+  core/resume_scope.h core/status.h core/text.h core/thread/)
 set(include_uses sluice/)
 
 # The engine stays free of gRPC, so that it can be tested and fuzzed without a network. These are

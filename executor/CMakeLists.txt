@@ -3,7 +3,8 @@ sluice_library(executor
   PRIVATE sluice_client sluice_collective)
 
 find_package(Eigen3 CONFIG REQUIRED)
-sluice_library(ops FOLDERS ops PUBLIC sluice_executor PRIVATE Eigen3::Eigen ${CMAKE_DL_LIBS})
+sluice_library(ops FOLDERS ops PUBLIC sluice_executor
+  PRIVATE sluice_params Eigen3::Eigen ${CMAKE_DL_LIBS})
 # Lets loops with a square root use vectors.
 target_compile_options(sluice_ops PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno>)
 if(SLUICE_SANITIZE)

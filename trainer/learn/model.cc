@@ -6,7 +6,7 @@
 #include "core/hash.h"
 #include "core/status.h"
 #include "executor/ops/layers.h"
-#include "params/table.h"
+#include "executor/ops/row_initializer.h"
 
 namespace sluice::trainer {
 namespace {
@@ -122,8 +122,7 @@ TableOptions ServerTableOptions(const Architecture& architecture, const Optimize
 ops::LocalTable::Options LocalTableOptions(const Architecture& architecture,
                                            const Optimizer& optimizer) {
   const TableOptions table = ServerTableOptions(architecture, optimizer);
-  return {kTable, table.width, optimizer,
-          [table](int64_t id, float* row) { InitialRow(table, id, row); }};
+  return {kTable, table.width, optimizer, ops::ServerRowInitializer(table)};
 }
 
 Program StartupProgram(const Model& model) {
