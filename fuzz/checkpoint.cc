@@ -1,7 +1,7 @@
 // A checkpoint's files, read without their checksums onto any number of servers, and their names.
 // What loads must train, and be saved and loaded again.
 //
-// An input is a byte for the seat to load, then the servers' files with a separator after each.
+// An input is a byte for the server to load, then the servers' files with a separator after each.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -25,10 +25,10 @@
 namespace sluice::fuzz {
 namespace {
 
-using checkpoint::PartReader;
+using checkpoint::FileReader;
 
 constexpr std::string_view kFileEnd = "\xF7\xEE\xF7";
-constexpr std::array<ServerIndex, 6> kSeats = {{{0, 1}, {0, 2}, {1, 2}, {0, 3}, {1, 3}, {2, 3}}};
+constexpr std::array<ServerIndex, 6> kServers = {{{0, 1}, {0, 2}, {1, 2}, {0, 3}, {1, 3}, {2, 3}}};
 constexpr size_t kMaxFiles = 3;
 
 // A file that touches no disk, so that syncing it is free.
@@ -46,27 +46,29 @@ class MemoryFile {
   const int fd_;
 };
 
-std::string Saved(ServerImage image, ServerIndex seat) {
+std::string Saved(ServerImage image, ServerIndex server) {
   const MemoryFile file;
-  Must(checkpoint::Snapshot(std::move(image)).Write(seat, Must(File::Open(file.path(), O_WRONLY))));
+  Must(checkpoint::Snapshot(std::move(image))
+           .Write(server, Must(File::Open(file.path(), O_WRONLY))));
   std::ifstream written(file.path(), std::ios::binary);
   return {std::istreambuf_iterator<char>(written), {}};
 }
 
-absl::StatusOr<ServerImage> Loaded(const std::vector<std::string_view>& files, ServerIndex seat,
-                                   PartReader::Checksums checksums, const MemoryBudget& budget) {
-  std::vector<PartReader> parts;
+absl::StatusOr<ServerImage> Loaded(const std::vector<std::string_view>& files, ServerIndex server,
+                                   FileReader::Checksums checksums, const MemoryBudget& budget) {
+  std::vector<FileReader> parts;
   for (const std::string_view bytes : files) {
-    ASSIGN_OR_RETURN(PartReader part, PartReader::Open(MemoryFile(bytes).path(), checksums));
+    ASSIGN_OR_RETURN(FileReader part, FileReader::Open(MemoryFile(bytes).path(), checksums));
     parts.push_back(std::move(part));
   }
-  return checkpoint::Loader(parts, seat, budget).Load();
+  checkpoint::LoadSource source(parts, server, budget);
+  return checkpoint::LoadImage(source);
 }
 
 // One step, with the first rows as their own gradient.
-void TrainOneStep(const DeclaredParameter& trainable) {
+void TrainOneStep(const DeclaredParameter& declared) {
   static ThreadPool pool(0);
-  Parameter& parameter = trainable.parameter();
+  Parameter& parameter = declared.parameter();
   const std::vector<int64_t> ids = {0, 1, 1};
   const absl::StatusOr<LoDTensor> rows = parameter.Lookup(ids, true, pool);
   if (!rows.ok()) return;
@@ -76,21 +78,21 @@ void TrainOneStep(const DeclaredParameter& trainable) {
   parameter.Lookup(seen_once, true, pool).IgnoreError();
 }
 
-void ReadFiles(ServerIndex seat, std::string_view input) {
+void ReadFiles(ServerIndex server, std::string_view input) {
   std::vector<std::string_view> files;
   while (!input.empty() && files.size() < kMaxFiles) files.push_back(TakeUntil(input, kFileEnd));
   if (files.empty()) return;
-  // A server whose seat is as it was reads only its own file.
-  if (files.size() == seat.count) files = {files[seat.index]};
+  // A server whose index is as it was reads only its own file.
+  if (files.size() == server.count) files = {files[server.index]};
   const MemoryBudget budget(8 * kMiB);
-  absl::StatusOr<ServerImage> image = Loaded(files, seat, PartReader::Checksums::kIgnore, budget);
+  absl::StatusOr<ServerImage> image = Loaded(files, server, FileReader::Checksums::kIgnore, budget);
   if (image.ok()) {
-    const std::vector<std::shared_ptr<DeclaredParameter>> trainables = image->trainables;
-    const std::string again = Saved(*std::move(image), seat);
-    RequireOk(Loaded({again}, seat, PartReader::Checksums::kVerify, MemoryBudget()).status());
-    for (const std::shared_ptr<DeclaredParameter>& trainable : trainables) {
-      TrainOneStep(*trainable);
-      trainable->Read().IgnoreError();
+    const std::vector<ParameterPtr> parameters = image->parameters;
+    const std::string again = Saved(*std::move(image), server);
+    RequireOk(Loaded({again}, server, FileReader::Checksums::kVerify, MemoryBudget()).status());
+    for (const ParameterPtr& declared : parameters) {
+      TrainOneStep(*declared);
+      declared->Read().IgnoreError();
     }
   }
   image = ServerImage();
@@ -98,59 +100,58 @@ void ReadFiles(ServerIndex seat, std::string_view input) {
 }
 
 // One name a line.
-void ReadNames(ServerIndex seat, std::string_view input) {
-  checkpoint::PartNames names;
+void ReadNames(ServerIndex server, std::string_view input) {
+  checkpoint::FileNames names;
   while (!input.empty()) {
     const std::string text(TakeUntil(input, "\n"));
-    const std::optional<checkpoint::PartName> name = checkpoint::PartName::Parse(text);
+    const std::optional<checkpoint::FileName> name = checkpoint::FileName::Parse(text);
     if (!name || std::count(names.begin(), names.end(), *name) > 0) continue;
     Require(text.find('/') == std::string::npos, "a part's name is no path");
     names.push_back(*name);
   }
   const checkpoint::Catalog catalog(names);
-  const absl::StatusOr<checkpoint::PartNames> newest = catalog.Newest(seat);
+  const absl::StatusOr<checkpoint::FileNames> newest = catalog.Newest(server);
   if (!newest.ok()) return;
   const checkpoint::Catalog pruned = catalog.Without(catalog.Obsolete(1));
-  Require(Must(pruned.Newest(seat)) == *newest, "pruning keeps the newest checkpoint");
+  Require(Must(pruned.Newest(server)) == *newest, "pruning keeps the newest checkpoint");
 }
 
-std::shared_ptr<DeclaredParameter> Trained(const v1::Declare& declaration,
-                                           std::vector<NamedVariable> values) {
-  auto trainable =
+ParameterPtr Trained(const v1::Declare& declaration, std::vector<NamedVariable> values) {
+  auto declared =
       Must(DeclaredParameter::Create(declaration, std::move(values), 1, MemoryBudget()));
-  TrainOneStep(*trainable);
-  return trainable;
+  TrainOneStep(*declared);
+  return declared;
 }
 
-uint32_t PartAt(ServerIndex seat, const std::string& name) {
-  return *ShardMap(seat.count).PartOn(seat.index, name, seat.count);
+uint32_t PartAt(ServerIndex server, const std::string& name) {
+  return *ShardMap(server.count).PartOn(server.index, name, server.count);
 }
 
-ServerImage TrainingImage(ServerIndex seat, const Optimizer& optimizer) {
+ServerImage TrainingImage(ServerIndex server, const Optimizer& optimizer) {
   ServerImage image{.job = {3, {{.rank = 0, .steps = 3, .position = "p"}}}};
   v1::Declare dense;
   dense.set_name("w");
-  dense.add_dims(2 * seat.count);
-  dense.set_parts(seat.count);
-  dense.set_part(PartAt(seat, "w"));
+  dense.add_dims(2 * server.count);
+  dense.set_parts(server.count);
+  dense.set_part(PartAt(server, "w"));
   dense.set_splits(true);
   *dense.mutable_optimizer() = EncodeOptimizer(optimizer);
-  image.trainables.push_back(Trained(dense, {{"w", LoDTensor::FromVector<float>({1, 2})}}));
-  if (seat.index > 0) return image;
+  image.parameters.push_back(Trained(dense, {{"w", LoDTensor::FromVector<float>({1, 2})}}));
+  if (server.index > 0) return image;
   const TableOptions table = {.width = 2, .optimizer = optimizer, .admit_after = 2};
-  image.trainables.push_back(Trained(EncodeTable("emb", table), {}));
+  image.parameters.push_back(Trained(EncodeTable("emb", table), {}));
   return image;
 }
 
 // Two variables have a part on every server. The first is published too.
-ServerImage StoreImage(ServerIndex seat) {
+ServerImage StoreImage(ServerIndex server) {
   ServerImage image{.commits = 2, .stored = {{"s/id", Variable(NcclId()), 1}}};
   for (const auto& [name, value] : SampleVariables()) {
     if (name != "w" && name != "rows") continue;
     v1::Placement placement;
     DescribeValue(name, value, *placement.mutable_shape());
-    placement.mutable_shape()->set_dims(0, placement.shape().dims(0) * seat.count);
-    placement.set_parts(seat.count);
+    placement.mutable_shape()->set_dims(0, placement.shape().dims(0) * server.count);
+    placement.set_parts(server.count);
     placement.set_upload(image.uploads.size() + 1);
     image.uploads.push_back({placement.upload(), name, 1, {{{name, value}, 1}}});
     image.stored.push_back({name, placement, 1});
@@ -194,18 +195,18 @@ std::vector<std::string> Seeds() {
   const std::array<Optimizer, 3> optimizers = {Adam{}, Sgd{.momentum = 0.5},
                                                Adagrad{.row_wise = true}};
   std::vector<std::string> seeds;
-  for (size_t seat = 0; seat < kSeats.size(); ++seat) {
+  for (size_t server = 0; server < kServers.size(); ++server) {
     for (const int count : {1, 2}) {
-      std::string training(1, static_cast<char>(seat));
-      std::string store(1, static_cast<char>(seat));
+      std::string training(1, static_cast<char>(server));
+      std::string store(1, static_cast<char>(server));
       for (int index = 0; index < count; ++index) {
         const ServerIndex writer = {index, count};
-        training += Cat(Saved(TrainingImage(writer, optimizers[seat % 3]), writer), kFileEnd);
+        training += Cat(Saved(TrainingImage(writer, optimizers[server % 3]), writer), kFileEnd);
         store += Cat(Saved(StoreImage(writer), writer), kFileEnd);
       }
       seeds.insert(seeds.end(), {training, store});
     }
-    seeds.push_back(Cat(static_cast<char>(seat),
+    seeds.push_back(Cat(static_cast<char>(server),
                         "run2-step9-server0of2.ckpt\nrun2-step8-server0of2.ckpt\n",
                         "run2-step8-server1of2.ckpt\nrun1-save1-server0of1.ckpt\n",
                         "run2-step8-again1-server0of2.ckpt"));
@@ -214,8 +215,8 @@ std::vector<std::string> Seeds() {
 }
 
 void TestOne(std::string_view input) {
-  const ServerIndex seat = kSeats[TakeByte(input) % kSeats.size()];
-  input.starts_with("run") ? ReadNames(seat, input) : ReadFiles(seat, input);
+  const ServerIndex server = kServers[TakeByte(input) % kServers.size()];
+  input.starts_with("run") ? ReadNames(server, input) : ReadFiles(server, input);
 }
 
 }  // namespace sluice::fuzz

@@ -137,9 +137,9 @@ class ScriptedServer {
         fluid_(engine_) {}
 
   ~ScriptedServer() {
-    engine_.timer().Stop();
     fluid_.Drain();
     engine_.Drain();
+    engine_.StopThreads();
     for (const Peer& peer : peers_) {
       if (peer.link != nullptr) peer.link->Close(absl::OkStatus());
     }

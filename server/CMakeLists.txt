@@ -1,6 +1,6 @@
 # The engine includes no gRPC header. The two services put it on the network.
 sluice_library(engine FOLDERS . checkpoint config monitor session store training
-  PUBLIC sluice_cluster sluice_params sluice_messages)
+  PUBLIC absl::any_invocable absl::function_ref sluice_cluster sluice_params sluice_messages)
 find_package(tomlplusplus CONFIG REQUIRED)
 target_link_libraries(sluice_engine PRIVATE sluice_files tomlplusplus::tomlplusplus)
 sluice_library(fluid FOLDERS fluid PUBLIC sluice_engine sluice_serde PRIVATE sluice_files)

@@ -7,11 +7,13 @@
 
 #include "core/thread/mutex.h"
 #include "proto/sluice.pb.h"
+#include "server/command.h"
 #include "sluice/variable.h"
+#include "transport/messages/operations.h"
 
 namespace sluice {
 
-// Who asks.
+// Who sends a request.
 struct Caller {
   // 0 for a caller with no session, whose calls are not remembered and who sends no heartbeat.
   uint64_t client = 0;
@@ -19,13 +21,14 @@ struct Caller {
   // -1 for a caller that is not a trainer.
   int rank = -1;
   bool read_only = false;
-  // Where the caller believes this server stands. A count of 0 makes no claim.
+  // The server's position in the caller's list. A count of 0 makes no claim.
   int server_index = 0;
   int server_count = 0;
-  // The server itself, installing its config.
+  // The server itself, installing its config file.
   bool own = false;
-  // A trainer's request that belongs to one run of the job, and ends with it.
-  bool in_run = false;
+  // A thread of the server blocks until the reply. So the call never waits for a free worker, of
+  // which that thread may be the last.
+  bool blocking = false;
 };
 
 // The values stand beside the message, in host memory, and its own `values` field is unused.
@@ -39,7 +42,7 @@ using ReplyCallback = std::function<void(Reply)>;
 
 // A request on its way through the engine. Whoever holds it either hands it on or finishes it.
 struct Call {
-  // Neither may run under a lock.
+  // Both send the reply, and may start the client's next call, so hold no lock.
   void Finish() { done(std::move(reply)); }
   void Finish(absl::Status status) {
     if (!status.ok()) reply.values.clear();
@@ -47,11 +50,23 @@ struct Call {
     Finish();
   }
 
+  // Runs `task`, which is part of this call, on the thread that suits its work.
+  template <typename Task>
+  void RunOn(Workers& workers, Work work, Task task) const {
+    caller.blocking ? task() : workers.Run(work, std::move(task));
+  }
+
   Caller caller;
-  v1::Request request;
-  std::vector<NamedVariable> values;
+  // The client's number for the call.
+  uint64_t id = 0;
+  OperationTraits traits;
+  Command command;
   absl::Duration timeout;
   Deadline deadline;
+  // A synchronous trainer's call belongs to one run of the job, and fails when that run ends.
+  bool in_run = false;
+  // The client has given up, so the call must not wait any more. The WaitQueue's lock guards it.
+  bool cancelled = false;
   Reply reply;
   ReplyCallback done;
 };

@@ -1,5 +1,7 @@
 #include "server/engine.h"
 
+#include <algorithm>
+
 #include "core/hash.h"
 #include "core/status.h"
 #include "core/text.h"
@@ -9,43 +11,17 @@
 namespace sluice {
 namespace {
 
-using Op = v1::Request::OpCase;
-
 constexpr absl::Duration kSweepEvery = absl::Milliseconds(100);
 constexpr absl::Duration kDefaultRequestTimeout = absl::Seconds(120);
 
 absl::Status MayOnlyRead() { return PermissionDenied("this token may only read"); }
 
-bool OnlyReads(const v1::Request& request) {
-  switch (request.op_case()) {
-    case Op::kGet:
-    case Op::kList:
-    case Op::kFetch:
-    case Op::kFollow:
-    case Op::kAwaitTrainers:
-    case Op::kGetStatus:
-      return true;
-    case Op::kTrain: {
-      const v1::Train& train = request.train();
-      return train.read_only() && train.gradients() == 0 && !train.end_step();
-    }
-    default:
-      return false;
-  }
-}
-
-CallPtr NewCall(const Caller& caller, v1::Request request) {
-  auto call = std::make_shared<Call>();
-  call->caller = caller;
-  call->timeout = request.timeout_ms() == 0
-                      ? kDefaultRequestTimeout
-                      : absl::Milliseconds(std::min<uint64_t>(request.timeout_ms(), INT64_MAX));
-  call->deadline = After(call->timeout);
-  call->request = std::move(request);
-  return call;
-}
-
 }  // namespace
+
+// With two or more, one long task leaves a thread for the short ones.
+int ThreadsOfEachKind(const ServerOptions& options) {
+  return options.threads != 0 ? options.threads : std::clamp(CoreCount(), 2, 16);
+}
 
 absl::Status Engine::CheckOptions(const ServerOptions& options) {
   if (options.trainers < 0 || options.trainers > Membership::kMaxTrainers) {
@@ -77,18 +53,26 @@ Engine::Engine(ServerOptions options)
       instance_(RandomId()),
       budget_(options_.max_memory_bytes != 0 ? options_.max_memory_bytes
                                              : MemoryBudget::MachineBytes() / 5 * 4),
-      seat_({options_.server_index, options_.server_count}),
+      index_({options_.server_index, options_.server_count}),
       pool_((options_.threads != 0 ? options_.threads : CoreCount()) - 1),
+      workers_(ThreadsOfEachKind(options_), backlog_),
       waiting_(timer_),
-      store_(waiting_, weights_),
-      steps_(options_, waiting_, store_, weights_, pool_, telemetry_),
-      training_(store_, steps_, weights_, pool_, budget_),
+      store_(commit_point_, waiting_, workers_, [this] { return steps_.applied(); }),
+      job_(options_),
+      applier_(options_.trainers > 0 ? ThreadsOfEachKind(options_) : 1, backlog_, pool_,
+               commit_point_, store_.variables(), telemetry_),
+      steps_(job_, applier_, commit_point_, waiting_, telemetry_),
+      monitor_(job_, steps_),
+      recovery_(job_, steps_, waiting_, store_.variables()),
+      parameters_({budget_, pool_, workers_, commit_point_, store_.variables(), applier_, steps_,
+                   monitor_}),
       rendezvous_(timer_),
       sessions_({[this](const CallPtr& call) { Start(call); },
-                 [this](uint64_t client, uint64_t call) { waiting_.Cancel(client, call); }}) {
+                 [this](Call& call) { waiting_.Cancel(call); }}) {
   if (!options_.checkpoint_dir.empty()) {
-    keeper_ = std::make_unique<checkpoint::CheckpointManager>(checkpoint::EngineParts{
-        options_, budget_, weights_, waiting_, store_, uploads_, steps_, seat_, telemetry_});
+    checkpoints_ = std::make_unique<checkpoint::CheckpointManager>(
+        checkpoint::EngineParts{options_, budget_, index_, backlog_, waiting_, commit_point_,
+                                store_, steps_, recovery_, telemetry_});
   }
   Sweep(Clock::now());
 }
@@ -98,19 +82,21 @@ absl::Status Engine::Open() {
     return options_.config_file.empty() ? absl::OkStatus()
                                         : InstallServerConfig(options_.config_file, *this);
   };
-  return keeper_ != nullptr ? keeper_->Open(install) : install();
+  return checkpoints_ != nullptr ? checkpoints_->Open(install) : install();
 }
 
 Engine::~Engine() {
-  timer_.Stop();
   Drain();
+  StopThreads();
+  // A restore that is under way goes through this engine, which must still be whole.
+  if (checkpoints_ != nullptr) checkpoints_->StopThread();
 }
 
 void Engine::Handle(const Caller& caller, v1::Request request, std::vector<NamedVariable> values,
                     ReplyCallback done) {
   if (draining_) return done({Stopping()});
-  const CallPtr call = NewCall(caller, std::move(request));
-  call->values = std::move(values);
+  const Workers::Arrival arrival;
+  const CallPtr call = NewCall(caller, std::move(request), std::move(values));
   call->done = std::move(done);
   Start(call);
 }
@@ -121,14 +107,14 @@ absl::StatusOr<v1::Welcome> Engine::Connect(const Caller& caller, const v1::Hell
   if (hello.instance() != 0 && hello.instance() != instance_) return ExplainRestart(hello);
   if (caller.rank >= 0 && options_.trainers > 0) {
     if (caller.read_only) return PermissionDenied("a read-only token cannot join as a trainer");
-    RETURN_IF_ERROR(steps_.Join(caller));
+    RETURN_IF_ERROR(monitor_.Admit(caller));
   }
   ASSIGN_OR_RETURN(const bool known, sessions_.Connect(caller, {hello.unfinished().begin(),
                                                                 hello.unfinished().end()}));
   v1::Welcome welcome;
   welcome.set_instance(instance_);
   welcome.set_known(known);
-  if (keeper_ != nullptr) welcome.set_checkpoint_folder(keeper_->folder_id());
+  if (checkpoints_ != nullptr) welcome.set_checkpoint_folder(checkpoints_->folder_id());
   welcome.set_mode(static_cast<v1::Mode>(options_.mode));
   welcome.set_trainers(options_.trainers);
   welcome.set_geo_steps(options_.geo_steps);
@@ -142,7 +128,7 @@ absl::Status Engine::ExplainRestart(const v1::Hello& hello) const {
     return DataLoss("it restarted empty, so this trainer's steps are lost; restart the job, with ",
                     "--checkpoint-dir to recover from this");
   }
-  if (keeper_ == nullptr || keeper_->folder_id() != hello.checkpoint_folder()) {
+  if (checkpoints_ == nullptr || checkpoints_->folder_id() != hello.checkpoint_folder()) {
     return DataLoss("it restarted without its checkpoint folder; check --checkpoint-dir, and that ",
                     "its volume is mounted");
   }
@@ -151,46 +137,48 @@ absl::Status Engine::ExplainRestart(const v1::Hello& hello) const {
 
 void Engine::Heard(const Caller& caller) {
   sessions_.Heard(caller);
-  if (caller.rank >= 0 && options_.trainers > 0) steps_.Heard(caller);
+  if (caller.rank >= 0 && options_.trainers > 0) monitor_.Admit(caller).IgnoreError();
 }
 
 void Engine::Disconnect(const Caller& caller, bool for_good, bool returning) {
   sessions_.Disconnect(caller, for_good);
   if (!for_good) return;
   rendezvous_.ClientLost(caller.client);
-  if (caller.rank >= 0) steps_.ClientGone(caller.client, !returning);
+  if (caller.rank >= 0) monitor_.ClientGone(caller.client, !returning);
 }
 
 bool Engine::Announce(const Caller& caller, const v1::Request& request, ReplyCallback done) {
-  // Before the payload is given memory, and has to travel.
-  if (caller.read_only && !OnlyReads(request)) {
+  // This refusal comes before the payload is given memory, and has to travel.
+  if (caller.read_only && TraitsOf(request).writes) {
     done({MayOnlyRead()});
     return false;
   }
-  return sessions_.Announce(caller, request, !OnlyReads(request), std::move(done));
+  return sessions_.Announce(caller, request, std::move(done));
 }
 
 void Engine::Deliver(const Caller& caller, v1::Request request,
                      absl::StatusOr<std::vector<NamedVariable>> values) {
-  const CallPtr call = NewCall(caller, std::move(request));
-  call->reply.status = values.status();
-  if (values.ok()) call->values = *std::move(values);
-  sessions_.Deliver(call);
+  const Workers::Arrival arrival;
+  sessions_.Deliver(NewCall(caller, std::move(request), std::move(values)));
+}
+
+void Engine::Forget(const Caller& caller, std::span<const uint64_t> calls) {
+  sessions_.Forget(caller, calls);
 }
 
 absl::Status Engine::Stopping() const {
-  if (keeper_ == nullptr || options_.trainers == 0) return Unavailable("the server is stopping");
+  if (checkpoints_ == nullptr || options_.trainers == 0)
+    return Unavailable("the server is stopping");
   return Aborted("the server is stopping; when it is back, connect anew and resume");
 }
 
 void Engine::ReachCommonStep(Deadline deadline) {
-  if (keeper_ == nullptr || options_.mode != Mode::kSync || seat_.get().count < 2) return;
-  const Steps::RunState state = steps_.run_state();
-  if (state.run != 0 && !state.trainers_hold_state) steps_.FinishOpenStep(deadline);
+  if (checkpoints_ == nullptr || options_.mode != Mode::kSync || index_.get().count < 2) return;
+  if (recovery_.run() != 0 && !recovery_.trainers_hold_state()) recovery_.FinishOpenStep(deadline);
 }
 
 absl::Status Engine::Close() {
-  return keeper_ != nullptr ? keeper_->Close(Stopping()) : absl::OkStatus();
+  return checkpoints_ != nullptr ? checkpoints_->Close(Stopping()) : absl::OkStatus();
 }
 
 void Engine::Drain() {
@@ -200,159 +188,152 @@ void Engine::Drain() {
   rendezvous_.Shutdown(Stopping());
 }
 
+void Engine::StopThreads() {
+  timer_.Stop();
+  backlog_.Close();
+}
+
 v1::ServerStatus Engine::Status() const {
   v1::ServerStatus status;
-  steps_.Report(status);
-  telemetry_.Report(store_, status);
+  monitor_.Report(status);
+  telemetry_.Report(store_.variables(), status);
   status.set_memory_bytes(budget_.used());
   status.set_memory_limit_bytes(budget_.limit());
   status.set_waiting_requests(waiting_.size());
   const SessionTable::Usage usage = sessions_.usage();
   status.set_clients(usage.clients);
   status.set_remembered_calls(usage.calls);
-  if (keeper_ != nullptr) keeper_->saver().Report(*status.mutable_checkpoints());
+  if (checkpoints_ != nullptr) checkpoints_->saver().Report(*status.mutable_checkpoints());
   return status;
 }
 
-void Engine::Start(const CallPtr& call) {
-  if (absl::Status refusal = Authorise(*call); !refusal.ok()) return call->Finish(refusal);
-  const Op op = call->request.op_case();
-  Caller& caller = call->caller;
-  if (keeper_ == nullptr || caller.own || op == Op::kGetStatus || op == Op::kMeet)
-    return Serve(call);
-  caller.in_run = options_.trainers > 0 && options_.mode == Mode::kSync && caller.rank >= 0 &&
-                  caller.client != 0 && op != Op::kResume;
-  // Fluid's trainers place parameters in their own way, and have their own checkpoints.
-  const bool fluid_job = caller.client == 0 && options_.trainers > 0;
-  keeper_->Admit(call, !OnlyReads(call->request) && !fluid_job,
-                 [this](const CallPtr& admitted) { Serve(admitted); });
+CallPtr Engine::NewCall(const Caller& caller, v1::Request request,
+                        absl::StatusOr<std::vector<NamedVariable>> values) const {
+  auto call = std::make_shared<Call>();
+  call->caller = caller;
+  call->id = request.call();
+  call->traits = TraitsOf(request);
+  call->timeout = request.timeout_ms() == 0
+                      ? kDefaultRequestTimeout
+                      : absl::Milliseconds(std::min<uint64_t>(request.timeout_ms(), INT64_MAX));
+  call->deadline = After(call->timeout);
+  call->reply.status = [&]() -> absl::Status {
+    RETURN_IF_ERROR(values.status());
+    RETURN_IF_ERROR(Authorise(caller, call->traits));
+    ASSIGN_OR_RETURN(call->command, DecodeCommand(std::move(request), *std::move(values)));
+    return absl::OkStatus();
+  }();
+  return call;
 }
 
-void Engine::Serve(const CallPtr& call) {
-  absl::Status refusal = CheckSeat(*call);
-  if (refusal.ok() && call->caller.in_run) refusal = steps_.Join(call->caller);
-  if (!refusal.ok()) return call->Finish(refusal);
-  switch (call->request.op_case()) {
-    case Op::kPut:
-      return store_.Put(call);
-    case Op::kGet:
-      return store_.Get(call);
-    case Op::kList:
-      return store_.List(call);
-    case Op::kDelete:
-      return store_.Delete(call);
-    case Op::kPublish:
-      return store_.Publish(call);
-    case Op::kFollow:
-      return store_.Follow(call);
-    case Op::kStage:
-      return call->Finish(uploads_.Stage(*call));
-    case Op::kFetch:
-      return call->Finish(Fetch(*call));
-    case Op::kSettle:
-      uploads_.Settle(call->request.settle());
-      return call->Finish();
-    case Op::kDeclare:
-      return training_.Declare(call);
-    case Op::kTrain:
-      return training_.Train(call);
-    case Op::kSetLearningRate:
-      return call->Finish(training_.SetLearningRate(call->request.set_learning_rate()));
-    case Op::kFinish:
-      return call->Finish(steps_.Finish(call->caller));
-    case Op::kAwaitTrainers:
-      return AwaitTrainers(call);
-    case Op::kGetStatus:
-      *call->reply.response.mutable_status() = Status();
-      return call->Finish();
-    case Op::kMeet:
-      return Meet(call);
-    case Op::kCheckpoint:
-      return keeper_->saver().Serve(call);
-    case Op::kResume:
-      return keeper_ != nullptr ? keeper_->Resume(call) : call->Finish(steps_.Resume(*call));
-    case Op::kTrace:  // Sessions answers it.
-    case Op::OP_NOT_SET:
-      return call->Finish(Unimplemented("this server does not know the request; upgrade it"));
-  }
-}
-
-void Engine::AwaitTrainers(const CallPtr& call) {
-  steps_.AwaitTrainers(call, [this](const CallPtr& ended) {
-    keeper_ != nullptr ? keeper_->saver().SaveThenFinish(ended) : ended->Finish();
-  });
-}
-
-absl::Status Engine::Authorise(const Call& call) const {
-  if (call.caller.read_only && !OnlyReads(call.request)) {
-    return MayOnlyRead();
-  }
-  const Op op = call.request.op_case();
-  if (options_.trainers == 0 && (op == Op::kDeclare || op == Op::kTrain || op == Op::kFinish ||
-                                 op == Op::kAwaitTrainers || op == Op::kResume)) {
+absl::Status Engine::Authorise(const Caller& caller, const OperationTraits& traits) const {
+  if (caller.read_only && traits.writes) return MayOnlyRead();
+  if (traits.trains && options_.trainers == 0) {
     return FailedPrecondition("this server is a plain store; start it with --trainers to train");
   }
-  if (op == Op::kCheckpoint && keeper_ == nullptr) {
+  if (traits.needs_checkpoints && checkpoints_ == nullptr) {
     return FailedPrecondition("this server takes no checkpoints; start it with --checkpoint-dir");
   }
   return absl::OkStatus();
 }
 
-absl::Status Engine::CheckSeat(const Call& call) {
+void Engine::Start(const CallPtr& call) {
+  if (!call->reply.status.ok()) return call->Finish();
+  call->RunOn(workers_, WorkOf(call->command, store_.size()), [this, call] { Admit(call); });
+}
+
+void Engine::Admit(const CallPtr& call) {
+  const Caller& caller = call->caller;
+  if (checkpoints_ == nullptr || caller.own || call->traits.stateless) return Dispatch(call);
+  call->in_run = options_.trainers > 0 && options_.mode == Mode::kSync && caller.rank >= 0 &&
+                 caller.client != 0 && !call->traits.crosses_runs;
+  // Fluid's trainers place parameters in their own way, and have their own checkpoints.
+  const bool fluid_job = caller.client == 0 && options_.trainers > 0;
+  checkpoints_->restorer().Admit(
+      call, call->traits.writes && !fluid_job, [&] { Dispatch(call); },
+      [this](const CallPtr& woken) { Start(woken); });
+}
+
+void Engine::Dispatch(const CallPtr& call) {
+  absl::Status refusal = CheckServerList(*call);
+  if (refusal.ok() && call->in_run) refusal = monitor_.Admit(call->caller);
+  if (!refusal.ok()) return call->Finish(refusal);
+  // A command goes to whichever class has a Serve for its type.
+  std::visit(
+      [&]<typename Typed>(Typed& command) {
+        if constexpr (requires(Store & store) { store.Serve(call, command); }) {
+          store_.Serve(call, command);
+        } else if constexpr (requires(ParameterService & service) {
+                               service.Serve(call, command);
+                             }) {
+          parameters_.Serve(call, command);
+        } else {
+          Serve(call, command);
+        }
+      },
+      call->command);
+}
+
+absl::Status Engine::CheckServerList(const Call& call) {
+  using enum OperationTraits::ServerList;
   const ServerIndex claimed = {call.caller.server_index, call.caller.server_count};
   if (!claimed.known()) return absl::OkStatus();
-  const Op op = call.request.op_case();
-  const bool spreads = claimed.count > 1 && (op == Op::kPut || op == Op::kStage);
-  if (op == Op::kDeclare || spreads) seat_.Settle(claimed);
-  const ServerIndex settled = seat_.get();
+  const OperationTraits::ServerList rule = call.traits.server_list;
+  const bool spreads = rule == kSpreads && claimed.count > 1;
+  if (rule == kDefines || spreads) index_.Settle(claimed);
+  const ServerIndex settled = index_.get();
   if (!settled.known() || settled == claimed) return absl::OkStatus();
   // A tool may look at some of a job's servers, but all of them in another order is a mistake.
-  const bool needs_all = op == Op::kDeclare || op == Op::kTrain || op == Op::kResume ||
-                         op == Op::kCheckpoint || (spreads && keeper_ != nullptr);
+  const bool needs_all = rule == kWhole || rule == kDefines || (spreads && checkpoints_ != nullptr);
   if (!needs_all && settled.count != claimed.count) return absl::OkStatus();
   return FailedPrecondition("this client lists the server as ", claimed, ", but the job has it as ",
                             settled, "; give every client the same servers in the same order");
 }
 
-absl::Status Engine::Fetch(Call& call) {
-  const v1::Fetch& fetch = call.request.fetch();
-  const std::shared_lock one_step(weights_);
-  call.reply.response.set_step(steps_.applied());
-  for (const v1::Fetch::Part& part : fetch.parts()) {
-    if (part.upload() != 0) {
-      RETURN_IF_ERROR(uploads_.Read(part, fetch.since(), call.reply));
-      continue;
-    }
-    const absl::StatusOr<std::shared_ptr<DeclaredParameter>> found =
-        store_.FindTrainable(part.name());
-    if (!found.ok()) return NotFound("this server has no part of ", Quote(part.name()));
-    call.reply.response.add_versions((*found)->version());
-    ASSIGN_OR_RETURN(Variable value, (*found)->Read());
-    call.reply.values.push_back({part.name(), std::move(value)});
-  }
-  return absl::OkStatus();
+void Engine::Serve(const CallPtr& call, StatusCommand&) {
+  *call->reply.response.mutable_status() = Status();
+  call->Finish();
 }
 
-void Engine::Meet(const CallPtr& call) {
-  rendezvous_.Meet(call->request.meet(), call->caller.client, call->deadline,
+void Engine::Serve(const CallPtr& call, FinishCommand&) {
+  call->Finish(steps_.Finish(call->caller));
+}
+
+void Engine::Serve(const CallPtr& call, AwaitTrainersCommand&) {
+  steps_.AwaitTrainers(call, [this](const CallPtr& ended) {
+    checkpoints_ != nullptr ? checkpoints_->saver().SaveThenFinish(ended) : ended->Finish();
+  });
+}
+
+void Engine::Serve(const CallPtr& call, MeetCommand& meet) {
+  rendezvous_.Meet(meet.request, call->caller.client, call->deadline,
                    [call](absl::StatusOr<v1::MeetResponse> met) {
                      if (met.ok()) call->reply.response.mutable_meet()->Swap(&*met);
                      call->Finish(met.status());
                    });
 }
 
+void Engine::Serve(const CallPtr& call, CheckpointCommand& command) {
+  checkpoints_->saver().Serve(call, command);
+}
+
+void Engine::Serve(const CallPtr& call, ResumeCommand& resume) {
+  if (checkpoints_ != nullptr) return checkpoints_->runs().Serve(call, resume);
+  call->Finish(recovery_.Resume(*call, resume));
+}
+
 void Engine::Sweep(Deadline due) {
   // After this process was stopped or starved, its peers only seem silent.
   const absl::Duration late = Since(due);
   const bool stalled = late > options_.heartbeat_timeout / 4;
-  steps_.Sweep(stalled ? late : absl::ZeroDuration());
+  monitor_.Sweep(stalled ? late : absl::ZeroDuration());
   if (!stalled) {
     const SessionTable::Losses losses = sessions_.Sweep(options_.heartbeat_timeout);
     for (const uint64_t client : losses.lost) {
       rendezvous_.ClientLost(client);
-      steps_.ClientGone(client, false);
+      monitor_.ClientGone(client, false);
     }
-    for (const uint64_t client : losses.forgotten) uploads_.Orphan(client);
+    for (const uint64_t client : losses.forgotten) store_.uploads().Orphan(client);
   }
   const Deadline next = After(kSweepEvery);
   timer_.Schedule(next, [this, next] { Sweep(next); });

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <shared_mutex>
 #include <span>
 #include <vector>
 
@@ -8,14 +7,14 @@
 #include "core/thread/thread_pool.h"
 #include "core/thread/timer.h"
 #include "server/call.h"
+#include "server/commit_point.h"
 #include "server/monitor/telemetry.h"
 #include "server/server_index.h"
 #include "server/session/rendezvous.h"
 #include "server/session/session_table.h"
 #include "server/store/store.h"
-#include "server/store/uploads.h"
-#include "server/training/steps.h"
-#include "server/training/training.h"
+#include "server/training/job_recovery.h"
+#include "server/training/parameter_service.h"
 #include "sluice/server.h"
 
 namespace sluice {
@@ -24,9 +23,11 @@ namespace checkpoint {
 class CheckpointManager;
 }
 
-// Everything a server does, without the network. Requests are those of proto/sluice.proto, with
-// their values beside them in host memory. Thread-safe. A reply callback runs once, on any thread,
-// by the request's timeout, and must not block.
+// Everything a server does, without the network. It decodes each request into a command, checks
+// that the caller may send it, and hands it to the class that serves it. Thread-safe.
+//
+// Requests are those of proto/sluice.proto, with their values beside them in host memory. A reply
+// callback runs once, on any thread, by the request's timeout, and must not block.
 class Engine {
  public:
   static absl::Status CheckOptions(const ServerOptions& options);
@@ -43,9 +44,11 @@ class Engine {
   // Allocate the values of requests from this.
   const MemoryBudget& budget() const { return budget_; }
   Timer& timer() { return timer_; }
+  // For a service's own long work.
+  Workers& workers() { return workers_; }
   Telemetry& telemetry() { return telemetry_; }
-  absl::StatusOr<std::shared_ptr<DeclaredParameter>> FindTrainable(const std::string& name) {
-    return store_.FindTrainable(name);
+  absl::StatusOr<ParameterPtr> FindParameter(const std::string& name) {
+    return store_.variables().FindParameter(name);
   }
 
   // Runs a request that is never sent twice, in no order with others. The engine keeps the values'
@@ -61,11 +64,9 @@ class Engine {
   bool Announce(const Caller& caller, const v1::Request& request, ReplyCallback done);
   void Deliver(const Caller& caller, v1::Request request,
                absl::StatusOr<std::vector<NamedVariable>> values);
-  void Forget(const Caller& caller, std::span<const uint64_t> calls) {
-    sessions_.Forget(caller, calls);
-  }
+  void Forget(const Caller& caller, std::span<const uint64_t> calls);
 
-  // Stopping takes these three steps.
+  // Stopping takes these four steps.
 
   // Waits, if need be, for a step that all servers of a synchronous job can save.
   void ReachCommonStep(Deadline deadline);
@@ -73,42 +74,65 @@ class Engine {
   void Drain();
   // Serves nothing more, and takes a checkpoint if anything has changed.
   absl::Status Close();
+  // Waits for the timer and the workers. Once no request can arrive, no callback runs afterwards.
+  void StopThreads();
   bool draining() const { return draining_; }
 
-  bool WaitForJob(absl::Duration timeout) { return steps_.WaitForEnd(After(timeout)); }
-  absl::Status job_failure() const { return steps_.failure(); }
+  bool WaitForJob(absl::Duration timeout) { return monitor_.WaitForEnd(After(timeout)); }
+  absl::Status job_failure() const { return monitor_.failure(); }
   v1::ServerStatus Status() const;
 
  private:
+  // A call passes through these in turn. A refusal by NewCall waits in the call's reply.
+  CallPtr NewCall(const Caller& caller, v1::Request request,
+                  absl::StatusOr<std::vector<NamedVariable>> values) const;
   void Start(const CallPtr& call);
-  void Serve(const CallPtr& call);
-  void AwaitTrainers(const CallPtr& call);
-  absl::Status Authorise(const Call& call) const;
-  absl::Status CheckSeat(const Call& call);
+  void Admit(const CallPtr& call);
+  void Dispatch(const CallPtr& call);
+
+  absl::Status Authorise(const Caller& caller, const OperationTraits& traits) const;
+  absl::Status CheckServerList(const Call& call);
+
+  // The commands that neither the store nor the parameter service serves.
+  void Serve(const CallPtr& call, StatusCommand& command);
+  void Serve(const CallPtr& call, FinishCommand& command);
+  void Serve(const CallPtr& call, AwaitTrainersCommand& command);
+  void Serve(const CallPtr& call, MeetCommand& meet);
+  void Serve(const CallPtr& call, CheckpointCommand& command);
+  void Serve(const CallPtr& call, ResumeCommand& resume);
+
   absl::Status Stopping() const;
   absl::Status ExplainRestart(const v1::Hello& hello) const;
-  absl::Status Fetch(Call& call);
-  void Meet(const CallPtr& call);
   void Sweep(Deadline due);
 
   const ServerOptions options_;
   const uint64_t instance_;
   const MemoryBudget budget_;
   std::atomic<bool> draining_ = false;
-  SettledIndex seat_;
+  SettledIndex index_;
 
   Telemetry telemetry_;
   Timer timer_;
   ThreadPool pool_;
-  std::shared_mutex weights_;
+  Backlog backlog_;
+  Workers workers_;
   WaitQueue waiting_;
+  CommitPoint commit_point_;
   Store store_;
-  Uploads uploads_;
-  Steps steps_;
-  Training training_;
+
+  JobState job_;
+  Applier applier_;
+  StepCoordinator steps_;
+  JobMonitor monitor_;
+  JobRecovery recovery_;
+  ParameterService parameters_;
+
   Rendezvous rendezvous_;
   SessionTable sessions_;
-  std::unique_ptr<checkpoint::CheckpointManager> keeper_;  // Null without checkpoints.
+  std::unique_ptr<checkpoint::CheckpointManager> checkpoints_;  // Null without a folder for them.
 };
+
+// How many threads of each kind a server has for the network, for requests and for steps.
+int ThreadsOfEachKind(const ServerOptions& options);
 
 }  // namespace sluice

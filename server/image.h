@@ -57,8 +57,8 @@ struct ServerImage {
   std::vector<StoredImage> stored;
   std::vector<PublicationImage> publications;
   std::vector<UploadImage> uploads;
-  // These are live. See checkpoint::Snapshot.
-  std::vector<std::shared_ptr<DeclaredParameter>> trainables;
+  // These are the live objects, which training goes on changing. checkpoint::Snapshot freezes them.
+  std::vector<ParameterPtr> parameters;
 };
 
 }  // namespace sluice

@@ -11,62 +11,63 @@
 // Which of a folder's files make a checkpoint, by their names alone.
 namespace sluice::checkpoint {
 
-// "run3-step412-server0of2.ckpt" is part of a synchronous job's checkpoint, which counts once all
-// its parts exist. "run3-save17-server0of2.ckpt" stands alone, as that server's 17th save.
-struct PartName {
-  // Nothing else that it accepts can name a path.
-  static std::optional<PartName> Parse(const std::string& text);
+// "run3-step412-server0of2.ckpt" is one server's file of a synchronous job's checkpoint, which
+// counts once all its files exist. "run3-save17-server0of2.ckpt" stands alone, as that server's
+// 17th save.
+struct FileName {
+  // Accepts only what ToString gives, so a name that a client sends cannot lead to another path.
+  static std::optional<FileName> Parse(const std::string& text);
   std::string ToString() const;
 
-  bool operator==(const PartName&) const = default;
+  bool operator==(const FileName&) const = default;
 
   uint64_t run = 0;
-  bool in_step = false;
+  bool synchronous = false;
   // The step, or the save.
   uint64_t number = 0;
   // A step that is saved once more, on request, gets new files: "run3-step412-again1-server...".
   uint64_t again = 0;
-  ServerIndex seat;
+  ServerIndex server;
 };
 
-using PartNames = std::vector<PartName>;
+using FileNames = std::vector<FileName>;
 
 class Catalog {
  public:
-  explicit Catalog(PartNames parts);
+  explicit Catalog(FileNames files);
 
-  Catalog Without(const PartNames& unusable) const;
+  Catalog Without(const FileNames& unusable) const;
 
-  // The newest checkpoint: a part from each server that wrote it, in their order, or only the
-  // server's own if the parts stand alone and the number of servers is the same. Empty if there is
-  // none. Fails if a part that `seat` would need is missing.
-  absl::StatusOr<PartNames> Newest(ServerIndex seat) const;
+  // The newest checkpoint: a file from each server that wrote it, in their order, or only the
+  // server's own if the files stand alone and the number of servers is the same. Empty if there is
+  // none. Fails if a file that `server` would need is missing.
+  absl::StatusOr<FileNames> Newest(ServerIndex server) const;
 
   // A file that each incomplete checkpoint newer than that one lacks.
-  PartNames MissingFromNewer() const;
+  FileNames MissingFromNewer() const;
   // How many servers wrote the newest checkpoint; 0 if there is none.
   int NewestServerCount() const;
-  uint64_t LastRun() const { return parts_.empty() ? 0 : parts_[0].run; }
-  bool Has(const PartName& part) const;
-  // The name for the next part of `seat` that stands alone.
-  PartName NextSave(ServerIndex seat) const;
+  uint64_t LastRun() const { return files_.empty() ? 0 : files_[0].run; }
+  bool Has(const FileName& file) const;
+  // The name for the next file of `server` that stands alone.
+  FileName NextSave(ServerIndex server) const;
 
   // What is older than the newest `keep` checkpoints, or can no longer become one.
-  PartNames Obsolete(int keep) const;
+  FileNames Obsolete(int keep) const;
 
  private:
-  // The parts of one step, or all of one run that stand alone: by server, the newest first.
+  // The files of one step, or all of one run that stand alone: by server, the newest first.
   struct Group {
-    const PartName& any() const;
-    uint64_t step() const { return any().in_step ? any().number : 0; }
+    const FileName& any() const;
+    uint64_t step() const { return any().synchronous ? any().number : 0; }
     // Complete checkpoints.
     size_t depth() const;
 
-    std::vector<PartNames> by_server;
+    std::vector<FileNames> by_server;
   };
 
   // Both have the newest first.
-  PartNames parts_;
+  FileNames files_;
   std::vector<Group> groups_;
 };
 

@@ -4,7 +4,7 @@
 
 #include "core/status.h"
 #include "core/text.h"
-#include "server/checkpoint/restore.h"
+#include "server/checkpoint/reading.h"
 #include "transport/messages/values.h"
 
 namespace sluice {
@@ -26,13 +26,13 @@ absl::StatusOr<Variable> FindUploaded(const ServerImage& image, const v1::Placem
 absl::StatusOr<CheckpointValues> ReadCheckpointValues(const std::string& dir) {
   ASSIGN_OR_RETURN(
       checkpoint::Restored restored,
-      RestoreNewest(checkpoint::Folder(dir), {0, 1}, MemoryBudget(), checkpoint::OnDamage::kLeave));
-  if (restored.parts.empty()) return NotFound(dir, " holds no complete checkpoint");
+      ReadNewest(checkpoint::Folder(dir), {0, 1}, MemoryBudget(), checkpoint::OnDamage::kLeave));
+  if (restored.files.empty()) return NotFound(dir, " holds no complete checkpoint");
   ServerImage& image = restored.image;
   std::map<std::string, Variable> values;
-  for (std::shared_ptr<DeclaredParameter>& trainable : image.trainables) {
-    ASSIGN_OR_RETURN(values[trainable->declaration().name()], trainable->Read());
-    trainable = nullptr;
+  for (ParameterPtr& declared : image.parameters) {
+    ASSIGN_OR_RETURN(values[declared->declaration().name()], declared->Read());
+    declared = nullptr;
   }
   for (const StoredImage& stored : image.stored) {
     const auto* split = std::get_if<v1::Placement>(&stored.content);
@@ -45,7 +45,7 @@ absl::StatusOr<CheckpointValues> ReadCheckpointValues(const std::string& dir) {
                        FindUploaded(image, variable));
     }
   }
-  CheckpointValues result{restored.parts[0].ToString(), image.job.step};
+  CheckpointValues result{restored.files[0].ToString(), image.job.step};
   for (auto& [name, value] : values) result.variables.push_back({name, std::move(value)});
   return result;
 }

@@ -48,44 +48,46 @@ absl::StatusOr<uint64_t> Folder::Prepare() const {
   return ReadFolderId(file);
 }
 
-absl::StatusOr<Folder::Claim> Folder::ClaimSeat(ServerIndex seat) const {
+absl::StatusOr<Folder::Claim> Folder::ClaimIndex(ServerIndex server) const {
   ASSIGN_OR_RETURN(File lock,
-                   File::Open(Cat(path_, "/.server", seat.index, ".lock"), O_RDWR | O_CREAT));
+                   File::Open(Cat(path_, "/.server", server.index, ".lock"), O_RDWR | O_CREAT));
   // Not every file system has locks, and that is no reason to refuse.
   if (flock(lock.fd(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    return FailedPrecondition("another server saves to ", path_, " as number ", seat.index,
+    return FailedPrecondition("another server saves to ", path_, " as number ", server.index,
                               "; give each job its own --checkpoint-dir");
   }
-  for (const PartName& part : List(kPartialSuffix).value_or(PartNames())) {
-    if (part.seat.index % seat.count == seat.index) unlink((PathOf(part) + kPartialSuffix).c_str());
+  for (const FileName& file_name : List(kPartialSuffix).value_or(FileNames())) {
+    if (file_name.server.index % server.count == server.index)
+      unlink((PathOf(file_name) + kPartialSuffix).c_str());
   }
   return Claim(std::move(lock));
 }
 
 absl::StatusOr<Catalog> Folder::Scan() const {
-  ASSIGN_OR_RETURN(PartNames parts, List(""));
-  return Catalog(std::move(parts));
+  ASSIGN_OR_RETURN(FileNames found, List(""));
+  return Catalog(std::move(found));
 }
 
-std::string Folder::FindDamaged(ServerIndex seat) const {
-  for (const PartName& part : List(kDamagedSuffix).value_or(PartNames())) {
-    if (part.in_step || part.seat.count != seat.count || part.seat == seat) {
-      return PathOf(part) + kDamagedSuffix;
+std::string Folder::FindDamaged(ServerIndex server) const {
+  for (const FileName& file_name : List(kDamagedSuffix).value_or(FileNames())) {
+    if (file_name.synchronous || file_name.server.count != server.count ||
+        file_name.server == server) {
+      return PathOf(file_name) + kDamagedSuffix;
     }
   }
   return "";
 }
 
-absl::Status Folder::Commit(const PartName& part,
+absl::Status Folder::Commit(const FileName& file_name,
                             const std::function<absl::Status(const File&)>& write) const {
-  const std::string path = PathOf(part);
+  const std::string path = PathOf(file_name);
   ASSIGN_OR_RETURN(const File partial,
                    File::Open(path + kPartialSuffix, O_WRONLY | O_CREAT | O_TRUNC));
   return partial.ReplaceAtomically(path, write);
 }
 
-absl::Status Folder::SetAside(const PartName& part) const {
-  const std::string path = PathOf(part);
+absl::Status Folder::SetAside(const FileName& file_name) const {
+  const std::string path = PathOf(file_name);
   // Another server may have been quicker.
   const bool gone = rename(path.c_str(), (path + kDamagedSuffix).c_str()) == 0 || errno == ENOENT;
   return gone ? absl::OkStatus() : FileError("rename", path);
@@ -94,24 +96,25 @@ absl::Status Folder::SetAside(const PartName& part) const {
 void Folder::Prune(int keep) const {
   const absl::StatusOr<Catalog> catalog = Scan();
   if (!catalog.ok()) return LogWarning(std::string(catalog.status().message()));
-  for (const PartName& part : catalog->Obsolete(keep)) {
-    if (unlink(PathOf(part).c_str()) == 0 || errno == ENOENT) continue;
-    LogWarning(std::string(FileError("remove", PathOf(part)).message()));
+  for (const FileName& file_name : catalog->Obsolete(keep)) {
+    if (unlink(PathOf(file_name).c_str()) == 0 || errno == ENOENT) continue;
+    LogWarning(std::string(FileError("remove", PathOf(file_name)).message()));
   }
 }
 
-absl::StatusOr<PartNames> Folder::List(std::string_view suffix) const {
-  PartNames parts;
+absl::StatusOr<FileNames> Folder::List(std::string_view suffix) const {
+  FileNames found;
   std::error_code error;
   for (std::filesystem::directory_iterator next(path_, error), end; !error && next != end;
        next.increment(error)) {
     std::string name = next->path().filename();
     if (!name.ends_with(suffix)) continue;
     name.resize(name.size() - suffix.size());
-    if (const std::optional<PartName> part = PartName::Parse(name)) parts.push_back(*part);
+    if (const std::optional<FileName> file_name = FileName::Parse(name))
+      found.push_back(*file_name);
   }
   if (error) return FailedPrecondition("cannot list ", path_, ": ", error.message());
-  return parts;
+  return found;
 }
 
 }  // namespace sluice::checkpoint

@@ -1,67 +1,42 @@
 #pragma once
 
-#include <map>
-#include <optional>
-#include <string>
 #include <vector>
 
-#include "server/checkpoint/part_file.h"
+#include "cluster/shard_map.h"
+#include "server/checkpoint/file_format.h"
 #include "server/image.h"
 #include "server/server_index.h"
 
 namespace sluice::checkpoint {
 
-// Builds one server's state from the parts of a checkpoint. Not thread-safe.
-class Loader {
- public:
-  // `parts` is either the one that this seat wrote, which is taken as it is, or those of all the
-  // servers that wrote the checkpoint, in order, from which this seat's share is gathered.
-  Loader(const std::vector<PartReader>& parts, ServerIndex seat, MemoryBudget budget);
+// The files of a checkpoint, and the server whose share is to be taken from them. Not thread-safe.
+struct LoadSource {
+  // `readers` is either the one file that `target` wrote, which is taken as it is, or those of all
+  // the servers that wrote the checkpoint, in order.
+  LoadSource(const std::vector<FileReader>& readers, ServerIndex target, MemoryBudget memory);
 
-  // Damage is DATA_LOSS.
-  absl::StatusOr<ServerImage> Load();
-  // After damage: in which of the parts.
-  size_t culprit() const { return culprit_; }
+  // Whether this server answers for `name`, given that it is in one of the files.
+  bool IsHome(const std::string& name) const {
+    return !resharding || map.HomeOf(name) == server.index;
+  }
+  // Notes that what follows reads this file, so that it is the one to blame for damage.
+  const FileReader& Use(size_t file) { return files[last_used = file]; }
 
- private:
-  // One part's share of a parameter.
-  template <typename Saved>
-  struct Piece {
-    size_t part;
-    const Saved* saved;
-  };
-  template <typename Saved>
-  using Pieces = std::map<std::string, std::vector<Piece<Saved>>>;
-
-  // loader.cc: the job and its parameters.
-  absl::Status LoadAll();
-  absl::Status LoadJob();
-  absl::Status LoadDense(const std::vector<Piece<v1::Dense>>& pieces);
-  absl::StatusOr<DenseSnapshot> ReadDense(const Piece<v1::Dense>& piece);
-  absl::Status LoadTable(const std::vector<Piece<v1::Table>>& pieces);
-  absl::Status LoadShard(const PartReader& part, const v1::Table::Shard& shard, Table& table);
-  // Which part of that variable this seat gets, if it is cut into more parts than that.
-  uint32_t PartHere(const std::string& name) const;
-
-  // loader_store.cc: stored and published variables.
-  absl::Status LoadStore(size_t part);
-  absl::Status LoadUploads(const PartReader& part);
-  absl::Status LoadStored(size_t part, const v1::Stored& stored);
-  // Stages this seat's part of a variable for the new number of servers, and updates `placement`.
-  absl::Status Restage(const std::string& subject, sluice::v1::Placement& placement);
-  // Rows [begin, end) of a staged variable. Nothing if a server saved no part of it.
-  absl::StatusOr<std::optional<Variable>> Gather(const sluice::v1::Placement& placement,
-                                                 int64_t begin, int64_t end);
-  const v1::Array* FindStaged(size_t part, uint64_t upload, const std::string& name) const;
-  void IndexStaged();
-
-  const std::vector<PartReader>& parts_;
-  const ServerIndex seat_;
-  const MemoryBudget budget_;
-  const bool regroups_;  // The number of servers has changed.
-  size_t culprit_ = 0;
-  ServerImage image_;
-  std::map<std::tuple<size_t, uint64_t, std::string>, const v1::Array*> staged_;
+  const std::vector<FileReader>& files;
+  const ServerIndex server;
+  const MemoryBudget budget;
+  // The number of servers has changed, so shards and parts move from `old_map` to `map`.
+  const bool resharding;
+  const ShardMap old_map;
+  const ShardMap map;
+  size_t last_used = 0;
 };
+
+// Builds the server's state. Damage is DATA_LOSS, and is in the file `source.last_used`.
+absl::StatusOr<ServerImage> LoadImage(LoadSource& source);
+
+// The two halves of that, each of which adds to `image`.
+absl::Status LoadParameters(LoadSource& source, ServerImage& image);
+absl::Status LoadStore(LoadSource& source, ServerImage& image);
 
 }  // namespace sluice::checkpoint

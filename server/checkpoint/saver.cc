@@ -1,7 +1,6 @@
 #include "server/checkpoint/saver.h"
 
 #include <algorithm>
-#include <mutex>
 
 #include "absl/time/clock.h"
 #include "core/log.h"
@@ -23,163 +22,165 @@ absl::Status SlowDisk(const Call& late) {
 
 }  // namespace
 
-Saver::Saver(const EngineParts& engine, const Folder& folder, std::function<void()> poke)
-    : engine_(engine), folder_(folder), poke_(std::move(poke)), due_(NextDue(0)) {}
-
-bool Saver::in_step() const {
+bool Saver::synchronous() const {
   return engine_.options.trainers > 0 && engine_.options.mode == Mode::kSync;
 }
 
 uint64_t Saver::Progress() const {
-  return engine_.options.trainers > 0 ? engine_.steps.progress() : engine_.store.commits();
+  return engine_.options.trainers > 0 ? engine_.job.progress() : engine_.store.writes();
 }
 
-uint64_t Saver::NextDue(uint64_t progress) const {
-  const uint64_t every = engine_.options.checkpoint_every;
-  if (every == 0 || progress / every >= UINT64_MAX / every - 1) return UINT64_MAX;
-  return (progress / every + 1) * every;
-}
+bool Saver::IsDue() const { return next_wanted_ != kNever && Progress() >= next_wanted_; }
 
-bool Saver::IsDue() const { return !in_step() && due_ != UINT64_MAX && Progress() >= due_; }
-
-void Saver::Serve(const CallPtr& call) {
-  const sluice::v1::Checkpoint& request = call->request.checkpoint();
-  if (request.phase() == Phase::AWAIT) return AwaitDisk(call, request.save());
-  if (absl::Status refusal = CheckRequest(*call); !refusal.ok()) return call->Finish(refusal);
-  const auto wish = std::make_shared<SaveRequest>(
-      SaveRequest{in_step() ? request.step() : 0, true, call->deadline, request.save()});
+void Saver::Serve(const CallPtr& call, const CheckpointCommand& command) {
+  if (command.phase == Phase::AWAIT) return AwaitDisk(call, command.save, true);
+  if (engine_.job.trainers_hold_state() && call->caller.rank < 0) {
+    return call->Finish(
+        FailedPrecondition("the trainers hold state of their own, so only they can take a ",
+                           "checkpoint of this job"));
+  }
+  const auto request = std::make_shared<SaveRequest>(
+      SaveRequest{synchronous() ? command.step : 0, true, call->deadline, command.save});
   uint64_t reached = 0;
   {
     MutexLock lock(mutex_);
-    holds_.erase(call->caller.client);
-    if (in_step()) reached = engine_.steps.LowerCeiling();
-    if (request.phase() == Phase::HOLD) {
-      holds_[call->caller.client] = {reached, After(kLongestHold)};
+    const StepHold here = engine_.steps.HoldAtCurrentStep();
+    if (synchronous()) reached = here->last_applied;
+    client_holds_.erase(call->caller.client);
+    if (command.phase == Phase::HOLD) {
+      client_holds_[call->caller.client] = {here, After(kLongestHold)};
       if (IsLastNamed(reached)) call->reply.response.set_save(last_named_->again + 1);
-    } else if (reached <= wish->step) {
-      wishes_.push_back(wish);
+    } else if (reached <= request->step) {
+      AddRequest(request);
     }
-    SetCeiling();
   }
-  engine_.steps.Advance();
-  if (request.phase() == Phase::HOLD) {
+  if (command.phase == Phase::HOLD) {
     call->reply.response.set_step(reached);
     return call->Finish();
   }
-  if (reached > wish->step) {
-    return call->Finish(Unavailable("the job went on past step ", wish->step, "; ask again"));
+  if (reached > request->step) {
+    return call->Finish(Unavailable("the job went on past step ", request->step, "; ask again"));
   }
-  poke_();
-  AwaitSnapshot(call, wish);
-}
-
-absl::Status Saver::CheckRequest(const Call& call) const {
-  if (!engine_.steps.run_state().trainers_hold_state || call.caller.rank >= 0) return {};
-  return FailedPrecondition("the trainers hold state of their own, so only they can take a ",
-                            "checkpoint of this job");
+  AwaitSnapshot(call, request);
 }
 
 void Saver::SaveThenFinish(const CallPtr& call) {
-  const auto wish = std::make_shared<SaveRequest>(SaveRequest{Progress(), false, call->deadline});
+  const auto request =
+      std::make_shared<SaveRequest>(SaveRequest{Progress(), false, call->deadline});
   {
     MutexLock lock(mutex_);
-    wishes_.push_back(wish);
+    AddRequest(request);
   }
-  poke_();
-  AwaitSnapshot(call, wish);
+  AwaitSnapshot(call, request);
 }
 
-void Saver::AwaitSnapshot(const CallPtr& call, const std::shared_ptr<SaveRequest>& wish) {
+void Saver::AddRequest(const std::shared_ptr<SaveRequest>& request) {
+  request->hold = engine_.steps.Hold({.last_applied = request->step});
+  requests_.push_back(request);
+  UpdateNextWanted();
+  wake_();
+}
+
+void Saver::AwaitSnapshot(const CallPtr& call, const std::shared_ptr<SaveRequest>& request) {
   absl::Status status;
   {
     MutexLock lock(mutex_);
-    if (!wish->save) {
-      auto again = [this, wish](const CallPtr& woken) { AwaitSnapshot(woken, wish); };
-      auto explain = [step = wish->step, this](const Call& late) {
-        if (!in_step() || engine_.steps.applied() >= step) return SlowDisk(late);
+    if (!request->save) {
+      auto again = [this, request](const CallPtr& woken) { AwaitSnapshot(woken, request); };
+      auto explain = [step = request->step, this](const Call& late) {
+        if (!synchronous() || engine_.steps.applied() >= step) return SlowDisk(late);
         return DeadlineExceeded("step ", step, " did not end in ", FormatSeconds(late.timeout),
                                 ", so it cannot be saved; `sluice status` shows who is missing");
       };
-      status = engine_.room.Park(kSaveTopic, {call, again, explain});
+      status = engine_.waiting.Park(kSaveTopic, {call, again, explain});
       if (status.ok()) return;
     }
   }
   if (!status.ok()) return call->Finish(status);
-  if (!wish->insists) return AwaitDisk(call, *wish->save);
-  call->reply.response.set_save(*wish->save);
+  if (!request->forced) return AwaitDisk(call, *request->save, false);
+  call->reply.response.set_save(*request->save);
   call->Finish();
 }
 
-void Saver::AwaitDisk(const CallPtr& call, uint64_t save) {
+void Saver::AwaitDisk(const CallPtr& call, uint64_t save, bool reports_error) {
   absl::Status status;
   {
     MutexLock lock(mutex_);
     if (save > begun_) {
       status = Aborted("the server restarted, or returned to a checkpoint, during this one");
     } else if (save > ended_) {
-      auto again = [this, save](const CallPtr& woken) { AwaitDisk(woken, save); };
-      status = engine_.room.Park(kSaveTopic, {call, again, SlowDisk});
+      auto again = [=, this](const CallPtr& woken) { AwaitDisk(woken, save, reports_error); };
+      status = engine_.waiting.Park(kSaveTopic, {call, again, SlowDisk});
       if (status.ok()) return;
-    } else if (save > last_good_ && call->request.has_checkpoint()) {
+    } else if (save > last_good_ && reports_error) {
       status = error_;
     }
   }
   call->Finish(status);
 }
 
-void Saver::SetCeiling() {
-  if (!in_step()) return;
-  const Clock::time_point now = Clock::now();
-  std::erase_if(holds_, [&](const auto& entry) { return entry.second.until < now; });
-  uint64_t ceiling = due_;
-  for (const auto& [client, hold] : holds_) ceiling = std::min(ceiling, hold.step);
-  for (const std::shared_ptr<SaveRequest>& wish : wishes_) ceiling = std::min(ceiling, wish->step);
-  engine_.steps.SetCeiling(ceiling);
+void Saver::ScheduleAfter(uint64_t progress) {
+  const uint64_t every = engine_.options.checkpoint_every;
+  const bool never = every == 0 || progress / every >= kNever / every - 1;
+  scheduled_ = never ? kNever : (progress / every + 1) * every;
+  scheduled_hold_ = engine_.steps.Hold({.last_applied = scheduled_});
 }
 
-void Saver::Grant(uint64_t step, uint64_t save) {
-  if (step >= due_) due_ = NextDue(step);
+void Saver::UpdateNextWanted() {
+  uint64_t next = scheduled_;
+  for (const auto& request : requests_) next = std::min(next, request->step);
+  next_wanted_ = next;
+}
+
+void Saver::AnswerRequests(uint64_t progress, uint64_t save) {
   {
     MutexLock lock(mutex_);
-    std::erase_if(wishes_, [&](const std::shared_ptr<SaveRequest>& wish) {
-      if (wish->ready) wish->save = save;
-      return wish->ready || wish->deadline < Clock::now();
+    const Clock::time_point now = Clock::now();
+    if (progress >= scheduled_) ScheduleAfter(progress);
+    std::erase_if(client_holds_, [&](const auto& entry) { return entry.second.until < now; });
+    std::erase_if(requests_, [&](const std::shared_ptr<SaveRequest>& request) {
+      if (request->ready) request->save = save;
+      if (!request->ready && request->deadline >= now) return false;
+      request->hold = nullptr;
+      return true;
     });
-    SetCeiling();
+    UpdateNextWanted();
   }
-  engine_.steps.Advance();
-  engine_.room.Wake(kSaveTopic);
+  engine_.waiting.Wake(kSaveTopic);
 }
 
-void Saver::Poll(ServerIndex seat) {
+void Saver::Poll(ServerIndex server) {
   const uint64_t progress = Progress();
-  bool insists = false;
-  // Until every server has a part, no other number of servers can restore the checkpoint.
-  bool wanted = progress >= due_ || (seat.count > 1 && std::exchange(lacks_part_, false));
+  bool forced = false;
+  // Until every server has a file, no other number of servers can restore the checkpoint.
+  bool wanted = server.count > 1 && std::exchange(lacks_file_, false);
   uint64_t last_save = 0;
   {
     MutexLock lock(mutex_);
-    for (const std::shared_ptr<SaveRequest>& wish : wishes_) {
-      wish->ready = wish->step <= progress;
-      wanted |= wish->ready;
-      insists |= wish->ready && wish->insists;
+    wanted |= progress >= scheduled_;
+    for (const std::shared_ptr<SaveRequest>& request : requests_) {
+      request->ready = request->step <= progress;
+      wanted |= request->ready;
+      forced |= request->ready && request->forced;
     }
     last_save = ended_;
   }
-  if (seat.known() && (insists || (wanted && HasChangesToSave()))) return Save(seat).IgnoreError();
-  Grant(progress, last_save);
+  if (server.known() && (forced || (wanted && HasChangesToSave()))) {
+    return Save(server).IgnoreError();
+  }
+  AnswerRequests(progress, last_save);
 }
 
 bool Saver::HasChangesToSave() const {
-  return saved_ != StampNow() && !engine_.steps.run_state().trainers_hold_state;
+  return saved_ != engine_.commit_point.sequence() && !engine_.job.trainers_hold_state();
 }
 
-absl::Status Saver::SaveChanges(ServerIndex seat) {
-  return HasChangesToSave() ? Save(seat) : absl::OkStatus();
+absl::Status Saver::SaveChanges(ServerIndex server) {
+  return HasChangesToSave() ? Save(server) : absl::OkStatus();
 }
 
 uint64_t Saver::RunOfFiles() const {
-  const uint64_t run = engine_.steps.run_state().run;
+  const uint64_t run = engine_.job.run();
   return run != 0 ? run : idle_run_;
 }
 
@@ -187,69 +188,75 @@ bool Saver::IsLastNamed(uint64_t step) const {
   return last_named_ && last_named_->run == RunOfFiles() && last_named_->number == step;
 }
 
-PartName Saver::NameOfStep(ServerIndex seat) const {
-  MutexLock lock(mutex_);
-  const uint64_t step = engine_.steps.applied();
-  return {RunOfFiles(), true, step, IsLastNamed(step) ? last_named_->again : 0, seat};
+FileName Saver::NameOfStep(uint64_t step, ServerIndex server) const {
+  return {RunOfFiles(), true, step, IsLastNamed(step) ? last_named_->again : 0, server};
 }
 
-absl::StatusOr<PartName> Saver::ChooseName(uint64_t step, ServerIndex seat) {
-  if (!in_step()) {
+FileName Saver::NameOfCurrentStep(ServerIndex server) const {
+  MutexLock lock(mutex_);
+  return NameOfStep(engine_.steps.applied(), server);
+}
+
+absl::StatusOr<FileName> Saver::ChooseName(uint64_t step, ServerIndex server) {
+  if (!synchronous()) {
     ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
-    return catalog.NextSave(seat);
+    return catalog.NextSave(server);
   }
   MutexLock lock(mutex_);
-  PartName name = {RunOfFiles(), true, step, IsLastNamed(step) ? last_named_->again : 0, seat};
-  for (const std::shared_ptr<SaveRequest>& wish : wishes_) {
-    if (wish->ready) name.again = std::max(name.again, wish->again);
+  FileName name = NameOfStep(step, server);
+  for (const std::shared_ptr<SaveRequest>& request : requests_) {
+    if (request->ready) name.again = std::max(name.again, request->again);
   }
   return *(last_named_ = name);
 }
 
-void Saver::Begin(const Restored& restored, ServerIndex seat) {
-  const bool fresh = restored.parts.empty();
-  const bool same_kind = !fresh && restored.parts[0].seat.count == seat.count &&
-                         restored.parts[0].in_step == in_step();
+void Saver::Begin(const Restored& restored, ServerIndex server) {
+  const bool fresh = restored.files.empty();
+  const bool same_kind = !fresh && restored.files[0].server.count == server.count &&
+                         restored.files[0].synchronous == synchronous();
   restored_job_ = restored.image.job;
-  saved_ = same_kind ? std::optional(StampNow()) : std::nullopt;
-  lacks_part_ = !in_step() && !same_kind;
-  due_ = NextDue(Progress());
+  saved_ = same_kind ? std::optional(engine_.commit_point.sequence()) : std::nullopt;
+  lacks_file_ = !synchronous() && !same_kind;
   MutexLock lock(mutex_);
-  idle_run_ = fresh ? 1 : restored.parts[0].run + (same_kind ? 0 : 1);
-  last_named_ = same_kind && in_step() ? std::optional(restored.parts[0]) : std::nullopt;
-  holds_.clear();
-  for (const std::shared_ptr<SaveRequest>& wish : std::exchange(wishes_, {}))
-    wish->save = UINT64_MAX;
-  SetCeiling();
+  ScheduleAfter(Progress());
+  idle_run_ = fresh ? 1 : restored.files[0].run + (same_kind ? 0 : 1);
+  last_named_ = same_kind && synchronous() ? std::optional(restored.files[0]) : std::nullopt;
+  client_holds_.clear();
+  // No save has this number, so those who wait learn that the job has returned to a checkpoint.
+  for (const std::shared_ptr<SaveRequest>& request : std::exchange(requests_, {})) {
+    request->save = kNever;
+    request->hold = nullptr;
+  }
+  UpdateNextWanted();
   newest_ = fresh ? std::nullopt : std::optional(restored.written);
   report_.set_step(restored.image.job.step);
   report_.set_bytes(restored.bytes);
 }
 
-absl::Status Saver::Save(ServerIndex seat) {
+absl::Status Saver::Save(ServerIndex server) {
   const Clock::time_point start = Clock::now();
   uint64_t save = 0;
   {
     MutexLock lock(mutex_);
     save = ++begun_;
   }
-  engine_.steps.Pause(true);
-  const Stamp stamp = StampNow();
-  absl::StatusOr<Snapshot> snapshot = TakeSnapshot();
-  const absl::StatusOr<PartName> name =
-      snapshot.ok() ? ChooseName(snapshot->step(), seat) : snapshot.status();
+  StepHold everyone_waits = engine_.steps.Hold({.last_applied = 0, .trainers_wait_at = 0});
+  Moment moment;
+  Snapshot snapshot = TakeSnapshot(moment);
+  const absl::StatusOr<FileName> name = ChooseName(snapshot.step(), server);
   const uint64_t room =
       engine_.budget.limit() - std::min(engine_.budget.limit(), engine_.budget.used());
-  const bool beside =
-      !snapshot.ok() || snapshot->BytesToTrainBeside(engine_.options.trainers) <= room;
-  if (!beside) LogWarning("memory is too short to train beside a checkpoint, so training waits");
-  Grant(stamp.second, save);
-  if (beside) engine_.steps.Pause(false);
-  absl::Status status = Annotate(name.ok() ? Write(*std::move(snapshot), *name) : name.status(),
+  AnswerRequests(moment.progress, save);
+  if (snapshot.BytesToTrainBeside(engine_.options.trainers) <= room) {
+    everyone_waits = nullptr;
+  } else {
+    LogWarning("memory is too short to train beside a checkpoint, so training waits");
+  }
+  absl::Status status = Annotate(name.ok() ? Write(std::move(snapshot), *name) : name.status(),
                                  "the checkpoint failed");
-  if (!beside) engine_.steps.Pause(false);
+  everyone_waits = nullptr;
   folder_.Prune(engine_.options.checkpoint_keep);
-  if (status.ok()) saved_ = stamp;
+  if (status.ok()) saved_ = moment.sequence;
   if (!status.ok()) LogWarning(std::string(status.message()));
   {
     MutexLock lock(mutex_);
@@ -264,27 +271,26 @@ absl::Status Saver::Save(ServerIndex seat) {
       report_.set_failed(report_.failed() + 1);
     }
   }
-  engine_.room.Wake(kSaveTopic);
+  engine_.waiting.Wake(kSaveTopic);
   return status;
 }
 
-absl::StatusOr<Snapshot> Saver::TakeSnapshot() {
+Snapshot Saver::TakeSnapshot(Moment& moment) {
   const ScopedSpan span(engine_.telemetry.trace().IfLeased(), "snapshot", "checkpoints");
-  const std::unique_lock between_steps(engine_.weights);
+  const CommitPoint::Locks no_change = engine_.commit_point.Lock(CommitPoint::Extent::kEverything);
+  moment = {engine_.commit_point.sequence(), Progress()};
   ServerImage image;
-  ASSIGN_OR_RETURN(image.job,
-                   engine_.options.trainers > 0 ? engine_.steps.Export() : restored_job_);
-  // An upload is freed only after its placement is replaced, which cannot happen meanwhile.
-  engine_.store.Export(image, [&] { image.uploads = engine_.uploads.Export(); });
+  image.job = engine_.options.trainers > 0 ? engine_.job.Export() : restored_job_;
+  engine_.store.Export(image);
   return Snapshot(std::move(image));
 }
 
-absl::Status Saver::Write(Snapshot snapshot, const PartName& name) {
+absl::Status Saver::Write(Snapshot snapshot, const FileName& name) {
   const ScopedSpan span(engine_.telemetry.trace().IfLeased(), "write checkpoint", "checkpoints");
   const uint64_t step = snapshot.step();
   uint64_t bytes = 0;
   RETURN_IF_ERROR(folder_.Commit(name, [&](const File& file) {
-    ASSIGN_OR_RETURN(bytes, std::move(snapshot).Write(name.seat, file));
+    ASSIGN_OR_RETURN(bytes, std::move(snapshot).Write(name.server, file));
     return absl::OkStatus();
   }));
   LogInfo(Cat("saved ", folder_.PathOf(name), ", ", FormatBytes(bytes)));
@@ -298,8 +304,9 @@ void Saver::Report(sluice::v1::ServerStatus::Checkpoints& status) const {
   MutexLock lock(mutex_);
   status = report_;
   status.set_error(std::string(error_.message()));
-  if (newest_)
+  if (newest_) {
     status.set_age_ms(std::max<int64_t>(0, absl::ToInt64Milliseconds(absl::Now() - *newest_)));
+  }
 }
 
 }  // namespace sluice::checkpoint

@@ -4,113 +4,113 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <shared_mutex>
 
-#include "server/checkpoint/restore.h"
+#include "server/checkpoint/engine_parts.h"
+#include "server/checkpoint/reading.h"
 #include "server/checkpoint/snapshot.h"
-#include "server/store/uploads.h"
-#include "server/training/steps.h"
 
 namespace sluice::checkpoint {
 
-// What a checkpoint is taken of, and restored into.
-struct EngineParts {
-  const ServerOptions& options;
-  const MemoryBudget& budget;
-  std::shared_mutex& weights;
-  WaitQueue& room;
-  Store& store;
-  Uploads& uploads;
-  Steps& steps;
-  SettledIndex& seat;
-  Telemetry& telemetry;
-};
-
-// Decides when to save, and saves. A synchronous job stops at each step that is due until its
-// snapshot is taken, so all servers save the same step, however slow their disks are.
+// Decides when to save, and saves. A synchronous job is held at each step that is to be saved until
+// its snapshot is taken, so all servers save the same step, however slow their disks are.
 //
-// Thread-safe, but the methods marked "worker" belong to one thread, which `poke` wakes.
+// Thread-safe, but the methods marked so belong to the checkpoint thread, which `wake` wakes.
 class Saver {
  public:
-  Saver(const EngineParts& engine, const Folder& folder, std::function<void()> poke);
+  Saver(const EngineParts& engine, const Folder& folder, std::function<void()> wake)
+      : engine_(engine), folder_(folder), wake_(std::move(wake)) {}
 
-  // Finishes or parks a Checkpoint call.
-  void Serve(const CallPtr& call);
+  // Finishes or parks the call.
+  void Serve(const CallPtr& call, const CheckpointCommand& command);
   // Finishes the call once what has changed is on disk, or could not be written.
   void SaveThenFinish(const CallPtr& call);
-  void NoteChange() { ++changes_; }
-  // Whether the worker has a scheduled save to make, outside synchronous mode.
+  // Whether the job has reached a point that the schedule or a request wants saved.
   bool IsDue() const;
   void Report(sluice::v1::ServerStatus::Checkpoints& status) const;
 
-  // Worker: saves if the schedule or a request says so.
-  void Poll(ServerIndex seat);
-  // Worker: saves, if it may and anything has changed.
-  absl::Status SaveChanges(ServerIndex seat);
-  // Worker: the name that the next save of a synchronous job would have.
-  PartName NameOfStep(ServerIndex seat) const;
-  // Worker: the engine now holds `restored`.
-  void Begin(const Restored& restored, ServerIndex seat);
+  // Checkpoint thread: saves if the schedule or a request says so.
+  void Poll(ServerIndex server);
+  // Checkpoint thread: saves, if it may and anything has changed.
+  absl::Status SaveChanges(ServerIndex server);
+  // Checkpoint thread: the name that the next save of a synchronous job would have.
+  FileName NameOfCurrentStep(ServerIndex server) const;
+  // Checkpoint thread: the engine now holds `restored`.
+  void Begin(const Restored& restored, ServerIndex server);
 
  private:
+  static constexpr uint64_t kNever = UINT64_MAX;
+
   // A call that waits for a snapshot.
   struct SaveRequest {
     uint64_t step = 0;
-    // If not, a save that finds nothing changed is left out.
-    bool insists = false;
+    // Saves even if nothing has changed.
+    bool forced = false;
     Deadline deadline;
-    uint64_t again = 0;  // As in PartName.
-    // The worker found its step reached, before taking the snapshot.
+    uint64_t again = 0;  // As in FileName.
+    StepHold hold;
+    // The checkpoint thread found its step reached, before taking the snapshot.
     bool ready = false;
-    // The save that grants it, once its snapshot is taken.
+    // The number of the save that answers it, once its snapshot is taken.
     std::optional<uint64_t> save;
   };
-  struct Hold {
-    uint64_t step;
+  // Keeps the job at its step between a client's HOLD and its SAVE.
+  struct ClientHold {
+    StepHold hold;
     Deadline until;
   };
-  // Changes whenever the state does.
-  using Stamp = std::pair<uint64_t, uint64_t>;
+  // Where the engine stood at a snapshot.
+  struct Moment {
+    uint64_t sequence = 0;
+    uint64_t progress = 0;
+  };
 
-  bool in_step() const;
+  bool synchronous() const;
+  // What --checkpoint-every counts: steps, or in a plain store, writes.
   uint64_t Progress() const;
-  uint64_t NextDue(uint64_t progress) const;
-  Stamp StampNow() const { return {changes_, Progress()}; }
 
-  absl::Status CheckRequest(const Call& call) const;
-  void AwaitSnapshot(const CallPtr& call, const std::shared_ptr<SaveRequest>& wish);
-  void AwaitDisk(const CallPtr& call, uint64_t save);
-  // Sets how far the steps may go. Call Steps::Advance after releasing the lock.
-  void SetCeiling() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Gives the wishes that are ready their save, and lets the steps go on from `step`.
-  void Grant(uint64_t step, uint64_t save);
+  void AddRequest(const std::shared_ptr<SaveRequest>& request)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AwaitSnapshot(const CallPtr& call, const std::shared_ptr<SaveRequest>& request);
+  // With `reports_error`, a save that failed fails the call.
+  void AwaitDisk(const CallPtr& call, uint64_t save, bool reports_error);
+  void ScheduleAfter(uint64_t progress) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void UpdateNextWanted() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Answers the requests that are ready with `save`, and lets the job go on from `progress`.
+  void AnswerRequests(uint64_t progress, uint64_t save);
 
   bool HasChangesToSave() const;
-  absl::Status Save(ServerIndex seat);
-  absl::StatusOr<Snapshot> TakeSnapshot();
-  uint64_t RunOfFiles() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Save(ServerIndex server);
+  Snapshot TakeSnapshot(Moment& moment);
   bool IsLastNamed(uint64_t step) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<PartName> ChooseName(uint64_t step, ServerIndex seat);
-  absl::Status Write(Snapshot snapshot, const PartName& name);
+  uint64_t RunOfFiles() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  FileName NameOfStep(uint64_t step, ServerIndex server) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<FileName> ChooseName(uint64_t step, ServerIndex server);
+  absl::Status Write(Snapshot snapshot, const FileName& name);
 
   const EngineParts engine_;
   const Folder& folder_;
-  const std::function<void()> poke_;
-  std::atomic<uint64_t> changes_ = 0;
-  std::atomic<uint64_t> due_;
+  const std::function<void()> wake_;
+  // The lowest progress at which the schedule or a request wants a snapshot.
+  std::atomic<uint64_t> next_wanted_ = kNever;
 
-  // The worker's own.
-  std::optional<Stamp> saved_;
-  bool lacks_part_ = false;
-  // A plain store carries a job's progress along.
+  // These three belong to the checkpoint thread.
+
+  // The commit point's sequence number in the last good save.
+  std::optional<uint64_t> saved_;
+  // This server has no file yet in the folder's newest checkpoint.
+  bool lacks_file_ = false;
+  // A plain store that restores a job's checkpoint carries the job's progress into its own.
   JobImage restored_job_;
 
   mutable Mutex mutex_;
-  std::map<uint64_t, Hold> holds_ ABSL_GUARDED_BY(mutex_);  // By client.
-  std::vector<std::shared_ptr<SaveRequest>> wishes_ ABSL_GUARDED_BY(mutex_);
-  // For a synchronous job that saves before its trainers have come.
+  uint64_t scheduled_ ABSL_GUARDED_BY(mutex_) = kNever;
+  StepHold scheduled_hold_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, ClientHold> client_holds_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::shared_ptr<SaveRequest>> requests_ ABSL_GUARDED_BY(mutex_);
+  // The run in the files' names if a synchronous job saves before its trainers have come.
   uint64_t idle_run_ ABSL_GUARDED_BY(mutex_) = 1;
-  std::optional<PartName> last_named_ ABSL_GUARDED_BY(mutex_);
+  std::optional<FileName> last_named_ ABSL_GUARDED_BY(mutex_);
   // Saves count from 1.
   uint64_t begun_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t ended_ ABSL_GUARDED_BY(mutex_) = 0;

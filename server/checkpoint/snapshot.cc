@@ -4,7 +4,7 @@
 
 #include "core/hash.h"
 #include "core/status.h"
-#include "server/checkpoint/part_file.h"
+#include "server/checkpoint/file_format.h"
 #include "transport/messages/declarations.h"
 
 namespace sluice::checkpoint {
@@ -22,7 +22,7 @@ void WriteJob(const JobImage& job, v1::Manifest& manifest) {
   }
 }
 
-void WriteStore(const ServerImage& image, PartWriter& writer, v1::Manifest& manifest) {
+void WriteStore(const ServerImage& image, FileWriter& writer, v1::Manifest& manifest) {
   manifest.set_commits(image.commits);
   for (const StoredImage& variable : image.stored) {
     v1::Stored& stored = *manifest.add_stored();
@@ -53,7 +53,7 @@ void WriteStore(const ServerImage& image, PartWriter& writer, v1::Manifest& mani
   }
 }
 
-void WriteDense(const DenseSnapshot& snapshot, PartWriter& writer, v1::Dense& dense) {
+void WriteDense(const DenseSnapshot& snapshot, FileWriter& writer, v1::Dense& dense) {
   const std::string& name = dense.declaration().name();
   *dense.mutable_optimizer() = EncodeOptimizer(snapshot.optimizer);
   dense.set_steps(snapshot.steps);
@@ -61,7 +61,7 @@ void WriteDense(const DenseSnapshot& snapshot, PartWriter& writer, v1::Dense& de
   for (const LoDTensor& state : snapshot.state) *dense.add_state() = writer.Add(name, state);
 }
 
-absl::Status WriteTable(const TableSnapshot& snapshot, PartWriter& writer, v1::Table& table) {
+absl::Status WriteTable(const TableSnapshot& snapshot, FileWriter& writer, v1::Table& table) {
   const std::string& name = table.declaration().name();
   *table.mutable_optimizer() = EncodeOptimizer(snapshot.options().optimizer);
   table.set_steps(snapshot.steps());
@@ -81,9 +81,9 @@ absl::Status WriteTable(const TableSnapshot& snapshot, PartWriter& writer, v1::T
 }  // namespace
 
 Snapshot::Snapshot(ServerImage image) : image_(std::move(image)) {
-  for (const std::shared_ptr<DeclaredParameter>& trainable : image_.trainables) {
-    const Table* table = trainable->table();
-    dense_.push_back(table == nullptr ? trainable->dense()->Snapshot() : DenseSnapshot());
+  for (const ParameterPtr& declared : image_.parameters) {
+    const Table* table = declared->table();
+    dense_.push_back(table == nullptr ? declared->dense()->Snapshot() : DenseSnapshot());
     tables_.push_back(table != nullptr ? table->Snapshot() : nullptr);
   }
 }
@@ -91,20 +91,20 @@ Snapshot::Snapshot(ServerImage image) : image_(std::move(image)) {
 uint64_t Snapshot::BytesToTrainBeside(int trainers) const {
   uint64_t bytes = 0;
   for (size_t i = 0; i < dense_.size(); ++i) {
-    bytes += image_.trainables[i]->parameter().bytes();
+    bytes += image_.parameters[i]->parameter().bytes();
     bytes += dense_[i].value.buffer().size() * (trainers + 1);
   }
   return bytes;
 }
 
-absl::StatusOr<uint64_t> Snapshot::Write(ServerIndex seat, const File& file) && {
-  PartWriter writer(file);
+absl::StatusOr<uint64_t> Snapshot::Write(ServerIndex server, const File& file) && {
+  FileWriter writer(file);
   v1::Manifest manifest;
-  manifest.set_server_index(seat.index);
-  manifest.set_server_count(seat.count);
+  manifest.set_server_index(server.index);
+  manifest.set_server_count(server.count);
   WriteJob(image_.job, manifest);
   for (size_t i = 0; i < dense_.size(); ++i) {
-    const sluice::v1::Declare& declaration = image_.trainables[i]->declaration();
+    const sluice::v1::Declare& declaration = image_.parameters[i]->declaration();
     if (const std::unique_ptr<TableSnapshot> snapshot = std::move(tables_[i])) {
       v1::Table& table = *manifest.add_tables();
       *table.mutable_declaration() = declaration;

@@ -21,12 +21,13 @@ class Snapshot {
   // The most that training can allocate because of the snapshot, with `trainers` pushing.
   uint64_t BytesToTrainBeside(int trainers) const;
 
-  // Writes a part, and returns its size. Lets go of each parameter as soon as it is written.
-  absl::StatusOr<uint64_t> Write(ServerIndex seat, const File& file) &&;
+  // Writes the server's file, and returns its size. Lets go of each parameter as soon as it is
+  // written.
+  absl::StatusOr<uint64_t> Write(ServerIndex server, const File& file) &&;
 
  private:
   ServerImage image_;
-  // For each of the image's trainables, one of the two is set.
+  // For each of the image's parameters, one of the two is set.
   std::vector<DenseSnapshot> dense_;
   std::vector<std::unique_ptr<TableSnapshot>> tables_;
 };

@@ -21,7 +21,7 @@ absl::StatusOr<LoDTensor> ChargedCopy(const LoDTensor& tensor, const MemoryBudge
 
 absl::Status AskEngine(Engine& engine, v1::Request request, std::vector<NamedVariable> values) {
   const auto answered = std::make_shared<std::promise<absl::Status>>();
-  engine.Handle({.own = true}, std::move(request), std::move(values),
+  engine.Handle({.own = true, .blocking = true}, std::move(request), std::move(values),
                 [answered](const Reply& reply) { answered->set_value(reply.status); });
   return answered->get_future().get();
 }

@@ -6,7 +6,7 @@
 
 #include "core/thread/thread_pool.h"
 #include "core/trace.h"
-#include "server/fluid/backend.h"
+#include "server/fluid/engine_adapter.h"
 
 namespace sluice::fluid {
 

@@ -18,11 +18,11 @@ constexpr char kRatesSuffix[] = "@RATES";
 constexpr char kMoveAllRowsSuffix[] = "@MOVE_ALL_ROWS";
 constexpr char kPullChangedRowsSuffix[] = "@PULL_CHANGED_ROWS";
 
-absl::StatusOr<std::map<std::string, LoDTensor>> FindSchedules(Backend& backend) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> parameters, backend.Parameters());
+absl::StatusOr<std::map<std::string, LoDTensor>> FindSchedules(EngineAdapter& adapter) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> parameters, adapter.Parameters());
   std::map<std::string, LoDTensor> schedules;
   for (const std::string& parameter : parameters) {
-    const absl::StatusOr<Variable> stored = backend.Get(parameter + kRatesSuffix);
+    const absl::StatusOr<Variable> stored = adapter.Get(parameter + kRatesSuffix);
     if (!stored.ok()) continue;
     const auto* rates = std::get_if<LoDTensor>(&*stored);
     if (rates == nullptr || rates->dtype() != DType::kFloat32 || rates->numel() == 0) {
@@ -53,19 +53,19 @@ StatusCallback AfterAll(size_t count, StatusCallback done) {
 
 }  // namespace
 
-Job::Job(Backend& backend, Timer& timer)
-    : backend_(backend),
-      phases_(backend.options().trainers, timer,
+Job::Job(EngineAdapter& adapter, Timer& timer)
+    : adapter_(adapter),
+      phases_(adapter.options().trainers, timer,
               [this](Phases::Shares shares, const StatusCallback& done) {
                 ApplyStep(std::move(shares), done);
               }) {}
 
 bool Job::synchronous() const {
-  return backend_.options().trainers > 0 && backend_.options().mode == Mode::kSync;
+  return adapter_.options().trainers > 0 && adapter_.options().mode == Mode::kSync;
 }
 
 absl::Status Job::CheckRank(int64_t trainer) const {
-  const int trainers = backend_.options().trainers;
+  const int trainers = adapter_.options().trainers;
   if (trainer >= 0 && trainer < trainers) return absl::OkStatus();
   return InvalidArgument("there is no trainer ", trainer, " in a job of ", trainers,
                          "; ids count from 0, and --trainers sets their number");
@@ -73,7 +73,7 @@ absl::Status Job::CheckRank(int64_t trainer) const {
 
 absl::Status Job::Admit(int64_t trainer, const GradientName& name, const Variable& gradient) {
   RETURN_IF_ERROR(CheckRank(trainer));
-  const absl::StatusOr<v1::Placement> parameter = backend_.Locate(name.parameter);
+  const absl::StatusOr<v1::Placement> parameter = adapter_.Locate(name.parameter);
   if (!parameter.ok() && !absl::IsNotFound(parameter.status())) return parameter.status();
   if (!parameter.ok() || !parameter->trainable() || parameter->shape().name() != name.parameter) {
     return NotFound("this server has no such parameter; declare it in the file given to --config");
@@ -96,7 +96,7 @@ void Job::Send(int64_t trainer, const GradientName& name, Variable gradient, Sta
 bool Job::NeedsBlankStep(const std::string& parameter) {
   MutexLock lock(started_mutex_);
   return started_.insert(parameter).second &&
-         backend_.Locate(parameter + kSkipFirstStepSuffix).ok();
+         adapter_.Locate(parameter + kSkipFirstStepSuffix).ok();
 }
 
 absl::Status Job::Append(const std::string& parameter, Variable gradient, Step& step,
@@ -108,9 +108,9 @@ absl::Status Job::Append(const std::string& parameter, Variable gradient, Step& 
   }
   // Fluid does not count a gradient without rows as a step.
   if (sparse->rows().empty()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const v1::Placement placement, backend_.Locate(parameter));
+  ASSIGN_OR_RETURN(const v1::Placement placement, adapter_.Locate(parameter));
   Dims dims = DimsOf(placement.shape());
-  if (!placement.table() && backend_.Locate(parameter + kMoveAllRowsSuffix).ok() &&
+  if (!placement.table() && adapter_.Locate(parameter + kMoveAllRowsSuffix).ok() &&
       step.padded.insert(parameter).second) {
     ASSIGN_OR_RETURN(LoDTensor zeros, LoDTensor::Zeros(DType::kFloat32, dims));
     to.push_back({parameter, std::move(zeros)});
@@ -131,7 +131,7 @@ absl::Status Job::Append(const std::string& parameter, Variable gradient, Step& 
 
 void Job::ApplyNow(int rank, const std::string& parameter, Variable gradient, StatusCallback done) {
   const auto* sparse = std::get_if<SelectedRows>(&gradient);
-  if (sparse != nullptr && backend_.options().mode == Mode::kGeo) {
+  if (sparse != nullptr && adapter_.options().mode == Mode::kGeo) {
     done = [this, parameter, delta = *sparse, done](const absl::Status& status) {
       if (status.ok()) MarkChanged(parameter, delta.rows());
       done(status);
@@ -141,9 +141,8 @@ void Job::ApplyNow(int rank, const std::string& parameter, Variable gradient, St
   std::vector<NamedVariable> gradients;
   const absl::Status status = Append(parameter, std::move(gradient), step, gradients);
   if (!status.ok() || gradients.empty()) return done(status);
-  const StatusCallback pushed = AfterAll(step.blank.empty() ? 1 : 2, std::move(done));
-  if (!step.blank.empty()) backend_.Push(rank, std::move(step.blank), false, pushed);
-  backend_.Push(rank, std::move(gradients), false, pushed);
+  step.pushes[rank] = std::move(gradients);
+  Push(std::move(step), false, std::move(done));
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): changed through a structured binding.
@@ -164,16 +163,26 @@ absl::StatusOr<Job::Step> Job::Prepare(Phases::Shares shares) {
 void Job::ApplyStep(Phases::Shares shares, const StatusCallback& done) {
   absl::StatusOr<Step> step = Prepare(std::move(shares));
   if (!step.ok()) return done(step.status());
-  const size_t rounds = step->blank.empty() ? 1 : 2;
-  const StatusCallback pushed = AfterAll(
-      rounds * step->pushes.size(),
-      [this, done](const absl::Status& status) { done(status.ok() ? CountSteps(1) : status); });
-  if (rounds == 2) {
-    for (const auto& push : step->pushes) backend_.Push(push.first, step->blank, true, pushed);
+  Push(*std::move(step), true,
+       [this, done](const absl::Status& status) { done(status.ok() ? CountSteps(1) : status); });
+}
+
+void Job::Push(Step step, bool end_step, StatusCallback done) {
+  if (step.blank.empty()) {
+    const StatusCallback pushed = AfterAll(step.pushes.size(), std::move(done));
+    for (auto& [rank, gradients] : step.pushes) {
+      adapter_.Push(rank, std::move(gradients), end_step, pushed);
+    }
+    return;
   }
-  for (auto& [rank, gradients] : step->pushes) {
-    backend_.Push(rank, std::move(gradients), true, pushed);
-  }
+  Step first;
+  for (const auto& [rank, gradients] : step.pushes) first.pushes[rank] = step.blank;
+  step.blank.clear();
+  Push(std::move(first), end_step,
+       [this, end_step, step = std::move(step),
+        done = std::move(done)](const absl::Status& status) mutable {
+         status.ok() ? Push(std::move(step), end_step, std::move(done)) : done(status);
+       });
 }
 
 void Job::Pass(Phases::Signal signal, Deadline deadline, StatusCallback done) {
@@ -182,13 +191,13 @@ void Job::Pass(Phases::Signal signal, Deadline deadline, StatusCallback done) {
 }
 
 void Job::Complete(int64_t trainer, Deadline deadline, const StatusCallback& done) {
-  if (backend_.options().trainers == 0) return done(absl::OkStatus());
+  if (adapter_.options().trainers == 0) return done(absl::OkStatus());
   if (absl::Status status = CheckRank(trainer); !status.ok()) return done(status);
   const int rank = static_cast<int>(trainer);
-  if (!synchronous()) return done(backend_.Finish(rank));
+  if (!synchronous()) return done(adapter_.Finish(rank));
   phases_.Pass(Phases::Signal::kComplete, rank, deadline,
                [this, rank, done](const absl::Status& status) {
-                 done(status.ok() ? backend_.Finish(rank) : status);
+                 done(status.ok() ? adapter_.Finish(rank) : status);
                });
 }
 
@@ -198,7 +207,7 @@ absl::Status Job::CountSteps(int64_t steps) {
     return InvalidArgument("the step counter cannot move by ", steps);
   }
   if (!schedules_.has_value()) {
-    ASSIGN_OR_RETURN(schedules_, FindSchedules(backend_));
+    ASSIGN_OR_RETURN(schedules_, FindSchedules(adapter_));
   }
   const int64_t before = std::exchange(counted_steps_, counted_steps_ + steps);
   for (const auto& [parameter, rates] : *schedules_) {
@@ -207,7 +216,7 @@ absl::Status Job::CountSteps(int64_t steps) {
       LogWarning(Cat("the schedule of ", Quote(parameter), " has ended; its last rate stays"));
     }
     const float rate = rates.span<float>()[std::min(counted_steps_, last)];
-    RETURN_IF_ERROR(backend_.SetLearningRate(parameter, rate));
+    RETURN_IF_ERROR(adapter_.SetLearningRate(parameter, rate));
   }
   return absl::OkStatus();
 }
@@ -215,13 +224,13 @@ absl::Status Job::CountSteps(int64_t steps) {
 void Job::MarkChanged(const std::string& parameter, std::span<const int64_t> rows) {
   MutexLock lock(changed_mutex_);
   std::vector<std::set<int64_t>>& by_trainer = changed_[parameter];
-  by_trainer.resize(backend_.options().trainers);
+  by_trainer.resize(adapter_.options().trainers);
   for (std::set<int64_t>& unseen : by_trainer) unseen.insert(rows.begin(), rows.end());
 }
 
 bool Job::PullsChangedRows(const std::string& parameter) {
-  if (backend_.options().mode != Mode::kGeo) return false;
-  if (backend_.Locate(parameter + kPullChangedRowsSuffix).ok()) return true;
+  if (adapter_.options().mode != Mode::kGeo) return false;
+  if (adapter_.Locate(parameter + kPullChangedRowsSuffix).ok()) return true;
   MutexLock lock(changed_mutex_);
   return changed_.contains(parameter);
 }
@@ -229,7 +238,7 @@ bool Job::PullsChangedRows(const std::string& parameter) {
 // Rows are marked after they change and read after they are taken, so no change is missed.
 absl::StatusOr<Variable> Job::TakeChangedRows(int64_t trainer, const std::string& parameter) {
   RETURN_IF_ERROR(CheckRank(trainer));
-  ASSIGN_OR_RETURN(const v1::Placement placement, backend_.Locate(parameter));
+  ASSIGN_OR_RETURN(const v1::Placement placement, adapter_.Locate(parameter));
   std::set<int64_t> unseen;
   {
     MutexLock lock(changed_mutex_);
@@ -238,7 +247,7 @@ absl::StatusOr<Variable> Job::TakeChangedRows(int64_t trainer, const std::string
     }
   }
   const LoDTensor ids = LoDTensor::FromVector(std::vector(unseen.begin(), unseen.end()));
-  absl::StatusOr<LoDTensor> rows = backend_.Lookup(parameter, ids, false);
+  absl::StatusOr<LoDTensor> rows = adapter_.Lookup(parameter, ids, false);
   if (!rows.ok()) {
     MarkChanged(parameter, ids.span<int64_t>());
     return rows.status();

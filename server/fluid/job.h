@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "server/fluid/backend.h"
+#include "server/fluid/engine_adapter.h"
 #include "server/fluid/gradients.h"
 #include "server/fluid/phases.h"
 
@@ -17,7 +17,7 @@ namespace sluice::fluid {
 // docs/fluid.md lists them.
 class Job {
  public:
-  Job(Backend& backend, Timer& timer);
+  Job(EngineAdapter& adapter, Timer& timer);
 
   // Applies the gradient, or in synchronous mode holds it for the step.
   void Send(int64_t trainer, const GradientName& name, Variable gradient, StatusCallback done);
@@ -54,10 +54,12 @@ class Job {
   bool NeedsBlankStep(const std::string& parameter);
   void ApplyNow(int rank, const std::string& parameter, Variable gradient, StatusCallback done);
   void ApplyStep(Phases::Shares shares, const StatusCallback& done);
+  // Pushes the blank gradients, if there are any, and once those have applied the real ones.
+  void Push(Step step, bool end_step, StatusCallback done);
   absl::StatusOr<Step> Prepare(Phases::Shares shares);
   void MarkChanged(const std::string& parameter, std::span<const int64_t> rows);
 
-  Backend& backend_;
+  EngineAdapter& adapter_;
   Phases phases_;
 
   Mutex schedule_mutex_;

@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "server/fluid/backend.h"
+#include "server/fluid/engine_adapter.h"
 #include "server/session/wait_queue.h"
 
 namespace sluice::fluid {

@@ -7,8 +7,8 @@
 #include "core/text.h"
 #include "serde/fluid_names.h"
 #include "serde/message.h"
-#include "server/fluid/backend.h"
 #include "server/fluid/disk.h"
+#include "server/fluid/engine_adapter.h"
 #include "server/fluid/job.h"
 #include "server/fluid/optimizer_state.h"
 
@@ -76,8 +76,8 @@ class FluidService::Handlers {
 
   explicit Handlers(Engine& engine)
       : budget_(engine.budget()),
-        backend_(engine),
-        job_(backend_, engine.timer()),
+        adapter_(engine),
+        job_(adapter_, engine.timer()),
         trace_(engine.telemetry().trace()),
         disk_(engine.options(), trace_) {}
 
@@ -114,12 +114,12 @@ class FluidService::Handlers {
     }
     absl::StatusOr<Variable> value = ValueOf(call);
     if (!value.ok()) return done(value.status());
-    const ServerOptions& options = backend_.options();
+    const ServerOptions& options = adapter_.options();
     const auto gradient = fluid::ParseGradientName(header.name, options.mode == Mode::kGeo);
     if (options.trainers > 0 && gradient.has_value()) {
       return job_.Send(header.trainer_id, *gradient, *std::move(value), done);
     }
-    done(backend_.Put(header.name, *std::move(value)));
+    done(adapter_.Put(header.name, *std::move(value)));
   }
 
   void Get(const PlainCall& call) {
@@ -127,7 +127,7 @@ class FluidService::Handlers {
     if (header.name == fluid::kFetchBarrier) {
       return job_.Pass(Signal::kFetchBarrier, call.deadline, Acknowledge(call.done));
     }
-    const absl::StatusOr<v1::Placement> placement = backend_.Locate(header.name);
+    const absl::StatusOr<v1::Placement> placement = adapter_.Locate(header.name);
     if (!placement.ok() || !placement->trainable()) return ThenGet(call)(placement.status());
     if (!header.table_name.empty() && !call.read_only && job_.PullsChangedRows(header.name)) {
       return call.done(
@@ -141,7 +141,7 @@ class FluidService::Handlers {
     if (name.ends_with(fluid::kWithoutBarrier)) {
       name.resize(name.size() - fluid::kWithoutBarrier.size());
     }
-    call.done(ReplyWith(call.header(), name, fluid::GetVariableOrState(backend_, name)));
+    call.done(ReplyWith(call.header(), name, fluid::GetVariableOrState(adapter_, name)));
   }
 
   void Prefetch(const PlainCall& call) {
@@ -156,21 +156,21 @@ class FluidService::Handlers {
   void Notify(const PlainCall& call) { Acknowledge(call.done)(CountSteps(call)); }
 
   void GetMonomer(const PlainCall& call) {
-    backend_.Await(call.header().name, call.deadline, ThenGet(call));
+    adapter_.Await(call.header().name, call.deadline, ThenGet(call));
   }
 
   // Each reader puts a variable, so its version is the count, and the owner can wait for it.
   void MonomerBarrier(const PlainCall& call) {
-    backend_.Await(call.header().name, call.deadline,
+    adapter_.Await(call.header().name, call.deadline,
                    [this, counter = call.header().name + kReadersSuffix,
                     done = Acknowledge(call.done)](const absl::Status& status) {
-                     done(status.ok() ? backend_.Put(counter, LoDTensor()) : status);
+                     done(status.ok() ? adapter_.Put(counter, LoDTensor()) : status);
                    });
   }
 
   StatusCallback ThenGet(const PlainCall& call) {
     return [this, header = call.header(), done = call.done](const absl::Status& status) {
-      status.ok() ? done(ReplyWith(header, header.name, backend_.Get(header.name))) : done(status);
+      status.ok() ? done(ReplyWith(header, header.name, adapter_.Get(header.name))) : done(status);
     };
   }
 
@@ -188,20 +188,20 @@ class FluidService::Handlers {
   }
 
   absl::StatusOr<std::string> TableOf(const PlainCall& call) {
-    if (call.header().table_name.empty()) return backend_.OnlyTable();
+    if (call.header().table_name.empty()) return adapter_.OnlyTable();
     return call.header().table_name;
   }
 
   absl::StatusOr<Variable> RowsFor(const PlainCall& call) {
     ASSIGN_OR_RETURN(const LoDTensor ids, Int64sOf(call));
     ASSIGN_OR_RETURN(const std::string table, TableOf(call));
-    return backend_.Lookup(table, ids, !call.read_only);
+    return adapter_.Lookup(table, ids, !call.read_only);
   }
 
   absl::Status StartSave(const PlainCall& call, const StatusCallback& done) {
     ASSIGN_OR_RETURN(std::string path, disk_.Confine(call.header().output_name));
     ASSIGN_OR_RETURN(const std::string table, TableOf(call));
-    ASSIGN_OR_RETURN(Variable value, backend_.GetLocal(table));
+    ASSIGN_OR_RETURN(Variable value, adapter_.GetLocal(table));
     disk_.Save(std::move(path), {table, std::move(value)}, done);
     return absl::OkStatus();
   }
@@ -215,7 +215,7 @@ class FluidService::Handlers {
   }
 
   const MemoryBudget budget_;
-  fluid::Backend backend_;
+  fluid::EngineAdapter adapter_;
   fluid::Job job_;
   TraceRecorder& trace_;
   fluid::Disk disk_;
@@ -239,12 +239,21 @@ std::vector<std::string> FluidService::Methods() {
   return names;
 }
 
-FluidService::FluidService(Engine& engine) : handlers_(std::make_unique<Handlers>(engine)) {}
+FluidService::FluidService(Engine& engine)
+    : workers_(engine.workers()), handlers_(std::make_unique<Handlers>(engine)) {}
 
 FluidService::~FluidService() = default;
 
 void FluidService::Handle(const std::string& method, const grpc::ByteBuffer& request,
                           const Caller& caller, Deadline deadline, Done done) {
+  // Each of Fluid's calls may copy a whole variable, or complete a step.
+  workers_.Post({Work::kUnbounded}, [=, this, done = std::move(done)]() mutable {
+    Serve(method, request, caller, deadline, std::move(done));
+  });
+}
+
+void FluidService::Serve(const std::string& method, const grpc::ByteBuffer& request,
+                         const Caller& caller, Deadline deadline, Done done) {
   absl::StatusOr<MessageFields> fields = ParseMessage(request);
   if (!fields.ok()) return done(fields.status());
   for (const Handlers::Method& known : Handlers::kMethods) {

@@ -19,7 +19,7 @@ class FluidService {
   // The names of the service's methods, such as "SendVariable". All are unary.
   static std::vector<std::string> Methods();
 
-  // Stop the engine's timer before destroying the service.
+  // Call the engine's StopThreads before destroying the service.
   explicit FluidService(Engine& engine);
   ~FluidService();
 
@@ -34,6 +34,10 @@ class FluidService {
  private:
   class Handlers;
 
+  void Serve(const std::string& method, const grpc::ByteBuffer& request, const Caller& caller,
+             Deadline deadline, Done done);
+
+  Workers& workers_;
   std::unique_ptr<Handlers> handlers_;
 };
 

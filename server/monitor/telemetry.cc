@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/status.h"
-#include "server/store/store.h"
+#include "server/store/variables.h"
 #include "transport/messages/spans.h"
 
 namespace sluice {
@@ -36,20 +36,20 @@ void Telemetry::Waited(Clock::time_point began, const Caller& caller) {
   if (trace_.leased()) trace_.AddSince(began, "wait for the step", TrackOf(caller));
 }
 
-void Telemetry::Report(const Store& store, v1::ServerStatus& status) const {
+void Telemetry::Report(const Variables& variables, v1::ServerStatus& status) const {
   constexpr int kMostTables = 256;
   status.set_uptime_ms(absl::ToInt64Milliseconds(Since(started_)));
   for (const Requests& kind : requests_) {
     status.set_received_bytes(status.received_bytes() + kind.received_bytes);
     status.set_sent_bytes(status.sent_bytes() + kind.sent_bytes);
   }
-  for (const std::shared_ptr<DeclaredParameter>& trainable : store.Trainables()) {
-    if (trainable->table() == nullptr) continue;
+  for (const ParameterPtr& declared : variables.Parameters()) {
+    if (declared->table() == nullptr) continue;
     if (status.tables_size() == kMostTables) break;
     v1::ServerStatus::Table& table = *status.add_tables();
-    table.set_name(trainable->declaration().name());
-    table.set_rows(trainable->parameter().rows());
-    table.set_bytes(trainable->parameter().bytes());
+    table.set_name(declared->declaration().name());
+    table.set_rows(declared->parameter().rows());
+    table.set_bytes(declared->parameter().bytes());
   }
 }
 

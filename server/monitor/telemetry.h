@@ -10,7 +10,7 @@
 
 namespace sluice {
 
-class Store;
+class Variables;
 
 // Counts durations in buckets, without a lock. Thread-safe.
 class Latencies {
@@ -61,7 +61,7 @@ class Telemetry {
   void Waited(Clock::time_point began, const Caller& caller);
 
   // Adds the uptime, the traffic and the tables.
-  void Report(const Store& store, v1::ServerStatus& status) const;
+  void Report(const Variables& variables, v1::ServerStatus& status) const;
 
  private:
   const Clock::time_point started_ = Clock::now();

@@ -83,8 +83,7 @@ absl::Status Server::State::Listen() {
                        "does not fit its certificate");
   }
   for (Listener& listener : listeners) listener.Start(*loop, completions);
-  // With two threads or more, heartbeats are still read while one applies a large step.
-  loop->Grow(options.threads != 0 ? options.threads : std::clamp(CoreCount(), 2, 16));
+  loop->Grow(ThreadsOfEachKind(options));
   sessions.WatchHeartbeats(*loop);
   return absl::OkStatus();
 }
@@ -129,6 +128,7 @@ void Server::State::Stop(absl::Duration grace) {
     if (server != nullptr) server->Shutdown(absl::ToChronoTime(absl::Now() + Until(deadline)));
     engine.timer().Stop();
     loop.reset();
+    engine.StopThreads();
     metrics.reset();
   });
 }

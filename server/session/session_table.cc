@@ -31,7 +31,7 @@ absl::StatusOr<bool> SessionTable::Connect(const Caller& caller,
     record.last_heard = Clock::now();
     DropAllBut(record, unfinished, actions);
   }
-  Perform(caller.client, std::move(actions));
+  Perform(std::move(actions));
   return known;
 }
 
@@ -51,11 +51,10 @@ void SessionTable::Disconnect(const Caller& caller, bool for_good) {
     record->last_heard = Clock::now();
     if (for_good) DropAllBut(*record, {}, actions);
   }
-  Perform(caller.client, std::move(actions));
+  Perform(std::move(actions));
 }
 
-bool SessionTable::Announce(const Caller& caller, const v1::Request& request, bool remember,
-                            ReplyCallback done) {
+bool SessionTable::Announce(const Caller& caller, const v1::Request& request, ReplyCallback done) {
   Reply answer;
   {
     MutexLock lock(mutex_);
@@ -75,7 +74,8 @@ bool SessionTable::Announce(const Caller& caller, const v1::Request& request, bo
       answer.status = ResourceExhausted("this client has ", record->calls.size(),
                                         " calls in flight, which is the limit");
     } else {
-      record->calls[request.call()] = {.remember = remember, .done = std::move(done)};
+      record->calls[request.call()] = {.remember = TraitsOf(request).writes,
+                                       .done = std::move(done)};
       if (request.ordered()) record->ordered.insert(request.call());
       return true;
     }
@@ -86,7 +86,7 @@ bool SessionTable::Announce(const Caller& caller, const v1::Request& request, bo
 
 void SessionTable::Deliver(const CallPtr& call) {
   const uint64_t client = call->caller.client;
-  const uint64_t id = call->request.call();
+  const uint64_t id = call->id;
   call->done = [this, client, id](Reply reply) { Complete(client, id, std::move(reply)); };
   Actions actions;
   {
@@ -95,16 +95,16 @@ void SessionTable::Deliver(const CallPtr& call) {
     if (record == nullptr) return;
     auto found = record->calls.find(id);
     if (found == record->calls.end() || found->second.state != Entry::State::kAnnounced) return;
+    found->second.call = call;
     if (record->ordered.contains(id)) {
       found->second.state = Entry::State::kQueued;
-      found->second.queued = call;
       actions.start = TakeNextOrdered(*record);
     } else {
       found->second.state = Entry::State::kRunning;
       actions.start = call;
     }
   }
-  Perform(client, std::move(actions));
+  Perform(std::move(actions));
 }
 
 void SessionTable::Forget(const Caller& caller, std::span<const uint64_t> calls) {
@@ -116,7 +116,7 @@ void SessionTable::Forget(const Caller& caller, std::span<const uint64_t> calls)
     for (const uint64_t call : calls) Drop(*record, call, actions);
     actions.start = TakeNextOrdered(*record);
   }
-  Perform(caller.client, std::move(actions));
+  Perform(std::move(actions));
 }
 
 void SessionTable::Close(const absl::Status& why) {
@@ -161,7 +161,7 @@ void SessionTable::Drop(Record& record, uint64_t call, Actions& actions) {
   if (found == record.calls.end()) return;
   if (found->second.state == Entry::State::kRunning) {
     found->second.done = nullptr;
-    actions.cancel.push_back(call);
+    actions.cancel.push_back(found->second.call);
   } else {
     record.calls.erase(found);
     record.ordered.erase(call);
@@ -181,23 +181,19 @@ CallPtr SessionTable::TakeNextOrdered(Record& record) {
   Entry& first = record.calls.at(*record.ordered.begin());
   if (first.state != Entry::State::kQueued) return nullptr;
   first.state = Entry::State::kRunning;
-  return std::move(first.queued);
+  return first.call;
 }
 
-void SessionTable::Perform(uint64_t client, Actions actions) {
-  for (const uint64_t call : actions.cancel) hooks_.cancel(client, call);
+void SessionTable::Perform(Actions actions) {
+  for (const CallPtr& call : actions.cancel) hooks_.cancel(*call);
   if (actions.start == nullptr) return;
   // Finishing one call starts the next, so a long queue is run by a loop, not by recursion.
   thread_local std::deque<std::pair<SessionTable*, CallPtr>> ready;
   ready.emplace_back(this, std::move(actions.start));
   if (ready.size() > 1) return;
   for (; !ready.empty(); ready.pop_front()) {
-    const auto& [ledger, call] = ready.front();
-    if (call->reply.status.ok()) {
-      ledger->hooks_.start(call);
-    } else {
-      call->Finish();
-    }
+    const auto& [table, call] = ready.front();
+    table->hooks_.start(call);
   }
 }
 
@@ -213,6 +209,7 @@ void SessionTable::Complete(uint64_t client, uint64_t call, Reply reply) {
     done = std::exchange(entry->second.done, nullptr);
     if (done && entry->second.remember) {
       entry->second.state = Entry::State::kDone;
+      entry->second.call = nullptr;
       entry->second.reply = std::make_unique<Reply>(reply);
     } else {
       record->second.calls.erase(entry);
@@ -221,7 +218,7 @@ void SessionTable::Complete(uint64_t client, uint64_t call, Reply reply) {
     actions.start = TakeNextOrdered(record->second);
   }
   if (done) done(std::move(reply));
-  Perform(client, std::move(actions));
+  Perform(std::move(actions));
 }
 
 }  // namespace sluice

@@ -22,7 +22,7 @@ class SessionTable {
   struct Hooks {
     std::function<void(const CallPtr&)> start;
     // The client no longer wants a call that has started.
-    std::function<void(uint64_t client, uint64_t call)> cancel;
+    std::function<void(Call&)> cancel;
   };
 
   // What a sweep found. A client is listed once each time it becomes so.
@@ -46,11 +46,10 @@ class SessionTable {
   void Heard(const Caller& caller);
   void Disconnect(const Caller& caller, bool for_good);
 
-  // Takes note of a request's head. `remember` keeps its reply for a repeat. Returns whether
+  // Takes note of a request's head. The reply to a write is kept for a repeat. Returns whether
   // Deliver must follow; if not, `done` gets the first attempt's reply, or a refusal.
-  bool Announce(const Caller& caller, const v1::Request& request, bool remember,
-                ReplyCallback done);
-  // Starts the call when its turn comes. A call whose reply already holds an error only reports it.
+  bool Announce(const Caller& caller, const v1::Request& request, ReplyCallback done);
+  // Starts the call when its turn comes.
   void Deliver(const CallPtr& call);
   void Forget(const Caller& caller, std::span<const uint64_t> calls);
 
@@ -67,7 +66,7 @@ class SessionTable {
     State state = State::kAnnounced;
     bool remember = false;
     ReplyCallback done;  // Empty once the client has lost interest.
-    CallPtr queued;
+    CallPtr call;        // While it is queued or running.
     std::unique_ptr<Reply> reply;
   };
 
@@ -84,7 +83,7 @@ class SessionTable {
   // Work that was decided under the lock, to do after it.
   struct Actions {
     CallPtr start;
-    std::vector<uint64_t> cancel;
+    std::vector<CallPtr> cancel;
   };
 
   // Null if the client is unknown, or has connected again since.
@@ -92,7 +91,7 @@ class SessionTable {
   static void Drop(Record& record, uint64_t call, Actions& actions);
   static void DropAllBut(Record& record, const std::set<uint64_t>& kept, Actions& actions);
   static CallPtr TakeNextOrdered(Record& record);
-  void Perform(uint64_t client, Actions actions);
+  void Perform(Actions actions);
   void Complete(uint64_t client, uint64_t call, Reply reply);
 
   const Hooks hooks_;

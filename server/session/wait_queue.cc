@@ -3,17 +3,23 @@
 #include "core/status.h"
 
 namespace sluice {
+namespace {
+
+absl::Status GaveUp() { return Cancelled("the client gave up"); }
+
+}  // namespace
 
 absl::Status WaitQueue::Park(std::string topic, Waiter waiter) {
   MutexLock lock(mutex_);
   RETURN_IF_ERROR(closed_);
+  if (waiter.call->cancelled) return GaveUp();
   auto& own = clients_[waiter.call->caller.client];
   if (entries_.size() >= kMaxWaiting && own.size() >= kReservedPerClient) {
     return ResourceExhausted(entries_.size(), " requests are waiting, which is the server's limit");
   }
   Key key(std::move(topic), ++parked_);
   const Timer::Id alarm = timer_.Schedule(waiter.call->deadline, [this, key] { Expire(key); });
-  own.emplace(waiter.call->request.call(), key);
+  own.emplace(waiter.call->id, key);
   entries_.emplace(std::move(key), Entry{std::move(waiter), alarm});
   return absl::OkStatus();
 }
@@ -35,17 +41,18 @@ void WaitQueue::Fail(const std::string& topic, const absl::Status& why) {
   for (const Waiter& waiter : Take(topic)) waiter.call->Finish(why);
 }
 
-void WaitQueue::Cancel(uint64_t client, uint64_t call) {
+void WaitQueue::Cancel(Call& call) {
   CallPtr cancelled;
   {
     MutexLock lock(mutex_);
-    const auto own = clients_.find(client);
+    call.cancelled = true;
+    const auto own = clients_.find(call.caller.client);
     if (own == clients_.end()) return;
-    const auto found = own->second.lower_bound({call, Key()});
-    if (found == own->second.end() || found->first != call) return;
+    const auto found = own->second.lower_bound({call.id, Key()});
+    if (found == own->second.end() || found->first != call.id) return;
     cancelled = Remove(entries_.find(found->second)).call;
   }
-  cancelled->Finish(Cancelled("the client gave up"));
+  cancelled->Finish(GaveUp());
 }
 
 void WaitQueue::Fail(const std::function<bool(const Call&)>& matches, const absl::Status& why) {
@@ -77,7 +84,7 @@ WaitQueue::Waiter WaitQueue::Remove(Entries::iterator entry) {
   timer_.Cancel(entry->second.alarm);
   const Call& call = *entry->second.waiter.call;
   const auto own = clients_.find(call.caller.client);
-  own->second.erase({call.request.call(), entry->first});
+  own->second.erase({call.id, entry->first});
   if (own->second.empty()) clients_.erase(own);
   return std::move(entries_.extract(entry).mapped().waiter);
 }

@@ -12,22 +12,25 @@
 
 namespace sluice {
 
-// Holds calls that wait for something, without a thread. Thread-safe.
+// Holds calls that wait for something, without a thread, until someone wakes their topic or their
+// deadline passes. Thread-safe.
 class WaitQueue {
  public:
   static constexpr size_t kMaxWaiting = 65536;
-  // A client may park this many even in a full room, so that no other client can stop its steps.
+  // A client may park this many even in a full queue, so that no other client can stop its steps.
   static constexpr size_t kReservedPerClient = 16;
+
+  // Looks again, and finishes or parks the call.
+  using Resume = std::function<void(const CallPtr&)>;
 
   struct Waiter {
     CallPtr call;
-    // Looks again, and finishes or parks the call.
-    std::function<void(const CallPtr&)> resume;
+    Resume resume;
     // The error at the call's deadline.
     std::function<absl::Status(const Call&)> explain;
   };
 
-  // Stop `timer` before destroying the room.
+  // Stop `timer` before destroying the queue.
   explicit WaitQueue(Timer& timer) : timer_(timer) {}
 
   // Call this under the lock that guards what the call waits for, so that no wake-up is lost. It
@@ -36,7 +39,8 @@ class WaitQueue {
 
   // These run callbacks, so call them with no lock held.
   void Wake(const std::string& topic);
-  void Cancel(uint64_t client, uint64_t call);
+  // Fails the call if it waits now, and otherwise as soon as it tries to.
+  void Cancel(Call& call);
   void Fail(const std::function<bool(const Call&)>& matches, const absl::Status& why);
   void Fail(const std::string& topic, const absl::Status& why);
   // Fails every waiting call, and every later Park.

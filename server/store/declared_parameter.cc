@@ -54,9 +54,9 @@ std::string DescribeDeclaration(const v1::Declare& declaration) {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<DeclaredParameter>> DeclaredParameter::Create(
-    v1::Declare declaration, std::vector<NamedVariable> values, int servers,
-    const MemoryBudget& budget) {
+absl::StatusOr<ParameterPtr> DeclaredParameter::Create(v1::Declare declaration,
+                                                       std::vector<NamedVariable> values,
+                                                       int servers, const MemoryBudget& budget) {
   std::unique_ptr<Parameter> parameter;
   if (declaration.has_table()) {
     ASSIGN_OR_RETURN(const TableOptions options, DecodeTable(declaration));
@@ -65,6 +65,11 @@ absl::StatusOr<std::shared_ptr<DeclaredParameter>> DeclaredParameter::Create(
     ASSIGN_OR_RETURN(parameter, CreateDense(declaration, std::move(values), budget));
   }
   return std::make_shared<DeclaredParameter>(std::move(declaration), std::move(parameter));
+}
+
+int64_t DeclaredParameter::row_width() const {
+  return declaration_.has_table() ? declaration_.table().width()
+                                  : RowWidth(DeclaredDims(declaration_));
 }
 
 absl::Status DeclaredParameter::CheckSame(const v1::Declare& other) const {

@@ -11,7 +11,8 @@
 
 namespace sluice {
 
-// This server's part of a declared parameter or table. Thread-safe.
+// This server's share of a parameter, which is a dense block or a table's shards, together with the
+// declaration that created it. Thread-safe.
 class DeclaredParameter {
  public:
   // `values` holds a dense parameter's first values, and nothing for a table.
@@ -22,6 +23,7 @@ class DeclaredParameter {
   DeclaredParameter(v1::Declare declaration, std::unique_ptr<Parameter> parameter)
       : declaration_(std::move(declaration)), parameter_(std::move(parameter)) {}
 
+  const std::string& name() const { return declaration_.name(); }
   const v1::Declare& declaration() const { return declaration_; }
   Parameter& parameter() const { return *parameter_; }
   // One of the two is null.
@@ -32,6 +34,8 @@ class DeclaredParameter {
   uint64_t version() const { return parameter_->steps() + 1; }
   // Whether no other server has a part.
   bool whole() const { return dense() != nullptr && declaration_.parts() <= 1; }
+
+  int64_t row_width() const;
 
   // Says how `other` differs from what was declared first, if it does.
   absl::Status CheckSame(const v1::Declare& other) const;
@@ -46,5 +50,7 @@ class DeclaredParameter {
   const v1::Declare declaration_;
   const std::unique_ptr<Parameter> parameter_;
 };
+
+using ParameterPtr = std::shared_ptr<DeclaredParameter>;
 
 }  // namespace sluice

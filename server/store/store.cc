@@ -1,261 +1,162 @@
 #include "server/store/store.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/status.h"
 #include "core/text.h"
-#include "transport/messages/values.h"
 
 namespace sluice {
-namespace {
 
-// No name holds a line break, so this is no variable's topic.
-constexpr char kWeightsTopic[] = "\nweights";
+using enum CommitPoint::Extent;
 
-using Split = std::shared_ptr<v1::Placement>;
-using Declared = std::shared_ptr<DeclaredParameter>;
+Store::Store(CommitPoint& commit_point, WaitQueue& waiting, Workers& workers,
+             std::function<uint64_t()> step)
+    : commit_point_(commit_point),
+      waiting_(waiting),
+      workers_(workers),
+      step_(std::move(step)),
+      variables_(waiting),
+      publications_(waiting) {}
 
-// A lookup may be answered from any scope above its own, so waiters are grouped by leaf.
-std::string TopicOf(std::string_view path) { return std::string(LeafOf(path)); }
-
-absl::Status IsParameter(const char* verb, const std::string& name) {
-  return FailedPrecondition(verb, " ", Quote(name),
-                            ": it is a declared parameter, which only gradients change");
+absl::Status Store::CommitWrite(v1::Response& response,
+                                absl::FunctionRef<absl::StatusOr<Change>()> prepare) {
+  return commit_point_.Commit(kNames, [&]() -> absl::StatusOr<Change> {
+    ASSIGN_OR_RETURN(Change change, prepare());
+    return [this, &response, change = std::move(change)]() mutable {
+      change();
+      response.set_commit(++writes_);
+    };
+  });
 }
 
-}  // namespace
-
-uint64_t Store::Entry::Version() const {
-  const auto* declared = std::get_if<Declared>(&content);
-  return declared != nullptr ? (*declared)->version() : puts;
+template <typename Parked>
+WaitQueue::Resume Store::Again() {
+  return [this](const CallPtr& call) {
+    call->RunOn(workers_, WorkOf(call->command, size()),
+                [this, call] { Serve(call, std::get<Parked>(call->command)); });
+  };
 }
 
-v1::Placement Store::Locate(const std::string& name, const Entry& entry) {
-  if (const auto* declared = std::get_if<Declared>(&entry.content)) return (*declared)->Locate();
-  v1::Placement placement;
-  if (const auto* split = std::get_if<Split>(&entry.content)) {
-    placement = **split;
-  } else {
-    DescribeValue(name, std::get<Variable>(entry.content), *placement.mutable_shape());
-    placement.set_parts(1);
-  }
-  placement.set_version(entry.puts);
-  return placement;
-}
-
-void Store::Put(const CallPtr& call) {
-  std::vector<Entry> replaced;
-  const absl::Status status = Commit(*call, replaced);
-  replaced.clear();
+void Store::Serve(const CallPtr& call, PutCommand& put) {
+  v1::Response& response = call->reply.response;
+  const absl::Status status =
+      CommitWrite(response, [&] { return variables_.PreparePut(put, response); });
   if (status.ok() && waiting_.size() > 0) {
-    for (const NamedVariable& value : call->values) waiting_.Wake(TopicOf(value.name));
-    for (const v1::Placement& staged : call->request.put().staged()) {
-      waiting_.Wake(TopicOf(staged.shape().name()));
-    }
+    for (const NamedVariable& value : put.values) variables_.WakeWaitersFor(value.name);
+    for (const v1::Placement& staged : put.staged) variables_.WakeWaitersFor(staged.shape().name());
   }
   call->Finish(status);
 }
 
-absl::Status Store::Commit(Call& call, std::vector<Entry>& replaced) {
-  std::vector<std::pair<const std::string*, Entry>> changes;
-  changes.reserve(call.values.size());
-  for (NamedVariable& value : call.values) {
-    changes.emplace_back(&value.name, Entry{std::move(value.value)});
-  }
-  for (const v1::Placement& staged : call.request.put().staged()) {
-    RETURN_IF_ERROR(ElementBytes(staged.shape()).status());
-    changes.emplace_back(&staged.shape().name(), Entry{std::make_shared<v1::Placement>(staged)});
-  }
-  for (const auto& [name, entry] : changes) RETURN_IF_ERROR(CheckPath(*name));
-
-  v1::Response& response = call.reply.response;
-  MutexLock lock(mutex_);
-  std::vector<PathMap<Entry>::iterator> slots;
-  slots.reserve(changes.size());
-  for (const auto& [name, entry] : changes) {
-    const auto slot = slots.emplace_back(entries_.find(*name));
-    if (slot != entries_.end() && std::holds_alternative<Declared>(slot->second.content)) {
-      return IsParameter("put", *name);
-    }
-  }
-  replaced.reserve(changes.size());
-  for (size_t i = 0; i < changes.size(); ++i) {
-    auto& [name, entry] = changes[i];
-    Entry& slot = slots[i] != entries_.end() ? slots[i]->second : entries_[*name];
-    if (std::holds_alternative<Split>(slot.content)) response.add_superseded(*name);
-    entry.puts = slot.puts + 1;
-    response.add_versions(entry.puts);
-    replaced.push_back(std::exchange(slot, std::move(entry)));
-  }
-  response.set_commit(++commits_);
-  return absl::OkStatus();
-}
-
-void Store::Get(const CallPtr& call) {
-  DeferredReads deferred;
-  const absl::StatusOr<bool> ready = Collect(call, deferred);
+void Store::Serve(const CallPtr& call, GetCommand& get) {
+  Variables::FoundParameters parameters;
+  const absl::StatusOr<bool> ready = variables_.Collect(call, get, Again<GetCommand>(), parameters);
   if (!ready.ok()) return call->Finish(ready.status());
   if (!*ready) return;
-  absl::Status status;
-  if (!deferred.empty()) {
-    const std::shared_lock one_step(weights_);
-    for (const auto& [index, declared] : deferred) {
-      call->reply.response.set_versions(static_cast<int>(index), declared->version());
-      absl::StatusOr<Variable> value = declared->Read();
-      status.Update(value.status());
-      if (value.ok()) call->reply.values[index].value = *std::move(value);
-    }
-  }
-  call->Finish(status);
+  if (parameters.empty()) return call->Finish();
+  call->RunOn(workers_, {.locks_parameters = true},
+              [this, call, parameters = std::move(parameters)] {
+                call->Finish(ReadParameters(parameters, call->reply));
+              });
 }
 
-absl::StatusOr<bool> Store::Collect(const CallPtr& call, DeferredReads& deferred) {
-  const v1::Get& get = call->request.get();
-  if (get.names_size() > kMaxValuesPerCall) {
-    return ResourceExhausted("one call asks for ", get.names_size(), " variables; the limit is ",
-                             kMaxValuesPerCall);
+absl::Status Store::ReadParameters(const Variables::FoundParameters& parameters, Reply& reply) {
+  const CommitPoint::Locks one_step = commit_point_.Lock(kParameters);
+  for (const auto& [index, parameter] : parameters) {
+    reply.response.set_versions(static_cast<int>(index), parameter->version());
+    ASSIGN_OR_RETURN(reply.values[index].value, parameter->Read());
   }
-  for (const std::string& name : get.names()) RETURN_IF_ERROR(CheckPath(name));
-  std::vector<PathMap<Entry>::const_iterator> found;
-  found.reserve(get.names_size());
-  MutexLock lock(mutex_);
-  for (const std::string& name : get.names()) {
-    const auto entry = found.emplace_back(FindInherited(entries_, name));
-    const bool exists = entry != entries_.end();
-    if (exists && entry->second.Version() >= get.min_version()) continue;
-    if (get.min_version() == 0) return NotFound("no variable ", Quote(name));
-    const bool declared = exists && std::holds_alternative<Declared>(entry->second.content);
-    RETURN_IF_ERROR(waiting_.Park(declared ? kWeightsTopic : TopicOf(name),
-                                  {call, [this](const CallPtr& woken) { Get(woken); },
-                                   [this](const Call& late) { return ExplainWait(late); }}));
-    return false;
-  }
-  Reply& reply = call->reply;
-  reply.values.reserve(found.size());
-  for (int i = 0; i < get.names_size(); ++i) {
-    const auto& [path, entry] = *found[i];
-    const auto* variable = std::get_if<Variable>(&entry.content);
-    const auto* declared = std::get_if<Declared>(&entry.content);
-    const bool whole = variable != nullptr || (declared != nullptr && (*declared)->whole());
-    if (get.placements_only() || !whole) {
-      v1::Placement& placement = *reply.response.add_placements() = Locate(path, entry);
-      placement.set_asked(get.names(i));
-      continue;
-    }
-    if (declared != nullptr) deferred.emplace_back(reply.values.size(), *declared);
-    reply.values.push_back({get.names(i), variable != nullptr ? *variable : Variable()});
-    reply.response.add_versions(entry.puts);
-  }
-  return true;
-}
-
-absl::Status Store::ExplainWait(const Call& call) const {
-  const v1::Get& get = call.request.get();
-  const std::string waited = FormatSeconds(call.timeout);
-  MutexLock lock(mutex_);
-  for (const std::string& name : get.names()) {
-    const auto entry = FindInherited(entries_, name);
-    if (entry == entries_.end()) {
-      return DeadlineExceeded("nobody put or declared ", Quote(name), " in ", waited);
-    }
-    if (const uint64_t version = entry->second.Version(); version < get.min_version()) {
-      return DeadlineExceeded(Quote(name), " is still at version ", version, ", not ",
-                              get.min_version(), ", after ", waited);
-    }
-  }
-  return DeadlineExceeded("the variables arrived just after ", waited);
-}
-
-void Store::Delete(const CallPtr& call) {
-  std::vector<Entry> removed;
-  const absl::Status status = Remove(*call, removed);
-  removed.clear();
-  call->Finish(status);
-}
-
-absl::Status Store::Remove(Call& call, std::vector<Entry>& removed) {
-  const std::string& name = call.request.delete_().name();
-  const bool scope = call.request.delete_().scope();
-  RETURN_IF_ERROR(CheckPath(name));
-  v1::Response& response = call.reply.response;
-  MutexLock lock(mutex_);
-  const auto [begin, end] = scope ? ScopeRange(entries_, name) : entries_.equal_range(name);
-  if (!scope && begin == end) return NotFound("no variable ", Quote(name));
-  for (auto next = begin; next != end; ++next) {
-    if (std::holds_alternative<Declared>(next->second.content)) {
-      return IsParameter("delete", next->first);
-    }
-  }
-  for (auto next = begin; next != end; ++next) {
-    if (std::holds_alternative<Split>(next->second.content)) response.add_superseded(next->first);
-    removed.push_back(std::move(next->second));
-  }
-  entries_.erase(begin, end);
-  for (auto [next, last] = ScopeRange(publications_, name); scope && next != last; ++next) {
-    response.add_superseded(next->first);
-    next->second = {.version = next->second.version, .dropped = true};
-  }
-  response.set_commit(++commits_);
   return absl::OkStatus();
 }
 
-void Store::List(const CallPtr& call) {
-  const std::string& scope = call->request.list().scope();
-  auto& placements = *call->reply.response.mutable_placements();
+void Store::Serve(const CallPtr& call, ListCommand& list) {
+  Placements& placements = *call->reply.response.mutable_placements();
   {
-    MutexLock lock(mutex_);
-    for (auto [next, end] = ScopeRange(entries_, scope); next != end; ++next) {
-      *placements.Add() = Locate(next->first, next->second);
-    }
-    for (auto [next, end] = ScopeRange(publications_, scope); next != end; ++next) {
-      for (const v1::Placement& variable : next->second.variables) {
-        v1::Placement& listed = *placements.Add() = variable;
-        listed.mutable_shape()->set_name(next->first + variable.shape().name());
-        listed.set_version(next->second.version);
-      }
-    }
+    const CommitPoint::Locks one_moment = commit_point_.Lock(kNames);
+    variables_.List(list.scope, placements);
+    publications_.List(list.scope, placements);
   }
   for (v1::Placement& placement : placements) placement.mutable_shape()->clear_lod();
   call->Finish();
 }
 
-absl::StatusOr<Declared> Store::AddTrainable(Declared trainable) {
-  const std::string name = trainable->declaration().name();
-  RETURN_IF_ERROR(CheckPath(name));
-  {
-    MutexLock lock(mutex_);
-    entries_.try_emplace(name, Entry{std::move(trainable)});
-  }
-  waiting_.Wake(TopicOf(name));
-  return FindTrainable(name);
+void Store::Serve(const CallPtr& call, DeleteCommand& command) {
+  v1::Response& response = call->reply.response;
+  call->Finish(CommitWrite(response, [&]() -> absl::StatusOr<Change> {
+    ASSIGN_OR_RETURN(Change remove, variables_.PrepareDelete(command, response));
+    if (!command.scope) return remove;
+    return [remove = std::move(remove),
+            drop = publications_.PrepareDrop(command.name, response)]() mutable {
+      remove();
+      drop();
+    };
+  }));
 }
 
-absl::StatusOr<Declared> Store::FindTrainable(const std::string& name,
-                                              const WaitQueue::Waiter* waiter) {
-  MutexLock lock(mutex_);
-  const auto found = entries_.find(name);
-  if (found != entries_.end()) {
-    if (const auto* declared = std::get_if<Declared>(&found->second.content)) return *declared;
-    return FailedPrecondition("it is a stored variable, not a declared parameter");
-  }
-  if (waiter == nullptr) return NotFound("no such parameter is declared");
-  RETURN_IF_ERROR(waiting_.Park(TopicOf(name), *waiter));
-  return nullptr;
+void Store::Serve(const CallPtr& call, StageCommand& stage) {
+  // Comparing can take long and needs no lock, so it comes before the commit point.
+  Uploads::Parts parts = uploads_.CompareWithBase(stage);
+  call->Finish(commit_point_.Commit(
+      kNames, [&] { return uploads_.PrepareStage(stage, call->caller.client, std::move(parts)); }));
 }
 
-std::vector<Declared> Store::Trainables() const {
-  std::vector<Declared> all;
-  MutexLock lock(mutex_);
-  for (const auto& [name, entry] : entries_) {
-    if (const auto* declared = std::get_if<Declared>(&entry.content)) all.push_back(*declared);
-  }
-  return all;
+void Store::Serve(const CallPtr& call, FetchCommand& fetch) {
+  call->Finish(Fetch(fetch, call->reply));
 }
 
-void Store::WeightsChanged() {
-  // A reader that saw the old version holds the lock until it is parked.
-  { MutexLock lock(mutex_); }
-  waiting_.Wake(kWeightsTopic);
+absl::Status Store::Fetch(const FetchCommand& fetch, Reply& reply) {
+  const CommitPoint::Locks one_step =
+      fetch.has_parameters() ? commit_point_.Lock(kParameters) : CommitPoint::Locks();
+  reply.response.set_step(step_());
+  for (const FetchCommand::Part& part : fetch.parts) {
+    if (part.upload != 0) {
+      RETURN_IF_ERROR(uploads_.Read(part, fetch.since, reply));
+      continue;
+    }
+    const absl::StatusOr<ParameterPtr> found = variables_.FindParameter(part.name);
+    if (!found.ok()) return NotFound("this server has no part of ", Quote(part.name));
+    reply.response.add_versions((*found)->version());
+    ASSIGN_OR_RETURN(Variable value, (*found)->Read());
+    reply.values.push_back({part.name, std::move(value)});
+  }
+  return absl::OkStatus();
+}
+
+void Store::Serve(const CallPtr& call, SettleCommand& settle) {
+  call->Finish(commit_point_.Commit(kNames, [&] { return uploads_.PrepareSettle(settle); }));
+}
+
+void Store::Serve(const CallPtr& call, PublishCommand& publish) {
+  const absl::Status status =
+      CommitWrite(call->reply.response, [&] { return publications_.PreparePublish(publish); });
+  if (status.ok()) publications_.WakeFollowers(publish.scope);
+  call->Finish(status);
+}
+
+void Store::Serve(const CallPtr& call, FollowCommand& follow) {
+  const absl::StatusOr<bool> ready = publications_.Follow(call, follow, Again<FollowCommand>());
+  if (!ready.ok() || *ready) call->Finish(ready.status());
+}
+
+void Store::Export(ServerImage& image) const {
+  image.commits = writes_;
+  variables_.Export(image);
+  publications_.Export(image);
+  image.uploads = uploads_.Export();
+}
+
+void Store::Import(const ServerImage& image) {
+  writes_ = std::max<uint64_t>(writes_, image.commits);
+  variables_.Import(image);
+  publications_.Import(image);
+  uploads_.Import(image.uploads);
+}
+
+void Store::Clear() {
+  variables_.Clear();
+  publications_.Clear();
+  uploads_.Clear();
 }
 
 }  // namespace sluice

@@ -1,84 +1,65 @@
 #pragma once
 
-#include <memory>
-#include <shared_mutex>
-#include <string>
-#include <variant>
-#include <vector>
+#include <atomic>
+#include <cstdint>
 
-#include "core/path.h"
-#include "server/call.h"
-#include "server/image.h"
-#include "server/session/wait_queue.h"
+#include "server/commit_point.h"
+#include "server/store/publications.h"
+#include "server/store/uploads.h"
+#include "server/store/variables.h"
 
 namespace sluice {
 
-// The server's tree of scopes: stored variables, the placements of those that are split over
-// servers, and parameters. Thread-safe. Each method that takes a call finishes or parks it.
+// Serves the commands that store, publish and read by name. Each Serve finishes or parks the call,
+// which owns the command. Thread-safe.
 class Store {
  public:
-  // `weights` is held exclusively while a synchronous step applies.
-  Store(WaitQueue& room, std::shared_mutex& weights) : waiting_(room), weights_(weights) {}
+  // `step` gives the number of synchronous steps applied.
+  Store(CommitPoint& commit_point, WaitQueue& waiting, Workers& workers,
+        std::function<uint64_t()> step);
 
-  void Put(const CallPtr& call);
-  void Get(const CallPtr& call);
-  void Delete(const CallPtr& call);
-  void List(const CallPtr& call);
-  void Publish(const CallPtr& call);
-  void Follow(const CallPtr& call);
+  void Serve(const CallPtr& call, PutCommand& put);
+  void Serve(const CallPtr& call, GetCommand& get);
+  void Serve(const CallPtr& call, ListCommand& list);
+  void Serve(const CallPtr& call, DeleteCommand& command);
+  void Serve(const CallPtr& call, StageCommand& stage);
+  void Serve(const CallPtr& call, FetchCommand& fetch);
+  void Serve(const CallPtr& call, SettleCommand& settle);
+  void Serve(const CallPtr& call, PublishCommand& publish);
+  void Serve(const CallPtr& call, FollowCommand& follow);
 
-  // Returns whichever parameter has the name afterwards.
-  absl::StatusOr<std::shared_ptr<DeclaredParameter>> AddTrainable(
-      std::shared_ptr<DeclaredParameter> trainable);
-  // NOT_FOUND if the name is free. With a waiter, that instead parks it and returns null.
-  absl::StatusOr<std::shared_ptr<DeclaredParameter>> FindTrainable(
-      const std::string& name, const WaitQueue::Waiter* waiter = nullptr);
-  std::vector<std::shared_ptr<DeclaredParameter>> Trainables() const;
-  // Wakes those who wait for a parameter to reach a version.
-  void WeightsChanged();
+  Variables& variables() { return variables_; }
+  const Variables& variables() const { return variables_; }
+  Uploads& uploads() { return uploads_; }
 
-  // Nothing is stored, replaced or deleted from the export's start to the end of `meanwhile`.
-  void Export(ServerImage& image, const std::function<void()>& meanwhile) const;
-  // Replaces what has the same names. Wakes nobody.
+  // The variables, parameters and published variables that have a name here.
+  size_t size() const { return variables_.size() + publications_.size(); }
+  // The puts, deletions and publishes so far. Each tells its client its own number in this count.
+  uint64_t writes() const { return writes_; }
+
+  // These require the commit point's Extent::kEverything. Import replaces what has the same names.
+  void Export(ServerImage& image) const;
   void Import(const ServerImage& image);
   void Clear();
-  // Changes to stored variables so far.
-  uint64_t commits() const;
 
  private:
-  struct Entry {
-    uint64_t Version() const;
+  // Commits a change that counts among writes(), and puts its number in `response`.
+  absl::Status CommitWrite(v1::Response& response,
+                           absl::FunctionRef<absl::StatusOr<Change>()> prepare);
+  // Serves a parked call again. The thread that wakes it may not be fit for that.
+  template <typename Parked>
+  WaitQueue::Resume Again();
+  absl::Status ReadParameters(const Variables::FoundParameters& parameters, Reply& reply);
+  absl::Status Fetch(const FetchCommand& fetch, Reply& reply);
 
-    std::variant<Variable, std::shared_ptr<v1::Placement>, std::shared_ptr<DeclaredParameter>>
-        content;
-    uint64_t puts = 0;
-  };
-
-  // It outlasts DropScope, empty, so that a reader's version never comes to mean other values.
-  struct Publication {
-    uint64_t version = 0;
-    bool dropped = false;
-    google::protobuf::RepeatedPtrField<v1::Placement> variables;
-  };
-
-  // Parameters are read after the lock, into the reply's value with that index.
-  using DeferredReads = std::vector<std::pair<size_t, std::shared_ptr<DeclaredParameter>>>;
-
-  static v1::Placement Locate(const std::string& name, const Entry& entry);
-  absl::Status Commit(Call& call, std::vector<Entry>& replaced);
-  // Fills the reply, or parks the call and returns false.
-  absl::StatusOr<bool> Collect(const CallPtr& call, DeferredReads& deferred);
-  absl::Status ExplainWait(const Call& call) const;
-  absl::Status Remove(Call& call, std::vector<Entry>& removed);
-
+  CommitPoint& commit_point_;
   WaitQueue& waiting_;
-  std::shared_mutex& weights_;
-
-  mutable Mutex mutex_;
-  PathMap<Entry> entries_ ABSL_GUARDED_BY(mutex_);
-  // Keyed by the scope's path and a slash.
-  PathMap<Publication> publications_ ABSL_GUARDED_BY(mutex_);
-  uint64_t commits_ ABSL_GUARDED_BY(mutex_) = 0;
+  Workers& workers_;
+  const std::function<uint64_t()> step_;
+  Variables variables_;
+  Publications publications_;
+  Uploads uploads_;
+  std::atomic<uint64_t> writes_ = 0;
 };
 
 }  // namespace sluice

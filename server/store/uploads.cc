@@ -2,7 +2,6 @@
 
 #include <cstring>
 
-#include "core/path.h"
 #include "core/status.h"
 #include "core/tensor/shape.h"
 #include "core/text.h"
@@ -27,29 +26,58 @@ absl::StatusOr<SelectedRows> PickRows(const LoDTensor& tensor, std::vector<int64
 
 }  // namespace
 
-absl::Status Uploads::Stage(Call& call) {
-  const v1::Stage& stage = call.request.stage();
-  if (stage.upload() == 0) return InvalidArgument("an upload needs an id");
-  std::map<std::string, PartPtr> parts;
-  for (NamedVariable& value : call.values) {
-    RETURN_IF_ERROR(CheckPath(value.name));
-    parts[value.name] =
-        Compare(std::move(value.value), stage.version(), Find(stage.base(), value.name));
+Uploads::Parts Uploads::CompareWithBase(StageCommand& stage) const {
+  Parts parts;
+  for (NamedVariable& part : stage.parts) {
+    parts[part.name] = Compare(std::move(part.value), stage.version, Find(stage.base, part.name));
   }
-  MutexLock lock(mutex_);
-  const bool added = uploads_
-                         .try_emplace(stage.upload(), Upload{.subject = stage.subject(),
-                                                             .client = call.caller.client,
-                                                             .version = stage.version(),
-                                                             .parts = std::move(parts)})
-                         .second;
-  return added ? absl::OkStatus() : AlreadyExists("upload ", stage.upload(), " is staged already");
+  return parts;
 }
 
-absl::Status Uploads::Read(const v1::Fetch::Part& wanted, uint64_t since, Reply& reply) const {
-  const PartPtr part = Find(wanted.upload(), wanted.name());
-  if (part == nullptr) return NotFound("this server has no part of ", Quote(wanted.name()));
-  if (since != 0 && MayBeUndone(wanted.upload(), since)) since = 0;
+absl::StatusOr<Change> Uploads::PrepareStage(const StageCommand& stage, uint64_t client,
+                                             Parts parts) {
+  MutexLock lock(mutex_);
+  if (uploads_.contains(stage.upload)) {
+    return AlreadyExists("upload ", stage.upload, " is staged already");
+  }
+  Upload upload{.subject = stage.subject,
+                .client = client,
+                .version = stage.version,
+                .parts = std::move(parts)};
+  return [this, id = stage.upload, upload = std::move(upload)]() mutable {
+    MutexLock committing(mutex_);
+    uploads_.emplace(id, std::move(upload));
+  };
+}
+
+Change Uploads::PrepareSettle(const SettleCommand& settle) {
+  return [this, &settle, freed = std::map<uint64_t, Upload>()]() mutable {
+    const Clock::time_point began = Clock::now() - absl::ToChronoNanoseconds(settle.elapsed);
+    MutexLock lock(mutex_);
+    for (const SettleCommand::Outcome& outcome : settle.outcomes) {
+      for (auto next = uploads_.begin(); next != uploads_.end();) {
+        const auto current = next++;
+        auto& [id, upload] = *current;
+        if (upload.subject != outcome.subject) continue;
+        if (id == outcome.upload) upload.commit = outcome.commit;
+        if (IsUseless(id, upload, outcome, began)) freed.insert(uploads_.extract(current));
+      }
+    }
+  };
+}
+
+bool Uploads::IsUseless(uint64_t id, const Upload& upload, const SettleCommand::Outcome& outcome,
+                        Clock::time_point began) {
+  if (id == outcome.upload) return outcome.commit == 0;
+  if (upload.commit != 0) return upload.commit < outcome.commit;
+  // A writer that died may have committed first, but then before this change began.
+  return outcome.commit != 0 && upload.orphaned && *upload.orphaned < began;
+}
+
+absl::Status Uploads::Read(const FetchCommand::Part& wanted, uint64_t since, Reply& reply) const {
+  const PartPtr part = Find(wanted.upload, wanted.name);
+  if (part == nullptr) return NotFound("this server has no part of ", Quote(wanted.name));
+  if (since != 0 && MayBeUndone(wanted.upload, since)) since = 0;
   if (since != 0 && part->changed <= since) return absl::OkStatus();
   Variable value = part->value;
   if (since != 0 && !part->row_changed.empty()) {
@@ -61,34 +89,9 @@ absl::Status Uploads::Read(const v1::Fetch::Part& wanted, uint64_t since, Reply&
       ASSIGN_OR_RETURN(value, PickRows(std::get<LoDTensor>(part->value), std::move(rows)));
     }
   }
-  reply.values.push_back({wanted.name(), std::move(value)});
+  reply.values.push_back({wanted.name, std::move(value)});
   reply.response.add_versions(part->changed);
   return absl::OkStatus();
-}
-
-void Uploads::Settle(const v1::Settle& settle) {
-  const Clock::time_point began =
-      Clock::now() - std::chrono::milliseconds(std::min<uint64_t>(settle.elapsed_ms(), INT32_MAX));
-  std::map<uint64_t, Upload> freed_after_the_lock;
-  MutexLock lock(mutex_);
-  for (const v1::Settle::Outcome& outcome : settle.outcomes()) {
-    for (auto next = uploads_.begin(); next != uploads_.end();) {
-      const auto current = next++;
-      Upload& upload = current->second;
-      if (upload.subject != outcome.subject()) continue;
-      bool useless = false;
-      if (current->first == outcome.upload()) {
-        upload.commit = outcome.commit();
-        useless = outcome.commit() == 0;
-      } else if (upload.commit != 0) {
-        useless = upload.commit < outcome.commit();
-      } else {
-        // A writer that died may have committed first, but then before this change began.
-        useless = outcome.commit() != 0 && upload.orphaned && *upload.orphaned < began;
-      }
-      if (useless) freed_after_the_lock.insert(uploads_.extract(current));
-    }
-  }
 }
 
 void Uploads::Orphan(uint64_t client) {

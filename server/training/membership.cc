@@ -19,20 +19,26 @@ bool Membership::Trainer::SkipsReplayed(bool ends_step) {
   return true;
 }
 
-Membership::Membership(const ServerOptions& options)
-    : mode_(options.mode), expected_(options.trainers) {
-  for (int rank = 0; rank < expected_; ++rank) trainers_[rank];
-  if (expected_ > 0) active_at_[0] = expected_;
+Membership::Membership(int expected, StepRule& rule) : expected_(expected), rule_(rule) {
+  for (int rank = 0; rank < expected_; ++rank) Entry(rank);
+}
+
+Membership::Trainer& Membership::Entry(int rank) {
+  const auto [entry, added] = trainers_.try_emplace(rank);
+  if (added) {
+    entry->second.work.rank = rank;
+    rule_.Activate(rank);
+  }
+  return entry->second;
 }
 
 absl::StatusOr<Membership::Trainer*> Membership::Admit(const Caller& caller, bool& replaced) {
   if (caller.rank < 0) return FailedPrecondition("this client has no rank, so it cannot train");
-  if (caller.rank >= (mode_ == Mode::kSync ? expected_ : kMaxTrainers)) {
+  if (caller.rank >= (rule_.synchronous() ? expected_ : kMaxTrainers)) {
     return InvalidArgument("rank ", caller.rank, " is too high for a job of ", expected_,
                            " trainers; ranks count from 0, and --trainers sets their number");
   }
-  const auto [entry, added] = trainers_.try_emplace(caller.rank);
-  Trainer& trainer = entry->second;
+  Trainer& trainer = Entry(caller.rank);
   std::vector<uint64_t>& earlier = trainer.earlier_clients;
   if (std::find(earlier.begin(), earlier.end(), caller.client) != earlier.end()) {
     return PermissionDenied("a newer process has joined as trainer ", caller.rank,
@@ -40,12 +46,10 @@ absl::StatusOr<Membership::Trainer*> Membership::Admit(const Caller& caller, boo
   }
   replaced = trainer.client != caller.client;
   if (replaced && trainer.client != 0) earlier.push_back(trainer.client);
-  const bool returns = trainer.left || (replaced && trainer.finished && mode_ != Mode::kSync);
-  if (added || returns) {
+  if (trainer.left || (replaced && trainer.finished && !rule_.synchronous())) {
     finished_ -= trainer.finished;
     trainer.left = trainer.finished = false;
-    trainer.steps = std::max(trainer.steps, slowest());
-    ++active_at_[trainer.steps];
+    rule_.Activate(caller.rank);
   }
   if (replaced) trainer.replay_steps = trainer.replay_pushes = 0;
   trainer.awaited = false;
@@ -70,25 +74,21 @@ void Membership::EndStep(Trainer& trainer, const std::string& position) {
   trainer.work.open_pushes = 0;
   trainer.stepped = true;
   ++total_steps_;
-  resting_ = false;
-  if (trainer.active()) {
-    trainer.held_up += WaitedForAlone(trainer);
-    ++active_at_[trainer.steps + 1];
-    Deactivate(trainer);
-  }
-  fastest_ = std::max(fastest_, ++trainer.steps);
+  restored_after_end_ = false;
+  trainer.held_up += WaitedForAlone(trainer);
+  rule_.EndStep(trainer.rank());
 }
 
 void Membership::Finish(Trainer& trainer) {
   if (trainer.finished) return;
-  Deactivate(trainer);
+  rule_.Deactivate(trainer.rank());
   trainer.finished = true;
   ++finished_;
 }
 
 void Membership::Leave(Trainer& trainer) {
   if (!trainer.active()) return;
-  Deactivate(trainer);
+  rule_.Deactivate(trainer.rank());
   trainer.left = true;
 }
 
@@ -103,22 +103,25 @@ bool Membership::AnyPresent(absl::Duration patience, absl::Duration patience_for
 }
 
 bool Membership::CanEnd(uint64_t step) const {
-  return !active_at_.empty() &&
-         std::all_of(trainers_.begin(), trainers_.end(), [step](const auto& entry) {
-           return !entry.second.active() || entry.second.steps >= step || entry.second.present;
+  return rule_.any_active() &&
+         std::all_of(trainers_.begin(), trainers_.end(), [&](const auto& entry) {
+           const auto& [rank, trainer] = entry;
+           return !trainer.active() || trainer.present || rule_.trainer(rank).steps >= step;
          });
 }
 
-JobImage Membership::Export(uint64_t applied) const {
-  const bool sync = mode_ == Mode::kSync;
-  const bool ended = resting_ || (all_done() && (!sync || fastest_ <= applied));
+JobImage Membership::Export() const {
+  const uint64_t applied = rule_.applied();
+  const bool sync = rule_.synchronous();
+  const bool ended = restored_after_end_ || (all_done() && (!sync || rule_.fastest() <= applied));
   JobImage job{.step = sync ? applied : mean_steps()};
   for (const auto& [rank, trainer] : trainers_) {
     TrainerImage& image = job.trainers.emplace_back(trainer.work);
-    image.rank = rank;
+    const uint64_t steps = rule_.trainer(rank).steps;
     // All servers of a synchronous job know of an end that came before their last step.
-    image.finished = ended || (trainer.finished && (!sync || trainer.steps < applied));
-    if (sync && trainer.steps > applied) {
+    image.finished = ended || (trainer.finished && (!sync || steps < applied));
+    // A step that the trainer has ended but that has not applied will be pushed again.
+    if (sync && steps > applied) {
       --image.steps;
       image.position = trainer.previous_position;
     }
@@ -127,35 +130,36 @@ JobImage Membership::Export(uint64_t applied) const {
 }
 
 void Membership::Restore(const JobImage& job) {
-  const bool sync = mode_ == Mode::kSync;
-  resting_ = !job.trainers.empty() && std::all_of(job.trainers.begin(), job.trainers.end(),
-                                                  [](const auto& one) { return one.finished; });
-  for (auto& [rank, trainer] : trainers_) trainer.work = {};
+  const bool sync = rule_.synchronous();
+  restored_after_end_ =
+      !job.trainers.empty() && std::all_of(job.trainers.begin(), job.trainers.end(),
+                                           [](const auto& one) { return one.finished; });
+  for (auto& [rank, trainer] : trainers_) trainer.work = {.rank = rank};
   for (const TrainerImage& image : job.trainers) {
     if (image.rank >= (sync ? expected_ : kMaxTrainers)) continue;
-    Trainer& trainer = trainers_[image.rank];
+    Trainer& trainer = Entry(image.rank);
     trainer.work = image;
     trainer.awaited = !trainer.present;
     trainer.last_heard = Clock::now();
   }
-  active_at_.clear();
-  fastest_ = sync ? job.step : 0;
   total_steps_ = finished_ = 0;
+  std::map<int, StepRule::Trainer> progress;
   for (auto& [rank, trainer] : trainers_) {
-    trainer.finished = trainer.work.finished && !resting_ && (sync || !trainer.present);
+    trainer.finished = trainer.work.finished && !restored_after_end_ && (sync || !trainer.present);
     trainer.left = trainer.stepped = trainer.repeats = false;
     trainer.waiting_since.reset();
-    trainer.steps = sync ? job.step : trainer.work.steps;
-    if (sync && trainer.finished && job.step > 0) --trainer.steps;
     total_steps_ += trainer.work.steps;
-    fastest_ = std::max(fastest_, trainer.steps);
     finished_ += trainer.finished;
-    if (trainer.active()) ++active_at_[trainer.steps];
+    // A synchronous trainer is saved as finished only if it stopped before the last step.
+    const uint64_t sync_steps = job.step - (trainer.finished && job.step > 0);
+    progress[rank] = {sync ? sync_steps : trainer.work.steps, trainer.active()};
   }
+  rule_.Restore(sync ? job.step : 0, std::move(progress));
 }
 
-bool Membership::OnlyRestingLeft() const {
-  return resting_ && std::all_of(trainers_.begin(), trainers_.end(), [](const auto& entry) {
+bool Membership::OnlyAwaitedAreLeft() const {
+  return restored_after_end_ &&
+         std::all_of(trainers_.begin(), trainers_.end(), [](const auto& entry) {
            return !entry.second.active() || entry.second.awaited;
          });
 }
@@ -165,7 +169,7 @@ std::string Membership::Name(bool slowest_only) const {
   std::string names;
   int count = 0;
   for (const auto& [rank, trainer] : trainers_) {
-    if (!trainer.active() || (slowest_only && trainer.steps != slowest())) continue;
+    if (!trainer.active() || (slowest_only && !rule_.IsAmongSlowest(rank))) continue;
     if (++count > kMostNamed) continue;
     names += Cat(count > 1 ? ", " : "", "trainer ", rank, " (",
                  trainer.seen ? Cat("last heard ", FormatSeconds(Since(trainer.last_heard)), " ago")
@@ -183,7 +187,7 @@ void Membership::Report(v1::ServerStatus& status) const {
   for (const auto& [rank, trainer] : trainers_) {
     Reported& reported = *status.add_trainers();
     reported.set_rank(rank);
-    reported.set_steps(trainer.steps);
+    reported.set_steps(rule_.trainer(rank).steps);
     if (trainer.finished) {
       reported.set_state(Reported::FINISHED);
     } else if (trainer.left || (trainer.client != 0 && !trainer.present)) {
@@ -192,7 +196,7 @@ void Membership::Report(v1::ServerStatus& status) const {
       reported.set_state(trainer.waiting_since ? Reported::WAITING : Reported::WORKING);
     }
     if (trainer.seen) reported.set_silent_ms(absl::ToInt64Milliseconds(Since(trainer.last_heard)));
-    reported.set_holding_up(someone_waits && trainer.active() && trainer.steps == slowest());
+    reported.set_holding_up(someone_waits && rule_.IsAmongSlowest(rank));
     const absl::Duration current =
         trainer.waiting_since ? Since(*trainer.waiting_since) : absl::ZeroDuration();
     reported.set_waited_ms(absl::ToInt64Milliseconds(trainer.waited + current));
@@ -201,14 +205,10 @@ void Membership::Report(v1::ServerStatus& status) const {
 }
 
 absl::Duration Membership::WaitedForAlone(const Trainer& trainer) const {
-  if (trainer.steps != slowest() || active_at_.begin()->second > 1) return absl::ZeroDuration();
+  if (!rule_.IsAloneSlowest(trainer.rank())) return absl::ZeroDuration();
   std::optional<Clock::time_point> latest;
   for (const auto& [rank, other] : trainers_) latest = std::max(latest, other.waiting_since);
   return latest ? Since(*latest) : absl::ZeroDuration();
-}
-
-void Membership::Deactivate(const Trainer& trainer) {
-  if (--active_at_[trainer.steps] == 0) active_at_.erase(trainer.steps);
 }
 
 }  // namespace sluice

@@ -3,7 +3,7 @@
 #include "core/hash.h"
 #include "core/memory/memory_budget.h"
 #include "server/checkpoint/export.h"
-#include "server/checkpoint/restore.h"
+#include "server/checkpoint/reading.h"
 #include "tests/checkpoint/site.h"
 #include "tests/support/sanitizer.h"
 
@@ -213,14 +213,14 @@ TEST(Format, VersionOneOpensAndTrainsOn) {
 }
 
 checkpoint::Catalog CatalogOf(const std::vector<std::string>& names) {
-  checkpoint::PartNames parts;
+  checkpoint::FileNames parts;
   for (const std::string& name : names) {
-    parts.push_back(checkpoint::PartName::Parse(name + ".ckpt").value());
+    parts.push_back(checkpoint::FileName::Parse(name + ".ckpt").value());
   }
   return checkpoint::Catalog(parts);
 }
 
-std::vector<std::string> NamesOf(const checkpoint::PartNames& parts) {
+std::vector<std::string> NamesOf(const checkpoint::FileNames& parts) {
   std::vector<std::string> names;
   for (const auto& part : parts) names.push_back(std::filesystem::path(part.ToString()).stem());
   return names;
@@ -260,7 +260,7 @@ TEST(Catalog, OnlyItsOwnNamesParse) {
   for (const char* name : {"../run1-step1-server0of1.ckpt", "run1-step1-server0of1.ckpt/../x",
                            "run1-step1-server1of1.ckpt", "run01-step1-server0of1.ckpt",
                            "run1-step1-server-1of1.ckpt", "run1-step1-server0of1.ckpt.partial"}) {
-    EXPECT_FALSE(checkpoint::PartName::Parse(name)) << name;
+    EXPECT_FALSE(checkpoint::FileName::Parse(name)) << name;
   }
 }
 

@@ -238,30 +238,21 @@ TEST(SessionTable, OrderedCallsRunInOrderWhicheverArrivesFirst) {
 TEST(Uploads, PartsOfADeadWriterAreFreedByTheNextCommitOnly) {
   Uploads uploads;
   auto stage = [&](uint64_t upload) {
-    Call call = {.caller = {.client = upload}, .values = {{"w", Ramp({2})}}};
-    call.request.mutable_stage()->set_upload(upload);
-    call.request.mutable_stage()->set_subject("w");
-    EXPECT_OK(uploads.Stage(call));
+    StageCommand command = {.upload = upload, .subject = "w", .parts = {{"w", Ramp({2})}}};
+    Must(uploads.PrepareStage(command, /*client=*/upload, uploads.CompareWithBase(command)))();
   };
   auto holds = [&](uint64_t upload) {
-    v1::Fetch::Part part;
-    part.set_name("w");
-    part.set_upload(upload);
     Reply reply;
-    return uploads.Read(part, 0, reply).ok();
+    return uploads.Read({"w", upload}, 0, reply).ok();
   };
   for (const uint64_t upload : {1, 2, 3}) stage(upload);
   uploads.Orphan(1);
-  v1::Settle settle;
-  v1::Settle::Outcome& outcome = *settle.add_outcomes();
-  outcome.set_subject("w");
-  outcome.set_upload(2);
-  outcome.set_commit(7);
-  settle.set_elapsed_ms(60000);  // The dead writer may have committed after this one.
-  uploads.Settle(settle);
+  SettleCommand settle = {.outcomes = {{.subject = "w", .upload = 2, .commit = 7}}};
+  settle.elapsed = absl::Minutes(1);  // The dead writer may have committed after this one.
+  uploads.PrepareSettle(settle)();
   EXPECT_TRUE(holds(1));
-  settle.set_elapsed_ms(0);
-  uploads.Settle(settle);
+  settle.elapsed = absl::ZeroDuration();
+  uploads.PrepareSettle(settle)();
   EXPECT_FALSE(holds(1));
   EXPECT_TRUE(holds(2));
   EXPECT_TRUE(holds(3));

@@ -1,4 +1,4 @@
-#include "server/fluid/backend.h"
+#include "server/fluid/engine_adapter.h"
 
 #include <algorithm>
 #include <future>
@@ -57,31 +57,31 @@ absl::StatusOr<LoDTensor> GatherRows(const Variable& from, std::span<const int64
 
 }  // namespace
 
-absl::StatusOr<Reply> Backend::Ask(v1::Request request, std::vector<NamedVariable> values,
-                                   int rank) {
+absl::StatusOr<Reply> EngineAdapter::Ask(v1::Request request, std::vector<NamedVariable> values,
+                                         int rank) {
   auto promise = std::make_shared<std::promise<Reply>>();
   std::future<Reply> future = promise->get_future();
-  engine_.Handle({.rank = rank}, std::move(request), std::move(values),
+  engine_.Handle({.rank = rank, .blocking = true}, std::move(request), std::move(values),
                  [promise](Reply reply) { promise->set_value(std::move(reply)); });
   Reply reply = future.get();
   RETURN_IF_ERROR(reply.status);
   return reply;
 }
 
-absl::StatusOr<v1::Placement> Backend::Locate(const std::string& name) {
+absl::StatusOr<v1::Placement> EngineAdapter::Locate(const std::string& name) {
   ASSIGN_OR_RETURN(const Reply reply, Ask(GetRequest(name, true)));
   return reply.response.placements(0);
 }
 
-void Backend::Await(const std::string& name, Deadline deadline, StatusCallback done) {
+void EngineAdapter::Await(const std::string& name, Deadline deadline, StatusCallback done) {
   v1::Request request = GetRequest(name, true);
   request.mutable_get()->set_min_version(1);
   SetTimeout(request, Until(deadline));
   engine_.Handle({}, std::move(request), {}, StatusOnly(std::move(done)));
 }
 
-absl::StatusOr<std::vector<std::string>> Backend::List(const std::string& scope,
-                                                       bool only_trainable) {
+absl::StatusOr<std::vector<std::string>> EngineAdapter::List(const std::string& scope,
+                                                             bool only_trainable) {
   v1::Request request;
   request.mutable_list()->set_scope(scope);
   ASSIGN_OR_RETURN(const Reply reply, Ask(std::move(request)));
@@ -92,7 +92,7 @@ absl::StatusOr<std::vector<std::string>> Backend::List(const std::string& scope,
   return names;
 }
 
-absl::StatusOr<std::string> Backend::OnlyTable() {
+absl::StatusOr<std::string> EngineAdapter::OnlyTable() {
   ASSIGN_OR_RETURN(std::vector<std::string> names, Parameters());
   std::erase_if(names, [&](const std::string& name) {
     return !Locate(name).value_or(v1::Placement()).table();
@@ -102,7 +102,7 @@ absl::StatusOr<std::string> Backend::OnlyTable() {
                             " tables");
 }
 
-absl::Status Backend::Put(const std::string& name, Variable value) {
+absl::Status EngineAdapter::Put(const std::string& name, Variable value) {
   const absl::StatusOr<v1::Placement> old = Locate(name);
   if (old.ok() && old->upload() != 0 && old->shape().name() == name) return NotWhole(*old);
   v1::Request request;
@@ -110,13 +110,13 @@ absl::Status Backend::Put(const std::string& name, Variable value) {
   return Ask(std::move(request), {{name, std::move(value)}}).status();
 }
 
-absl::StatusOr<Variable> Backend::Get(const std::string& name) {
+absl::StatusOr<Variable> EngineAdapter::Get(const std::string& name) {
   ASSIGN_OR_RETURN(Reply reply, Ask(GetRequest(name, false)));
   if (reply.values.empty()) return NotWhole(reply.response.placements(0));
   return std::move(reply.values[0].value);
 }
 
-absl::StatusOr<Variable> Backend::GetLocal(const std::string& name) {
+absl::StatusOr<Variable> EngineAdapter::GetLocal(const std::string& name) {
   ASSIGN_OR_RETURN(const v1::Placement placement, Locate(name));
   if (!placement.table()) return Get(name);
   v1::Request request;
@@ -125,15 +125,14 @@ absl::StatusOr<Variable> Backend::GetLocal(const std::string& name) {
   return std::move(reply.values[0].value);
 }
 
-absl::StatusOr<DenseSnapshot> Backend::Snapshot(const std::string& parameter) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<DeclaredParameter> trainable,
-                   engine_.FindTrainable(parameter));
-  if (!trainable->whole()) return NotWhole(trainable->Locate());
-  return trainable->dense()->Snapshot();
+absl::StatusOr<DenseSnapshot> EngineAdapter::Snapshot(const std::string& parameter) {
+  ASSIGN_OR_RETURN(const ParameterPtr declared, engine_.FindParameter(parameter));
+  if (!declared->whole()) return NotWhole(declared->Locate());
+  return declared->dense()->Snapshot();
 }
 
-absl::StatusOr<LoDTensor> Backend::Lookup(const std::string& name, const LoDTensor& ids,
-                                          bool training) {
+absl::StatusOr<LoDTensor> EngineAdapter::Lookup(const std::string& name, const LoDTensor& ids,
+                                                bool training) {
   ASSIGN_OR_RETURN(const v1::Placement placement, Locate(name));
   const Dims row_dims(placement.shape().dims().begin(), placement.shape().dims().end());
   const absl::StatusOr<uint64_t> bytes =
@@ -154,8 +153,8 @@ absl::StatusOr<LoDTensor> Backend::Lookup(const std::string& name, const LoDTens
   return std::get<LoDTensor>(std::move(reply.values[0].value));
 }
 
-void Backend::Push(int rank, std::vector<NamedVariable> gradients, bool end_step,
-                   StatusCallback done) {
+void EngineAdapter::Push(int rank, std::vector<NamedVariable> gradients, bool end_step,
+                         StatusCallback done) {
   v1::Request request;
   request.mutable_train()->set_gradients(gradients.size());
   request.mutable_train()->set_end_step(end_step);
@@ -165,14 +164,14 @@ void Backend::Push(int rank, std::vector<NamedVariable> gradients, bool end_step
                  StatusOnly(std::move(done)));
 }
 
-absl::Status Backend::SetLearningRate(const std::string& name, double lr) {
+absl::Status EngineAdapter::SetLearningRate(const std::string& name, double lr) {
   v1::Request request;
   request.mutable_set_learning_rate()->add_names(name);
   request.mutable_set_learning_rate()->set_lr(lr);
   return Ask(std::move(request)).status();
 }
 
-absl::Status Backend::Finish(int rank) {
+absl::Status EngineAdapter::Finish(int rank) {
   v1::Request request;
   request.mutable_finish();
   return Ask(std::move(request), {}, rank).status();

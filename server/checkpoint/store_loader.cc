@@ -1,4 +1,7 @@
 #include <algorithm>
+#include <map>
+#include <optional>
+#include <tuple>
 
 #include "cluster/shard_map.h"
 #include "core/hash.h"
@@ -52,53 +55,78 @@ sluice::v1::Value ShapeOfRows(sluice::v1::Value shape, int64_t count) {
   return shape;
 }
 
-}  // namespace
+// Loads a server's stored and published variables. When the number of servers has changed, it cuts
+// the split ones anew.
+class StoreLoader {
+ public:
+  StoreLoader(LoadSource& source, ServerImage& image) : source_(source), image_(image) {
+    if (source_.resharding) IndexStaged();
+  }
 
-absl::Status Loader::LoadStore(size_t part) {
-  const v1::Manifest& manifest = parts_[part].manifest();
-  if (!regroups_) RETURN_IF_ERROR(LoadUploads(parts_[part]));
-  for (const v1::Stored& stored : manifest.stored()) RETURN_IF_ERROR(LoadStored(part, stored));
+  absl::Status LoadFile(size_t file);
+
+ private:
+  absl::Status LoadUploads(const FileReader& file);
+  absl::Status LoadStored(size_t file, const v1::Stored& stored);
+  // Stages this server's part of a variable for the new number of servers, and updates `placement`.
+  absl::Status Restage(const std::string& subject, Placement& placement);
+  // Rows [begin, end) of a staged variable. Nothing if a server saved no part of it.
+  absl::StatusOr<std::optional<Variable>> Gather(const Placement& placement, int64_t begin,
+                                                 int64_t end);
+  void IndexStaged();
+  const v1::Array* FindStaged(size_t file, uint64_t upload, const std::string& name) const;
+
+  LoadSource& source_;
+  ServerImage& image_;
+  // By file, upload and name.
+  std::map<std::tuple<size_t, uint64_t, std::string>, const v1::Array*> staged_;
+};
+
+absl::Status StoreLoader::LoadFile(size_t file) {
+  const v1::Manifest& manifest = source_.Use(file).manifest();
+  if (!source_.resharding) RETURN_IF_ERROR(LoadUploads(source_.files[file]));
+  for (const v1::Stored& stored : manifest.stored()) RETURN_IF_ERROR(LoadStored(file, stored));
   for (const v1::Publication& saved : manifest.publications()) {
     PublicationImage image{saved.scope(), saved.version(), saved.dropped(), saved.variables()};
     for (Placement& placement : image.variables) {
-      culprit_ = part;
+      source_.Use(file);
       RETURN_IF_ERROR(CheckPlacement(placement));
       placement.set_version(saved.version());
-      if (regroups_) RETURN_IF_ERROR(Restage(saved.scope() + '/', placement));
+      if (source_.resharding) RETURN_IF_ERROR(Restage(saved.scope() + '/', placement));
     }
-    if (regroups_ && PartHere(saved.scope()) != 0) continue;
+    if (!source_.IsHome(saved.scope())) continue;
     image_.publications.push_back(std::move(image));
   }
   return absl::OkStatus();
 }
 
-absl::Status Loader::LoadUploads(const PartReader& part) {
-  for (const v1::Upload& saved : part.manifest().uploads()) {
+absl::Status StoreLoader::LoadUploads(const FileReader& file) {
+  for (const v1::Upload& saved : file.manifest().uploads()) {
     UploadImage& upload =
         image_.uploads.emplace_back(UploadImage{saved.id(), saved.subject(), saved.commit()});
     for (const v1::Upload::Part& staged : saved.parts()) {
-      ASSIGN_OR_RETURN(Variable value, part.Read(staged.value(), budget_));
+      ASSIGN_OR_RETURN(Variable value, file.Read(staged.value(), source_.budget));
       upload.parts.push_back({{staged.value().shape().name(), std::move(value)}, staged.changed()});
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status Loader::LoadStored(size_t part, const v1::Stored& stored) {
-  culprit_ = part;
+absl::Status StoreLoader::LoadStored(size_t file, const v1::Stored& stored) {
+  source_.Use(file);
   const std::string& name =
       (stored.has_split() ? stored.split().shape() : stored.whole().shape()).name();
   RETURN_IF_ERROR(CheckPath(name));
-  const bool at_home = !regroups_ || PartHere(name) == 0;
+  const bool at_home = source_.IsHome(name);
   if (!stored.has_split()) {
     if (!at_home) return absl::OkStatus();
-    ASSIGN_OR_RETURN(Variable value, parts_[part].Read(stored.whole(), budget_));
+    ASSIGN_OR_RETURN(Variable value, source_.files[file].Read(stored.whole(), source_.budget));
     image_.stored.push_back({name, std::move(value), stored.version()});
     return absl::OkStatus();
   }
   Placement placement = stored.split();
   RETURN_IF_ERROR(CheckPlacement(placement));
-  if (regroups_ && seat_.count == 1) {
+  if (source_.resharding && source_.server.count == 1) {
     ASSIGN_OR_RETURN(std::optional<Variable> whole,
                      Gather(placement, 0, RowCount(DimsOf(placement.shape()))));
     if (whole) {
@@ -106,23 +134,24 @@ absl::Status Loader::LoadStored(size_t part, const v1::Stored& stored) {
       return absl::OkStatus();
     }
     placement.set_parts(1);
-  } else if (regroups_) {
+  } else if (source_.resharding) {
     RETURN_IF_ERROR(Restage(name, placement));
   }
   if (at_home) image_.stored.push_back({name, std::move(placement), stored.version()});
   return absl::OkStatus();
 }
 
-absl::Status Loader::Restage(const std::string& subject, Placement& placement) {
+absl::Status StoreLoader::Restage(const std::string& subject, Placement& placement) {
   const Placement old = placement;
   const std::string& name = old.shape().name();
   const int64_t rows = RowCount(DimsOf(old.shape()));
-  if (old.parts() > 1) placement.set_parts(std::clamp<int64_t>(rows, 1, seat_.count));
-  const uint32_t here = PartHere(name);
-  if (here >= placement.parts()) return absl::OkStatus();
+  if (old.parts() > 1) placement.set_parts(source_.map.PartsFor(rows));
+  const std::optional<uint32_t> here =
+      source_.map.PartOn(source_.server.index, name, placement.parts());
+  if (!here) return absl::OkStatus();
   ASSIGN_OR_RETURN(std::optional<Variable> value,
-                   Gather(old, FirstRowOfPart(rows, placement.parts(), here),
-                          FirstRowOfPart(rows, placement.parts(), here + 1)));
+                   Gather(old, FirstRowOfPart(rows, placement.parts(), *here),
+                          FirstRowOfPart(rows, placement.parts(), *here + 1)));
   if (!value) return absl::OkStatus();
   if (image_.uploads.empty() || image_.uploads.back().id != old.upload()) {
     image_.uploads.push_back({old.upload(), subject, image_.commits});
@@ -131,25 +160,24 @@ absl::Status Loader::Restage(const std::string& subject, Placement& placement) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<Variable>> Loader::Gather(const Placement& placement, int64_t begin,
-                                                       int64_t end) {
+absl::StatusOr<std::optional<Variable>> StoreLoader::Gather(const Placement& placement,
+                                                            int64_t begin, int64_t end) {
   const sluice::v1::Value shape = ShapeOfRows(placement.shape(), end - begin);
   const int64_t rows = RowCount(DimsOf(placement.shape()));
-  const int servers = static_cast<int>(parts_.size());
   const bool sparse = shape.kind() == sluice::v1::Value::SELECTED_ROWS;
   std::vector<std::pair<RowRange, size_t>> sources;
   for (uint32_t part = 0; part < placement.parts(); ++part) {
     const int64_t first = FirstRowOfPart(rows, placement.parts(), part);
     const int64_t count = FirstRowOfPart(rows, placement.parts(), part + 1) - first;
     if (first + count <= begin || first >= end) continue;
-    const size_t holder = ShardMap(servers).ServerOfPart(shape.name(), part);
+    const size_t holder = source_.old_map.ServerOfPart(shape.name(), part);
     const v1::Array* array = FindStaged(holder, placement.upload(), shape.name());
     if (array == nullptr) {
       LogWarning(Cat(Quote(shape.name()), " changed between two servers' saves; put it again"));
       return std::nullopt;
     }
     ASSIGN_OR_RETURN(const uint64_t bytes, ElementBytes(ShapeOfRows(placement.shape(), count)));
-    if (array->elements().size() != bytes || bytes > parts_[holder].size() ||
+    if (array->elements().size() != bytes || bytes > source_.files[holder].size() ||
         array->rows().size() != (sparse ? count * sizeof(int64_t) : 0)) {
       return DataLoss(Quote(shape.name()), ": its parts do not fit it");
     }
@@ -157,12 +185,12 @@ absl::StatusOr<std::optional<Variable>> Loader::Gather(const Placement& placemen
   }
   RowRange result{begin, end - begin};
   ASSIGN_OR_RETURN(const uint64_t bytes, ElementBytes(shape));
-  ASSIGN_OR_RETURN(result.elements, budget_.Allocate(bytes));
-  ASSIGN_OR_RETURN(result.ids, budget_.Allocate(sparse ? result.count * sizeof(int64_t) : 0));
+  ASSIGN_OR_RETURN(result.elements, source_.budget.Allocate(bytes));
+  ASSIGN_OR_RETURN(result.ids,
+                   source_.budget.Allocate(sparse ? result.count * sizeof(int64_t) : 0));
   for (auto& [range, holder] : sources) {
-    culprit_ = holder;
     const v1::Array& array = *FindStaged(holder, placement.upload(), shape.name());
-    ASSIGN_OR_RETURN(const Variable part, parts_[holder].Read(array, MemoryBudget()));
+    ASSIGN_OR_RETURN(const Variable part, source_.Use(holder).Read(array, MemoryBudget()));
     Values described;
     const std::vector<Buffer> blobs = EncodeValues({{shape.name(), part}}, described);
     if (described[0].kind() != shape.kind()) return DataLoss(Quote(shape.name()), " changes kind");
@@ -171,19 +199,32 @@ absl::StatusOr<std::optional<Variable>> Loader::Gather(const Placement& placemen
   return DecodeValue(shape, result.elements, result.ids);
 }
 
-void Loader::IndexStaged() {
-  for (size_t part = 0; part < parts_.size(); ++part) {
-    for (const v1::Upload& saved : parts_[part].manifest().uploads()) {
+void StoreLoader::IndexStaged() {
+  for (size_t file = 0; file < source_.files.size(); ++file) {
+    for (const v1::Upload& saved : source_.files[file].manifest().uploads()) {
       for (const v1::Upload::Part& staged : saved.parts()) {
-        staged_[{part, saved.id(), staged.value().shape().name()}] = &staged.value();
+        staged_[{file, saved.id(), staged.value().shape().name()}] = &staged.value();
       }
     }
   }
 }
 
-const v1::Array* Loader::FindStaged(size_t part, uint64_t upload, const std::string& name) const {
-  const auto found = staged_.find({part, upload, name});
+const v1::Array* StoreLoader::FindStaged(size_t file, uint64_t upload,
+                                         const std::string& name) const {
+  const auto found = staged_.find({file, upload, name});
   return found != staged_.end() ? found->second : nullptr;
+}
+
+}  // namespace
+
+absl::Status LoadStore(LoadSource& source, ServerImage& image) {
+  StoreLoader loader(source, image);
+  for (size_t file = 0; file < source.files.size(); ++file) RETURN_IF_ERROR(loader.LoadFile(file));
+  // A config gives every server a copy of a variable. The one that clients changed must come last.
+  std::stable_sort(
+      image.stored.begin(), image.stored.end(),
+      [](const StoredImage& a, const StoredImage& b) { return a.version < b.version; });
+  return absl::OkStatus();
 }
 
 }  // namespace sluice::checkpoint

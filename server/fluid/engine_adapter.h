@@ -11,11 +11,11 @@ namespace sluice::fluid {
 
 using StatusCallback = std::function<void(absl::Status)>;
 
-// The engine's requests that the adapter needs, as functions. Thread-safe. Those that return their
-// result are the ones that never wait in the engine.
-class Backend {
+// The engine's requests that Fluid's service needs, as functions. Thread-safe. Those that return
+// their result do their work on the calling thread, which should be one of the engine's workers.
+class EngineAdapter {
  public:
-  explicit Backend(Engine& engine) : engine_(engine) {}
+  explicit EngineAdapter(Engine& engine) : engine_(engine) {}
 
   const ServerOptions& options() const { return engine_.options(); }
 

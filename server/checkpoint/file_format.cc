@@ -1,4 +1,4 @@
-#include "server/checkpoint/part_file.h"
+#include "server/checkpoint/file_format.h"
 
 #include <fcntl.h>
 
@@ -44,13 +44,13 @@ uint32_t ChecksumOf(const FileHeader& header) {
 
 }  // namespace
 
-PartWriter::PartWriter(const File& file) : file_(file) {
+FileWriter::FileWriter(const File& file) : file_(file) {
   FileHeader header;
   header.checksum = ChecksumOf(header);
   Write(std::as_bytes(std::span(&header, 1)));
 }
 
-v1::Array PartWriter::Add(const std::string& name, const Variable& variable) {
+v1::Array FileWriter::Add(const std::string& name, const Variable& variable) {
   Values values;
   const std::vector<Buffer> blobs = EncodeValues({{name, variable}}, values);
   v1::Array array;
@@ -60,7 +60,7 @@ v1::Array PartWriter::Add(const std::string& name, const Variable& variable) {
   return array;
 }
 
-absl::StatusOr<uint64_t> PartWriter::Finish(const v1::Manifest& manifest) {
+absl::StatusOr<uint64_t> FileWriter::Finish(const v1::Manifest& manifest) {
   if (manifest.ByteSizeLong() > INT32_MAX) {
     return ResourceExhausted("the variables' names, dims and LoD take more than 2 GiB");
   }
@@ -74,7 +74,7 @@ absl::StatusOr<uint64_t> PartWriter::Finish(const v1::Manifest& manifest) {
   return size_;
 }
 
-v1::Blob PartWriter::AddBlob(std::span<const std::byte> bytes) {
+v1::Blob FileWriter::AddBlob(std::span<const std::byte> bytes) {
   v1::Blob blob;
   blob.set_offset(size_);
   blob.set_size(bytes.size());
@@ -86,7 +86,7 @@ v1::Blob PartWriter::AddBlob(std::span<const std::byte> bytes) {
   return blob;
 }
 
-void PartWriter::Write(std::span<const std::byte> bytes) {
+void FileWriter::Write(std::span<const std::byte> bytes) {
   size_ += bytes.size();
   const bool small = bytes.size() < kGatherBytes;
   if (small) pending_.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
@@ -96,7 +96,7 @@ void PartWriter::Write(std::span<const std::byte> bytes) {
   if (!small) Flush(bytes);
 }
 
-void PartWriter::Flush(std::span<const std::byte> bytes) {
+void FileWriter::Flush(std::span<const std::byte> bytes) {
   if (ok()) status_ = file_.Append(bytes);
   flushed_ += bytes.size();
   if (flushed_ - writing_back_ < kWriteBackBytes) return;
@@ -106,16 +106,16 @@ void PartWriter::Flush(std::span<const std::byte> bytes) {
   writing_back_ = flushed_;
 }
 
-absl::StatusOr<PartReader> PartReader::Open(const std::string& path, Checksums checksums) {
+absl::StatusOr<FileReader> FileReader::Open(const std::string& path, Checksums checksums) {
   ASSIGN_OR_RETURN(File file, File::Open(path, O_RDONLY));
   ASSIGN_OR_RETURN(const uint64_t size, file.Size());
-  PartReader reader(std::move(file), size, checksums);
+  FileReader reader(std::move(file), size, checksums);
   RETURN_IF_ERROR(reader.CheckHeader());
   RETURN_IF_ERROR(reader.ReadManifest());
   return reader;
 }
 
-absl::Status PartReader::CheckHeader() const {
+absl::Status FileReader::CheckHeader() const {
   FileHeader header;
   RETURN_IF_ERROR(file_.ReadAt(0, std::as_writable_bytes(std::span(&header, 1))));
   const bool intact = checksums_ == Checksums::kIgnore || header.checksum == ChecksumOf(header);
@@ -127,7 +127,7 @@ absl::Status PartReader::CheckHeader() const {
                             ", and this Sluice reads up to ", kFormatVersion, "; upgrade it");
 }
 
-absl::Status PartReader::ReadManifest() {
+absl::Status FileReader::ReadManifest() {
   FileTrailer trailer = {};
   if (size_ < sizeof(FileHeader) + sizeof(trailer)) return DataLoss("it is cut short");
   const uint64_t end = size_ - sizeof(trailer);
@@ -145,7 +145,7 @@ absl::Status PartReader::ReadManifest() {
   return parsed ? absl::OkStatus() : DataLoss("its manifest is malformed");
 }
 
-absl::StatusOr<Buffer> PartReader::ReadBlob(const v1::Blob& blob,
+absl::StatusOr<Buffer> FileReader::ReadBlob(const v1::Blob& blob,
                                             const MemoryBudget& budget) const {
   if (blob.size() > size_ || blob.offset() > size_ - blob.size()) {
     return DataLoss("its bytes lie beyond the end of the file");
@@ -163,7 +163,7 @@ absl::StatusOr<Buffer> PartReader::ReadBlob(const v1::Blob& blob,
   return buffer;
 }
 
-absl::StatusOr<Variable> PartReader::Read(const v1::Array& array,
+absl::StatusOr<Variable> FileReader::Read(const v1::Array& array,
                                           const MemoryBudget& budget) const {
   const std::string& name = array.shape().name();
   const absl::StatusOr<uint64_t> bytes = ElementBytes(array.shape());
@@ -179,7 +179,7 @@ absl::StatusOr<Variable> PartReader::Read(const v1::Array& array,
   return variable;
 }
 
-absl::StatusOr<LoDTensor> PartReader::ReadTensor(const v1::Array& array,
+absl::StatusOr<LoDTensor> FileReader::ReadTensor(const v1::Array& array,
                                                  const MemoryBudget& budget) const {
   ASSIGN_OR_RETURN(Variable variable, Read(array, budget));
   if (auto* tensor = std::get_if<LoDTensor>(&variable)) return std::move(*tensor);

@@ -15,9 +15,9 @@ namespace sluice::checkpoint {
 inline constexpr uint32_t kFormatVersion = 1;
 
 // Not thread-safe. The first error sticks, and Finish returns it.
-class PartWriter {
+class FileWriter {
  public:
-  explicit PartWriter(const File& file);
+  explicit FileWriter(const File& file);
 
   // Requires host memory.
   v1::Array Add(const std::string& name, const Variable& variable);
@@ -40,12 +40,12 @@ class PartWriter {
 };
 
 // Damage is DATA_LOSS, and its message does not name the file. Thread-safe.
-class PartReader {
+class FileReader {
  public:
   enum class Checksums { kVerify, kIgnore };
 
   // Refuses a newer format with FAILED_PRECONDITION.
-  static absl::StatusOr<PartReader> Open(const std::string& path,
+  static absl::StatusOr<FileReader> Open(const std::string& path,
                                          Checksums checksums = Checksums::kVerify);
 
   const v1::Manifest& manifest() const { return manifest_; }
@@ -55,7 +55,7 @@ class PartReader {
   absl::StatusOr<LoDTensor> ReadTensor(const v1::Array& array, const MemoryBudget& budget) const;
 
  private:
-  PartReader(File file, uint64_t size, Checksums checksums)
+  FileReader(File file, uint64_t size, Checksums checksums)
       : file_(std::move(file)), size_(size), checksums_(checksums) {}
 
   absl::Status CheckHeader() const;

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "server/commit_point.h"
+#include "server/server_index.h"
+#include "server/store/store.h"
+#include "server/training/job_recovery.h"
+
+namespace sluice::checkpoint {
+
+// What a checkpoint is taken of, and restored into.
+struct EngineParts {
+  const ServerOptions& options;
+  const MemoryBudget& budget;
+  SettledIndex& index;
+  Backlog& backlog;
+  WaitQueue& waiting;
+  CommitPoint& commit_point;
+  Store& store;
+  StepCoordinator& steps;
+  JobRecovery& job;
+  Telemetry& telemetry;
+};
+
+}  // namespace sluice::checkpoint

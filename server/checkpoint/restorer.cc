@@ -1,0 +1,177 @@
+#include "server/checkpoint/restorer.h"
+
+#include <utility>
+
+#include "core/log.h"
+#include "core/status.h"
+#include "core/text.h"
+
+namespace sluice::checkpoint {
+namespace {
+
+constexpr char kRestoreTopic[] = "\nrestore";
+
+absl::Status StillRestoring(const Call& late) {
+  return DeadlineExceeded("the server is still restoring a checkpoint after ",
+                          FormatSeconds(late.timeout));
+}
+
+}  // namespace
+
+absl::Status Restorer::Open(Install install) {
+  install_ = std::move(install);
+  ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
+  writers_ = catalog.NewestServerCount();
+  ServerIndex server = engine_.index.get();
+  if (!server.known() && writers_ <= 1) server = {0, 1};
+  if (server.known()) return LoadNewest(server, 0);
+  RETURN_IF_ERROR(CheckFormat(folder_, catalog));
+  LogInfo(Cat(folder_.path(), " has a checkpoint of ", writers_,
+              " servers; the first client will tell this one its share"));
+  MutexLock lock(mutex_);
+  empty_ = true;
+  return absl::OkStatus();
+}
+
+void Restorer::Admit(const CallPtr& call, bool writes, absl::FunctionRef<void()> serve,
+                     const WaitQueue::Resume& again) {
+  const absl::StatusOr<bool> entered = Enter(call, writes, again);
+  if (!entered.ok()) return call->Finish(entered.status());
+  if (!*entered) return;
+  serve();
+  MutexLock lock(mutex_);
+  if (--serving_ == 0 && (loading_ || !closed_.ok())) idle_.NotifyAll();
+}
+
+absl::StatusOr<bool> Restorer::Enter(const CallPtr& call, bool writes,
+                                     const WaitQueue::Resume& again) {
+  MutexLock lock(mutex_);
+  RETURN_IF_ERROR(closed_);
+  ASSIGN_OR_RETURN(const ServerIndex server, IndexFor(call->caller, writes));
+  const bool holds_share = !loading_ && !empty_ && (writers_ == 0 || server == loaded_);
+  if (holds_share && writes && !claim_) RETURN_IF_ERROR(Claim(server));
+  if (!holds_share || empty_) {
+    RETURN_IF_ERROR(engine_.waiting.Park(kRestoreTopic, {call, again, StillRestoring}));
+    if (!loading_) wanted_ = server;
+    wake_();
+    return false;
+  }
+  ++serving_;
+  return true;
+}
+
+absl::Status Restorer::Claim(ServerIndex server) {
+  ASSIGN_OR_RETURN(Folder::Claim claim, folder_.ClaimIndex(server));
+  ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
+  ASSIGN_OR_RETURN(const FileNames newest, catalog.Newest(server));
+  claim_.emplace(std::move(claim));
+  loaded_ = server;
+  // The server that had this index before may have saved since this one restored.
+  empty_ = newest != origin_;
+  wake_();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<ServerIndex> Restorer::IndexFor(const Caller& caller, bool writes) {
+  ServerIndex server = {caller.server_index, caller.server_count};
+  // A reader may be a tool that looks at one server of several.
+  if (!server.known() || (server.count == 1 && !writes && loaded_.known())) server = loaded_;
+  if (server.known() && (writes || (server.count > 1 && writers_ != 0))) {
+    engine_.index.Settle(server);
+  }
+  if (const ServerIndex settled = engine_.index.get(); settled.known()) return settled;
+  if (server.known()) return server;
+  return FailedPrecondition("the checkpoint is from ", writers_, " servers; give this one ",
+                            "--server-index and --server-count, so that it knows its share");
+}
+
+bool Restorer::Close(const absl::Status& why) {
+  MutexLock lock(mutex_);
+  if (!closed_.ok()) return false;
+  closed_ = why;
+  while (serving_ > 0) idle_.Wait(mutex_);
+  return true;
+}
+
+void Restorer::ReleaseClaim() {
+  MutexLock lock(mutex_);
+  claim_.reset();
+}
+
+ServerIndex Restorer::claimed_index() const {
+  MutexLock lock(mutex_);
+  return claim_ && !empty_ ? loaded_ : ServerIndex();
+}
+
+FileNames Restorer::origin() const {
+  MutexLock lock(mutex_);
+  return origin_;
+}
+
+bool Restorer::Holds(const FileNames& files) const {
+  if (engine_.job.run() != 0) return false;
+  MutexLock lock(mutex_);
+  return !empty_ && origin_ == files;
+}
+
+void Restorer::RestoreForWaitingCalls() {
+  ServerIndex wanted;
+  {
+    MutexLock lock(mutex_);
+    wanted = std::exchange(wanted_, {});
+  }
+  if (!wanted.known()) return;
+  const absl::Status status = LoadNewest(wanted, 0);
+  if (!status.ok()) LogWarning(Cat("cannot restore: ", status.message()));
+}
+
+absl::Status Restorer::LoadNewest(ServerIndex server, uint64_t run) {
+  return Load(server, run, [&] { return ReadNewest(folder_, server, engine_.budget); });
+}
+
+absl::Status Restorer::Load(ServerIndex server, uint64_t run,
+                            absl::FunctionRef<absl::StatusOr<Restored>()> read) {
+  {
+    MutexLock lock(mutex_);
+    loading_ = true;
+    wanted_ = {};
+    while (serving_ > 0) idle_.Wait(mutex_);
+  }
+  engine_.job.LeaveRun();
+  // The old state goes first, because the memory limit may not fit both.
+  CommitEverything([&] { engine_.store.Clear(); });
+  const absl::StatusOr<Restored> restored = read();
+  absl::Status status = restored.ok() ? Replace(*restored, server, run) : restored.status();
+  {
+    MutexLock lock(mutex_);
+    loading_ = false;
+    empty_ = !status.ok();
+    loaded_ = server;
+    origin_ = status.ok() ? restored->files : FileNames();
+  }
+  // If a run could not begin, another checkpoint may still do for the calls that wait.
+  status.ok() || run != 0 ? engine_.waiting.Wake(kRestoreTopic)
+                          : engine_.waiting.Fail(kRestoreTopic, status);
+  return status;
+}
+
+absl::Status Restorer::Replace(const Restored& restored, ServerIndex server, uint64_t run) {
+  CommitEverything([&] { engine_.job.Restore(restored.image.job); });
+  // The config comes before the checkpoint's variables, so that those replace its first values.
+  RETURN_IF_ERROR(install_());
+  CommitEverything([&] { engine_.store.Import(restored.image); });
+  engine_.job.BeginRun(run);
+  saver_.Begin(restored, server);
+  if (!restored.files.empty()) {
+    LogInfo(Cat("restored step ", restored.image.job.step, " from ",
+                folder_.PathOf(restored.files[server.index % restored.files.size()])));
+  }
+  return absl::OkStatus();
+}
+
+void Restorer::CommitEverything(absl::FunctionRef<void()> change) {
+  engine_.commit_point.Commit(CommitPoint::Extent::kEverything, [&] { return Change(change); })
+      .IgnoreError();
+}
+
+}  // namespace sluice::checkpoint

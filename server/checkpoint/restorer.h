@@ -1,0 +1,82 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "server/checkpoint/saver.h"
+
+namespace sluice::checkpoint {
+
+// Loads this server's share of a checkpoint into the engine, and keeps calls waiting until it is
+// there. A server that was not told its index learns which share that is from its first client.
+//
+// Thread-safe, but the methods marked so belong to the checkpoint thread, which `wake` wakes.
+class Restorer {
+ public:
+  // Puts what the server holds from its start into an empty engine.
+  using Install = std::function<absl::Status()>;
+
+  Restorer(const EngineParts& engine, const Folder& folder, Saver& saver,
+           std::function<void()> wake)
+      : engine_(engine), folder_(folder), saver_(saver), wake_(std::move(wake)) {}
+
+  // Restores at once if the server's index is known, or if a lone server wrote the checkpoint.
+  absl::Status Open(Install install);
+
+  // Calls `serve` if the server holds its share for this caller, and restores nothing meanwhile.
+  // Otherwise fails the call, or parks it until `again`. `writes` settles the server's index, and
+  // claims that in the folder.
+  void Admit(const CallPtr& call, bool writes, absl::FunctionRef<void()> serve,
+             const WaitQueue::Resume& again);
+  // Refuses calls with `why` from now on. Returns false if it did so already.
+  bool Close(const absl::Status& why);
+  void ReleaseClaim();
+
+  // Under which this server may save. Unknown while it has no claim, or lacks its share.
+  ServerIndex claimed_index() const;
+  // The checkpoint that the engine's state began with.
+  FileNames origin() const;
+
+  // Checkpoint thread: restores the newest checkpoint if a parked call needs that.
+  void RestoreForWaitingCalls();
+  // Checkpoint thread: replaces the engine's state with what `read` gives, as `run`.
+  absl::Status Load(ServerIndex server, uint64_t run,
+                    absl::FunctionRef<absl::StatusOr<Restored>()> read);
+  absl::Status LoadNewest(ServerIndex server, uint64_t run);
+  // Whether the engine still holds just `files`, with no run begun.
+  bool Holds(const FileNames& files) const;
+
+ private:
+  // Returns false if it parked the call.
+  absl::StatusOr<bool> Enter(const CallPtr& call, bool writes, const WaitQueue::Resume& again);
+  absl::StatusOr<ServerIndex> IndexFor(const Caller& caller, bool writes)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Claim(ServerIndex server) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Replace(const Restored& restored, ServerIndex server, uint64_t run);
+  void CommitEverything(absl::FunctionRef<void()> change);
+
+  const EngineParts engine_;
+  const Folder& folder_;
+  Saver& saver_;
+  const std::function<void()> wake_;
+  Install install_;
+  // How many servers wrote the checkpoint that was there at the start; 0 if there was none.
+  int writers_ = 0;
+
+  mutable Mutex mutex_;
+  CondVar idle_;
+  absl::Status closed_ ABSL_GUARDED_BY(mutex_);
+  bool loading_ ABSL_GUARDED_BY(mutex_) = false;
+  // Whether the engine lacks its share, because restoring has not begun, has failed, or is due
+  // again.
+  bool empty_ ABSL_GUARDED_BY(mutex_) = false;
+  // Calls that are inside `serve`.
+  int serving_ ABSL_GUARDED_BY(mutex_) = 0;
+  // The index whose share the engine holds, and the one that a parked call needs.
+  ServerIndex loaded_ ABSL_GUARDED_BY(mutex_);
+  ServerIndex wanted_ ABSL_GUARDED_BY(mutex_);
+  FileNames origin_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Folder::Claim> claim_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace sluice::checkpoint

@@ -1,0 +1,116 @@
+#include "server/checkpoint/run_switcher.h"
+
+#include <algorithm>
+
+#include "core/status.h"
+#include "core/text.h"
+
+namespace sluice::checkpoint {
+namespace {
+
+using Round = sluice::v1::Resume;
+
+constexpr char kRunTopic[] = "\nrun";
+// Far beyond any job, and far from overflow.
+constexpr uint64_t kMostRuns = uint64_t{1} << 60;
+
+absl::StatusOr<FileNames> ParseFileNames(const std::vector<std::string>& texts) {
+  FileNames names;
+  for (const std::string& text : texts) {
+    const std::optional<FileName> name = FileName::Parse(text);
+    if (!name) return InvalidArgument(Quote(text), " is not the name of a checkpoint's file");
+    if (!name->synchronous) return FileNames();
+    const ServerIndex expected = {static_cast<int>(names.size()), static_cast<int>(texts.size())};
+    if (name->server != expected) return InvalidArgument("the files do not make one checkpoint");
+    names.push_back(*name);
+  }
+  return names;
+}
+
+}  // namespace
+
+void RunSwitcher::Serve(const CallPtr& call, const ResumeCommand& resume) {
+  if (resume.phase != Round::BEGIN && resume.phase != Round::FOLLOW &&
+      resume.phase != Round::SAVE) {
+    return Answer(call, resume);
+  }
+  auto on_checkpoint_thread = [this, &resume](const CallPtr& woken) {
+    const absl::Status status = Switch(resume);
+    status.ok() ? Answer(woken, resume) : woken->Finish(status);
+  };
+  auto explain = [](const Call& late) {
+    return DeadlineExceeded("the server is still busy with a checkpoint after ",
+                            FormatSeconds(late.timeout));
+  };
+  absl::Status status = engine_.job.Resume(*call, resume);
+  if (status.ok() && engine_.options.mode != Mode::kSync) {
+    status = FailedPrecondition("only a synchronous job has runs");
+  }
+  if (status.ok()) status = engine_.waiting.Park(kRunTopic, {call, on_checkpoint_thread, explain});
+  status.ok() ? wake_() : call->Finish(status);
+}
+
+void RunSwitcher::ServeWaitingCalls() { engine_.waiting.Wake(kRunTopic); }
+
+void RunSwitcher::Answer(const CallPtr& call, const ResumeCommand& resume) {
+  call->reply.response.clear_standing();
+  const absl::Status status = engine_.job.Resume(*call, resume);
+  for (const FileName& name : restorer_.origin()) {
+    call->reply.response.mutable_standing()->add_files(name.ToString());
+  }
+  call->Finish(status);
+}
+
+absl::Status RunSwitcher::Switch(const ResumeCommand& resume) {
+  if (std::max(resume.run, resume.above) > kMostRuns) return InvalidArgument("no such run");
+  const ServerIndex server = engine_.index.get();
+  if (!server.known()) {
+    return FailedPrecondition("the client has not said where this server stands");
+  }
+  if (resume.phase == Round::BEGIN) return BeginRun(resume, server);
+  if (resume.phase == Round::FOLLOW) return FollowRun(resume, server);
+  return SaveBeforeLeaving(resume, server);
+}
+
+absl::Status RunSwitcher::BeginRun(const ResumeCommand& resume, ServerIndex server) {
+  const uint64_t current = engine_.job.run();
+  if (current != resume.run) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
+  const uint64_t run = std::max({catalog.LastRun(), resume.above, current}) + 1;
+  ASSIGN_OR_RETURN(const FileNames newest, catalog.Newest(server));
+  if (!restorer_.Holds(newest)) return restorer_.LoadNewest(server, run);
+  // Another server may have found the only checkpoint damaged.
+  if (newest.empty()) RETURN_IF_ERROR(ReadNewest(folder_, server, engine_.budget).status());
+  engine_.job.BeginRun(run);
+  return absl::OkStatus();
+}
+
+absl::Status RunSwitcher::FollowRun(const ResumeCommand& resume, ServerIndex server) {
+  ASSIGN_OR_RETURN(FileNames files, ParseFileNames(resume.files));
+  if (resume.run <= engine_.job.run()) return absl::OkStatus();
+  if (files.empty()) {
+    // Files that each server saved by itself need no agreement.
+    ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
+    ASSIGN_OR_RETURN(files, catalog.Newest(server));
+    if (!files.empty() && files[0].synchronous) files.clear();
+  }
+  if (!restorer_.Holds(files)) {
+    return restorer_.Load(server, resume.run,
+                          [&] { return ReadCheckpoint(folder_, files, server, engine_.budget); });
+  }
+  engine_.job.BeginRun(resume.run);
+  return absl::OkStatus();
+}
+
+absl::Status RunSwitcher::SaveBeforeLeaving(const ResumeCommand& resume, ServerIndex server) {
+  if (resume.run == 0 || engine_.job.run() != resume.run) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
+  const bool completes = std::all_of(resume.absent.begin(), resume.absent.end(), [&](int index) {
+    return catalog.Has(saver_.NameOfCurrentStep({index, server.count}));
+  });
+  // If that fails, the checkpoint before is still there.
+  if (completes) saver_.SaveChanges(server).IgnoreError();
+  return absl::OkStatus();
+}
+
+}  // namespace sluice::checkpoint

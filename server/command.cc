@@ -1,0 +1,234 @@
+#include "server/command.h"
+
+#include <algorithm>
+#include <cmath>
+#include <iterator>
+
+#include "core/path.h"
+#include "core/status.h"
+#include "core/tensor/shape.h"
+#include "core/text.h"
+#include "params/sum.h"
+#include "transport/messages/declarations.h"
+#include "transport/messages/values.h"
+
+namespace sluice {
+namespace {
+
+using NamedValues = std::vector<NamedVariable>;
+
+// Finding or storing one name takes about as long as copying this much.
+constexpr uint64_t kBytesPerName = kKiB;
+
+template <typename Repeated>
+auto TakeAll(Repeated* items) {
+  return std::vector(std::make_move_iterator(items->begin()),
+                     std::make_move_iterator(items->end()));
+}
+
+absl::Status CheckValueNames(const NamedValues& values) {
+  for (const NamedVariable& value : values) RETURN_IF_ERROR(CheckPath(value.name));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Command> DecodePut(v1::Put& put, NamedValues values) {
+  RETURN_IF_ERROR(CheckValueNames(values));
+  for (const v1::Placement& staged : put.staged()) {
+    RETURN_IF_ERROR(ElementBytes(staged.shape()).status());
+    RETURN_IF_ERROR(CheckPath(staged.shape().name()));
+  }
+  return PutCommand{std::move(values), std::move(*put.mutable_staged())};
+}
+
+absl::StatusOr<Command> DecodeGet(v1::Get& get) {
+  if (get.names_size() > kMaxValuesPerCall) {
+    return ResourceExhausted("one call asks for ", get.names_size(), " variables; the limit is ",
+                             kMaxValuesPerCall);
+  }
+  for (const std::string& name : get.names()) RETURN_IF_ERROR(CheckPath(name));
+  return GetCommand{TakeAll(get.mutable_names()), get.min_version(), get.placements_only()};
+}
+
+absl::StatusOr<Command> DecodeStage(const v1::Stage& stage, NamedValues parts) {
+  if (stage.upload() == 0) return InvalidArgument("an upload needs an id");
+  RETURN_IF_ERROR(CheckValueNames(parts));
+  return StageCommand{stage.upload(), stage.subject(), stage.version(), stage.base(),
+                      std::move(parts)};
+}
+
+FetchCommand DecodeFetch(const v1::Fetch& fetch) {
+  FetchCommand command{.since = fetch.since()};
+  for (const auto& part : fetch.parts()) command.parts.push_back({part.name(), part.upload()});
+  return command;
+}
+
+SettleCommand DecodeSettle(const v1::Settle& settle) {
+  SettleCommand command{.elapsed =
+                            absl::Milliseconds(std::min<uint64_t>(settle.elapsed_ms(), INT32_MAX))};
+  for (const v1::Settle::Outcome& outcome : settle.outcomes()) {
+    command.outcomes.push_back({outcome.subject(), outcome.upload(), outcome.commit()});
+  }
+  return command;
+}
+
+// The request's values are the gradients, and then the ids of each lookup.
+absl::StatusOr<Command> DecodeTrain(v1::Train& train, NamedValues values) {
+  if (train.gradients() > values.size()) return InvalidArgument("the gradients are missing");
+  if (train.samples() < 0) return InvalidArgument("a batch cannot have ", train.samples(), " rows");
+  if (train.position().size() > 2 * kMaxPositionBytes) {
+    return InvalidArgument("a position of ", train.position().size(), " bytes is too long");
+  }
+  TrainCommand command{.pushes = train.gradients() > 0 || train.end_step(),
+                       .end_step = train.end_step(),
+                       .samples = train.samples(),
+                       .position = std::move(*train.mutable_position()),
+                       .pulls = TakeAll(train.mutable_pull()),
+                       .read_only = train.read_only()};
+  if (train.has_dtype()) {
+    ASSIGN_OR_RETURN(command.dtype, DTypeFromNumber(train.dtype()));
+  }
+  if (!params::IsTrainingFloat(command.dtype)) {
+    return InvalidArgument("parameters cannot be read as ", NameOf(command.dtype));
+  }
+  for (auto& [name, value] : std::span(values).subspan(train.gradients())) {
+    auto* ids = std::get_if<LoDTensor>(&value);
+    if (ids == nullptr || ids->dtype() != DType::kInt64) {
+      return InvalidArgument("look up ", Quote(name), ": the ids must be an int64 tensor");
+    }
+    command.lookups.push_back({std::move(name), std::move(*ids)});
+  }
+  values.resize(train.gradients());
+  command.gradients = std::move(values);
+  return command;
+}
+
+absl::StatusOr<Command> DecodeSetLearningRate(v1::SetLearningRate& request) {
+  if (!std::isfinite(request.lr()) || request.lr() < 0) {
+    return InvalidArgument("the learning rate must be finite and not negative, not ", request.lr());
+  }
+  return SetLearningRateCommand{request.lr(), TakeAll(request.mutable_names())};
+}
+
+ResumeCommand DecodeResume(v1::Resume& resume) {
+  return {.phase = resume.phase(),
+          .run = resume.run(),
+          .above = resume.above(),
+          .files = TakeAll(resume.mutable_files()),
+          .steps = resume.steps(),
+          .local_state = resume.local_state(),
+          .absent = TakeAll(resume.mutable_absent())};
+}
+
+uint64_t ElementBytesOf(const NamedValues& values) {
+  uint64_t bytes = 0;
+  for (const NamedVariable& value : values) {
+    if (const auto* tensor = std::get_if<LoDTensor>(&value.value)) bytes += tensor->buffer().size();
+  }
+  return bytes;
+}
+
+struct WorkEstimator {
+  static Work Names(size_t count) { return {count * kBytesPerName}; }
+
+  Work operator()(const StatusCommand&) const { return Names(stored_names); }
+  Work operator()(const PutCommand& put) const {
+    return Names(put.values.size() + put.staged.size());
+  }
+  Work operator()(const GetCommand& get) const { return Names(get.names.size()); }
+  Work operator()(const ListCommand&) const { return Names(stored_names); }
+  Work operator()(const DeleteCommand& command) const {
+    return Names(command.scope ? stored_names : 1);
+  }
+  // With a base, the parts are compared with the ones that they replace.
+  Work operator()(const StageCommand& stage) const {
+    return {Names(stage.parts.size()).bytes + (stage.base != 0 ? ElementBytesOf(stage.parts) : 0)};
+  }
+  // A part's changed rows, or a table's rows, are copied together.
+  Work operator()(const FetchCommand& fetch) const {
+    const bool parameters = fetch.has_parameters();
+    return parameters || fetch.since != 0 ? Work{Work::kUnbounded, parameters}
+                                          : Names(fetch.parts.size());
+  }
+  // It may free whole models.
+  Work operator()(const SettleCommand&) const { return {Work::kUnbounded}; }
+  Work operator()(const PublishCommand& publish) const { return Names(publish.staged.size()); }
+  Work operator()(const FollowCommand&) const { return Names(stored_names); }
+  Work operator()(const DeclareCommand& declare) const {
+    return {4 * ElementBytesOf(declare.values)};
+  }
+  Work operator()(const TrainCommand& train) const {
+    Work work = Names(train.gradients.size() + train.pulls.size() + train.lookups.size());
+    for (const TrainCommand::Lookup& lookup : train.lookups)
+      work.bytes += lookup.ids.buffer().size();
+    return work;
+  }
+  Work operator()(const SetLearningRateCommand&) const { return {Names(stored_names).bytes, true}; }
+  Work operator()(const FinishCommand&) const { return {0, true}; }
+  Work operator()(const AwaitTrainersCommand&) const { return {}; }
+  Work operator()(const MeetCommand&) const { return {}; }
+  Work operator()(const CheckpointCommand&) const { return {}; }
+  // It waits for a push of the trainer's earlier process that is still applying.
+  Work operator()(const ResumeCommand&) const { return {0, true}; }
+
+  size_t stored_names;
+};
+
+}  // namespace
+
+absl::StatusOr<Command> DecodeCommand(v1::Request request, NamedValues values) {
+  switch (request.op_case()) {
+    case v1::Request::kGetStatus:
+      return StatusCommand();
+    case v1::Request::kPut:
+      return DecodePut(*request.mutable_put(), std::move(values));
+    case v1::Request::kGet:
+      return DecodeGet(*request.mutable_get());
+    case v1::Request::kList:
+      return ListCommand{request.list().scope()};
+    case v1::Request::kDelete:
+      RETURN_IF_ERROR(CheckPath(request.delete_().name()));
+      return DeleteCommand{request.delete_().name(), request.delete_().scope()};
+    case v1::Request::kStage:
+      return DecodeStage(request.stage(), std::move(values));
+    case v1::Request::kFetch:
+      return DecodeFetch(request.fetch());
+    case v1::Request::kSettle:
+      return DecodeSettle(request.settle());
+    case v1::Request::kPublish:
+      RETURN_IF_ERROR(CheckPath(request.publish().scope()));
+      return PublishCommand{request.publish().scope(), request.publish().version(),
+                            std::move(*request.mutable_publish()->mutable_staged())};
+    case v1::Request::kFollow:
+      RETURN_IF_ERROR(CheckPath(request.follow().scope()));
+      return FollowCommand{request.follow().scope(), request.follow().min_version()};
+    case v1::Request::kDeclare:
+      RETURN_IF_ERROR(Annotate(CheckPath(request.declare().name()), "declare ",
+                               Quote(request.declare().name())));
+      return DeclareCommand{std::move(*request.mutable_declare()), std::move(values)};
+    case v1::Request::kTrain:
+      return DecodeTrain(*request.mutable_train(), std::move(values));
+    case v1::Request::kSetLearningRate:
+      return DecodeSetLearningRate(*request.mutable_set_learning_rate());
+    case v1::Request::kFinish:
+      return FinishCommand();
+    case v1::Request::kAwaitTrainers:
+      return AwaitTrainersCommand();
+    case v1::Request::kMeet:
+      return MeetCommand{std::move(*request.mutable_meet())};
+    case v1::Request::kCheckpoint:
+      return CheckpointCommand{request.checkpoint().phase(), request.checkpoint().step(),
+                               request.checkpoint().save()};
+    case v1::Request::kResume:
+      return DecodeResume(*request.mutable_resume());
+    case v1::Request::kTrace:  // The service answers it, since it concerns the links.
+    case v1::Request::OP_NOT_SET:
+      break;
+  }
+  return Unimplemented("this server does not know the request; upgrade it");
+}
+
+Work WorkOf(const Command& command, size_t stored_names) {
+  return std::visit(WorkEstimator{stored_names}, command);
+}
+
+}  // namespace sluice

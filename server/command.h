@@ -1,0 +1,154 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "proto/sluice.pb.h"
+#include "server/workers.h"
+#include "sluice/variable.h"
+
+// A request as the engine handles it: decoded once, with its values in host memory, and past every
+// check that needs no state. proto/sluice.proto says what each operation and field means.
+namespace sluice {
+
+using Placements = google::protobuf::RepeatedPtrField<v1::Placement>;
+
+struct StatusCommand {};
+
+struct PutCommand {
+  std::vector<NamedVariable> values;
+  Placements staged;
+};
+
+struct GetCommand {
+  std::vector<std::string> names;
+  uint64_t min_version = 0;
+  bool placements_only = false;
+};
+
+struct ListCommand {
+  std::string scope;
+};
+
+struct DeleteCommand {
+  std::string name;
+  bool scope = false;
+};
+
+struct StageCommand {
+  uint64_t upload = 0;
+  std::string subject;
+  uint64_t version = 0;
+  uint64_t base = 0;
+  std::vector<NamedVariable> parts;
+};
+
+struct FetchCommand {
+  struct Part {
+    std::string name;
+    // 0 asks for a parameter.
+    uint64_t upload = 0;
+  };
+
+  bool has_parameters() const {
+    return std::any_of(parts.begin(), parts.end(), [](const Part& p) { return p.upload == 0; });
+  }
+
+  std::vector<Part> parts;
+  uint64_t since = 0;
+};
+
+struct SettleCommand {
+  struct Outcome {
+    std::string subject;
+    uint64_t upload = 0;
+    uint64_t commit = 0;
+  };
+
+  std::vector<Outcome> outcomes;
+  absl::Duration elapsed;
+};
+
+struct PublishCommand {
+  std::string scope;
+  uint64_t version = 0;
+  Placements staged;
+};
+
+struct FollowCommand {
+  std::string scope;
+  uint64_t min_version = 0;
+};
+
+struct DeclareCommand {
+  // Stays a message, because that is how a parameter keeps it and a checkpoint stores it.
+  v1::Declare declaration;
+  std::vector<NamedVariable> values;
+};
+
+struct TrainCommand {
+  struct Lookup {
+    std::string name;
+    LoDTensor ids;  // int64
+  };
+
+  // Whether it has gradients or ends a step.
+  bool pushes = false;
+  std::vector<NamedVariable> gradients;
+  bool end_step = false;
+  int64_t samples = 0;
+  std::string position;
+
+  std::vector<std::string> pulls;
+  std::vector<Lookup> lookups;
+  bool read_only = false;
+  DType dtype = DType::kFloat32;
+};
+
+struct SetLearningRateCommand {
+  double lr = 0;
+  std::vector<std::string> names;
+};
+
+struct FinishCommand {};
+
+struct AwaitTrainersCommand {};
+
+struct MeetCommand {
+  v1::MeetRequest request;
+};
+
+struct CheckpointCommand {
+  v1::Checkpoint::Phase phase = v1::Checkpoint::SAVE;
+  uint64_t step = 0;
+  uint64_t save = 0;
+};
+
+struct ResumeCommand {
+  v1::Resume::Phase phase = v1::Resume::ASK;
+  uint64_t run = 0;
+  uint64_t above = 0;
+  std::vector<std::string> files;
+  uint64_t steps = 0;
+  bool local_state = false;
+  std::vector<uint32_t> absent;
+};
+
+using Command =
+    std::variant<StatusCommand, PutCommand, GetCommand, ListCommand, DeleteCommand, StageCommand,
+                 FetchCommand, SettleCommand, PublishCommand, FollowCommand, DeclareCommand,
+                 TrainCommand, SetLearningRateCommand, FinishCommand, AwaitTrainersCommand,
+                 MeetCommand, CheckpointCommand, ResumeCommand>;
+
+absl::StatusOr<Command> DecodeCommand(v1::Request request, std::vector<NamedVariable> values);
+
+// The work of beginning to serve `command` on a server that holds that many names. A handler that
+// then finds more to do, such as a step to apply, moves that to a worker by itself.
+Work WorkOf(const Command& command, size_t stored_names);
+
+}  // namespace sluice

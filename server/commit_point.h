@@ -1,0 +1,64 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <shared_mutex>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "core/thread/fair_shared_mutex.h"
+
+namespace sluice {
+
+// A change that has passed every check and holds all the memory that it needs. Calling it makes the
+// change, and cannot fail. Dropping it instead changes nothing. An empty one has nothing to change.
+using Change = absl::AnyInvocable<void()>;
+
+// The one way to change anything that a checkpoint holds. So a refusal leaves no trace, a snapshot
+// has each change whole or not at all, and one number tells whether anything has changed.
+// Thread-safe.
+class CommitPoint {
+ public:
+  // What a change touches, which decides what may run beside it.
+  enum class Extent {
+    // Names: stored variables, uploads, publications, declarations. These run one at a time.
+    kNames,
+    // Some parameters, or a trainer's progress. These run beside each other and beside readers, and
+    // each parameter's own locks keep it whole.
+    kParameters,
+    // A synchronous step. It runs alone among parameters, so that a reader sees one step of all.
+    kStep,
+    // A return to a checkpoint.
+    kEverything,
+  };
+
+  struct Locks {
+    std::unique_lock<FairSharedMutex> all_parameters;
+    std::shared_lock<FairSharedMutex> some_parameters;
+    std::unique_lock<std::mutex> names;
+  };
+
+  // Runs `prepare` and then the change that it returns, with no change of a conflicting extent in
+  // between. If `prepare` fails, nothing has changed. Neither may finish a call.
+  absl::Status Commit(Extent extent, absl::FunctionRef<absl::StatusOr<Change>()> prepare);
+
+  // For a reader: keeps out the changes that conflict with that extent.
+  Locks Lock(Extent extent);
+
+  // Counts the changes so far.
+  uint64_t sequence() const { return sequence_; }
+
+  // `listener` runs after each change, with no lock held. Set it before the first.
+  void set_listener(std::function<void()> listener) { listener_ = std::move(listener); }
+
+ private:
+  FairSharedMutex parameters_;
+  std::mutex names_;
+  std::atomic<uint64_t> sequence_ = 0;
+  std::function<void()> listener_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,48 @@
+#include "server/training/job_state.h"
+
+#include <utility>
+
+#include "core/status.h"
+#include "core/text.h"
+
+namespace sluice {
+
+JobState::JobState(const ServerOptions& server_options)
+    : options(server_options),
+      rule(options.mode, options.trainers, options.staleness),
+      members(options.trainers, rule),
+      run(options.checkpoint_dir.empty() ? 1 : 0) {}
+
+absl::StatusOr<Membership::Trainer*> JobState::Admit(const Caller& caller) {
+  ASSIGN_OR_RETURN(Membership::Trainer * trainer, AdmitInAnyRun(caller));
+  if (trainer->run != 0 && trainer->run != run) return RunHasEnded();
+  return trainer;
+}
+
+absl::StatusOr<Membership::Trainer*> JobState::AdmitInAnyRun(const Caller& caller) {
+  bool replaced = false;
+  absl::StatusOr<Membership::Trainer*> trainer = members.Admit(caller, replaced);
+  if (replaced) {
+    const uint64_t earlier_run = std::exchange((*trainer)->run, 0);
+    (*trainer)->repeats |= earlier_run != 0 && earlier_run == run;
+    // What the earlier client left half pushed will be pushed again.
+    const auto share = shares.find(caller.rank);
+    if (share != shares.end() && !share->second.ended) shares.erase(share);
+  }
+  return trainer;
+}
+
+absl::Status JobState::ExplainWait(absl::Duration waited) const {
+  if (rule.held()) {
+    return DeadlineExceeded("the step has waited ", FormatSeconds(waited),
+                            " for a checkpoint; check the disk of ", options.checkpoint_dir);
+  }
+  return DeadlineExceeded("step ", rule.slowest() + 1, ": no gradient in ", FormatSeconds(waited),
+                          " from ", members.Name(true));
+}
+
+absl::Status JobState::RunHasEnded() {
+  return Aborted("the job has returned to a checkpoint; connect anew, and resume");
+}
+
+}  // namespace sluice

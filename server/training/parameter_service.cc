@@ -1,0 +1,213 @@
+#include "server/training/parameter_service.h"
+
+#include <map>
+#include <utility>
+
+#include "core/status.h"
+#include "core/tensor/shape.h"
+#include "core/text.h"
+
+namespace sluice {
+namespace {
+
+// Probing for an id misses the cache about twice.
+constexpr uint64_t kBytesPerProbe = 128;
+
+TrainCommand& TrainOf(const CallPtr& call) { return std::get<TrainCommand>(call->command); }
+
+}  // namespace
+
+void ParameterService::Serve(const CallPtr& call, DeclareCommand& declare) {
+  const absl::StatusOr<bool> done = DeclareOrJoin(call, declare);
+  if (done.ok() && !*done) return;
+  call->Finish(Annotate(done.status(), "declare ", Quote(declare.declaration.name())));
+}
+
+absl::StatusOr<bool> ParameterService::DeclareOrJoin(const CallPtr& call, DeclareCommand& declare) {
+  RETURN_IF_ERROR(with_.monitor.failure());
+  const v1::Declare& declaration = declare.declaration;
+  const std::string& name = declaration.name();
+  const WaitQueue::Waiter waiter = {
+      call, [this, &declare](const CallPtr& woken) { Serve(woken, declare); },
+      [&name](const Call& late) {
+        return DeadlineExceeded("trainer 0 did not declare ", Quote(name), " in ",
+                                FormatSeconds(late.timeout));
+      }};
+  const bool creates = declaration.has_table() || !declare.values.empty();
+  absl::StatusOr<ParameterPtr> found =
+      with_.variables.FindParameter(name, creates ? nullptr : &waiter);
+  if (absl::IsNotFound(found.status())) {
+    ASSIGN_OR_RETURN(
+        const ParameterPtr created,
+        DeclaredParameter::Create(declaration, std::move(declare.values),
+                                  std::max(1, call->caller.server_count), with_.budget));
+    RETURN_IF_ERROR(with_.commit_point.Commit(CommitPoint::Extent::kNames,
+                                              [&] { return with_.variables.PrepareAdd(created); }));
+    with_.variables.WakeWaitersFor(name);
+    // Another client may have been quicker.
+    found = with_.variables.FindParameter(name);
+  }
+  RETURN_IF_ERROR(found.status());
+  if (*found == nullptr) return false;
+  RETURN_IF_ERROR((*found)->CheckSame(declaration));
+  *call->reply.response.add_placements() = (*found)->Locate();
+  return true;
+}
+
+void ParameterService::Serve(const CallPtr& call, TrainCommand& train) {
+  const absl::StatusOr<TargetsPtr> targets = Resolve(call, train);
+  if (!targets.ok()) return call->Finish(targets.status());
+  if (*targets == nullptr) return;
+  with_.steps.WhenReady(call, [this, targets = *targets](const CallPtr& ready) {
+    TrainOf(ready).pushes ? StartPush(ready, targets) : StartRead(ready, targets);
+  });
+}
+
+absl::StatusOr<ParameterService::TargetsPtr> ParameterService::Resolve(const CallPtr& call,
+                                                                       const TrainCommand& train) {
+  auto targets = std::make_shared<Targets>();
+  for (const NamedVariable& gradient : train.gradients) {
+    // With several servers, the declaration may have reached the others first.
+    ASSIGN_OR_RETURN(ParameterPtr target,
+                     FindTarget(call, "push ", gradient.name, call->caller.server_count > 1));
+    if (target == nullptr) return nullptr;
+    targets->gradients.push_back(std::move(target));
+  }
+  for (const auto& [name, ids] : train.lookups) {
+    ASSIGN_OR_RETURN(ParameterPtr target, FindTarget(call, "look up ", name, true));
+    if (target == nullptr) return nullptr;
+    if (absl::Status status = target->CheckIds(ids.span<int64_t>()); !status.ok()) {
+      return Annotate(status, "look up ", Quote(name));
+    }
+    targets->lookups.push_back(std::move(target));
+  }
+  for (const std::string& name : train.pulls) {
+    ASSIGN_OR_RETURN(ParameterPtr target, FindTarget(call, "pull ", name, true));
+    if (target == nullptr) return nullptr;
+    if (target->dense() == nullptr) {
+      return InvalidArgument("pull ", Quote(name), ": it is a table; look up its rows by id");
+    }
+    targets->pulls.push_back(std::move(target));
+  }
+  return targets;
+}
+
+absl::StatusOr<ParameterPtr> ParameterService::FindTarget(const CallPtr& call, const char* verb,
+                                                          const std::string& name, bool waits) {
+  absl::StatusOr<ParameterPtr> found = with_.variables.FindParameter(name);
+  if (absl::IsNotFound(found.status()) && waits) {
+    auto again = [this](const CallPtr& woken) {
+      woken->RunOn(with_.workers, WorkOf(woken->command, 0),
+                   [this, woken] { Serve(woken, TrainOf(woken)); });
+    };
+    auto explain = [&name](const Call& late) {
+      return DeadlineExceeded("nobody declared ", Quote(name), " in ", FormatSeconds(late.timeout));
+    };
+    const WaitQueue::Waiter waiter = {call, again, explain};
+    found = with_.variables.FindParameter(name, &waiter);
+  }
+  return found.ok() ? found : Annotate(found.status(), verb, Quote(name));
+}
+
+void ParameterService::StartPush(const CallPtr& call, const TargetsPtr& targets) {
+  const std::vector<NamedVariable>& gradients = TrainOf(call).gradients;
+  Work work{.locks_parameters = true};
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    work.bytes += targets->gradients[i]->parameter().BytesTouchedByUpdate(gradients[i].value);
+  }
+  with_.applier.workers().Run(work, [this, call, targets, work] {
+    const absl::Status status = Push(call->caller, TrainOf(call), *targets, work.bytes);
+    if (!status.ok()) return call->Finish(status);
+    call->reply.response.set_pushed(true);
+    with_.steps.WhenReady(call,
+                          [this, targets](const CallPtr& ready) { StartRead(ready, targets); });
+  });
+}
+
+absl::Status ParameterService::Push(const Caller& caller, TrainCommand& train,
+                                    const Targets& targets, uint64_t bytes) {
+  Share share{.bytes = bytes};
+  share.contributions.reserve(train.gradients.size());
+  for (size_t i = 0; i < train.gradients.size(); ++i) {
+    auto& [name, gradient] = train.gradients[i];
+    const absl::Status status = targets.gradients[i]->parameter().CheckOn(gradient, &with_.pool);
+    if (!status.ok()) return Annotate(status, "push ", Quote(name));
+    share.contributions.push_back({targets.gradients[i], std::move(gradient)});
+  }
+  return with_.steps.Push(caller, train, std::move(share));
+}
+
+void ParameterService::StartRead(const CallPtr& call, const TargetsPtr& targets) {
+  const TrainCommand& train = TrainOf(call);
+  Work work{.locks_parameters = true};
+  // A float32 pull shares the parameter's memory, and only another type is converted.
+  for (const ParameterPtr& pulled : targets->pulls) {
+    if (train.dtype != DType::kFloat32) work.bytes += pulled->parameter().bytes();
+  }
+  for (size_t i = 0; i < train.lookups.size(); ++i) {
+    const uint64_t row_bytes = targets->lookups[i]->row_width() * sizeof(float);
+    work.bytes += train.lookups[i].ids.numel() * (2 * row_bytes + kBytesPerProbe);
+  }
+  call->RunOn(with_.workers, work, [this, call, targets] {
+    call->Finish(with_.commit_point.Commit(CommitPoint::Extent::kParameters,
+                                           [&] { return PrepareRead(call, *targets); }));
+  });
+}
+
+absl::StatusOr<Change> ParameterService::PrepareRead(const CallPtr& call, const Targets& targets) {
+  // If the job has returned to a checkpoint while the call was queued, `targets` are out of date.
+  if (call->in_run) RETURN_IF_ERROR(with_.monitor.Admit(call->caller));
+  const TrainCommand& train = TrainOf(call);
+  Reply& reply = call->reply;
+  reply.response.set_step(with_.steps.applied());
+  for (size_t i = 0; i < train.pulls.size(); ++i) {
+    reply.response.add_versions(targets.pulls[i]->version());
+    ASSIGN_OR_RETURN(LoDTensor value, targets.pulls[i]->dense()->Read(train.dtype));
+    reply.values.push_back({train.pulls[i], std::move(value)});
+  }
+  std::vector<std::vector<int64_t>> absent(train.lookups.size());
+  // In the order in which parameters are locked. See Applier::Batch.
+  std::map<ParameterPtr, std::vector<RowUse>> uses;
+  for (size_t i = 0; i < train.lookups.size(); ++i) {
+    const auto& [name, ids] = train.lookups[i];
+    const ParameterPtr& target = targets.lookups[i];
+    absl::StatusOr<LoDTensor> rows = target->parameter().ReadRows(
+        ids.span<int64_t>(), with_.pool, train.read_only ? nullptr : &absent[i]);
+    if (rows.ok()) rows = ConvertFloats(*rows, train.dtype);
+    if (!rows.ok()) return Annotate(rows.status(), "look up ", Quote(name));
+    reply.response.add_versions(target->version());
+    reply.values.push_back({name, *std::move(rows)});
+    if (!train.read_only) uses[target].push_back({ids.span<int64_t>(), absent[i]});
+  }
+  std::vector<std::unique_ptr<PreparedChange>> records;
+  for (const auto& [target, lookups] : uses) {
+    auto record = target->parameter().PrepareUse(lookups, with_.pool);
+    if (!record.ok()) return Annotate(record.status(), "look up ", Quote(target->name()));
+    if (*record != nullptr) records.push_back(*std::move(record));
+  }
+  if (records.empty()) return Change();
+  // The records point into `uses` and `absent`, whose elements stay where they are when moved.
+  return [this, absent = std::move(absent), uses = std::move(uses), records = std::move(records)] {
+    for (const std::unique_ptr<PreparedChange>& record : records) record->Commit(with_.pool);
+  };
+}
+
+void ParameterService::Serve(const CallPtr& call, SetLearningRateCommand& command) {
+  call->Finish(
+      with_.commit_point.Commit(CommitPoint::Extent::kParameters, [&]() -> absl::StatusOr<Change> {
+        std::vector<ParameterPtr> targets;
+        if (command.names.empty()) targets = with_.variables.Parameters();
+        for (const std::string& name : command.names) {
+          absl::StatusOr<ParameterPtr> found = with_.variables.FindParameter(name);
+          if (!found.ok()) {
+            return Annotate(found.status(), "set the learning rate of ", Quote(name));
+          }
+          targets.push_back(*std::move(found));
+        }
+        return [targets = std::move(targets), lr = command.lr] {
+          for (const ParameterPtr& target : targets) target->parameter().SetLearningRate(lr);
+        };
+      }));
+}
+
+}  // namespace sluice

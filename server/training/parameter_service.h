@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "server/training/job_monitor.h"
+#include "server/training/step_coordinator.h"
+
+namespace sluice {
+
+// Serves the commands that declare, push to and read parameters. Each Serve finishes or parks the
+// call, which owns the command. Thread-safe.
+class ParameterService {
+ public:
+  struct Dependencies {
+    const MemoryBudget& budget;
+    ThreadPool& pool;
+    Workers& workers;
+    CommitPoint& commit_point;
+    Variables& variables;
+    Applier& applier;
+    StepCoordinator& steps;
+    JobMonitor& monitor;
+  };
+
+  explicit ParameterService(const Dependencies& dependencies) : with_(dependencies) {}
+
+  void Serve(const CallPtr& call, DeclareCommand& declare);
+  void Serve(const CallPtr& call, TrainCommand& train);
+  void Serve(const CallPtr& call, SetLearningRateCommand& command);
+
+ private:
+  // The parameters that a TrainCommand names, in the order of its three lists.
+  struct Targets {
+    std::vector<ParameterPtr> gradients;
+    std::vector<ParameterPtr> pulls;
+    std::vector<ParameterPtr> lookups;
+  };
+  using TargetsPtr = std::shared_ptr<const Targets>;
+
+  // These return false or null if they parked the call until a parameter is declared.
+  absl::StatusOr<bool> DeclareOrJoin(const CallPtr& call, DeclareCommand& declare);
+  absl::StatusOr<TargetsPtr> Resolve(const CallPtr& call, const TrainCommand& train);
+  absl::StatusOr<ParameterPtr> FindTarget(const CallPtr& call, const char* verb,
+                                          const std::string& name, bool waits);
+
+  // A TrainCommand's two halves, each of which starts once the step rule lets the caller go on.
+  void StartPush(const CallPtr& call, const TargetsPtr& targets);
+  void StartRead(const CallPtr& call, const TargetsPtr& targets);
+
+  absl::Status Push(const Caller& caller, TrainCommand& train, const Targets& targets,
+                    uint64_t bytes);
+  // Fills the reply. The change records the lookups in their tables.
+  absl::StatusOr<Change> PrepareRead(const CallPtr& call, const Targets& targets);
+
+  const Dependencies with_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,231 @@
+#include "server/training/step_coordinator.h"
+
+#include <optional>
+#include <utility>
+
+#include "core/status.h"
+#include "core/text.h"
+
+namespace sluice {
+namespace {
+
+constexpr char kStepTopic[] = "\nstep";
+constexpr char kEndTopic[] = "\nend";
+
+Work WorkOfStep(const std::map<int, Share>& shares) {
+  Work work{.locks_parameters = true};
+  for (const auto& [rank, share] : shares) work.bytes += share.bytes;
+  return work;
+}
+
+}  // namespace
+
+StepCoordinator::StepCoordinator(JobState& job, Applier& applier, CommitPoint& commit_point,
+                                 WaitQueue& waiting, Telemetry& telemetry)
+    : job_(job),
+      applier_(applier),
+      commit_point_(commit_point),
+      waiting_(waiting),
+      telemetry_(telemetry) {}
+
+void StepCoordinator::WhenReady(const CallPtr& call, const WaitQueue::Resume& next) {
+  if (call->caller.rank < 0) return next(call);
+  absl::Status status;
+  {
+    MutexLock lock(job_.mutex);
+    const absl::StatusOr<Membership::Trainer*> admitted = job_.Admit(call->caller);
+    status = job_.failure.ok() ? admitted.status() : job_.failure;
+    Membership::Trainer* trainer = status.ok() ? *admitted : nullptr;
+    if (trainer != nullptr && job_.rule.MustWait(trainer->rank(), trainer->replay_steps > 0)) {
+      if (!trainer->waiting_since) trainer->waiting_since = Clock::now();
+      auto again = [this, next](const CallPtr& woken) { WhenReady(woken, next); };
+      auto explain = [this](const Call& late) {
+        MutexLock explaining(job_.mutex);
+        return job_.ExplainWait(late.timeout);
+      };
+      status = waiting_.Park(kStepTopic, {call, again, explain});
+      if (status.ok()) return;
+    } else if (trainer != nullptr && trainer->waiting_since) {
+      telemetry_.Waited(*trainer->waiting_since, call->caller);
+      trainer->waited += Since(*std::exchange(trainer->waiting_since, std::nullopt));
+    }
+  }
+  status.ok() ? next(call) : call->Finish(status);
+}
+
+absl::Status StepCoordinator::Push(const Caller& caller, const TrainCommand& train, Share share) {
+  RETURN_IF_ERROR(job_.options.mode == Mode::kSync ? AddToStep(caller, train, std::move(share))
+                                                   : ApplyAtOnce(caller, train, std::move(share)));
+  if (train.end_step) Advance();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Membership::Trainer*> StepCoordinator::AdmitPush(const Caller& caller) {
+  RETURN_IF_ERROR(job_.failure);
+  ASSIGN_OR_RETURN(Membership::Trainer * trainer, job_.Admit(caller));
+  if (!trainer->finished) return trainer;
+  return FailedPrecondition("trainer ", caller.rank, " has finished, and cannot push");
+}
+
+absl::Status StepCoordinator::AddToStep(const Caller& caller, const TrainCommand& train,
+                                        Share share) {
+  MutexLock lock(job_.mutex);
+  ASSIGN_OR_RETURN(Membership::Trainer * trainer, AdmitPush(caller));
+  if (job_.rule.trainer(caller.rank).steps > job_.rule.applied()) {
+    return FailedPrecondition("trainer ", caller.rank, " has already ended this step");
+  }
+  Share& whole = job_.shares[caller.rank];
+  for (Contribution& one : share.contributions) whole.contributions.push_back(std::move(one));
+  whole.bytes += share.bytes;
+  whole.samples = train.samples;
+  whole.ended = train.end_step;
+  if (train.end_step) job_.members.EndStep(*trainer, train.position);
+  return absl::OkStatus();
+}
+
+absl::Status StepCoordinator::ApplyAtOnce(const Caller& caller, const TrainCommand& train,
+                                          Share share) {
+  Membership::Trainer* trainer = nullptr;
+  {
+    MutexLock lock(job_.mutex);
+    ASSIGN_OR_RETURN(trainer, AdmitPush(caller));
+    if (trainer->SkipsReplayed(train.end_step)) return absl::OkStatus();
+    ++trainer->applying;
+  }
+  const UpdateKind kind =
+      job_.options.mode == Mode::kGeo ? UpdateKind::kAddDeltas : UpdateKind::kOptimizerStep;
+  absl::Status status = applier_.ApplyPush(kind, std::move(share.contributions), [&] {
+    MutexLock lock(job_.mutex);
+    ++trainer->work.open_pushes;
+    if (train.end_step) job_.members.EndStep(*trainer, train.position);
+  });
+  MutexLock lock(job_.mutex);
+  // The rank's next client may be waiting to learn whether this push counts.
+  if (--trainer->applying == 0 && trainer->client != caller.client) job_.changed.NotifyAll();
+  return status;
+}
+
+absl::Status StepCoordinator::Finish(const Caller& caller) {
+  RETURN_IF_ERROR(
+      commit_point_.Commit(CommitPoint::Extent::kParameters, [&]() -> absl::StatusOr<Change> {
+        MutexLock lock(job_.mutex);
+        RETURN_IF_ERROR(job_.failure);
+        ASSIGN_OR_RETURN(Membership::Trainer * trainer, job_.Admit(caller));
+        const auto share = job_.shares.find(caller.rank);
+        if (share != job_.shares.end() && !share->second.ended) {
+          return FailedPrecondition("trainer ", caller.rank, " has pushed gradients for step ",
+                                    job_.rule.applied() + 1, "; end that step before finishing");
+        }
+        return [this, trainer, &caller] {
+          MutexLock committing(job_.mutex);
+          // A client that has taken the rank over meanwhile has not finished.
+          if (trainer->client == caller.client) job_.members.Finish(*trainer);
+          job_.changed.NotifyAll();
+        };
+      }));
+  Advance();
+  return absl::OkStatus();
+}
+
+void StepCoordinator::AwaitTrainers(const CallPtr& call, const WaitQueue::Resume& next) {
+  absl::Status status;
+  {
+    MutexLock lock(job_.mutex);
+    status = job_.failure;
+    if (status.ok() && !job_.completed()) {
+      auto again = [this, next](const CallPtr& woken) { AwaitTrainers(woken, next); };
+      auto explain = [this](const Call& late) {
+        MutexLock explaining(job_.mutex);
+        return DeadlineExceeded("still training after ", FormatSeconds(late.timeout), ": ",
+                                job_.members.Name(false));
+      };
+      status = waiting_.Park(kEndTopic, {call, again, explain});
+      if (status.ok()) return;
+    }
+  }
+  status.ok() ? next(call) : call->Finish(status);
+}
+
+StepHold StepCoordinator::Hold(StepRule::Limit limit) {
+  return HoldAt([limit](const StepRule&) { return limit; });
+}
+
+StepHold StepCoordinator::HoldAtCurrentStep() {
+  return HoldAt([](const StepRule& rule) {
+    return StepRule::Limit{.last_applied = rule.applied() + rule.applying()};
+  });
+}
+
+StepHold StepCoordinator::HoldAt(absl::FunctionRef<StepRule::Limit(const StepRule&)> choose) {
+  MutexLock lock(job_.mutex);
+  const StepRule::Limit limit = choose(job_.rule);
+  auto release = [this, hold = job_.rule.AddHold(limit)](const StepRule::Limit* released) {
+    delete released;
+    {
+      MutexLock releasing(job_.mutex);
+      job_.rule.RemoveHold(hold);
+    }
+    applier_.workers().Post({}, [this] { Advance(); });
+  };
+  return {new StepRule::Limit(limit), release};
+}
+
+void StepCoordinator::Advance() {
+  std::optional<Work> due;
+  bool released = false;
+  bool all_done = false;
+  absl::Status failure;
+  {
+    MutexLock lock(job_.mutex);
+    // The thread that applies the step advances again when it is done.
+    if (job_.rule.applying()) return;
+    failure = job_.failure;
+    if (failure.ok() && job_.rule.step_is_due()) {
+      due = WorkOfStep(job_.shares);
+    } else {
+      released = job_.rule.TakeRelease();
+      all_done = job_.members.all_done();
+    }
+  }
+  if (due) {
+    return applier_.workers().Run(*due, [this] {
+      ApplyDueStep();
+      Advance();
+    });
+  }
+  if (released || !failure.ok()) waiting_.Wake(kStepTopic);
+  if (all_done || !failure.ok()) waiting_.Wake(kEndTopic);
+  if (!failure.ok()) {
+    waiting_.Fail([](const Call& call) { return call.traits.ends_with_job; }, failure);
+  }
+}
+
+void StepCoordinator::ApplyDueStep() {
+  std::map<int, Share> shares;
+  uint64_t step = 0;
+  {
+    MutexLock lock(job_.mutex);
+    // Another task may have been quicker, or a hold may have come.
+    if (!job_.failure.ok() || !job_.rule.step_is_due()) return;
+    job_.rule.BeginApply();
+    step = job_.rule.applied() + 1;
+    shares.swap(job_.shares);
+  }
+  const absl::Status status =
+      applier_.ApplyStep(step, std::move(shares), [this] { EndApply(absl::OkStatus()); });
+  if (!status.ok()) EndApply(status);
+}
+
+void StepCoordinator::EndApply(const absl::Status& status) {
+  MutexLock lock(job_.mutex);
+  job_.rule.EndApply(status.ok());
+  job_.failure.Update(status);
+  if (!status.ok() || job_.rule.at_limit() || job_.members.all_done()) job_.changed.NotifyAll();
+}
+
+uint64_t StepCoordinator::applied() const {
+  MutexLock lock(job_.mutex);
+  return job_.rule.applied();
+}
+
+}  // namespace sluice

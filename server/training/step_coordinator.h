@@ -1,0 +1,60 @@
+#pragma once
+
+#include <memory>
+
+#include "server/session/wait_queue.h"
+#include "server/training/job_state.h"
+
+namespace sluice {
+
+// Keeps the job from passing a StepRule::Limit until it is dropped, which is safe under any lock
+// but the job's. This is the one way to hold steps.
+using StepHold = std::shared_ptr<const StepRule::Limit>;
+
+// Carries out what the step rule decides: parks the trainers that must wait, has the applier apply
+// what is due, and wakes those who may then go on. Thread-safe.
+class StepCoordinator {
+ public:
+  StepCoordinator(JobState& job, Applier& applier, CommitPoint& commit_point, WaitQueue& waiting,
+                  Telemetry& telemetry);
+
+  // Calls `next` once the caller may read or push: when the synchronous step that it ended has
+  // applied, or when it is within the staleness bound. Otherwise finishes the call with an error.
+  void WhenReady(const CallPtr& call, const WaitQueue::Resume& next);
+
+  // Takes the gradients of a call that was found ready, and applies what is then due. Call it from
+  // a task of the applier's workers.
+  absl::Status Push(const Caller& caller, const TrainCommand& train, Share share);
+  absl::Status Finish(const Caller& caller);
+  // Calls `next` once the job has completed.
+  void AwaitTrainers(const CallPtr& call, const WaitQueue::Resume& next);
+
+  StepHold Hold(StepRule::Limit limit);
+  // The same for a limit that depends on where the job stands, with no step in between.
+  StepHold HoldAt(absl::FunctionRef<StepRule::Limit(const StepRule&)> choose);
+  // Holds the job at the synchronous step that is applying, or else at the last one.
+  StepHold HoldAtCurrentStep();
+
+  // Applies the synchronous step if it is due, and wakes whoever can go on. Call it after changing
+  // the job's state, with no lock held.
+  void Advance();
+
+  // Synchronous steps applied. It cannot change while the commit point is locked for parameters.
+  uint64_t applied() const;
+
+ private:
+  absl::StatusOr<Membership::Trainer*> AdmitPush(const Caller& caller)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(job_.mutex);
+  absl::Status AddToStep(const Caller& caller, const TrainCommand& train, Share share);
+  absl::Status ApplyAtOnce(const Caller& caller, const TrainCommand& train, Share share);
+  void ApplyDueStep();
+  void EndApply(const absl::Status& status);
+
+  JobState& job_;
+  Applier& applier_;
+  CommitPoint& commit_point_;
+  WaitQueue& waiting_;
+  Telemetry& telemetry_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,153 @@
+#include <future>
+#include <thread>
+
+#include "server/checkpoint/export.h"
+#include "server/engine.h"
+#include "tests/support/testing.h"
+#include "transport/messages/declarations.h"
+
+namespace sluice::test {
+namespace {
+
+// Trainer 0 of an engine, with no session.
+class DirectTrainer {
+ public:
+  explicit DirectTrainer(Engine& engine) : engine_(engine) {}
+
+  Reply Ask(v1::Request request, std::vector<NamedVariable> values = {}) {
+    const auto reply = std::make_shared<std::promise<Reply>>();
+    engine_.Handle({.client = 1, .rank = 0, .server_count = 1}, std::move(request),
+                   std::move(values), [this, reply](Reply result) {
+                     replied_on_ = std::this_thread::get_id();
+                     reply->set_value(std::move(result));
+                   });
+    return reply->get_future().get();
+  }
+
+  void Declare(const std::string& name, int64_t size) {
+    v1::Request request;
+    request.mutable_declare()->set_name(name);
+    *request.mutable_declare()->mutable_optimizer() = EncodeOptimizer(Sgd{.lr = 1});
+    request.mutable_declare()->add_dims(size);
+    ASSERT_OK(Ask(request, {{name, Filled({size}, 0)}}).status);
+  }
+
+  void DeclareTable(const std::string& name, const TableOptions& options) {
+    v1::Request request;
+    *request.mutable_declare() = EncodeTable(name, options);
+    ASSERT_OK(Ask(request).status);
+  }
+
+  // With no gradients, the values are the ids of lookups.
+  absl::Status Train(std::vector<NamedVariable> values, bool gradients) {
+    v1::Request request;
+    request.mutable_train()->set_gradients(gradients ? values.size() : 0);
+    request.mutable_train()->set_end_step(gradients);
+    request.mutable_train()->set_samples(1);
+    return Ask(request, std::move(values)).status;
+  }
+
+  DeclaredParameter& Find(const std::string& name) { return *Must(engine_.FindParameter(name)); }
+  bool was_answered_here() const { return replied_on_ == std::this_thread::get_id(); }
+
+ private:
+  Engine& engine_;
+  std::thread::id replied_on_;
+};
+
+std::vector<int64_t> FirstIds(int64_t count) {
+  std::vector<int64_t> ids(count);
+  for (int64_t i = 0; i < count; ++i) ids[i] = i;
+  return ids;
+}
+
+SelectedRows OnesForRows(int64_t rows, int64_t width) {
+  return Must(SelectedRows::Create(FirstIds(rows), 0, Filled({rows, width}, 1)));
+}
+
+// Several of each, since parameters are prepared in no order that a test could choose.
+std::vector<NamedVariable> DeclareSmallParameters(DirectTrainer& trainer, const char* prefix) {
+  std::vector<NamedVariable> gradients;
+  for (int i = 0; i < 4; ++i) {
+    trainer.Declare(Cat(prefix, "dense", i), 2);
+    trainer.DeclareTable(Cat(prefix, "table", i), {.width = 2});
+    gradients.push_back({Cat(prefix, "dense", i), Filled({2}, 1)});
+    gradients.push_back({Cat(prefix, "table", i), OnesForRows(3, 2)});
+  }
+  return gradients;
+}
+
+class InEveryMode : public ::testing::TestWithParam<Mode> {};
+INSTANTIATE_TEST_SUITE_P(Modes, InEveryMode,
+                         ::testing::Values(Mode::kSync, Mode::kAsync, Mode::kSsp, Mode::kGeo));
+
+TEST_P(InEveryMode, APushThatOneTableHasNoMemoryForChangesNoParameterAndCanBeSaved) {
+  const TempDir folder;
+  Engine engine({.trainers = 1,
+                 .mode = GetParam(),
+                 .max_memory_bytes = 4 * kMiB,
+                 .checkpoint_dir = folder.path()});
+  ASSERT_OK(engine.Open());
+  DirectTrainer trainer(engine);
+  std::vector<NamedVariable> small = DeclareSmallParameters(trainer, "a");
+  trainer.DeclareTable("large", {.width = 256});
+  for (NamedVariable& gradient : DeclareSmallParameters(trainer, "z")) small.push_back(gradient);
+  std::vector<NamedVariable> all = small;
+  all.insert(all.begin() + 8, {"large", OnesForRows(8192, 256)});
+
+  EXPECT_ERROR(trainer.Train(all, true), kResourceExhausted, "large");
+  for (const NamedVariable& gradient : all) {
+    EXPECT_EQ(trainer.Find(gradient.name).version(), 1) << gradient.name;
+    EXPECT_TRUE(trainer.Find(gradient.name).dense() != nullptr ||
+                trainer.Find(gradient.name).parameter().rows() == 0);
+  }
+  ASSERT_OK(engine.Close());
+  const CheckpointValues saved = Must(ReadCheckpointValues(folder.path()));
+  EXPECT_EQ(saved.step, 0);
+  EXPECT_TRUE(Same(saved.variables.front().value, Filled({2}, 0)));
+}
+
+TEST(CommitPoint, ALookupThatOneTableRefusesCreatesNoRowInTheOthers) {
+  Engine engine({.trainers = 1});
+  DirectTrainer trainer(engine);
+  std::vector<NamedVariable> lookups;
+  for (int i = 0; i < 9; ++i) {
+    trainer.DeclareTable(Cat("t", i), {.width = 2, .max_bytes = i == 4 ? 16 * kKiB : 0});
+    lookups.push_back({Cat("t", i), LoDTensor::FromVector(FirstIds(1000))});
+  }
+  EXPECT_ERROR(trainer.Train(lookups, false), kResourceExhausted, "t4", "full");
+  for (const NamedVariable& lookup : lookups) {
+    EXPECT_EQ(trainer.Find(lookup.name).parameter().rows(), 0) << lookup.name;
+  }
+  lookups.erase(lookups.begin() + 4);
+  ASSERT_OK(trainer.Train(lookups, false));
+  EXPECT_EQ(trainer.Find("t8").parameter().rows(), 1000);
+}
+
+TEST(CommitPoint, CountsAndAnnouncesOnlyRealChanges) {
+  CommitPoint point;
+  int announced = 0;
+  int made = 0;
+  point.set_listener([&] { ++announced; });
+  const auto extent = CommitPoint::Extent::kNames;
+  EXPECT_ERROR(point.Commit(extent, [] { return NotFound("no such thing"); }), kNotFound, "thing");
+  EXPECT_OK(point.Commit(extent, [] { return Change(); }));
+  EXPECT_OK(point.Commit(extent, [&] { return Change([&] { ++made; }); }));
+  EXPECT_EQ(made, 1);
+  EXPECT_EQ(announced, 1);
+  EXPECT_EQ(point.sequence(), 1);
+}
+
+TEST_P(InEveryMode, ASmallStepStaysWhereItArrivedAndALargeOneDoesNot) {
+  Engine engine({.trainers = 1, .mode = GetParam()});
+  DirectTrainer trainer(engine);
+  trainer.Declare("small", 256);
+  trainer.Declare("large", kMiB);
+  ASSERT_OK(trainer.Train({{"small", Filled({256}, 1)}}, true));
+  EXPECT_TRUE(trainer.was_answered_here());
+  ASSERT_OK(trainer.Train({{"large", Filled({kMiB}, 1)}}, true));
+  EXPECT_FALSE(trainer.was_answered_here());
+}
+
+}  // namespace
+}  // namespace sluice::test
