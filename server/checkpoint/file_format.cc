@@ -70,7 +70,6 @@ absl::StatusOr<uint64_t> FileWriter::Finish(const v1::Manifest& manifest) {
   Write(std::as_bytes(std::span(&trailer, 1)));
   Flush(std::as_bytes(std::span(pending_)));
   RETURN_IF_ERROR(status_);
-  RETURN_IF_ERROR(file_.Sync());
   return size_;
 }
 

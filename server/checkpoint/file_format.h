@@ -23,7 +23,7 @@ class FileWriter {
   v1::Array Add(const std::string& name, const Variable& variable);
   bool ok() const { return status_.ok(); }
 
-  // Syncs the file, and returns its size.
+  // Writes the manifest, and returns the size of the file.
   absl::StatusOr<uint64_t> Finish(const v1::Manifest& manifest);
 
  private:
