@@ -107,7 +107,7 @@ absl::StatusOr<v1::Welcome> Engine::Connect(const Caller& caller, const v1::Hell
   if (hello.instance() != 0 && hello.instance() != instance_) return ExplainRestart(hello);
   if (caller.rank >= 0 && options_.trainers > 0) {
     if (caller.read_only) return PermissionDenied("a read-only token cannot join as a trainer");
-    RETURN_IF_ERROR(monitor_.Admit(caller));
+    RETURN_IF_ERROR(monitor_.Heard(caller));
   }
   ASSIGN_OR_RETURN(const bool known, sessions_.Connect(caller, {hello.unfinished().begin(),
                                                                 hello.unfinished().end()}));
@@ -137,7 +137,7 @@ absl::Status Engine::ExplainRestart(const v1::Hello& hello) const {
 
 void Engine::Heard(const Caller& caller) {
   sessions_.Heard(caller);
-  if (caller.rank >= 0 && options_.trainers > 0) monitor_.Admit(caller).IgnoreError();
+  if (caller.rank >= 0 && options_.trainers > 0) monitor_.Heard(caller).IgnoreError();
 }
 
 void Engine::Disconnect(const Caller& caller, bool for_good, bool returning) {

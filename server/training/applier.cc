@@ -48,7 +48,7 @@ absl::Status Applier::ApplyPush(UpdateKind kind, std::vector<Contribution> contr
                                 absl::FunctionRef<void()> count) {
   const Clock::time_point began = Clock::now();
   Batch batch;
-  for (auto& [target, gradient] : contributions) batch[target].push_back({std::move(gradient)});
+  for (Contribution& one : contributions) batch[one.target].push_back({std::move(one.gradient)});
   return Apply(CommitPoint::Extent::kParameters, kind, std::move(batch), [&] {
     telemetry_.Applied(began, 0);
     count();

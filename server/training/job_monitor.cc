@@ -8,6 +8,13 @@
 
 namespace sluice {
 
+absl::Status JobMonitor::Heard(const Caller& caller) {
+  MutexLock lock(job_.mutex);
+  ASSIGN_OR_RETURN(Membership::Trainer * trainer, job_.AdmitInAnyRun(caller));
+  job_.members.Heard(*trainer);
+  return job_.Admit(caller).status();
+}
+
 absl::Status JobMonitor::Admit(const Caller& caller) {
   MutexLock lock(job_.mutex);
   return job_.Admit(caller).status();
@@ -44,7 +51,6 @@ void JobMonitor::Sweep(absl::Duration stalled) {
 
 absl::Status JobMonitor::FindFailure() {
   const ServerOptions& options = job_.options;
-  const StepRule& rule = job_.rule;
   std::map<int, Membership::Trainer>& trainers = job_.members.trainers();
   const bool someone_lives = std::any_of(trainers.begin(), trainers.end(), [&](const auto& entry) {
     return entry.second.present && Since(entry.second.last_heard) < options.heartbeat_timeout / 2;
@@ -54,19 +60,19 @@ absl::Status JobMonitor::FindFailure() {
     if (trainer.waiting_since) longest_wait = std::max(longest_wait, Since(*trainer.waiting_since));
     const absl::Duration silence = Since(trainer.last_heard);
     const bool watched =
-        trainer.awaited ? !rule.synchronous() && someone_lives : trainer.client != 0;
+        trainer.awaited ? !job_.rule.synchronous() && someone_lives : trainer.client != 0;
     if (!trainer.active() || !watched || silence <= options.heartbeat_timeout) continue;
     const std::string dead = Cat("trainer ", rank, " has been silent for ", FormatSeconds(silence),
                                  ": it died, froze, or left without finishing");
-    if (!rule.synchronous()) {
+    if (!job_.rule.synchronous()) {
       LogWarning(dead + "; going on without it");
       job_.members.Leave(trainer);
-    } else if (rule.fastest() > rule.trainer(rank).steps || job_.members.any_finished() ||
+    } else if (job_.rule.fastest() > job_.rule.trainer(rank).steps || job_.members.any_finished() ||
                someone_lives) {
-      return Unavailable("step ", rule.applied() + 1, ": ", dead);
+      return Unavailable("step ", job_.rule.applied() + 1, ": ", dead);
     }
   }
-  if (rule.applying() || rule.step_is_due() || rule.held() ||
+  if (job_.rule.applying() || job_.rule.step_is_due() || job_.rule.held() ||
       longest_wait <= options.step_timeout) {
     return absl::OkStatus();
   }

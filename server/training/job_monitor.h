@@ -10,7 +10,9 @@ class JobMonitor {
  public:
   JobMonitor(JobState& job, StepCoordinator& steps) : job_(job), steps_(steps) {}
 
-  // Notes that a trainer's client is alive, and lets it in if it is new.
+  // A trainer's client has connected, or sent a heartbeat. Lets it in if it is new.
+  absl::Status Heard(const Caller& caller);
+  // Fails if the caller's client has been replaced, or its run has ended.
   absl::Status Admit(const Caller& caller);
   // `for_good` if it closed, and not merely lost its connection.
   void ClientGone(uint64_t client, bool for_good);

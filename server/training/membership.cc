@@ -46,19 +46,24 @@ absl::StatusOr<Membership::Trainer*> Membership::Admit(const Caller& caller, boo
   }
   replaced = trainer.client != caller.client;
   if (replaced && trainer.client != 0) earlier.push_back(trainer.client);
-  if (trainer.left || (replaced && trainer.finished && !rule_.synchronous())) {
-    finished_ -= trainer.finished;
-    trainer.left = trainer.finished = false;
-    rule_.Activate(caller.rank);
-  }
   if (replaced) trainer.replay_steps = trainer.replay_pushes = 0;
-  trainer.awaited = false;
+  if (replaced && trainer.finished && !rule_.synchronous()) {
+    --finished_;
+    trainer.finished = false;
+    trainer.left = true;
+  }
   trainer.client = caller.client;
-  trainer.present = caller.client != 0;
-  trainer.closed = false;
+  // A call may have waited in the server while its client went away, so it proves nothing then.
+  if (replaced || trainer.present || caller.client == 0) Heard(trainer);
+  return &trainer;
+}
+
+void Membership::Heard(Trainer& trainer) {
+  if (std::exchange(trainer.left, false) && !trainer.finished) rule_.Activate(trainer.rank());
+  trainer.awaited = trainer.closed = false;
+  trainer.present = trainer.client != 0;
   trainer.seen = true;
   trainer.last_heard = Clock::now();
-  return &trainer;
 }
 
 Membership::Trainer* Membership::FindClient(uint64_t client) {

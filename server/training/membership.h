@@ -58,6 +58,8 @@ class Membership {
   // The caller's entry, once it has been let in. A client that is new for its rank shuts the
   // earlier one out, and sets `replaced`.
   absl::StatusOr<Trainer*> Admit(const Caller& caller, bool& replaced);
+  // Its client is connected and alive. One that had left takes part in steps again.
+  void Heard(Trainer& trainer);
   Trainer* FindClient(uint64_t client);
 
   void EndStep(Trainer& trainer, const std::string& position);

@@ -37,13 +37,13 @@ void StepCoordinator::WhenReady(const CallPtr& call, const WaitQueue::Resume& ne
     status = job_.failure.ok() ? admitted.status() : job_.failure;
     Membership::Trainer* trainer = status.ok() ? *admitted : nullptr;
     if (trainer != nullptr && job_.rule.MustWait(trainer->rank(), trainer->replay_steps > 0)) {
-      if (!trainer->waiting_since) trainer->waiting_since = Clock::now();
       auto again = [this, next](const CallPtr& woken) { WhenReady(woken, next); };
       auto explain = [this](const Call& late) {
         MutexLock explaining(job_.mutex);
         return job_.ExplainWait(late.timeout);
       };
       status = waiting_.Park(kStepTopic, {call, again, explain});
+      if (status.ok() && !trainer->waiting_since) trainer->waiting_since = Clock::now();
       if (status.ok()) return;
     } else if (trainer != nullptr && trainer->waiting_since) {
       telemetry_.Waited(*trainer->waiting_since, call->caller);
