@@ -65,7 +65,7 @@ class Pserver : public Command {
               "How long a trainer may be silent before it counts as dead");
     flags.Add("--drain-timeout", &drain_timeout_, "How long transfers may go on after SIGTERM");
     flags.Add("--threads", &options_.threads,
-              "For the network, and as many for updates; 0 chooses by the cores");
+              "For the network, and as many for each kind of work; 0 chooses by the cores");
     flags.Bytes("--max-memory", &options_.max_memory_bytes,
                 "Limit for variables, tables and uploads; 0 is 80% of the machine");
     flags.Add("--shared-memory", &options_.shared_memory, "Use it for clients on this host");
