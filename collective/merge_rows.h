@@ -7,6 +7,6 @@ namespace sluice::collective {
 
 // The distinct rows in rising order, each with the sum of its values in the order given. Works
 // where the values are, after the work on `stream`, and returns a finished result.
-absl::StatusOr<SelectedRows> MergeRows(const SelectedRows& input, Stream stream);
+absl::StatusOr<SelectedRows> SortAndMergeRows(const SelectedRows& input, Stream stream);
 
 }  // namespace sluice::collective

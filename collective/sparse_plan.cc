@@ -40,7 +40,7 @@ class SparseGather {
     for (size_t i = 0; i < results.size(); ++i) {
       ASSIGN_OR_RETURN(results[i], SelectedRows::Wrap(ids, inputs_[0].height(), values[i]));
       if (!options.merge) continue;
-      ASSIGN_OR_RETURN(results[i], MergeRows(results[i], operation_.operands[i].stream));
+      ASSIGN_OR_RETURN(results[i], SortAndMergeRows(results[i], operation_.operands[i].stream));
     }
     return results;
   }

@@ -110,10 +110,12 @@ class DenseBlock::Update final : public PreparedChange {
     if (rule_.halted()) gradients = {};
     const auto dense = std::count_if(gradients.begin(), gradients.end(), params::IsDense);
     if (dense == 0) {
-      ASSIGN_OR_RETURN(rows_, params::MergeRows(gradients, block_.width_, block_.budget_, pool));
-      row_count_ = rows_->ids.numel();
+      ASSIGN_OR_RETURN(rows_,
+                       params::MergeGradients(gradients, block_.width_, block_.budget_, pool));
+      row_count_ = std::ssize(rows_.distinct.ids);
     } else if (rule_.formula == params::Formula::kRowAdagrad) {
-      ASSIGN_OR_RETURN(rows_.emplace().values, block_.SumDensely(gradients, pool));
+      ASSIGN_OR_RETURN(const LoDTensor sum, block_.SumDensely(gradients, pool));
+      rows_.values = sum.buffer();
       row_count_ = block_.rows();
     } else if (dense < std::ssize(gradients)) {
       ASSIGN_OR_RETURN(const LoDTensor sum, block_.SumDensely(gradients, pool));
@@ -121,18 +123,16 @@ class DenseBlock::Update final : public PreparedChange {
     } else {
       for (const Gradient& gradient : gradients) AddTerm(gradient);
     }
-    if (rows_ && (row_count_ == 0 || block_.width_ == 0)) {
-      rows_.reset();
-      return absl::OkStatus();
-    }
+    if (block_.width_ == 0) row_count_ = 0;
+    if (terms_.empty() && row_count_ == 0) return absl::OkStatus();
     return AllocateTargets();
   }
 
   void Commit(ThreadPool& pool) override {
-    if (rows_) StepRows(pool);
+    if (row_count_ > 0) StepRows(pool);
     if (!terms_.empty()) StepAllElements(pool);
     for (size_t i = 0; i < written_; ++i) {
-      if (replacements_[i]) block_.tensors_[i] = *std::move(replacements_[i]);
+      if (auto& fresh = replacements_[i]) block_.tensors_[i] = *std::move(fresh);
     }
     ++block_.steps_;
     lock_.unlock();
@@ -174,10 +174,9 @@ class DenseBlock::Update final : public PreparedChange {
         std::memcpy(fresh->buffer().data(), old.data(), old.size());
       }
     }
-    const params::MergedRows& rows = rows_.value();
-    const auto ids = rows.ids.span<const int64_t>();
+    const std::span<const int64_t> ids = rows_.distinct.ids;
     const int64_t width = block_.width_;
-    params::ForRowBatches(pool, row_count_, width, [&](int64_t begin, int64_t end) {
+    params::ForRowBatches(&pool, row_count_, width, [&](int64_t begin, int64_t end) {
       std::array<params::Arrays, params::kRowBatch> batch;
       for (int64_t i = begin; i < end; ++i) {
         const int64_t row = ids.empty() ? i : ids[i] - block_.first_row_;
@@ -186,8 +185,8 @@ class DenseBlock::Update final : public PreparedChange {
           batch[i - begin].state[s] = target_.state[s] + row * block_.layout_.width;
         }
       }
-      params::StepRows(rule_, std::span(batch).first(end - begin), width,
-                       rows.values.span<float>().data() + begin * width, rows.weight);
+      params::StepRows(rule_, std::span(batch).first(end - begin), width, rows_.row(begin, width),
+                       rows_.weight);
     });
   }
 
@@ -201,7 +200,7 @@ class DenseBlock::Update final : public PreparedChange {
   std::vector<params::Term> terms_;
   std::vector<Buffer> term_buffers_;
   // The gradient of a step that goes row by row. With no ids, it has every row in order.
-  std::optional<params::MergedRows> rows_;
+  params::MergedRows rows_;
   int64_t row_count_ = 0;
 
   // New buffers for the tensors that cannot be written in place.
@@ -317,7 +316,7 @@ absl::StatusOr<LoDTensor> DenseBlock::ReadRows(std::span<const int64_t> ids, Thr
   // Holding the version instead of the lock would make a step copy the whole parameter.
   const std::shared_lock lock(mutex_);
   const float* value = tensors_[0].span<float>().data();
-  params::ForRowBatches(pool, std::ssize(ids), width_, [&](int64_t begin, int64_t end) {
+  params::ForRowBatches(&pool, std::ssize(ids), width_, [&](int64_t begin, int64_t end) {
     std::array<const float*, params::kRowBatch> batch;
     for (int64_t i = begin; i < end; ++i) batch[i - begin] = value + (ids[i] - first_row_) * width_;
     params::GatherRows(std::span(batch).first(end - begin), width_,
@@ -360,7 +359,7 @@ absl::Status DenseBlock::CheckRows(std::span<const int64_t> ids) const {
 absl::StatusOr<LoDTensor> DenseBlock::SumDensely(std::span<const Gradient> gradients,
                                                  ThreadPool& pool) const {
   ASSIGN_OR_RETURN(LoDTensor sum, params::AllocateIn(budget_, DType::kFloat32, dims_));
-  const int64_t grain = std::max(params::RowGrain(width_), rows() / (pool.size() + 1) + 1);
+  const int64_t grain = std::max(RowGrain(width_), rows() / (pool.size() + 1) + 1);
   pool.ParallelFor(rows(), grain, [&](int64_t begin, int64_t end) {
     float* part = sum.span<float>().data() + begin * width_;
     std::fill_n(part, (end - begin) * width_, params::kEmptySum);

@@ -6,8 +6,8 @@
 
 #include "core/memory/memory_budget.h"
 #include "core/thread/fair_shared_mutex.h"
+#include "params/optimizers.h"
 #include "params/parameter.h"
-#include "params/rule.h"
 
 namespace sluice {
 

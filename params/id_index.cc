@@ -6,99 +6,91 @@
 #include <utility>
 
 #include "core/status.h"
-#include "params/sum.h"
 
 namespace sluice::params {
 
-IdIndex::IdIndex(MemoryBudget budget) : pages_(kCapacity * sizeof(IndexEntry), std::move(budget)) {}
+IdIndex::IdIndex(int shard, uint64_t multiplier, PageAllocator& allocator, MetadataPool& metadata)
+    : multiplier_(multiplier),
+      key_scale_(kShards + shard),
+      directory_(1, 0, &metadata),
+      pages_(allocator, metadata),
+      segments_(&metadata) {
+  static_assert(uint64_t{2} * kShards << 32 == uint64_t{1} << kKeyBits);
+}
+
+IdIndex::IdIndex(const IdIndex& other)
+    : multiplier_(other.multiplier_),
+      key_scale_(other.key_scale_),
+      key_shift_(other.key_shift_),
+      mask_(other.mask_),
+      directory_(other.directory_, other.directory_.get_allocator()),
+      pages_(other.pages_),
+      segments_(other.segments_, other.segments_.get_allocator()) {}
 
 absl::Status IdIndex::Init() {
-  RETURN_IF_ERROR(pages_.Append());
-  std::fill_n(Entries(0), kCapacity, IndexEntry{});
+  RETURN_IF_ERROR(pages_.Append(kBucket * sizeof(IndexEntry)));
+  std::fill_n(Entries(0), kBucket, IndexEntry{});
   segments_.push_back({0, 0});
   return absl::OkStatus();
 }
 
-// Equally dense shards would all split at the same table size, and leave the whole index 40% full.
-// So each shard squeezes its keys into a different part, from half to all, of its range.
-inline IdIndex::Address IdIndex::AddressOf(int64_t id) const {
-  static_assert(kShards == 256);
-  const uint64_t shard = ShardOf(id);
-  const uint64_t hash = Mix(id) * multiplier_;
-  return {shard << 56 | (hash >> 32) * (kShards + shard) << 15,
-          static_cast<uint32_t>(hash >> 22) & (kCapacity - kBucket)};
-}
-
 // Each round looks at one bucket of every open probe, so no probe waits for memory by itself, and
 // no branch depends on what a bucket holds.
-void IdIndex::Find(std::span<const int64_t> ids, IndexEntry** out) const {
+void IdIndex::Find(std::span<Probe> probes, const int64_t* ids, IndexEntry** out) {
   constexpr size_t kAhead = 24;
-  struct Probe {
-    IndexEntry* entries;
-    uint32_t at;
-    uint32_t i;
-  };
-  std::array<Probe, kRowBatch> probes;
-  for (uint32_t i = 0; i < ids.size(); ++i) {
-    const Address address = AddressOf(ids[i]);
-    probes[i] = {Entries(directory_[DirectorySlot(address.key)]), address.home, i};
-  }
-  for (size_t open = ids.size(), still_open = 0; open > 0; open = std::exchange(still_open, 0)) {
-    for (size_t ahead = 0; ahead < open + kAhead; ++ahead) {
-      if (ahead < open) __builtin_prefetch(probes[ahead].entries + probes[ahead].at);
-      if (ahead < kAhead) continue;
-      const Probe probe = probes[ahead - kAhead];
-      IndexEntry* bucket = probe.entries + probe.at;
+  const auto prefetch = [](const Probe& probe) { __builtin_prefetch(probe.segment + probe.at); };
+  for (size_t open = probes.size(), still_open = 0; open > 0; open = std::exchange(still_open, 0)) {
+    for (size_t i = 0; i < std::min(kAhead, open); ++i) prefetch(probes[i]);
+    for (size_t i = 0; i < open; ++i) {
+      if (i + kAhead < open) prefetch(probes[i + kAhead]);
+      const Probe probe = probes[i];
+      const int64_t id = ids[probe.position];
+      IndexEntry* bucket = probe.segment + probe.at;
       // A bucket's empty entries come last, since probes start at its start and Erase closes gaps.
       // So without a match among the first three, the last entry tells all.
       unsigned matches = 1 << (kBucket - 1);
-      for (uint32_t i = 0; i + 1 < kBucket; ++i)
-        matches |= unsigned{bucket[i].id == ids[probe.i]} << i;
+      for (uint32_t j = 0; j + 1 < kBucket; ++j) matches |= unsigned{bucket[j].id == id} << j;
       IndexEntry* entry = bucket + std::countr_zero(matches);
-      const bool occupied = !entry->holding.empty();
-      out[probe.i] = occupied ? entry : nullptr;
-      probes[still_open] = {probe.entries, (probe.at + kBucket) % kCapacity, probe.i};
-      still_open += int{occupied} & int{entry->id != ids[probe.i]};
+      const bool occupied = !entry->state.unknown();
+      out[probe.position] = occupied ? entry : nullptr;
+      probes[still_open] = probe;
+      probes[still_open].at = (probe.at + kBucket) & probe.mask;
+      still_open += int{occupied} & int{entry->id != id};
     }
   }
 }
 
-void IdIndex::Prefetch(int64_t id) const {
-  const Address address = AddressOf(id);
-  const IndexEntry* entries = Entries(directory_[DirectorySlot(address.key)]);
-  __builtin_prefetch(entries + address.home);
-  __builtin_prefetch(entries + (address.home + kBucket) % kCapacity);
+IndexEntry* IdIndex::Find(int64_t id) const {
+  const Probe probe = StartProbe(id, 0);
+  for (uint32_t at = probe.at; !probe.segment[at].state.unknown(); at = (at + 1) & mask_) {
+    if (probe.segment[at].id == id) return probe.segment + at;
+  }
+  return nullptr;
 }
 
 absl::Status IdIndex::Insert(const IndexEntry& entry) {
-  const Address address = AddressOf(entry.id);
+  const uint64_t hash = HashOf(entry.id);
   while (true) {
-    const uint32_t segment = directory_[DirectorySlot(address.key)];
-    if (pages_.shared()) RETURN_IF_ERROR(pages_.Own(segment));
-    if (segments_[segment].count < kFull) {
-      Put(segment, address.home, entry);
+    const uint32_t segment = SegmentOf(hash);
+    RETURN_IF_ERROR(pages_.MakeWritable(segment));
+    if (segments_[segment].count < (mask_ + 1u) * 13 / 16) {
+      Put(segment, HomeOf(hash), entry);
       return absl::OkStatus();
     }
-    RETURN_IF_ERROR(Split(address.key));
+    RETURN_IF_ERROR(Grow(hash));
   }
 }
 
-absl::Status IdIndex::OwnAll() {
-  if (!pages_.shared()) return absl::OkStatus();
-  for (size_t page = 0; page < pages_.size(); ++page) RETURN_IF_ERROR(pages_.Own(page));
-  return absl::OkStatus();
-}
-
 void IdIndex::Erase(int64_t id) {
-  const Address address = AddressOf(id);
-  const uint32_t segment = directory_[DirectorySlot(address.key)];
+  const uint64_t hash = HashOf(id);
+  const uint32_t segment = SegmentOf(hash);
+  const uint32_t mask = mask_;
   IndexEntry* entries = Entries(segment);
-  uint32_t gap = address.home;
-  while (entries[gap].id != id) gap = (gap + 1) % kCapacity;
+  uint32_t gap = HomeOf(hash);
+  while (entries[gap].id != id) gap = (gap + 1) & mask;
   // An entry moves back into the gap if its probe passes there.
-  for (uint32_t at = (gap + 1) % kCapacity; !entries[at].holding.empty();
-       at = (at + 1) % kCapacity) {
-    if ((at - AddressOf(entries[at].id).home) % kCapacity < (at - gap) % kCapacity) continue;
+  for (uint32_t at = (gap + 1) & mask; !entries[at].state.unknown(); at = (at + 1) & mask) {
+    if (((at - HomeOf(HashOf(entries[at].id))) & mask) < ((at - gap) & mask)) continue;
     entries[gap] = entries[at];
     gap = at;
   }
@@ -106,53 +98,50 @@ void IdIndex::Erase(int64_t id) {
   --segments_[segment].count;
 }
 
-std::vector<uint32_t> IdIndex::SegmentsOf(const ShardSet& shards) const {
-  std::vector<uint32_t> segments;
-  for (uint64_t shard = 0; shard < kShards; ++shard) {
-    if (!shards[shard]) continue;
-    const size_t last = DirectorySlot(((shard + 1) << 56) - 1);
-    for (size_t slot = DirectorySlot(shard << 56); slot <= last; ++slot) {
-      if (segments.empty() || segments.back() != directory_[slot]) {
-        segments.push_back(directory_[slot]);
-      }
-    }
-  }
-  return segments;
-}
-
-void IdIndex::Put(uint32_t segment, uint32_t home, const IndexEntry& entry) {
+inline void IdIndex::Put(uint32_t segment, uint32_t home, const IndexEntry& entry) {
   IndexEntry* entries = Entries(segment);
-  while (!entries[home].holding.empty()) home = (home + 1) % kCapacity;
+  while (!entries[home].state.unknown()) home = (home + 1) & mask_;
   entries[home] = entry;
   ++segments_[segment].count;
 }
 
-absl::Status IdIndex::Split(uint64_t key) {
-  RETURN_IF_ERROR(pages_.Append());
-  const uint32_t low = directory_[DirectorySlot(key)];
-  const auto high = static_cast<uint32_t>(segments_.size());
-  const int depth = segments_[low].depth + 1;
-  if (depth > depth_) {
-    std::vector<uint32_t> doubled(2 * directory_.size());
-    for (size_t i = 0; i < doubled.size(); ++i) doubled[i] = directory_[i / 2];
-    directory_ = std::move(doubled);
-    depth_ = depth;
+absl::Status IdIndex::Grow(uint64_t hash) {
+  const uint32_t segment = SegmentOf(hash);
+  const uint32_t capacity = mask_ + 1;
+  std::array<IndexEntry, kSegmentEntries> moved;
+  size_t count = 0;
+  for (const IndexEntry& entry : std::span(Entries(segment), capacity)) {
+    moved[count] = entry;
+    count += entry.state.unknown() ? 0 : 1;
   }
-  const size_t half = size_t{1} << (depth_ - depth);
-  std::fill_n(&directory_[(DirectorySlot(key) | half) & ~(half - 1)], half, high);
-
-  std::array<IndexEntry, kCapacity> moved;
-  const auto end = std::copy_if(Entries(low), Entries(low) + kCapacity, moved.begin(),
-                                [](const IndexEntry& entry) { return !entry.holding.empty(); });
-  segments_[low] = {depth, 0};
-  segments_.push_back({depth, 0});
-  std::fill_n(Entries(low), kCapacity, IndexEntry{});
-  std::fill_n(Entries(high), kCapacity, IndexEntry{});
-  for (const IndexEntry& entry : std::span(moved.begin(), end)) {
-    const Address address = AddressOf(entry.id);
-    Put(directory_[DirectorySlot(address.key)], address.home, entry);
+  if (capacity < kSegmentEntries) {
+    RETURN_IF_ERROR(pages_.Reallocate(segment, 2 * sizeof(IndexEntry) * capacity));
+    mask_ = 2 * capacity - 1;
+  } else {
+    RETURN_IF_ERROR(pages_.Append(kSegmentEntries * sizeof(IndexEntry)));
+    std::fill_n(Entries(pages_.size() - 1), kSegmentEntries, IndexEntry{});
+    SplitDirectory(hash);
+  }
+  std::fill_n(Entries(segment), mask_ + 1, IndexEntry{});
+  segments_[segment].count = 0;
+  for (const IndexEntry& entry : std::span(moved).first(count)) {
+    const uint64_t entry_hash = HashOf(entry.id);
+    Put(SegmentOf(entry_hash), HomeOf(entry_hash), entry);
   }
   return absl::OkStatus();
+}
+
+void IdIndex::SplitDirectory(uint64_t hash) {
+  const int depth = ++segments_[SegmentOf(hash)].depth;
+  if (depth > kKeyBits - key_shift_) {
+    std::pmr::vector<uint32_t> doubled(2 * directory_.size(), directory_.get_allocator());
+    for (size_t i = 0; i < doubled.size(); ++i) doubled[i] = directory_[i / 2];
+    directory_ = std::move(doubled);
+    --key_shift_;
+  }
+  const size_t half = size_t{1} << (kKeyBits - key_shift_ - depth);
+  std::fill_n(&directory_[(DirectorySlotOf(hash) | half) & ~(half - 1)], half, segments_.size());
+  segments_.push_back({depth, 0});
 }
 
 }  // namespace sluice::params

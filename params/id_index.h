@@ -1,91 +1,116 @@
 #pragma once
 
-#include <bitset>
 #include <cstdint>
 #include <span>
 #include <vector>
 
 #include "core/hash.h"
-#include "params/pages.h"
+#include "params/page_list.h"
 
 namespace sluice::params {
 
-// What a table has for an id: nothing, a count of sightings, or a row.
-class Holding {
+// What a table knows of an id: nothing, how often it was sighted, or which slot has its row.
+class IdState {
  public:
   static constexpr uint32_t kMaxSlots = 1u << 31;
 
-  // Nothing when value-initialised.
-  Holding() = default;
-  static Holding Row(uint32_t slot) { return Holding(slot | kMaxSlots); }
-  static Holding Sightings(uint32_t count) { return Holding(count); }
+  // Unknown when value-initialised.
+  IdState() = default;
+  static IdState Row(uint32_t slot) { return IdState(slot | kMaxSlots); }
+  static IdState Candidate(uint32_t sightings) { return IdState(sightings); }
 
-  bool empty() const { return bits_ == 0; }
+  bool unknown() const { return bits_ == 0; }
   bool is_row() const { return bits_ >= kMaxSlots; }
+  // Requires is_row().
   uint32_t slot() const { return bits_ - kMaxSlots; }
+  // Requires !is_row().
   uint32_t sightings() const { return bits_; }
 
  private:
-  explicit Holding(uint32_t bits) : bits_(bits) {}
+  explicit IdState(uint32_t bits) : bits_(bits) {}
 
   uint32_t bits_;
 };
 
+// An entry whose state is unknown is an empty one.
 struct IndexEntry {
   int64_t id;
-  Holding holding;
-  // The low bits of a step.
+  IdState state;
+  // The low bits of the step of the id's last use.
   uint32_t last_used;
 };
 
-using ShardSet = std::bitset<kShards>;
-
-// Maps ids to entries by extendible hashing. The leading bits of an id's key choose a segment of
-// one page, which is probed linearly from the start of a cache line. A segment that fills splits
-// in two, so growth never moves more than one page at a time. Copies are snapshots, as with Pages.
+// Maps the ids of one shard to entries, by extendible hashing. Not thread-safe. A copy shares
+// the pages, as with PageList.
 //
-// Keys begin with the logical shard, so a shard's entries are found without reading the others.
+// The leading bits of an id's key choose a segment, which is probed linearly from the start of a
+// bucket. The first segment starts as one bucket and doubles until it is a full page. From then on
+// a segment that fills splits in two, so growth never moves more than one page at a time.
 class IdIndex {
  public:
-  explicit IdIndex(MemoryBudget budget);
+  // Entries in a full segment.
+  static constexpr uint32_t kSegmentEntries = 1024;
+
+  // A search for one id that has not looked at any entry yet.
+  struct Probe {
+    IndexEntry* segment;
+    uint16_t at;
+    // The segment's number of entries, less one.
+    uint16_t mask;
+    // Which of the batch's ids this is.
+    uint32_t position;
+  };
+
+  // `multiplier` is random, so that no set of ids collides every time.
+  IdIndex(int shard, uint64_t multiplier, PageAllocator& allocator, MetadataPool& metadata);
+  IdIndex(const IdIndex& other);
+  IdIndex& operator=(const IdIndex&) = delete;
 
   // Adds the first segment. Call it before anything else.
   absl::Status Init();
 
-  // out[i] becomes the entry of ids[i], or null. They last until the index changes.
-  // Requires at most kRowBatch ids.
-  void Find(std::span<const int64_t> ids, IndexEntry** out) const;
+  Probe StartProbe(int64_t id, uint32_t position) const {
+    const uint64_t hash = HashOf(id);
+    return {Entries(SegmentOf(hash)), HomeOf(hash), mask_, position};
+  }
+  // A probe that finds nothing, for an id whose shard has no index.
+  static Probe EmptyProbe(uint32_t position) { return {empty_bucket_, 0, kBucket - 1, position}; }
+
+  // Runs the probes together, and uses them up. They may be of different indexes. out[i] becomes
+  // the entry of ids[i], or null. An entry stays where it is until its index changes.
+  static void Find(std::span<Probe> probes, const int64_t* ids, IndexEntry** out);
+  IndexEntry* Find(int64_t id) const;
 
   // Starts loading what Insert will need.
-  void Prefetch(int64_t id) const;
-  void set_growing_in_bulk(bool bulk) { pages_.set_growing_in_bulk(bulk); }
+  void Prefetch(int64_t id) const {
+    const Probe probe = StartProbe(id, 0);
+    __builtin_prefetch(probe.segment + probe.at);
+    __builtin_prefetch(probe.segment + ((probe.at + kBucket) & mask_));
+  }
 
-  // Requires a new id and a holding that is not empty. A failure changes no entry.
+  // Requires a new id and a known state. A failure changes no entry.
   absl::Status Insert(const IndexEntry& entry);
 
-  // After this, entries may be changed and erased until the next copy is made.
-  absl::Status OwnAll();
+  // After this, entries may be changed and erased.
+  absl::Status MakeWritable() { return pages_.MakeAllWritable(); }
 
-  // Requires that the id is there, and OwnAll or an Insert of it since the last copy.
+  // Requires that the id is there, and MakeWritable or an Insert of it since the index was copied.
   void Erase(int64_t id);
 
-  // Calls visit(entry) for the entries of those shards, in no fixed order.
+  // Calls visit(entry) for each entry, in no fixed order.
   template <typename Visit>
-  void ForEach(const ShardSet& shards, const Visit& visit) const {
-    for (const uint32_t segment : SegmentsOf(shards)) {
-      for (const IndexEntry& entry : std::span(Entries(segment), kCapacity)) {
-        if (!entry.holding.empty() && shards[ShardOf(entry.id)]) visit(entry);
+  void ForEach(const Visit& visit) const {
+    for (uint32_t segment = 0; segment < pages_.size(); ++segment) {
+      for (const IndexEntry& entry : std::span(Entries(segment), mask_ + 1)) {
+        if (!entry.state.unknown()) visit(entry);
       }
     }
   }
 
-  uint64_t bytes() const { return pages_.bytes() + directory_.size() * sizeof(uint32_t); }
-
  private:
-  static constexpr uint32_t kCapacity = 1024;
-  static constexpr uint32_t kFull = kCapacity * 13 / 16;
   // Entries in a cache line.
   static constexpr uint32_t kBucket = 4;
+  static constexpr int kKeyBits = 41;
 
   struct Segment {
     // How many leading bits its keys have in common.
@@ -93,30 +118,36 @@ class IdIndex {
     uint32_t count;
   };
 
-  struct Address {
-    uint64_t key;
-    // Where probing starts.
-    uint32_t home;
-  };
-
-  Address AddressOf(int64_t id) const;
-  // Two shifts, because the depth may be 0.
-  size_t DirectorySlot(uint64_t key) const { return key >> 1 >> (63 - depth_); }
+  uint64_t HashOf(int64_t id) const { return Mix(id) * multiplier_; }
+  size_t DirectorySlotOf(uint64_t hash) const { return (hash >> 32) * key_scale_ >> key_shift_; }
+  uint32_t SegmentOf(uint64_t hash) const { return directory_[DirectorySlotOf(hash)]; }
+  // Where probing starts in the segment.
+  uint16_t HomeOf(uint64_t hash) const { return hash >> 22 & mask_ & ~(kBucket - 1); }
   IndexEntry* Entries(uint32_t segment) const {
     return reinterpret_cast<IndexEntry*>(pages_[segment]);
   }
-  std::vector<uint32_t> SegmentsOf(const ShardSet& shards) const;
 
   void Put(uint32_t segment, uint32_t home, const IndexEntry& entry);
-  absl::Status Split(uint64_t key);
+  // Makes room in the full segment of `hash`, by doubling or splitting it.
+  absl::Status Grow(uint64_t hash);
+  // Gives the upper half of the keys of the segment of `hash` to the page that was added last.
+  void SplitDirectory(uint64_t hash);
 
-  // Random, so that no set of ids collides every time.
-  uint64_t multiplier_ = RandomId();
-  Pages pages_;
-  std::vector<Segment> segments_;
-  // The segment for each value of the leading `depth_` bits.
-  std::vector<uint32_t> directory_ = {0};
-  int depth_ = 0;
+  // Never written.
+  static inline IndexEntry empty_bucket_[kBucket] = {};
+
+  const uint64_t multiplier_;
+  // Equally full shards would all split at the same table size, and leave every index 40% full. So
+  // each shard squeezes its keys into a different part, from half to all, of the range of keys.
+  const uint32_t key_scale_;
+  // The directory goes by the key's bits above this many.
+  uint16_t key_shift_ = kKeyBits;
+  // The number of entries in each segment, less one.
+  uint16_t mask_ = kBucket - 1;
+  std::pmr::vector<uint32_t> directory_;
+  // One page for each segment.
+  PageList pages_;
+  std::pmr::vector<Segment> segments_;
 };
 
 }  // namespace sluice::params

@@ -9,8 +9,8 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "params/formulas-inl.h"
 #include "params/halves-inl.h"
+#include "params/step_lanes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace sluice::params::HWY_NAMESPACE {
@@ -67,6 +67,32 @@ HWY_INLINE void AddRange(const Term term, size_t begin, size_t count, float* sum
     AddLanes(Wide(), term, begin + i, sum + i);
   }
   for (; i < count; ++i) AddLanes(Single(), term, begin + i, sum + i);
+}
+
+template <DType kDType, class D>
+HWY_INLINE void SumPairLanes(D d, float weight, const RowPair& pair, const float* before,
+                             size_t i) {
+  const auto scaled = Scale(d, weight, LoadFloats(d, pair.from, kDType, i));
+  hn::StoreU(hn::Add(hn::LoadU(d, before), scaled), d, reinterpret_cast<float*>(pair.to) + i);
+}
+
+// A first row is added to empty sums instead of `to`. That takes no branch, which would often be
+// mispredicted.
+template <DType kDType>
+void SumRowPairsOf(float weight, size_t width, std::span<const RowPair> pairs) {
+  std::array<float, 16> empty;
+  empty.fill(kEmptySum);
+  const size_t whole = width - width % hn::Lanes(Wide());
+  for (const RowPair& next : pairs) {
+    const RowPair pair = next;
+    const std::array<const float*, 2> starts = {reinterpret_cast<float*>(pair.to), empty.data()};
+    const float* before = starts[pair.first];
+    const size_t mask = size_t{pair.first} - 1;
+    for (size_t i = 0; i < whole; i += hn::Lanes(Wide()))
+      SumPairLanes<kDType>(Wide(), weight, pair, before + (i & mask), i);
+    for (size_t i = whole; i < width; ++i)
+      SumPairLanes<kDType>(Single(), weight, pair, before + (i & mask), i);
+  }
 }
 
 // The rule and the arrays come by value, so that stores cannot alias them.
@@ -216,6 +242,17 @@ void AddRowsImpl(const Term& term, std::span<const int64_t> targets, size_t widt
   }
 }
 
+void SumRowPairsImpl(DType dtype, float weight, size_t width, std::span<const RowPair> pairs) {
+  switch (dtype) {
+    case DType::kFloat16:
+      return SumRowPairsOf<DType::kFloat16>(weight, width, pairs);
+    case DType::kBFloat16:
+      return SumRowPairsOf<DType::kBFloat16>(weight, width, pairs);
+    default:
+      return SumRowPairsOf<DType::kFloat32>(weight, width, pairs);
+  }
+}
+
 void AddElementsImpl(const Term& term, size_t begin, size_t count, float* sum) {
   AddRange(term, begin, count, sum);
 }
@@ -265,6 +302,7 @@ namespace sluice::params {
 HWY_EXPORT(StepElementsImpl);
 HWY_EXPORT(StepRowsImpl);
 HWY_EXPORT(AddRowsImpl);
+HWY_EXPORT(SumRowPairsImpl);
 HWY_EXPORT(AddElementsImpl);
 HWY_EXPORT(GatherRowsImpl);
 HWY_EXPORT(FillUniformImpl);
@@ -284,6 +322,10 @@ void StepRows(const Rule& rule, std::span<const Arrays> rows, size_t width, cons
 void AddRows(const Term& term, std::span<const int64_t> targets, size_t width, int64_t begin,
              int64_t end, float* sum) {
   HWY_DYNAMIC_DISPATCH(AddRowsImpl)(term, targets, width, begin, end, sum);
+}
+
+void SumRowPairs(DType dtype, float weight, size_t width, std::span<const RowPair> pairs) {
+  HWY_DYNAMIC_DISPATCH(SumRowPairsImpl)(dtype, weight, width, pairs);
 }
 
 void AddElements(const Term& term, size_t begin, size_t count, float* sum) {

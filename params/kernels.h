@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 
+#include "core/tensor/merge_rows.h"
 #include "params/rule.h"
 #include "sluice/tensor.h"
 
@@ -43,6 +44,10 @@ void AddElements(const Term& term, size_t begin, size_t count, float* sum);
 // `sum` holds rows [begin, end). Adds row i of `term` to row targets[i], if that is one of them.
 void AddRows(const Term& term, std::span<const int64_t> targets, size_t width, int64_t begin,
              int64_t end, float* sum);
+
+// For each pair in order, adds weight * `from` to the float32 row `to`, which starts as an empty
+// sum if the pair is a first one. The rows at `from` have `dtype`.
+void SumRowPairs(DType dtype, float weight, size_t width, std::span<const RowPair> pairs);
 
 // Copies the rows that `rows` points at to consecutive rows of `out`. Skips null ones.
 void GatherRows(std::span<const float* const> rows, size_t width, float* out);

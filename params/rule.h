@@ -1,9 +1,6 @@
 #pragma once
 
-#include <cstdint>
-
-#include "sluice/optimizer.h"
-
+// nvcc compiles this file as C++17, so it includes nothing else of the project.
 namespace sluice::params {
 
 enum class Formula { kSgd, kMomentum, kAdagrad, kRowAdagrad, kAdam, kFtrl };
@@ -30,23 +27,5 @@ struct Rule {
   float twice_l2 = 0;
   float power = 0;
 };
-
-// `step` counts from 1.
-Rule RuleFor(const Optimizer& optimizer, uint64_t step);
-
-// value += gradient
-inline constexpr Rule kAddRule = {.lr = -1};
-
-// What an optimizer keeps beside each row.
-struct StateLayout {
-  int arrays = 0;
-  // Floats that each array has for a row.
-  int64_t width = 0;
-  float initial = 0;
-};
-
-StateLayout LayoutFor(const Optimizer& optimizer, int64_t row_width);
-
-void SetRate(Optimizer& optimizer, double lr);
 
 }  // namespace sluice::params

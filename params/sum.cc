@@ -1,16 +1,24 @@
 #include "params/sum.h"
 
 #include <atomic>
-#include <bit>
-#include <cstring>
-#include <vector>
 
-#include "core/hash.h"
+#include "absl/container/inlined_vector.h"
 #include "core/status.h"
 #include "core/tensor/shape.h"
 #include "core/text.h"
 
 namespace sluice::params {
+namespace {
+
+// Lists of up to this many gradients lie on the stack.
+constexpr size_t kFewGradients = 8;
+
+const LoDTensor& ValuesOf(const Gradient& gradient) {
+  const auto* sparse = std::get_if<SelectedRows>(&gradient.value);
+  return sparse != nullptr ? sparse->value() : std::get<LoDTensor>(gradient.value);
+}
+
+}  // namespace
 
 absl::StatusOr<LoDTensor> AllocateIn(const MemoryBudget& budget, DType dtype, Dims dims) {
   ASSIGN_OR_RETURN(const uint64_t bytes, ByteSize(dtype, dims));
@@ -19,8 +27,7 @@ absl::StatusOr<LoDTensor> AllocateIn(const MemoryBudget& budget, DType dtype, Di
 }
 
 Term TermOf(const Gradient& gradient) {
-  const auto* sparse = std::get_if<SelectedRows>(&gradient.value);
-  const LoDTensor& values = sparse ? sparse->value() : std::get<LoDTensor>(gradient.value);
+  const LoDTensor& values = ValuesOf(gradient);
   return {values.buffer().data(), values.dtype(), gradient.weight};
 }
 
@@ -68,73 +75,38 @@ absl::Status CheckHeight(std::span<const int64_t> ids, int64_t height) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<DistinctIds> Distinct(std::span<const std::span<const int64_t>> lists,
-                                     const MemoryBudget& budget) {
-  int64_t total = 0;
-  for (const auto list : lists) total += std::ssize(list);
-  if (total >= INT32_MAX) return ResourceExhausted(total, " ids are too many for one step");
-  // Open addressing, at most a third full, so that most first probes settle the matter.
-  const uint64_t capacity = std::bit_ceil<uint64_t>(3 * total + 2);
-  const int shift = 64 - std::countr_zero(capacity);
-  // Random, so that no set of ids is slow every time.
-  static const uint64_t multiplier = RandomId();
-  const auto home = [shift](int64_t id) { return Mix(id) * multiplier >> shift; };
-  constexpr size_t kAhead = 16;
-
-  DistinctIds result;
-  ASSIGN_OR_RETURN(result.ids, AllocateIn(budget, DType::kInt64, {total}));
-  ASSIGN_OR_RETURN(result.positions, AllocateIn(budget, DType::kInt64, {total}));
-  ASSIGN_OR_RETURN(const Buffer scratch, budget.Allocate(capacity * sizeof(int32_t)));
-  std::memset(scratch.data(), 0xff, scratch.size());
-  auto* seen = reinterpret_cast<int32_t*>(scratch.data());
-  int64_t* ids = result.ids.span<int64_t>().data();
-  int64_t* position = result.positions.span<int64_t>().data();
-  int32_t count = 0;
-  for (const auto list : lists) {
-    for (size_t i = 0; i < list.size(); ++i) {
-      if (i + kAhead < list.size()) __builtin_prefetch(seen + home(list[i + kAhead]));
-      const int64_t id = list[i];
-      uint64_t at = home(id);
-      while (seen[at] >= 0 && ids[seen[at]] != id) at = (at + 1) & (capacity - 1);
-      if (seen[at] < 0) {
-        ids[count] = id;
-        seen[at] = count++;
-      }
-      *position++ = seen[at];
-    }
+absl::StatusOr<LoDTensor> SumRows(std::span<const Gradient> gradients,
+                                  std::span<const uint32_t> positions, Dims dims,
+                                  const MemoryBudget& budget, ThreadPool* pool) {
+  const size_t width = RowWidth(dims);
+  absl::InlinedVector<RowList, kFewGradients> lists;
+  for (const Gradient& gradient : gradients) {
+    const LoDTensor& values = ValuesOf(gradient);
+    lists.push_back({values.buffer().data(), width * SizeOf(values.dtype()),
+                     static_cast<size_t>(RowCount(values.dims()))});
   }
-  result.ids = SliceRows(result.ids, 0, count);
-  return result;
+  const auto combine = [&](size_t list, std::span<const RowPair> pairs) {
+    SumRowPairs(ValuesOf(gradients[list]).dtype(), gradients[list].weight, width, pairs);
+  };
+  return MergeRows(lists, positions, DType::kFloat32, std::move(dims), combine, budget, pool);
 }
 
-absl::StatusOr<MergedRows> MergeRows(std::span<const Gradient> gradients, int64_t width,
-                                     const MemoryBudget& budget, ThreadPool& pool) {
-  std::vector<std::span<const int64_t>> lists;
+absl::StatusOr<MergedRows> MergeGradients(std::span<const Gradient> gradients, int64_t width,
+                                          const MemoryBudget& budget, ThreadPool& pool) {
+  absl::InlinedVector<std::span<const int64_t>, kFewGradients> lists;
   for (const Gradient& gradient : gradients) {
     lists.push_back(std::get<SelectedRows>(gradient.value).rows());
   }
-  ASSIGN_OR_RETURN(const DistinctIds distinct, Distinct(lists, budget));
-  const int64_t count = distinct.ids.numel();
-  if (gradients.size() == 1 && count == distinct.positions.numel()) {
-    const LoDTensor& values = std::get<SelectedRows>(gradients[0].value).value();
+  ASSIGN_OR_RETURN(DistinctIds distinct, FindDistinctIds(lists, budget));
+  if (gradients.size() == 1 && !distinct.has_repeats()) {
+    const LoDTensor& values = ValuesOf(gradients[0]);
     if (values.dtype() == DType::kFloat32) {
-      return MergedRows{distinct.ids, values, gradients[0].weight};
+      return MergedRows{std::move(distinct), values.buffer(), gradients[0].weight};
     }
   }
-
-  ASSIGN_OR_RETURN(LoDTensor sum, AllocateIn(budget, DType::kFloat32, {count, width}));
-  // Each piece reads every position, so there is one piece a thread.
-  const int64_t grain = std::max(RowGrain(width), count / (pool.size() + 1) + 1);
-  pool.ParallelFor(count, grain, [&](int64_t begin, int64_t end) {
-    float* rows = sum.span<float>().data() + begin * width;
-    std::fill_n(rows, (end - begin) * width, kEmptySum);
-    std::span<const int64_t> positions = distinct.positions.span<const int64_t>();
-    for (size_t i = 0; i < gradients.size(); ++i) {
-      AddRows(TermOf(gradients[i]), positions.first(lists[i].size()), width, begin, end, rows);
-      positions = positions.subspan(lists[i].size());
-    }
-  });
-  return MergedRows{distinct.ids, std::move(sum)};
+  ASSIGN_OR_RETURN(const LoDTensor sum, SumRows(gradients, distinct.positions,
+                                                {std::ssize(distinct.ids), width}, budget, &pool));
+  return MergedRows{std::move(distinct), sum.buffer()};
 }
 
 }  // namespace sluice::params

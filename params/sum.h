@@ -4,9 +4,11 @@
 #include <span>
 
 #include "core/memory/memory_budget.h"
+#include "core/tensor/merge_rows.h"
 #include "core/thread/thread_pool.h"
 #include "params/gradient.h"
 #include "params/kernels.h"
+#include "params/optimizers.h"
 
 // What dense parameters and tables both do with gradients before an optimizer sees them.
 namespace sluice::params {
@@ -14,17 +16,15 @@ namespace sluice::params {
 // Scattered rows go to the kernels this many at a time.
 inline constexpr int64_t kRowBatch = 512;
 
-// How many rows are worth handing to another thread.
-inline int64_t RowGrain(int64_t width) {
-  return std::clamp<int64_t>((1 << 17) / std::max<int64_t>(width, 1), 1, 8192);
-}
-
-// Calls body(begin, end) on pieces of [0, rows) of at most kRowBatch, across the pool.
+// Calls body(begin, end) on pieces of [0, rows) of at most kRowBatch, across `pool` if that is not
+// null.
 template <typename Body>
-void ForRowBatches(ThreadPool& pool, int64_t rows, int64_t width, const Body& body) {
-  pool.ParallelFor(rows, RowGrain(width), [&](int64_t begin, int64_t end) {
+void ForRowBatches(ThreadPool* pool, int64_t rows, int64_t width, const Body& body) {
+  const auto run = [&body](int64_t begin, int64_t end) {
     for (; begin < end; begin += kRowBatch) body(begin, std::min(end, begin + kRowBatch));
-  });
+  };
+  const int64_t grain = RowGrain(width);
+  pool != nullptr&& rows > grain ? pool->ParallelFor(rows, grain, run) : run(0, rows);
 }
 
 inline bool IsTrainingFloat(DType dtype) {
@@ -46,25 +46,26 @@ absl::Status CheckSparse(const SelectedRows& gradient, int64_t width);
 // Height 0 is no bound.
 absl::Status CheckHeight(std::span<const int64_t> ids, int64_t height);
 
-struct DistinctIds {
-  // int64: each id once, in the order of first appearance.
-  LoDTensor ids;
-  // int64: for each id given, where it is in `ids`.
-  LoDTensor positions;
-};
+// MergeRows with the arithmetic of gradients: each list of rows is a term of any training float
+// type, which is multiplied by its weight and summed in float32.
+absl::StatusOr<LoDTensor> SumRows(std::span<const Gradient> gradients,
+                                  std::span<const uint32_t> positions, Dims dims,
+                                  const MemoryBudget& budget, ThreadPool* pool);
 
-absl::StatusOr<DistinctIds> Distinct(std::span<const std::span<const int64_t>> lists,
-                                     const MemoryBudget& budget);
-
-// weight * (row i of `values`) is the sum for ids[i], and no id repeats.
+// The sum of a step's sparse gradients: weight * row(i) belongs to distinct.ids[i].
 struct MergedRows {
-  LoDTensor ids;     // int64
-  LoDTensor values;  // float32
+  const float* row(int64_t i, int64_t width) const {
+    return reinterpret_cast<const float*>(values.data()) + i * width;
+  }
+
+  DistinctIds distinct;
+  // float32.
+  Buffer values;
   float weight = 1;
 };
 
 // Requires SelectedRows. One float32 gradient without repeats is passed on with no copy.
-absl::StatusOr<MergedRows> MergeRows(std::span<const Gradient> gradients, int64_t width,
-                                     const MemoryBudget& budget, ThreadPool& pool);
+absl::StatusOr<MergedRows> MergeGradients(std::span<const Gradient> gradients, int64_t width,
+                                          const MemoryBudget& budget, ThreadPool& pool);
 
 }  // namespace sluice::params

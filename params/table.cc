@@ -1,322 +1,217 @@
 #include "params/table.h"
 
 #include <algorithm>
+#include <array>
 #include <mutex>
-#include <numeric>
+#include <optional>
 #include <shared_mutex>
+#include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "core/status.h"
-#include "core/tensor/shape.h"
-#include "core/thread/fair_shared_mutex.h"
+#include "core/tensor/merge_rows.h"
+#include "params/admission.h"
 #include "params/sum.h"
-#include "params/table_store.h"
 
 namespace sluice {
-namespace params {
 namespace {
 
-class FrozenTable final : public TableSnapshot {
- public:
-  explicit FrozenTable(TableData data) : data_(std::move(data)) {}
+using params::kRowBatch;
+using params::ShardSet;
+using params::Sighting;
+using Location = params::ShardArray::Location;
+using ShardGuard = params::ShardLocks::Guard;
+using LockMode = params::ShardLocks::Mode;
 
-  const TableOptions& options() const override { return data_.options; }
-  uint64_t steps() const override { return data_.steps; }
-  absl::StatusOr<ShardImage> ReadShard(int shard) const override { return data_.ReadShard(shard); }
+// Even an empty table counts this much, so that the budget bounds the number of tables.
+constexpr size_t kLeastTableBytes = 16 * kKiB;
 
- private:
-  const TableData data_;
-};
-
-// Requires at most kRowBatch ids.
-void FindHoldings(const TableData& data, std::span<const int64_t> ids, Holding* out) {
-  std::array<IndexEntry*, kRowBatch> entries;
-  data.index.Find(ids, entries.data());
-  for (size_t i = 0; i < ids.size(); ++i) out[i] = entries[i] ? entries[i]->holding : Holding();
+// One sighting of each of `ids` that has no row.
+std::vector<Sighting> SightingsOf(std::span<const int64_t> ids, const Location* locations) {
+  const auto lacks_row = [](const Location& location) { return !location.state.is_row(); };
+  const size_t count = std::count_if(locations, locations + ids.size(), lacks_row);
+  std::vector<Sighting> sightings;
+  sightings.reserve(count);
+  for (uint32_t i = 0; sightings.size() < count; ++i) {
+    if (!lacks_row(locations[i])) continue;
+    sightings.push_back({.id = ids[i],
+                         .shard = locations[i].shard,
+                         .position = i,
+                         .before = locations[i].state.sightings()});
+  }
+  return sightings;
 }
 
-std::vector<int64_t> IdsWithoutRows(std::span<const int64_t> ids,
-                                    std::span<const Holding> holdings) {
-  std::vector<int64_t> absent;
-  for (size_t i = 0; i < ids.size(); ++i) {
-    if (!holdings[i].is_row()) absent.push_back(ids[i]);
-  }
-  return absent;
+// The same for ids that are not located yet.
+std::vector<Sighting> SightingsOf(std::span<const int64_t> ids, const params::ShardArray& shards,
+                                  ThreadPool* pool) {
+  const auto locations = std::make_unique_for_overwrite<Location[]>(ids.size());
+  shards.Locate(ids, locations.get(), pool);
+  return SightingsOf(ids, locations.get());
 }
 
-class PagedTable final : public Table {
- public:
-  PagedTable(const TableOptions& options, uint64_t steps, MemoryBudget budget)
-      : width_(options.width),
-        height_(options.height),
-        admits_at_once_(options.admit_after == 1),
-        budget_(std::move(budget)),
-        store_(options, steps, budget_) {}
-
-  absl::Status Init() {
-    RETURN_IF_ERROR(store_.Init());
-    PublishCounts();
-    return absl::OkStatus();
-  }
-
-  absl::Status CheckOn(const Variable& gradient, ThreadPool*) const override {
-    const auto* sparse = std::get_if<SelectedRows>(&gradient);
-    if (sparse == nullptr) {
-      return InvalidArgument("a table takes its gradient as selected_rows, not as ",
-                             NameOf(KindOf(gradient)));
+// For each distinct id, how many of `lists` have it.
+std::vector<uint32_t> CountListsOfEachId(std::span<const std::span<const int64_t>> lists,
+                                         const DistinctIds& distinct) {
+  std::vector<uint32_t> counts(distinct.ids.size());
+  std::vector<size_t> last_list(counts.size(), SIZE_MAX);
+  const uint32_t* position = distinct.positions.data();
+  for (size_t list = 0; list < lists.size(); ++list) {
+    for (size_t i = 0; i < lists[list].size(); ++i, ++position) {
+      if (std::exchange(last_list[*position], list) != list) ++counts[*position];
     }
-    const std::span<const int64_t> ids = sparse->rows();
-    RETURN_IF_ERROR(CheckHeight(ids, height_));
-    RETURN_IF_ERROR(CheckSparse(*sparse, width_));
-    const std::shared_lock lock(lock_);
-    if (!admits_at_once_ || !store_.MayRefuse(std::ssize(ids))) return absl::OkStatus();
-    ASSIGN_OR_RETURN(const DistinctIds distinct, Distinct({&ids, 1}, budget_));
-    return store_.CheckRoom(distinct.ids.span<const int64_t>());
   }
-
-  absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUpdate(UpdateKind kind,
-                                                                std::span<const Gradient> gradients,
-                                                                ThreadPool& pool) override {
-    ASSIGN_OR_RETURN(const MergedRows merged, MergeRows(gradients, width_, budget_, pool));
-    ASSIGN_OR_RETURN(const LoDTensor found,
-                     AllocateIn(budget_, DType::kInt32, {merged.ids.numel()}));
-    auto change = std::make_unique<Change>(*this);
-    RETURN_IF_ERROR(
-        Prepare(merged.ids.span<const int64_t>(), found.span<Holding>(), *change, pool));
-    const Rule rule = kind == UpdateKind::kAddDeltas
-                          ? kAddRule
-                          : RuleFor(data().options.optimizer, data().steps + 1);
-    change->finish = [this, rule, merged, found](bool added_rows, ThreadPool& threads) {
-      if (added_rows) FindAll(merged.ids.span<const int64_t>(), found.span<Holding>(), threads);
-      Step(rule, merged, found.span<Holding>(), threads);
-    };
-    return change;
-  }
-
-  absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUse(std::span<const RowUse> uses,
-                                                             ThreadPool&) override {
-    std::vector<std::span<const int64_t>> lists;
-    for (const RowUse& use : uses) {
-      if (!use.absent.empty()) lists.push_back(use.absent);
-    }
-    if (uses.empty() || (lists.empty() && !data().tracks_use()))
-      return std::unique_ptr<PreparedChange>();
-    ASSIGN_OR_RETURN(const DistinctIds distinct, Distinct(lists, budget_));
-    // A lookup is one sighting of an id, however often it lists the id.
-    std::vector<uint32_t> counts(distinct.ids.numel());
-    std::vector<size_t> last_list(counts.size(), SIZE_MAX);
-    const int64_t* position = distinct.positions.span<const int64_t>().data();
-    for (size_t list = 0; list < lists.size(); ++list) {
-      for (size_t i = 0; i < lists[list].size(); ++i, ++position) {
-        if (std::exchange(last_list[*position], list) != list) ++counts[*position];
-      }
-    }
-    auto change = std::make_unique<Change>(*this);
-    RETURN_IF_ERROR(store_.OwnIndex());
-    RETURN_IF_ERROR(
-        change->Reserve(store_.NewcomersAmong(distinct.ids.span<const int64_t>(), counts)));
-    change->finish = [this, all = std::vector(uses.begin(), uses.end())](bool, ThreadPool&) {
-      for (const RowUse& use : all) store_.MarkUsed(use.ids);
-    };
-    return change;
-  }
-
-  uint64_t BytesTouchedByUpdate(const Variable& gradient) const override {
-    const auto* sparse = std::get_if<SelectedRows>(&gradient);
-    const uint64_t ids = sparse != nullptr ? sparse->rows().size() : 0;
-    return BytesOf(gradient) + 2 * ids * (data().stride * sizeof(float) + kIndexBytesPerId) +
-           (data().tracks_use() ? bytes() : 0);
-  }
-
-  absl::StatusOr<LoDTensor> ReadRows(std::span<const int64_t> ids, ThreadPool& pool,
-                                     std::vector<int64_t>* absent) override {
-    RETURN_IF_ERROR(CheckHeight(ids, height_));
-    ASSIGN_OR_RETURN(LoDTensor out,
-                     AllocateIn(budget_, DType::kFloat32, {std::ssize(ids), width_}));
-    ASSIGN_OR_RETURN(const LoDTensor found, AllocateIn(budget_, DType::kInt32, {std::ssize(ids)}));
-    const std::span<Holding> holdings = found.span<Holding>();
-    {
-      const std::shared_lock lock(lock_);
-      ForRowBatches(pool, std::ssize(ids), width_, [&](int64_t begin, int64_t end) {
-        ReadBatch(ids.subspan(begin, end - begin), &holdings[begin],
-                  &out.span<float>()[begin * width_]);
-      });
-    }
-    if (absent != nullptr) *absent = IdsWithoutRows(ids, holdings);
-    return out;
-  }
-
-  absl::Status Assign(const SelectedRows& rows, ThreadPool& pool) override {
-    RETURN_IF_ERROR(Check(rows));
-    ASSIGN_OR_RETURN(const MergedRows merged,
-                     MergeRows(std::array{Gradient{rows}}, width_, budget_, pool));
-    const auto ids = merged.ids.span<const int64_t>();
-    if (ids.size() != rows.rows().size()) return InvalidArgument("a row is assigned twice");
-    std::vector<Holding> holdings(ids.size());
-    Change change(*this);
-    RETURN_IF_ERROR(Prepare(ids, holdings, change, pool));
-    change.finish = [&](bool added_rows, ThreadPool&) {
-      if (added_rows) FindAll(ids, holdings, pool);
-      for (size_t i = 0; i < ids.size(); ++i) {
-        if (!holdings[i].is_row()) continue;
-        std::copy_n(&merged.values.span<float>()[i * width_], width_,
-                    data().Row(holdings[i].slot()));
-      }
-      store_.MarkUsed(ids);
-    };
-    change.Commit(pool);
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<SelectedRows> ReadAll() override {
-    const std::shared_lock lock(lock_);
-    std::vector<std::pair<int64_t, const float*>> sorted;
-    data().index.ForEach(ShardSet().set(), [&](const IndexEntry& entry) {
-      if (entry.holding.is_row()) sorted.emplace_back(entry.id, data().Row(entry.holding.slot()));
-    });
-    ASSIGN_OR_RETURN(LoDTensor values,
-                     AllocateIn(budget_, DType::kFloat32, {std::ssize(sorted), width_}));
-    std::sort(sorted.begin(), sorted.end());
-    std::vector<int64_t> ids(sorted.size());
-    for (size_t i = 0; i < sorted.size(); ++i) {
-      ids[i] = sorted[i].first;
-      std::copy_n(sorted[i].second, width_, &values.span<float>()[i * width_]);
-    }
-    return SelectedRows::Create(std::move(ids), height_, std::move(values));
-  }
-
-  void KeepSightings() override {
-    const std::unique_lock lock(lock_);
-    store_.KeepSightings();
-  }
-
-  std::unique_ptr<TableSnapshot> Snapshot() const override {
-    const std::shared_lock lock(lock_);
-    return std::make_unique<FrozenTable>(data());
-  }
-
-  absl::Status RestoreShard(const ShardImage& image) override {
-    const std::unique_lock lock(lock_);
-    absl::Status status = store_.RestoreShard(image);
-    PublishCounts();
-    return status;
-  }
-
-  void SetLearningRate(double lr) override {
-    const std::unique_lock lock(lock_);
-    store_.SetLearningRate(lr);
-  }
-
-  uint64_t steps() const override { return steps_; }
-  int64_t rows() const override { return rows_; }
-  uint64_t bytes() const override { return bytes_; }
-
- private:
-  // Holds the table's lock and the entries and rows reserved for new ids.
-  class Change final : public PreparedChange {
-   public:
-    explicit Change(PagedTable& table) : table_(table), lock_(table.lock_) {}
-    ~Change() override {
-      if (!lock_.owns_lock()) return;
-      table_.store_.CancelSightings(newcomers_);
-      table_.PublishCounts();
-    }
-
-    absl::Status Reserve(std::vector<TableStore::Newcomer> newcomers) {
-      RETURN_IF_ERROR(table_.store_.ReserveSightings(newcomers));
-      newcomers_ = std::move(newcomers);
-      return absl::OkStatus();
-    }
-
-    void Commit(ThreadPool& pool) override {
-      table_.store_.CommitSightings(newcomers_);
-      finish(!newcomers_.empty(), pool);
-      table_.PublishCounts();
-      lock_.unlock();
-    }
-
-    // The rest of the commit, once the new rows exist.
-    std::function<void(bool added_rows, ThreadPool&)> finish;
-
-   private:
-    PagedTable& table_;
-    std::unique_lock<FairSharedMutex> lock_;
-    std::vector<TableStore::Newcomer> newcomers_;
-  };
-
-  void PublishCounts() {
-    steps_ = data().steps;
-    rows_ = std::accumulate(data().rows.begin(), data().rows.end(), int64_t{0});
-    bytes_ = data().index.bytes() + data().pages.bytes();
-  }
-
-  const TableData& data() const { return store_.data(); }
-
-  void ReadBatch(std::span<const int64_t> ids, Holding* holdings, float* out) const {
-    FindHoldings(data(), ids, holdings);
-    std::array<const float*, kRowBatch> batch;
-    for (size_t i = 0; i < ids.size(); ++i) {
-      batch[i] = holdings[i].is_row() ? data().Row(holdings[i].slot()) : nullptr;
-      if (batch[i] == nullptr) InitialRow(data().options, ids[i], out + i * width_);
-    }
-    GatherRows(std::span(batch).first(ids.size()), width_, out);
-  }
-
-  void FindAll(std::span<const int64_t> ids, std::span<Holding> holdings, ThreadPool& pool) const {
-    ForRowBatches(pool, std::ssize(ids), 1, [&](int64_t begin, int64_t end) {
-      FindHoldings(data(), ids.subspan(begin, end - begin), &holdings[begin]);
-    });
-  }
-
-  // Finds the rows that a step writes, and does all that can fail.
-  absl::Status Prepare(std::span<const int64_t> ids, std::span<Holding> holdings, Change& change,
-                       ThreadPool& pool) {
-    FindAll(ids, holdings, pool);
-    RETURN_IF_ERROR(store_.OwnRows(holdings));
-    RETURN_IF_ERROR(store_.OwnIndex());
-    if (!admits_at_once_) return absl::OkStatus();
-    const std::vector<int64_t> absent = IdsWithoutRows(ids, holdings);
-    if (absent.empty()) return absl::OkStatus();
-    return change.Reserve(store_.NewcomersAmong(absent));
-  }
-
-  Arrays ArraysAt(Holding holding) const {
-    if (!holding.is_row()) return {};
-    Arrays arrays{data().Row(holding.slot()), {}};
-    const StateLayout& layout = data().layout;
-    if (layout.arrays > 0) arrays.state[0] = arrays.value + width_;
-    if (layout.arrays > 1) arrays.state[1] = arrays.state[0] + layout.width;
-    return arrays;
-  }
-
-  void Step(const Rule& rule, const MergedRows& merged, std::span<const Holding> holdings,
-            ThreadPool& pool) {
-    const auto ids = merged.ids.span<const int64_t>();
-    ForRowBatches(pool, rule.halted() ? 0 : std::ssize(ids), width_,
-                  [&](int64_t begin, int64_t end) {
-                    std::array<Arrays, kRowBatch> batch;
-                    for (int64_t i = begin; i < end; ++i) batch[i - begin] = ArraysAt(holdings[i]);
-                    StepRows(rule, std::span(batch).first(end - begin), width_,
-                             &merged.values.span<float>()[begin * width_], merged.weight);
-                  });
-    store_.MarkUsed(ids);
-    store_.EndStep();
-  }
-
-  const int64_t width_;
-  const int64_t height_;
-  const bool admits_at_once_;
-  const MemoryBudget budget_;
-
-  std::atomic<uint64_t> steps_ = 0;
-  std::atomic<int64_t> rows_ = 0;
-  std::atomic<uint64_t> bytes_ = 0;
-
-  mutable FairSharedMutex lock_;
-  TableStore store_;  // Guarded by lock_.
-};
+  return counts;
+}
 
 }  // namespace
-}  // namespace params
+
+// A change to the values of rows: a step, or an assignment. Prepare finds the rows, copies the
+// pages that a snapshot holds, and reserves the rows that are new.
+class Table::Update final : public PreparedChange {
+ public:
+  // With no `kind`, the rows' values replace those in the table, and that is no step.
+  Update(Table& table, std::optional<UpdateKind> kind, params::MergedRows rows)
+      : table_(table),
+        shards_(table.shards_),
+        kind_(kind),
+        rows_(std::move(rows)),
+        update_lock_(table.update_mutex_),
+        guard_(table.shard_locks_, LockMode::kExclusive, ShardsToLock()),
+        admission_(table.shards_) {}
+
+  absl::Status Prepare(ThreadPool& pool) {
+    const params::TableContext& context = table_.context();
+    const std::span<const int64_t> ids = rows_.distinct.ids;
+    ASSIGN_OR_RETURN(locations_, table_.budget_.Allocate(ids.size() * sizeof(Location)));
+    RETURN_IF_ERROR(shards_.MakeWritable(guard_.shards()));
+    shards_.Locate(ids, locations(), &pool);
+    if (context.snapshots > 0) {
+      for (const Location& location : std::span(locations(), ids.size())) {
+        if (!location.state.is_row()) continue;
+        RETURN_IF_ERROR(shards_[location.shard]->MakeRowWritable(location.state.slot()));
+      }
+    }
+    // Where admission takes several sightings, only lookups count, and the gradient is dropped.
+    if (context.options.admit_after > 1) return absl::OkStatus();
+    RETURN_IF_ERROR(admission_.Reserve(SightingsOf(ids, locations()), table_.steps_, pool));
+    admission_.ForEach(
+        [&](const Sighting& sighting) { locations()[sighting.position].state = sighting.after; });
+    return absl::OkStatus();
+  }
+
+  void Commit(ThreadPool& pool) override {
+    admission_.Commit(pool);
+    shards_.MarkUsed(rows_.distinct.ids, table_.steps_, pool);
+    if (kind_) {
+      StepRows(pool);
+      const uint64_t steps = ++table_.steps_;
+      if (table_.context().tracks_use) shards_.EndStep(steps, pool);
+    } else {
+      AssignRows();
+    }
+    shards_.CountCommit(guard_.shards());
+    guard_.Unlock();
+    update_lock_.unlock();
+  }
+
+ private:
+  ShardSet ShardsToLock() const {
+    if (kind_ && table_.context().tracks_use) return ShardSet::All();
+    ShardSet shards;
+    shards.AddShardsOf(rows_.distinct.ids);
+    return shards;
+  }
+
+  Location* locations() const { return reinterpret_cast<Location*>(locations_.data()); }
+
+  void StepRows(ThreadPool& pool) const {
+    const params::Rule rule = kind_ == UpdateKind::kAddDeltas
+                                  ? params::kAddRule
+                                  : params::RuleFor(table_.optimizer_, table_.steps_ + 1);
+    if (rule.halted()) return;
+    const int64_t width = table_.context().options.width;
+    const int64_t count = std::ssize(rows_.distinct.ids);
+    params::ForRowBatches(&pool, count, width, [&](int64_t begin, int64_t end) {
+      const params::StateLayout state = table_.context().state;
+      const Location* location = locations() + begin;
+      std::array<params::Arrays, kRowBatch> batch;
+      for (params::Arrays& row : std::span(batch).first(end - begin)) {
+        row = {};
+        if (location->state.is_row()) {
+          row.value = shards_.Row(*location);
+          if (state.arrays > 0) row.state[0] = row.value + width;
+          if (state.arrays > 1) row.state[1] = row.value + width + state.width;
+        }
+        ++location;
+      }
+      params::StepRows(rule, std::span(batch).first(end - begin), width, rows_.row(begin, width),
+                       rows_.weight);
+    });
+  }
+
+  void AssignRows() const {
+    const int64_t width = table_.context().options.width;
+    for (int64_t i = 0; i < std::ssize(rows_.distinct.ids); ++i) {
+      if (!locations()[i].state.is_row()) continue;
+      std::copy_n(rows_.row(i, width), width, shards_.Row(locations()[i]));
+    }
+  }
+
+  Table& table_;
+  params::ShardArray& shards_;
+  const std::optional<UpdateKind> kind_;
+  const params::MergedRows rows_;
+  // A Location for each of the rows.
+  Buffer locations_;
+  std::unique_lock<FairSharedMutex> update_lock_;
+  ShardGuard guard_;
+  // It comes after the locks, so that it is undone while they are still held.
+  params::Admission admission_;
+};
+
+// What training lookups leave behind: sightings, new rows and use marks.
+class Table::Use final : public PreparedChange {
+ public:
+  Use(Table& table, std::span<const RowUse> uses, const ShardSet& shards)
+      : table_(table),
+        uses_(uses.begin(), uses.end()),
+        guard_(table.shard_locks_, LockMode::kExclusive, shards),
+        admission_(table.shards_) {}
+
+  // `counts` has the number of new sightings of each of the distinct `absent` ids, or is empty for
+  // one each. Some of these ids may have got a row since they were read.
+  absl::Status Prepare(std::span<const int64_t> absent, std::span<const uint32_t> counts,
+                       ThreadPool& pool) {
+    RETURN_IF_ERROR(table_.shards_.MakeWritable(guard_.shards()));
+    if (absent.empty()) return absl::OkStatus();
+    std::vector<Sighting> sightings = SightingsOf(absent, table_.shards_, &pool);
+    if (!counts.empty()) {
+      for (Sighting& sighting : sightings) sighting.added = counts[sighting.position];
+    }
+    return admission_.Reserve(std::move(sightings), table_.steps_, pool);
+  }
+
+  void Commit(ThreadPool& pool) override {
+    admission_.Commit(pool);
+    for (const RowUse& use : uses_) table_.shards_.MarkUsed(use.ids, table_.steps_, pool);
+    table_.shards_.CountCommit(guard_.shards());
+    guard_.Unlock();
+  }
+
+ private:
+  Table& table_;
+  const absl::InlinedVector<RowUse, 1> uses_;
+  ShardGuard guard_;
+  // It comes after the lock, so that it is undone while that is still held.
+  params::Admission admission_;
+};
+
+Table::Table(const TableOptions& options, uint64_t steps, MemoryBudget budget)
+    : budget_(std::move(budget)),
+      optimizer_(options.optimizer),
+      steps_(steps),
+      shards_(std::make_shared<params::TableContext>(options, budget_)) {}
 
 absl::StatusOr<std::unique_ptr<Table>> Table::Create(TableOptions options, int servers,
                                                      MemoryBudget budget) {
@@ -329,9 +224,197 @@ absl::StatusOr<std::unique_ptr<Table>> Table::Create(TableOptions options, int s
 absl::StatusOr<std::unique_ptr<Table>> Table::Restore(TableOptions options, uint64_t steps,
                                                       MemoryBudget budget) {
   RETURN_IF_ERROR(CheckTableOptions(options));
-  auto table = std::make_unique<params::PagedTable>(options, steps, std::move(budget));
-  RETURN_IF_ERROR(table->Init());
+  std::unique_ptr<Table> table(new Table(options, steps, std::move(budget)));
+  RETURN_IF_ERROR(table->shards_.context().index_pages.Reserve(kLeastTableBytes));
   return table;
+}
+
+absl::StatusOr<ShardImage> Table::ExportShard(int shard) const {
+  const ShardGuard guard(shard_locks_, LockMode::kShared, ShardSet::Only(shard));
+  return shards_.Export(shard, steps_);
+}
+
+absl::Status Table::ImportShard(int shard, const ShardImage& image) {
+  const ShardGuard guard(shard_locks_, LockMode::kExclusive, ShardSet::Only(shard));
+  return shards_.Import(shard, image, steps_);
+}
+
+void Table::DropShard(int shard) {
+  const ShardGuard guard(shard_locks_, LockMode::kExclusive, ShardSet::Only(shard));
+  shards_.Drop(shard);
+}
+
+absl::Status Table::RestoreShard(const ShardImage& image) {
+  RETURN_IF_ERROR(params::TableShard::CheckImage(image, context()));
+  // A candidate's row in the image starts with its id.
+  const auto ids = (image.ids.numel() > 0 ? image.ids : image.candidates).span<const int64_t>();
+  return ids.empty() ? absl::OkStatus() : ImportShard(ShardOf(ids[0]), image);
+}
+
+absl::Status Table::Assign(const SelectedRows& rows, ThreadPool& pool) {
+  RETURN_IF_ERROR(Check(rows));
+  ASSIGN_OR_RETURN(
+      params::MergedRows merged,
+      params::MergeGradients(std::array{Gradient{rows}}, context().options.width, budget_, pool));
+  if (merged.distinct.has_repeats()) return InvalidArgument("a row is assigned twice");
+  Update update(*this, std::nullopt, std::move(merged));
+  RETURN_IF_ERROR(update.Prepare(pool));
+  update.Commit(pool);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<SelectedRows> Table::ReadAll() {
+  const int64_t width = context().options.width;
+  const ShardGuard guard(shard_locks_, LockMode::kShared, ShardSet::All());
+  std::vector<std::pair<int64_t, const float*>> sorted;
+  sorted.reserve(rows());
+  for (int number = 0; number < kShards; ++number) {
+    const params::TableShard* shard = shards_[number];
+    if (shard == nullptr) continue;
+    shard->index().ForEach([&](const params::IndexEntry& entry) {
+      if (entry.state.is_row()) sorted.emplace_back(entry.id, shard->Row(entry.state.slot()));
+    });
+  }
+  ASSIGN_OR_RETURN(LoDTensor values,
+                   params::AllocateIn(budget_, DType::kFloat32, {std::ssize(sorted), width}));
+  std::sort(sorted.begin(), sorted.end());
+  std::vector<int64_t> ids(sorted.size());
+  params::ForRowBatches(nullptr, std::ssize(sorted), width, [&](int64_t begin, int64_t end) {
+    std::array<const float*, kRowBatch> batch;
+    for (int64_t i = begin; i < end; ++i) std::tie(ids[i], batch[i - begin]) = sorted[i];
+    params::GatherRows(std::span(batch).first(end - begin), width,
+                       &values.span<float>()[begin * width]);
+  });
+  return SelectedRows::Create(std::move(ids), context().options.height, std::move(values));
+}
+
+void Table::KeepSightings() {
+  if (context().options.admit_after == 1) return;
+  const ShardGuard guard(shard_locks_, LockMode::kExclusive, ShardSet::All());
+  shards_.KeepSightings();
+}
+
+std::unique_ptr<TableSnapshot> Table::Snapshot() const {
+  const std::shared_lock update_lock(update_mutex_);
+  const ShardGuard guard(shard_locks_, LockMode::kShared, ShardSet::All());
+  TableOptions options = context().options;
+  options.optimizer = optimizer_;
+  return std::make_unique<TableSnapshot>(options, steps_, shards_);
+}
+
+absl::Status Table::CheckOn(const Variable& gradient, ThreadPool*) const {
+  const auto* sparse = std::get_if<SelectedRows>(&gradient);
+  if (sparse == nullptr) {
+    return InvalidArgument("a table takes its gradient as selected_rows, not as ",
+                           NameOf(KindOf(gradient)));
+  }
+  const TableOptions& options = context().options;
+  const std::span<const int64_t> ids = sparse->rows();
+  RETURN_IF_ERROR(params::CheckHeight(ids, options.height));
+  RETURN_IF_ERROR(params::CheckSparse(*sparse, options.width));
+  if (options.admit_after > 1 || !shards_.MayRefuse(std::ssize(ids))) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const DistinctIds distinct, FindDistinctIds({&ids, 1}, budget_));
+  const ShardGuard guard(shard_locks_, distinct.ids);
+  return params::Admission::CheckRoom(shards_, SightingsOf(distinct.ids, shards_, nullptr));
+}
+
+absl::StatusOr<std::unique_ptr<PreparedChange>> Table::PrepareUpdate(
+    UpdateKind kind, std::span<const Gradient> gradients, ThreadPool& pool) {
+  ASSIGN_OR_RETURN(params::MergedRows merged,
+                   params::MergeGradients(gradients, context().options.width, budget_, pool));
+  auto update = std::make_unique<Update>(*this, kind, std::move(merged));
+  RETURN_IF_ERROR(update->Prepare(pool));
+  return update;
+}
+
+absl::StatusOr<LoDTensor> Table::ReadRows(std::span<const int64_t> ids, ThreadPool& pool,
+                                          std::vector<int64_t>* absent) {
+  const TableOptions& options = context().options;
+  const int64_t width = options.width;
+  RETURN_IF_ERROR(params::CheckHeight(ids, options.height));
+  ASSIGN_OR_RETURN(LoDTensor out,
+                   params::AllocateIn(budget_, DType::kFloat32, {std::ssize(ids), width}));
+  std::vector<uint8_t> is_absent(ids.size());
+  std::atomic<size_t> absent_count = 0;
+  ShardGuard guard(shard_locks_, ids);
+  params::ForRowBatches(&pool, std::ssize(ids), width, [&](int64_t begin, int64_t end) {
+    const std::span<const int64_t> batch = ids.subspan(begin, end - begin);
+    float* values = &out.span<float>()[begin * width];
+    std::array<params::IndexEntry*, kRowBatch> entries;
+    std::array<uint8_t, kRowBatch> shards;
+    shards_.Find(batch, entries.data(), shards.data());
+    std::array<const float*, kRowBatch> sources;
+    size_t missing = 0;
+    for (size_t i = 0; i < batch.size(); ++i) {
+      if (entries[i] != nullptr && entries[i]->state.is_row()) {
+        sources[i] = shards_.Row({shards[i], entries[i]->state});
+        continue;
+      }
+      sources[i] = nullptr;
+      InitialRow(options, batch[i], values + i * width);
+      is_absent[begin + i] = 1;
+      ++missing;
+    }
+    params::GatherRows(std::span(sources).first(batch.size()), width, values);
+    if (missing > 0) absent_count += missing;
+  });
+  guard.Unlock();
+  if (absent != nullptr) {
+    absent->resize(absent_count);
+    for (size_t i = 0, listed = 0; listed < absent->size(); listed += is_absent[i++]) {
+      (*absent)[listed] = ids[i];
+    }
+  }
+  return out;
+}
+
+absl::StatusOr<std::unique_ptr<PreparedChange>> Table::PrepareUse(std::span<const RowUse> uses,
+                                                                  ThreadPool& pool) {
+  ShardSet shards;
+  absl::InlinedVector<std::span<const int64_t>, 1> absent;
+  for (const RowUse& use : uses) {
+    shards.AddShardsOf(context().tracks_use ? use.ids : use.absent);
+    if (!use.absent.empty()) absent.push_back(use.absent);
+  }
+  if (shards.empty()) return std::unique_ptr<PreparedChange>();
+  DistinctIds distinct;
+  if (!absent.empty()) {
+    ASSIGN_OR_RETURN(distinct, FindDistinctIds(absent, budget_));
+  }
+  // A lookup is one sighting of an id, however often it lists the id.
+  std::vector<uint32_t> counts;
+  if (absent.size() > 1 && context().options.admit_after > 1) {
+    counts = CountListsOfEachId(absent, distinct);
+  }
+  auto use = std::make_unique<Use>(*this, uses, shards);
+  RETURN_IF_ERROR(use->Prepare(distinct.ids, counts, pool));
+  return use;
+}
+
+void Table::SetLearningRate(double lr) {
+  const std::unique_lock lock(update_mutex_);
+  params::SetRate(optimizer_, lr);
+}
+
+uint64_t Table::BytesTouchedByUpdate(const Variable& gradient) const {
+  // An id takes a probe of the index, and room in the lists that an update makes.
+  constexpr uint64_t kBytesPerId = 128;
+  const params::TableContext& table = context();
+  const auto* sparse = std::get_if<SelectedRows>(&gradient);
+  const uint64_t ids = sparse != nullptr ? sparse->rows().size() : 0;
+  uint64_t touched =
+      params::BytesOf(gradient) + ids * (2 * sizeof(float) * table.stride + kBytesPerId);
+  // Eviction may scan the whole index, and a snapshot may make it be copied.
+  if (table.tracks_use) touched += 2 * table.index_pages.bytes();
+  if (table.snapshots > 0) {
+    const uint64_t pages = table.index_pages.full_page_bytes() + table.row_pages.full_page_bytes();
+    touched += 2 * std::min(ids * pages, bytes());
+  }
+  return touched;
+}
+
+uint64_t Table::bytes() const {
+  return context().index_pages.bytes() + context().row_pages.bytes();
 }
 
 }  // namespace sluice

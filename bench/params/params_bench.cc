@@ -90,20 +90,21 @@ void GrowTable(benchmark::State& state) {
 }
 BENCHMARK(GrowTable)->Arg(4096)->Arg(65536)->Iterations(1)->Unit(benchmark::kSecond);
 
-// 65,536 distinct ids of 4 million: a lookup, then a checked SGD step.
+// A batch of distinct ids among 4 million: a lookup, then a checked SGD step.
 void LookupThenStep(benchmark::State& state) {
-  constexpr int64_t kBatch = 65536;
+  constexpr int64_t kRows = 4 << 20;
+  const int64_t batch = state.range(0);
   ThreadPool pool(0);
   auto table = Table::Create({.width = kWidth}, 1, MemoryBudget()).value();
-  std::vector<int64_t> all(64 * kBatch);
+  std::vector<int64_t> all(kRows);
   std::iota(all.begin(), all.end(), 0);
   table->Lookup(all, true, pool).value();
   std::shuffle(all.begin(), all.end(), std::mt19937_64(state.max_iterations));
-  const LoDTensor values = Constant({kBatch, kWidth}, 1);
+  const LoDTensor values = Constant({batch, kWidth}, 1);
   std::vector<double> lookups, steps;
   while (state.KeepRunning()) {
-    const auto begin = all.begin() + std::ssize(steps) % 64 * kBatch;
-    const SelectedRows rows = SelectedRows::Create({begin, begin + kBatch}, 0, values).value();
+    const auto begin = all.begin() + std::ssize(steps) * batch % kRows;
+    const SelectedRows rows = SelectedRows::Create({begin, begin + batch}, 0, values).value();
     lookups.push_back(Seconds([&] { table->Lookup(rows.rows(), true, pool).value(); }));
     steps.push_back(Seconds([&] {
       if (table->Check(rows).ok()) table->Apply(std::array{Gradient{rows}}, pool).IgnoreError();
@@ -114,7 +115,16 @@ void LookupThenStep(benchmark::State& state) {
   state.counters["lookup_ms"] = 1e3 * Quantile(lookups, 0.5);
   state.counters["step_ms"] = 1e3 * Quantile(steps, 0.5);
 }
-BENCHMARK(LookupThenStep)->UseManualTime()->Iterations(128)->Unit(benchmark::kMillisecond);
+BENCHMARK(LookupThenStep)
+    ->Arg(65536)
+    ->UseManualTime()
+    ->Iterations(128)
+    ->Unit(benchmark::kMillisecond);
+BENCHMARK(LookupThenStep)
+    ->Arg(128)
+    ->UseManualTime()
+    ->Iterations(65536)
+    ->Unit(benchmark::kMicrosecond);
 
 }  // namespace
 }  // namespace sluice

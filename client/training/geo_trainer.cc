@@ -191,8 +191,8 @@ absl::Status GeoTrainer::Refresh(Needs needs, bool exchange) {
     std::erase_if(ids, [&](int64_t id) { return copy.fresh.contains(id); });
     if (ids.empty()) continue;
     const std::span<const int64_t> list = ids;
-    ASSIGN_OR_RETURN(const auto distinct, params::Distinct({&list, 1}, MemoryBudget()));
-    stale.rows.push_back({name, distinct.ids, name});
+    ASSIGN_OR_RETURN(const auto distinct, FindDistinctIds({&list, 1}, MemoryBudget()));
+    stale.rows.push_back({name, distinct.IdsAsTensor(), name});
   }
   if (!exchange && stale.parameters.empty() && stale.rows.empty()) return absl::OkStatus();
   const Scope fetched;

@@ -6,6 +6,7 @@
 
 #include "core/hash.h"
 #include "core/status.h"
+#include "core/tensor/merge_rows.h"
 #include "core/tensor/shape.h"
 #include "params/sum.h"
 #include "transport/messages/values.h"
@@ -51,14 +52,14 @@ absl::StatusOr<RoutedIds> RouteIds(const internal::ClientState& client, const v1
       return OutOfRange("row ", list[i], " is outside height ", height);
     }
   }
-  ASSIGN_OR_RETURN(const params::DistinctIds found, params::Distinct({&list, 1}, MemoryBudget()));
-  const std::span<int64_t> distinct = found.ids.span<int64_t>();
-  const std::span<const int64_t> positions = found.positions.span<const int64_t>();
+  ASSIGN_OR_RETURN(const DistinctIds found, FindDistinctIds({&list, 1}, MemoryBudget()));
+  const std::span<int64_t> distinct = found.ids;
+  const std::span<const uint32_t> positions = found.positions;
   RoutedIds routed;
   if (client.servers() == 1) {
-    routed.ids = found.ids;
+    routed.ids = found.IdsAsTensor();
     routed.starts = {0, std::ssize(distinct)};
-    if (distinct.size() < list.size()) routed.positions.assign(positions.begin(), positions.end());
+    if (found.has_repeats()) routed.positions.assign(positions.begin(), positions.end());
     return routed;
   }
   const std::vector<uint8_t> owners = ServersOfIds(client, layout, distinct);
@@ -78,25 +79,13 @@ absl::StatusOr<RoutedIds> RouteIds(const internal::ClientState& client, const v1
   return routed;
 }
 
-absl::StatusOr<LoDTensor> MergeRows(const LoDTensor& rows, const RoutedIds& routed) {
+absl::StatusOr<LoDTensor> SumRoutedRows(const LoDTensor& rows, const RoutedIds& routed) {
   if (routed.positions.empty()) return rows;
   Dims dims = rows.dims();
   dims[0] = routed.ids.numel();
-  ASSIGN_OR_RETURN(LoDTensor merged, LoDTensor::Allocate(DType::kFloat32, dims));
-  const int64_t width = RowWidth(dims);
-  std::vector<bool> begun(dims[0]);
-  for (size_t i = 0; i < routed.positions.size() && width > 0; ++i) {
-    const uint32_t position = routed.positions[i];
-    const float* from = rows.span<float>().data() + i * width;
-    float* to = merged.span<float>().data() + position * width;
-    if (begun[position]) {
-      for (int64_t k = 0; k < width; ++k) to[k] += from[k];
-    } else {
-      std::memcpy(to, from, width * sizeof(float));
-      begun[position] = true;
-    }
-  }
-  return merged;
+  const Gradient gradient{rows};
+  return params::SumRows({&gradient, 1}, routed.positions, std::move(dims), MemoryBudget(),
+                         nullptr);
 }
 
 void ExpandRows(const Buffer& from, const std::vector<uint32_t>& positions, const Buffer& to) {

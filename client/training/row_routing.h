@@ -22,7 +22,7 @@ absl::StatusOr<RoutedIds> RouteIds(const internal::ClientState& client, const v1
                                    const Buffer& ids);
 
 // Row i of `rows`, float32 on the host, is added to row positions[i] of the result, in order.
-absl::StatusOr<LoDTensor> MergeRows(const LoDTensor& rows, const RoutedIds& routed);
+absl::StatusOr<LoDTensor> SumRoutedRows(const LoDTensor& rows, const RoutedIds& routed);
 
 // Row i of `to` becomes row positions[i] of `from`. Both are on the host.
 void ExpandRows(const Buffer& from, const std::vector<uint32_t>& positions, const Buffer& to);

@@ -65,7 +65,7 @@ absl::Status StepPlan::AddSparse(const v1::Placement& layout, const SelectedRows
   if (!routed.positions.empty()) {
     ASSIGN_OR_RETURN(rows, ToHost(rows, HostCopy::kStaged));
     ASSIGN_OR_RETURN(rows, ConvertFloats(rows, DType::kFloat32));
-    ASSIGN_OR_RETURN(rows, MergeRows(rows, routed));
+    ASSIGN_OR_RETURN(rows, SumRoutedRows(rows, routed));
   }
   ASSIGN_OR_RETURN(rows, ForWire(std::move(rows)));
   // A server with no rows still gets an empty gradient, so that its optimizer counts the step.

@@ -2,10 +2,12 @@
 
 // The arithmetic of the ops, written once for the CPU and the GPU. A kernel is called for every
 // (row, column) of a grid, in any order. Matrices are row-major float32. nvcc compiles this file as
-// C++17, so it includes nothing else of the project.
+// C++17, so it includes only those files of the project that are written for that.
 
 #include <cmath>
 #include <cstdint>
+
+#include "params/rule.h"
 
 #ifdef __CUDACC__
 #define SLUICE_HOST_DEVICE __host__ __device__
@@ -160,31 +162,47 @@ struct LogisticSlope {
   float* slopes;
 };
 
-// One step of an optimizer, with the servers' formulas.
+// The servers' formulas, on single floats.
+namespace scalar {
+
+using params::Rule;
+
+struct Tag {};
+
+SLUICE_HOST_DEVICE inline float Set(Tag, float x) { return x; }
+SLUICE_HOST_DEVICE inline float Add(float a, float b) { return a + b; }
+SLUICE_HOST_DEVICE inline float Sub(float a, float b) { return a - b; }
+SLUICE_HOST_DEVICE inline float Mul(float a, float b) { return a * b; }
+SLUICE_HOST_DEVICE inline float Div(float a, float b) { return a / b; }
+SLUICE_HOST_DEVICE inline float Sqrt(float x) { return sqrtf(x); }
+
+#define SLUICE_FORMULA SLUICE_HOST_DEVICE inline
+#include "params/formulas.inc"
+#undef SLUICE_FORMULA
+
+}  // namespace scalar
+
+// One step of an optimizer that runs beside the model.
 struct Rule {
   // Each is the number of state values that a weight has.
   enum Kind : uint8_t { kSgd = 0, kAdagrad = 1, kAdam = 2 };
 
   // A weight's state values lie `stride` apart.
   SLUICE_HOST_DEVICE void Apply(float gradient, float& weight, float* state, int64_t stride) const {
+    const scalar::Tag tag{};
     if (kind == kSgd) {
-      weight -= lr * gradient;
+      weight = scalar::SgdStep(tag, numbers, weight, gradient);
     } else if (kind == kAdagrad) {
-      state[0] += gradient * gradient;
-      weight -= lr * gradient / (sqrtf(state[0]) + eps);
+      weight = scalar::AdagradStep(tag, numbers, weight, gradient, state[0]);
     } else {
-      state[0] += (gradient - state[0]) * one_minus_beta1;
-      state[stride] += (gradient * gradient - state[stride]) * one_minus_beta2;
-      weight -= lr * state[0] / (sqrtf(state[stride]) * correction + eps);
+      weight = scalar::UnfoldedAdamStep(tag, numbers, correction, weight, gradient, state[0],
+                                        state[stride]);
     }
   }
 
   Kind kind;
-  float lr;  // For Adam, with the first moment's bias correction.
-  float eps;
-  float one_minus_beta1;
-  float one_minus_beta2;
-  float correction;  // For the bias in the root of the second moment.
+  params::Rule numbers;  // Adam's rate has the first moment's bias correction only.
+  float correction;      // For the bias in the root of Adam's second moment.
 };
 
 // Grid: 1, count.

@@ -2,26 +2,26 @@
 
 #include "core/status.h"
 #include "executor/ops/device.h"
+#include "params/optimizers.h"
 
 namespace sluice::ops {
 
 absl::StatusOr<Rule> RuleOf(const Optimizer& optimizer, int64_t step) {
   const auto narrow = [](double value) { return static_cast<float>(value); };
   if (const auto* sgd = std::get_if<Sgd>(&optimizer); sgd && *sgd == Sgd{.lr = sgd->lr}) {
-    return Rule{Rule::kSgd, narrow(sgd->lr)};
+    return Rule{Rule::kSgd, params::RuleFor(optimizer, step)};
   }
   if (const auto* ada = std::get_if<Adagrad>(&optimizer);
       ada && *ada == Adagrad{.lr = ada->lr, .eps = ada->eps}) {
-    return Rule{Rule::kAdagrad, narrow(ada->lr), narrow(ada->eps)};
+    return Rule{Rule::kAdagrad, params::RuleFor(optimizer, step)};
   }
   if (const auto* adam = std::get_if<Adam>(&optimizer);
       adam && adam->weight_decay == 0 && !adam->fluid_epsilon) {
-    return Rule{Rule::kAdam,
-                narrow(adam->lr / (1 - std::pow(adam->beta1, step))),
-                narrow(adam->eps),
-                narrow(1 - adam->beta1),
-                narrow(1 - adam->beta2),
-                narrow(1 / std::sqrt(1 - std::pow(adam->beta2, step)))};
+    // UnfoldedAdamStep takes the second moment's correction apart from the rate and epsilon.
+    params::Rule numbers = params::RuleFor(optimizer, step);
+    numbers.lr = narrow(adam->lr / (1 - std::pow(adam->beta1, step)));
+    numbers.eps = narrow(adam->eps);
+    return Rule{Rule::kAdam, numbers, narrow(1 / std::sqrt(1 - std::pow(adam->beta2, step)))};
   }
   return Unimplemented("only plain SGD, Adagrad and Adam run outside a pserver");
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+#include <numeric>
 #include <vector>
 
 #include "core/hash.h"
@@ -9,6 +11,8 @@
 #include "tests/support/testing.h"
 
 namespace sluice::test {
+
+using Ids = std::vector<int64_t>;
 
 // float32 that is uniform in [-1, 1).
 inline LoDTensor Noise(Dims dims, uint64_t seed) {
@@ -36,6 +40,48 @@ inline ThreadPool& NoThreads() {
 inline std::unique_ptr<DenseBlock> NewDense(LoDTensor initial, const Optimizer& optimizer) {
   const int64_t height = RowCount(initial.dims());
   return Must(DenseBlock::Create(std::move(initial), 0, height, optimizer, MemoryBudget()));
+}
+
+inline std::unique_ptr<Table> NewTable(const TableOptions& options,
+                                       MemoryBudget budget = MemoryBudget()) {
+  return Must(Table::Create(options, 1, std::move(budget)));
+}
+
+inline Ids Sequence(int64_t begin, int64_t end) {
+  Ids ids(end - begin);
+  std::iota(ids.begin(), ids.end(), begin);
+  return ids;
+}
+
+// Everything in a snapshot of a table, in a form that does not depend on the order of its entries.
+struct Contents {
+  bool operator==(const Contents&) const = default;
+
+  uint64_t steps;
+  std::vector<uint64_t> sequences;
+  // The idle steps, and then the bits of the values and the optimizer's state.
+  std::map<int64_t, std::vector<uint32_t>> rows;
+  // The sightings and the idle steps.
+  std::map<int64_t, std::pair<int64_t, int64_t>> candidates;
+};
+
+inline Contents ContentsOf(const TableSnapshot& snapshot) {
+  Contents contents{snapshot.steps()};
+  for (int shard = 0; shard < kShards; ++shard) {
+    const ShardImage image = Must(snapshot.ReadShard(shard));
+    contents.sequences.push_back(image.sequence);
+    const int64_t stride = RowWidth(image.rows.dims());
+    for (int64_t i = 0; i < image.ids.numel(); ++i) {
+      const auto bits = image.rows.span<uint32_t>().subspan(i * stride, stride);
+      std::vector<uint32_t>& row = contents.rows[image.ids.span<int64_t>()[i]];
+      row.push_back(image.idle.span<uint32_t>()[i]);
+      row.insert(row.end(), bits.begin(), bits.end());
+    }
+    for (auto rest = image.candidates.span<int64_t>(); !rest.empty(); rest = rest.subspan(3)) {
+      contents.candidates[rest[0]] = {rest[1], rest[2]};
+    }
+  }
+  return contents;
 }
 
 inline LoDTensor ValueOf(DenseBlock& parameter) { return Must(parameter.Read(DType::kFloat32)); }

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
-#include <numeric>
 #include <random>
 #include <set>
 #include <thread>
@@ -12,18 +11,7 @@
 namespace sluice::test {
 namespace {
 
-using Ids = std::vector<int64_t>;
 using WhenFull = TableOptions::WhenFull;
-
-std::unique_ptr<Table> NewTable(const TableOptions& options, MemoryBudget budget = MemoryBudget()) {
-  return Must(Table::Create(options, 1, std::move(budget)));
-}
-
-Ids Sequence(int64_t begin, int64_t end) {
-  Ids ids(end - begin);
-  std::iota(ids.begin(), ids.end(), begin);
-  return ids;
-}
 
 // What docs/training.md says of a table with SGD, written as plainly as possible.
 class ModelTable {

@@ -1,4 +1,4 @@
-#include "params/rule.h"
+#include "params/optimizers.h"
 
 #include <cmath>
 #include <limits>

@@ -1,0 +1,133 @@
+#include "params/admission.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "core/status.h"
+#include "core/text.h"
+
+namespace sluice::params {
+namespace {
+
+// How many sightings are worth sorting by shard, and handing to another thread.
+constexpr size_t kSightingGrain = 2048;
+// From this many on, the table grows on huge pages.
+constexpr size_t kBulkSightings = 16384;
+// How many index entries or rows are on their way from memory.
+constexpr size_t kSightingsAhead = 16;
+
+// The processor follows longer rows by itself.
+void PrefetchForWriting(const float* row, int64_t floats) {
+  for (int64_t i = 0; i < std::min<int64_t>(floats, 64); i += 16) __builtin_prefetch(row + i, 1);
+}
+
+}  // namespace
+
+Admission::~Admission() {
+  for (const Part& part : parts_) {
+    for (const Sighting& sighting : part.sightings.first(part.reserved)) {
+      shards_[sighting.shard]->Cancel(sighting);
+    }
+    // A shard that was created for this change goes with it.
+    for (const Sighting& sighting : part.sightings) {
+      const TableShard* shard = shards_[sighting.shard];
+      if (shard != nullptr && shard->sequence() == 0 && shard->rows() + shard->candidates() == 0) {
+        shards_.Drop(sighting.shard);
+      }
+    }
+  }
+}
+
+absl::Status Admission::CheckRoom(const ShardArray& shards, std::span<const Sighting> sightings) {
+  const TableContext& context = shards.context();
+  if (!shards.MayRefuse(std::ssize(sightings))) return absl::OkStatus();
+  std::array<int64_t, kShards> added{};
+  for (const Sighting& sighting : sightings) {
+    if (sighting.before + sighting.added < context.options.admit_after) continue;
+    const TableShard* shard = shards[sighting.shard];
+    const int64_t rows = (shard != nullptr ? shard->rows() : 0) + ++added[sighting.shard];
+    if (rows <= context.row_limit) continue;
+    return ResourceExhausted("the table is full: max_bytes of ",
+                             FormatBytes(context.options.max_bytes), " gives each of its ", kShards,
+                             " shards ", context.row_limit, " rows, and id ", sighting.id,
+                             " needs one more; raise max_bytes or set when_full to evict");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Admission::Reserve(std::vector<Sighting> sightings, uint64_t steps, ThreadPool& pool) {
+  if (sightings.empty()) return absl::OkStatus();
+  RETURN_IF_ERROR(CheckRoom(shards_, sightings));
+  shards_.context().SetGrowingInBulk(sightings.size() >= kBulkSightings);
+  sightings_ = std::move(sightings);
+  if (sightings_.size() < kSightingGrain) {
+    parts_.push_back({sightings_});
+  } else {
+    GroupByShard(std::min<size_t>(sightings_.size() / kSightingGrain, pool.size() + 1));
+  }
+  pool.ParallelFor(std::ssize(parts_), 1, [this, steps](int64_t part, int64_t) {
+    parts_[part].status = ReservePart(parts_[part], steps);
+  });
+  for (const Part& part : parts_) RETURN_IF_ERROR(part.status);
+  return absl::OkStatus();
+}
+
+// It pays on one thread too, because a shard's new rows are then written one after another.
+void Admission::GroupByShard(size_t count) {
+  std::array<size_t, kShards + 1> next{};
+  for (const Sighting& sighting : sightings_) ++next[sighting.shard + 1];
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  std::vector<Sighting> sorted(sightings_.size());
+  for (size_t part = 0; part < count; ++part) {
+    const size_t begin = next[part * kShards / count];
+    parts_.push_back(
+        {std::span(sorted).subspan(begin, next[(part + 1) * kShards / count] - begin)});
+  }
+  for (const Sighting& sighting : sightings_) sorted[next[sighting.shard]++] = sighting;
+  sightings_ = std::move(sorted);
+}
+
+absl::Status Admission::ReservePart(Part& part, uint64_t steps) {
+  const std::span<Sighting> sightings = part.sightings;
+  for (size_t ahead = 0; ahead < sightings.size() + kSightingsAhead; ++ahead) {
+    if (ahead < sightings.size()) {
+      const Sighting& coming = sightings[ahead];
+      if (shards_[coming.shard] == nullptr) RETURN_IF_ERROR(shards_.Create(coming.shard));
+      shards_[coming.shard]->index().Prefetch(coming.id);
+    }
+    if (ahead < kSightingsAhead) continue;
+    Sighting& sighting = sightings[ahead - kSightingsAhead];
+    RETURN_IF_ERROR(shards_[sighting.shard]->Reserve(sighting, steps));
+    ++part.reserved;
+  }
+  return absl::OkStatus();
+}
+
+void Admission::Commit(ThreadPool& pool) {
+  if (parts_.empty()) return;
+  pool.ParallelFor(std::ssize(parts_), 1,
+                   [this](int64_t part, int64_t) { CommitPart(parts_[part]); });
+  parts_.clear();
+}
+
+void Admission::CommitPart(const Part& part) {
+  const std::span<const Sighting> sightings = part.sightings;
+  const int64_t stride = shards_.context().stride;
+  int64_t added = 0;
+  int64_t most_in_a_shard = 0;
+  for (size_t i = 0; i < sightings.size(); ++i) {
+    if (i + kSightingsAhead < sightings.size()) {
+      const Sighting& coming = sightings[i + kSightingsAhead];
+      if (coming.after.is_row())
+        PrefetchForWriting(shards_.Row({coming.shard, coming.after}), stride);
+    }
+    TableShard& shard = *shards_[sightings[i].shard];
+    shard.Commit(sightings[i]);
+    added += sightings[i].after.is_row() ? 1 : 0;
+    most_in_a_shard = std::max(most_in_a_shard, shard.rows());
+  }
+  shards_.CountNewRows(added, most_in_a_shard);
+}
+
+}  // namespace sluice::params

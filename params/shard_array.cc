@@ -1,0 +1,174 @@
+#include "params/shard_array.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "core/status.h"
+#include "params/sum.h"
+
+namespace sluice::params {
+namespace {
+
+// How many index entries are worth handing to another thread to scan.
+constexpr int64_t kScanGrain = 1 << 15;
+
+}  // namespace
+
+ShardArray::ShardArray(const ShardArray& other)
+    : context_(other.context_), shards_(other.shards_), is_snapshot_(true), rows_(other.rows()) {
+  ++context_->snapshots;
+}
+
+ShardArray::~ShardArray() {
+  shards_ = {};
+  if (is_snapshot_) --context_->snapshots;
+}
+
+absl::Status ShardArray::Create(int number) {
+  const std::pmr::polymorphic_allocator<TableShard> allocator(&context_->metadata);
+  auto shard = std::allocate_shared<TableShard>(allocator, number, *context_);
+  RETURN_IF_ERROR(shard->Init());
+  shards_[number] = std::move(shard);
+  return absl::OkStatus();
+}
+
+void ShardArray::Drop(int number) {
+  if (shards_[number] != nullptr) rows_ -= shards_[number]->rows();
+  shards_[number].reset();
+}
+
+void ShardArray::Find(std::span<const int64_t> ids, IndexEntry** entries, uint8_t* shards) const {
+  std::array<IdIndex::Probe, kRowBatch> probes;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    const int64_t id = ids[i];
+    const size_t number = ShardOf(id);
+    const TableShard* shard = shards_[number].get();
+    probes[i] = shard != nullptr ? shard->index().StartProbe(id, i) : IdIndex::EmptyProbe(i);
+    shards[i] = number;
+  }
+  IdIndex::Find(std::span(probes).first(ids.size()), ids.data(), entries);
+}
+
+void ShardArray::Locate(std::span<const int64_t> ids, Location* out, ThreadPool* pool) const {
+  ForRowBatches(pool, std::ssize(ids), 1, [&](int64_t begin, int64_t end) {
+    std::array<IndexEntry*, kRowBatch> entries;
+    std::array<uint8_t, kRowBatch> shards;
+    Find(ids.subspan(begin, end - begin), entries.data(), shards.data());
+    for (int64_t i = 0; i < end - begin; ++i) {
+      out[begin + i] = {shards[i], entries[i] != nullptr ? entries[i]->state : IdState()};
+    }
+  });
+}
+
+void ShardArray::Unshare(size_t number) {
+  std::shared_ptr<TableShard>& shard = shards_[number];
+  if (shard.use_count() > 1) {
+    const std::pmr::polymorphic_allocator<TableShard> allocator(&context_->metadata);
+    shard = std::allocate_shared<TableShard>(allocator, *shard);
+  } else {
+    // use_count() is a relaxed load. Taking and dropping a reference orders the caller's writes
+    // after the reads of the snapshot that dropped its own last.
+    std::shared_ptr<TableShard>(shard).reset();
+  }
+}
+
+absl::Status ShardArray::MakeWritable(const ShardSet& shards) {
+  if (context_->snapshots == 0) return absl::OkStatus();
+  absl::Status status;
+  shards.ForEach([&](size_t number) {
+    if (!status.ok() || shards_[number] == nullptr) return;
+    Unshare(number);
+    if (context_->tracks_use) status = shards_[number]->MakeIndexWritable();
+  });
+  return status;
+}
+
+void ShardArray::MarkUsed(std::span<const int64_t> ids, uint64_t steps, ThreadPool& pool) {
+  if (!context_->tracks_use) return;
+  ForRowBatches(&pool, std::ssize(ids), 1, [&](int64_t begin, int64_t end) {
+    std::array<IndexEntry*, kRowBatch> entries;
+    std::array<uint8_t, kRowBatch> shards;
+    Find(ids.subspan(begin, end - begin), entries.data(), shards.data());
+    const auto now = static_cast<uint32_t>(steps);
+    for (IndexEntry* entry : std::span(entries).first(end - begin)) {
+      // Two threads may mark one entry, if its id repeats.
+      if (entry != nullptr) std::atomic_ref(entry->last_used).store(now, std::memory_order_relaxed);
+    }
+  });
+}
+
+void ShardArray::CountCommit(const ShardSet& shards) {
+  shards.ForEach([&](size_t number) {
+    if (shards_[number] != nullptr) shards_[number]->CountCommit();
+  });
+}
+
+void ShardArray::KeepSightings() {
+  for (size_t number = 0; number < kShards; ++number) {
+    if (shards_[number] == nullptr || !shards_[number]->has_open_sightings()) continue;
+    Unshare(number);
+    shards_[number]->KeepSightings();
+    shards_[number]->CountCommit();
+  }
+}
+
+void ShardArray::EndStep(uint64_t steps, ThreadPool& pool) {
+  if (context_->options.admit_after > 1) {
+    for (const auto& shard : shards_) {
+      if (shard != nullptr && shard->has_open_sightings()) shard->KeepSightings();
+    }
+  }
+  if (context_->options.evict_after_idle_steps == 0 && context_->options.max_bytes == 0) return;
+  std::array<TableShard*, kShards> due;
+  int64_t count = 0;
+  int64_t entries = 0;
+  for (const auto& shard : shards_) {
+    if (shard == nullptr || !shard->NeedsEviction(steps)) continue;
+    due[count++] = shard.get();
+    entries += shard->rows() + shard->candidates();
+  }
+  const int64_t grain = count * kScanGrain / (entries + 1) + 1;
+  pool.ParallelFor(count, grain, [&](int64_t begin, int64_t end) {
+    int64_t evicted = 0;
+    for (TableShard* shard : std::span(due).subspan(begin, end - begin)) {
+      const int64_t before = shard->rows();
+      shard->Evict(steps);
+      evicted += before - shard->rows();
+    }
+    rows_ -= evicted;
+  });
+  if (count == 0 || !context_->refuses_when_full) return;
+  int64_t most = 0;
+  for (const auto& shard : shards_) most = std::max(most, shard != nullptr ? shard->rows() : 0);
+  most_rows_in_a_shard_ = most;
+}
+
+absl::StatusOr<ShardImage> ShardArray::Export(int number, uint64_t steps) const {
+  const TableShard* shard = shards_[number].get();
+  return shard != nullptr ? shard->Export(steps) : TableShard::EmptyImage(*context_);
+}
+
+absl::Status ShardArray::Import(int number, const ShardImage& image, uint64_t steps) {
+  RETURN_IF_ERROR(TableShard::CheckImage(image, *context_));
+  if (image.ids.numel() == 0 && image.candidates.numel() == 0 && image.sequence == 0) {
+    return absl::OkStatus();
+  }
+  context_->SetGrowingInBulk(true);
+  if (shards_[number] == nullptr) RETURN_IF_ERROR(Create(number));
+  Unshare(number);
+  TableShard& shard = *shards_[number];
+  const int64_t before = shard.rows();
+  absl::Status status = shard.Import(image, steps);
+  CountNewRows(shard.rows() - before, shard.rows());
+  return status;
+}
+
+void ShardArray::CountNewRows(int64_t added, int64_t most_in_a_shard) {
+  rows_ += added;
+  int64_t most = most_rows_in_a_shard_;
+  while (most < most_in_a_shard &&
+         !most_rows_in_a_shard_.compare_exchange_weak(most, most_in_a_shard)) {
+  }
+}
+
+}  // namespace sluice::params
