@@ -32,8 +32,8 @@ struct ClientState {
   int servers() const { return static_cast<int>(options.servers.size()); }
   Mode mode() const { return static_cast<Mode>(job.mode()); }
   bool has_checkpoints() const { return job.checkpoint_folder() != 0; }
-  // Call it before a change. It sends every server one empty write, so that a server which gets no
-  // data still learns its index and takes part in checkpoints.
+  // Call it before a change. The first call sends every server an empty write, so that a server
+  // that gets no data takes part in checkpoints too.
   void EnlistServers();
   // How many parts, each on another server, a variable of this size is cut into.
   uint32_t PartsFor(const LoDTensor& tensor) const;
