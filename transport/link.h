@@ -37,7 +37,8 @@ class Link final : public std::enable_shared_from_this<Link>,
     // Gets the control lane's frames other than chunks, in order. For a head, returns where its
     // payload goes, or null to drop the payload.
     virtual std::shared_ptr<ReceiveBuffer> OnFrame(v1::Frame& frame) = 0;
-    // A chunk could not be read from the sender's memory, and its message was abandoned.
+    // A chunk could not be read from the sender's memory, and its message was abandoned. Called
+    // once for such a message.
     virtual void OnSendFailed(uint64_t message, const absl::Status& why) = 0;
     // Called once. The buffers of unfinished messages are closed by then.
     virtual void OnClosed(const absl::Status& why) = 0;

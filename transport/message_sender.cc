@@ -116,8 +116,11 @@ void MessageSender::SendNext(Channel& channel) {
                        ChunkBytesAt(index, message->payload.size(), chunk_bytes_)};
   const absl::Status sent = channel.Send(chunk, message->payload, index * chunk_bytes_);
   if (sent.ok()) return;
-  Abandon(chunk.message);
-  on_failure_(chunk.message, sent);
+  // Several threads may each have failed with a chunk of this message.
+  if (!message->failed.exchange(true)) {
+    Abandon(chunk.message);
+    on_failure_(chunk.message, sent);
+  }
   Flush();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -47,6 +48,7 @@ class MessageSender {
     Payload payload;
     uint64_t chunks = 0;
     uint64_t taken = 0;  // The chunks that channels have been given.
+    std::atomic<bool> failed = false;
   };
 
   const size_t chunk_bytes_;

@@ -290,6 +290,8 @@ struct ChannelKind {
   int window;  // In chunks of kChunk.
 };
 
+void PrintTo(const ChannelKind& kind, std::ostream* out) { *out << kind.name; }
+
 std::vector<ChannelKind> ChannelKinds() {
   std::vector<ChannelKind> kinds = {
       {"Memory", ChannelKind::kNoLane, false, kMemoryChannelWindow},

@@ -18,9 +18,11 @@ namespace sluice::test {
 class MemoryServer {
  public:
   MemoryServer(MemoryNetwork& network, ServerOptions options, Version version)
-      : engine_(std::move(options)), sessions_(engine_, std::move(version)), host_(network, 2) {
+      : engine_(std::move(options)),
+        sessions_(engine_, std::move(version)),
+        host_(std::make_unique<MemoryHost>(network, 2)) {
     EXPECT_OK(engine_.Open());
-    sessions_.WatchHeartbeats(host_.loop);
+    sessions_.WatchHeartbeats(host_->loop);
   }
 
   // As in a crash, clients get no last word.
@@ -30,11 +32,13 @@ class MemoryServer {
     sessions_.Drain(Clock::now());
     EXPECT_OK(engine_.Close());
     engine_.timer().Stop();
+    host_.reset();
+    engine_.StopThreads();
   }
 
   void Serve(MemoryRoute& route) {
     routes_.push_back(&route);
-    route.Listen(host_, [this](const auto& lane) { sessions_.Accept(lane, Access::kWrite); });
+    route.Listen(*host_, [this](const auto& lane) { sessions_.Accept(lane, Access::kWrite); });
   }
 
   Engine& engine() { return engine_; }
@@ -42,7 +46,7 @@ class MemoryServer {
  private:
   Engine engine_;
   Sessions sessions_;
-  MemoryHost host_;
+  std::unique_ptr<MemoryHost> host_;
   std::vector<MemoryRoute*> routes_;
 };
 
