@@ -26,8 +26,8 @@ struct Caller {
   int server_count = 0;
   // The server itself, installing its config file.
   bool own = false;
-  // A thread of the server blocks until the reply. So the call never waits for a free worker, of
-  // which that thread may be the last.
+  // A thread of the server blocks until the reply. Such a call is never queued for a worker,
+  // because every worker might be blocked in the same way.
   bool blocking = false;
 };
 
@@ -53,7 +53,8 @@ struct Call {
   // Runs `task`, which is part of this call, on the thread that suits its work.
   template <typename Task>
   void RunOn(Workers& workers, Work work, Task task) const {
-    caller.blocking ? task() : workers.Run(work, std::move(task));
+    if (caller.blocking) return task();
+    workers.Run(work, [admitted = admission.lock(), task = std::move(task)] { task(); });
   }
 
   Caller caller;
@@ -65,6 +66,9 @@ struct Call {
   Deadline deadline;
   // A synchronous trainer's call belongs to one run of the job, and fails when that run ends.
   bool in_run = false;
+  // No checkpoint is restored while this exists. A queued task of the call keeps it, and waiting in
+  // the WaitQueue does not.
+  std::weak_ptr<void> admission;
   // The client has given up, so the call must not wait any more. The WaitQueue's lock guards it.
   bool cancelled = false;
   Reply reply;

@@ -12,8 +12,9 @@ absl::Status CommitPoint::Commit(Extent extent,
     const Locks locks = Lock(extent);
     ASSIGN_OR_RETURN(change, prepare());
     if (change == nullptr) return absl::OkStatus();
-    change();
+    // Counted first, so that whoever sees any effect of the change also sees a new number.
     ++sequence_;
+    change();
   }
   if (listener_) listener_();
   return absl::OkStatus();

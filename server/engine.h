@@ -27,7 +27,8 @@ class CheckpointManager;
 // that the caller may send it, and hands it to the class that serves it. Thread-safe.
 //
 // Requests are those of proto/sluice.proto, with their values beside them in host memory. A reply
-// callback runs once, on any thread, by the request's timeout, and must not block.
+// callback runs once, on any thread, and must not block. A request that waits for others ends by
+// its timeout, and one that is only long, or queued behind long ones, is finished.
 class Engine {
  public:
   static absl::Status CheckOptions(const ServerOptions& options);

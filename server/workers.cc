@@ -1,9 +1,12 @@
 #include "server/workers.h"
 
+#include <optional>
+
 namespace sluice {
 namespace {
 
-thread_local bool request_arrived_here = false;
+// What is left of Arrival::kBytes, while a request is arriving on this thread.
+thread_local std::optional<uint64_t> arrival_bytes;
 thread_local const Workers* owner_of_thread = nullptr;
 
 int LongOnParameters(Work work) { return work.locks_parameters && !work.is_short() ? 1 : 0; }
@@ -35,21 +38,27 @@ void Backlog::Close() {
   closed_ = true;
 }
 
-Workers::Arrival::Arrival() : outer_(std::exchange(request_arrived_here, true)) {}
+Workers::Arrival::Arrival() : outermost_(!arrival_bytes) {
+  if (outermost_) arrival_bytes = kBytes;
+}
 
-Workers::Arrival::~Arrival() { request_arrived_here = outer_; }
+Workers::Arrival::~Arrival() {
+  if (outermost_) arrival_bytes.reset();
+}
 
-bool Workers::IsShortHere(Work work) const {
+bool Workers::TakeIfShort(Work work) const {
   if (!work.is_short()) return false;
   if (owner_of_thread != nullptr) return true;
-  return request_arrived_here && !(work.locks_parameters && backlog_.blocks_parameters());
+  if (!arrival_bytes || *arrival_bytes < work.bytes) return false;
+  if (work.locks_parameters && backlog_.blocks_parameters()) return false;
+  *arrival_bytes -= work.bytes;
+  return true;
 }
 
 void Workers::RunOnWorker(Work work, std::function<void()> task) {
   if (owner_of_thread != this) return Post(work, std::move(task));
-  backlog_.Add(work);
+  const Backlog::Entry entry(backlog_, work);
   task();
-  backlog_.Remove(work);
 }
 
 void Workers::Post(Work work, std::function<void()> task) {

@@ -27,6 +27,22 @@ struct Work {
 // Counts the tasks that a server's workers have taken and not finished. Thread-safe.
 class Backlog {
  public:
+  // Counts work that a thread does by itself, for as long as this lives.
+  class Entry {
+   public:
+    Entry(Backlog& backlog, Work work)
+        : backlog_(backlog), work_(work), added_(backlog.Add(work)) {}
+    Entry(const Entry&) = delete;
+    ~Entry() {
+      if (added_) backlog_.Remove(work_);
+    }
+
+   private:
+    Backlog& backlog_;
+    const Work work_;
+    const bool added_;
+  };
+
   // Returns false, and counts nothing, after Close.
   bool Add(Work work);
   void Remove(Work work);
@@ -52,14 +68,17 @@ class Backlog {
 class Workers {
  public:
   // While it lives, short work may stay on this thread, because a request has just arrived here.
+  // That is limited to kBytes in all, however many waiting calls the request wakes.
   class Arrival {
    public:
+    static constexpr uint64_t kBytes = 2 * Work::kShortBytes;
+
     Arrival();
     Arrival(const Arrival&) = delete;
     ~Arrival();
 
    private:
-    const bool outer_;
+    const bool outermost_;
   };
 
   // Close `backlog` before destroying this.
@@ -69,7 +88,7 @@ class Workers {
   // lock held.
   template <typename Task>
   void Run(Work work, Task task) {
-    if (IsShortHere(work)) return task();
+    if (TakeIfShort(work)) return task();
     RunOnWorker(work, std::move(task));
   }
 
@@ -77,7 +96,7 @@ class Workers {
   void Post(Work work, std::function<void()> task);
 
  private:
-  bool IsShortHere(Work work) const;
+  bool TakeIfShort(Work work) const;
   void RunOnWorker(Work work, std::function<void()> task);
 
   Backlog& backlog_;

@@ -33,7 +33,7 @@ absl::Status CheckpointManager::Open(Restorer::Install install) {
 absl::Status CheckpointManager::Close(const absl::Status& why) {
   if (!restorer_.Close(why)) return absl::OkStatus();
   StopThread();
-  // A call that was admitted may still be with a worker, and will be acknowledged.
+  // A step, or a call that was woken, may still be with a worker.
   backlog_.AwaitEmpty();
   const ServerIndex server = restorer_.claimed_index();
   absl::Status status = server.known() ? saver_.SaveChanges(server) : absl::OkStatus();

@@ -38,9 +38,12 @@ void Restorer::Admit(const CallPtr& call, bool writes, absl::FunctionRef<void()>
   const absl::StatusOr<bool> entered = Enter(call, writes, again);
   if (!entered.ok()) return call->Finish(entered.status());
   if (!*entered) return;
+  const std::shared_ptr<void> admission(this, [this](void*) {
+    MutexLock lock(mutex_);
+    if (--serving_ == 0 && (loading_ || !closed_.ok())) idle_.NotifyAll();
+  });
+  call->admission = admission;
   serve();
-  MutexLock lock(mutex_);
-  if (--serving_ == 0 && (loading_ || !closed_.ok())) idle_.NotifyAll();
 }
 
 absl::StatusOr<bool> Restorer::Enter(const CallPtr& call, bool writes,

@@ -23,16 +23,17 @@ class Restorer {
   // Restores at once if the server's index is known, or if a lone server wrote the checkpoint.
   absl::Status Open(Install install);
 
-  // Calls `serve` if the server holds its share for this caller, and restores nothing meanwhile.
-  // Otherwise fails the call, or parks it until `again`. `writes` settles the server's index, and
-  // claims that in the folder.
+  // Calls `serve` if the server holds its share for this caller, and restores nothing until the
+  // call has finished or is parked. Otherwise fails the call, or parks it until `again`. `writes`
+  // settles the server's index, and claims that in the folder.
   void Admit(const CallPtr& call, bool writes, absl::FunctionRef<void()> serve,
              const WaitQueue::Resume& again);
   // Refuses calls with `why` from now on. Returns false if it did so already.
   bool Close(const absl::Status& why);
   void ReleaseClaim();
 
-  // Under which this server may save. Unknown while it has no claim, or lacks its share.
+  // The index that this server's files may carry. Unknown until the server has claimed that index
+  // in the folder, and holds its share.
   ServerIndex claimed_index() const;
   // The checkpoint that the engine's state began with.
   FileNames origin() const;
@@ -70,7 +71,7 @@ class Restorer {
   // Whether the engine lacks its share, because restoring has not begun, has failed, or is due
   // again.
   bool empty_ ABSL_GUARDED_BY(mutex_) = false;
-  // Calls that are inside `serve`.
+  // Calls whose Call::admission still exists.
   int serving_ ABSL_GUARDED_BY(mutex_) = 0;
   // The index whose share the engine holds, and the one that a parked call needs.
   ServerIndex loaded_ ABSL_GUARDED_BY(mutex_);

@@ -79,7 +79,8 @@ absl::Status RunSwitcher::BeginRun(const ResumeCommand& resume, ServerIndex serv
   const uint64_t run = std::max({catalog.LastRun(), resume.above, current}) + 1;
   ASSIGN_OR_RETURN(const FileNames newest, catalog.Newest(server));
   if (!restorer_.Holds(newest)) return restorer_.LoadNewest(server, run);
-  // Another server may have found the only checkpoint damaged.
+  // The folder also looks empty once another server has set the only checkpoint aside as damaged.
+  // ReadNewest tells the two apart, so that the job does not silently start from nothing.
   if (newest.empty()) RETURN_IF_ERROR(ReadNewest(folder_, server, engine_.budget).status());
   engine_.job.BeginRun(run);
   return absl::OkStatus();

@@ -277,6 +277,7 @@ absl::Status Saver::Save(ServerIndex server) {
 
 Snapshot Saver::TakeSnapshot(Moment& moment) {
   const ScopedSpan span(engine_.telemetry.trace().IfLeased(), "snapshot", "checkpoints");
+  const Backlog::Entry long_task(engine_.backlog, {Work::kUnbounded, true});
   const CommitPoint::Locks no_change = engine_.commit_point.Lock(CommitPoint::Extent::kEverything);
   moment = {engine_.commit_point.sequence(), Progress()};
   ServerImage image;

@@ -46,7 +46,8 @@ class Saver {
     // Saves even if nothing has changed.
     bool forced = false;
     Deadline deadline;
-    uint64_t again = 0;  // As in FileName.
+    // How often the client was told that this step has been saved. It goes into the new name.
+    uint64_t again = 0;
     StepHold hold;
     // The checkpoint thread found its step reached, before taking the snapshot.
     bool ready = false;

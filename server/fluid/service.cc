@@ -247,7 +247,7 @@ FluidService::~FluidService() = default;
 void FluidService::Handle(const std::string& method, const grpc::ByteBuffer& request,
                           const Caller& caller, Deadline deadline, Done done) {
   // Each of Fluid's calls may copy a whole variable, or complete a step.
-  workers_.Post({Work::kUnbounded}, [=, this, done = std::move(done)]() mutable {
+  workers_.Post({Work::kUnbounded, true}, [=, this, done = std::move(done)]() mutable {
     Serve(method, request, caller, deadline, std::move(done));
   });
 }

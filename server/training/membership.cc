@@ -53,7 +53,7 @@ absl::StatusOr<Membership::Trainer*> Membership::Admit(const Caller& caller, boo
     trainer.left = true;
   }
   trainer.client = caller.client;
-  // A call may have waited in the server while its client went away, so it proves nothing then.
+  // A call can outlive its client inside the server, so it must not revive one that is gone.
   if (replaced || trainer.present || caller.client == 0) Heard(trainer);
   return &trainer;
 }
@@ -123,7 +123,9 @@ JobImage Membership::Export() const {
   for (const auto& [rank, trainer] : trainers_) {
     TrainerImage& image = job.trainers.emplace_back(trainer.work);
     const uint64_t steps = rule_.trainer(rank).steps;
-    // All servers of a synchronous job know of an end that came before their last step.
+    // All servers of a synchronous job must save the same thing. Only a trainer that finished
+    // before the last step is sure to have told them all, since none could apply that step
+    // otherwise.
     image.finished = ended || (trainer.finished && (!sync || steps < applied));
     // A step that the trainer has ended but that has not applied will be pushed again.
     if (sync && steps > applied) {

@@ -58,9 +58,7 @@ void ParameterService::Serve(const CallPtr& call, TrainCommand& train) {
   const absl::StatusOr<TargetsPtr> targets = Resolve(call, train);
   if (!targets.ok()) return call->Finish(targets.status());
   if (*targets == nullptr) return;
-  with_.steps.WhenReady(call, [this, targets = *targets](const CallPtr& ready) {
-    TrainOf(ready).pushes ? StartPush(ready, targets) : StartRead(ready, targets);
-  });
+  train.pushes ? StartPush(call, *targets) : StartRead(call, *targets);
 }
 
 absl::StatusOr<ParameterService::TargetsPtr> ParameterService::Resolve(const CallPtr& call,
@@ -115,12 +113,14 @@ void ParameterService::StartPush(const CallPtr& call, const TargetsPtr& targets)
   for (size_t i = 0; i < gradients.size(); ++i) {
     work.bytes += targets->gradients[i]->parameter().BytesTouchedByUpdate(gradients[i].value);
   }
-  with_.applier.workers().Run(work, [this, call, targets, work] {
+  call->RunOn(with_.applier.workers(), work, [this, call, targets, work] {
+    // This is asked only now, so that a hold also stops the pushes that were queued before it.
+    auto again = [this, targets](const CallPtr& woken) { StartPush(woken, targets); };
+    if (!with_.steps.MayGoOn(call, again)) return;
     const absl::Status status = Push(call->caller, TrainOf(call), *targets, work.bytes);
     if (!status.ok()) return call->Finish(status);
     call->reply.response.set_pushed(true);
-    with_.steps.WhenReady(call,
-                          [this, targets](const CallPtr& ready) { StartRead(ready, targets); });
+    StartRead(call, targets);
   });
 }
 
@@ -138,6 +138,8 @@ absl::Status ParameterService::Push(const Caller& caller, TrainCommand& train,
 }
 
 void ParameterService::StartRead(const CallPtr& call, const TargetsPtr& targets) {
+  auto again = [this, targets](const CallPtr& woken) { StartRead(woken, targets); };
+  if (!with_.steps.MayGoOn(call, again)) return;
   const TrainCommand& train = TrainOf(call);
   Work work{.locks_parameters = true};
   // A float32 pull shares the parameter's memory, and only another type is converted.
@@ -155,7 +157,7 @@ void ParameterService::StartRead(const CallPtr& call, const TargetsPtr& targets)
 }
 
 absl::StatusOr<Change> ParameterService::PrepareRead(const CallPtr& call, const Targets& targets) {
-  // If the job has returned to a checkpoint while the call was queued, `targets` are out of date.
+  // If the job has returned to a checkpoint since the call was woken, `targets` are out of date.
   if (call->in_run) RETURN_IF_ERROR(with_.monitor.Admit(call->caller));
   const TrainCommand& train = TrainOf(call);
   Reply& reply = call->reply;

@@ -28,8 +28,8 @@ StepCoordinator::StepCoordinator(JobState& job, Applier& applier, CommitPoint& c
       waiting_(waiting),
       telemetry_(telemetry) {}
 
-void StepCoordinator::WhenReady(const CallPtr& call, const WaitQueue::Resume& next) {
-  if (call->caller.rank < 0) return next(call);
+bool StepCoordinator::MayGoOn(const CallPtr& call, const WaitQueue::Resume& again) {
+  if (call->caller.rank < 0) return true;
   absl::Status status;
   {
     MutexLock lock(job_.mutex);
@@ -37,20 +37,20 @@ void StepCoordinator::WhenReady(const CallPtr& call, const WaitQueue::Resume& ne
     status = job_.failure.ok() ? admitted.status() : job_.failure;
     Membership::Trainer* trainer = status.ok() ? *admitted : nullptr;
     if (trainer != nullptr && job_.rule.MustWait(trainer->rank(), trainer->replay_steps > 0)) {
-      auto again = [this, next](const CallPtr& woken) { WhenReady(woken, next); };
       auto explain = [this](const Call& late) {
         MutexLock explaining(job_.mutex);
         return job_.ExplainWait(late.timeout);
       };
       status = waiting_.Park(kStepTopic, {call, again, explain});
       if (status.ok() && !trainer->waiting_since) trainer->waiting_since = Clock::now();
-      if (status.ok()) return;
+      if (status.ok()) return false;
     } else if (trainer != nullptr && trainer->waiting_since) {
       telemetry_.Waited(*trainer->waiting_since, call->caller);
       trainer->waited += Since(*std::exchange(trainer->waiting_since, std::nullopt));
     }
   }
-  status.ok() ? next(call) : call->Finish(status);
+  if (!status.ok()) call->Finish(status);
+  return status.ok();
 }
 
 absl::Status StepCoordinator::Push(const Caller& caller, const TrainCommand& train, Share share) {

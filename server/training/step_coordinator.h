@@ -18,11 +18,11 @@ class StepCoordinator {
   StepCoordinator(JobState& job, Applier& applier, CommitPoint& commit_point, WaitQueue& waiting,
                   Telemetry& telemetry);
 
-  // Calls `next` once the caller may read or push: when the synchronous step that it ended has
-  // applied, or when it is within the staleness bound. Otherwise finishes the call with an error.
-  void WhenReady(const CallPtr& call, const WaitQueue::Resume& next);
+  // Whether the caller may read or push now: the synchronous step that it ended has applied, or it
+  // is within the staleness bound. If not, the call has failed, or is parked until `again`.
+  bool MayGoOn(const CallPtr& call, const WaitQueue::Resume& again);
 
-  // Takes the gradients of a call that was found ready, and applies what is then due. Call it from
+  // Takes the gradients of a call that may go on, and applies what is then due. Call it from
   // a task of the applier's workers.
   absl::Status Push(const Caller& caller, const TrainCommand& train, Share share);
   absl::Status Finish(const Caller& caller);

@@ -77,6 +77,14 @@ std::vector<NamedVariable> DeclareSmallParameters(DirectTrainer& trainer, const 
   return gradients;
 }
 
+// Has the server leave that run, and begin the next from its newest checkpoint.
+v1::Request BeginRun(uint64_t after) {
+  v1::Request request;
+  request.mutable_resume()->set_phase(v1::Resume::BEGIN);
+  request.mutable_resume()->set_run(after);
+  return request;
+}
+
 class InEveryMode : public ::testing::TestWithParam<Mode> {};
 INSTANTIATE_TEST_SUITE_P(Modes, InEveryMode,
                          ::testing::Values(Mode::kSync, Mode::kAsync, Mode::kSsp, Mode::kGeo));
@@ -124,6 +132,36 @@ TEST(CommitPoint, ALookupThatOneTableRefusesCreatesNoRowInTheOthers) {
   EXPECT_EQ(trainer.Find("t8").parameter().rows(), 1000);
 }
 
+TEST(Restorer, WaitsForACallThatIsQueuedForAWorker) {
+  const TempDir folder;
+  Engine engine({.trainers = 1, .threads = 1, .checkpoint_dir = folder.path()});
+  ASSERT_OK(engine.Open());
+  DirectTrainer trainer(engine);
+  ASSERT_OK(trainer.Ask(BeginRun(0)).status);
+  trainer.DeclareTable("emb", {.width = 256, .optimizer = Sgd{.lr = 1}, .init_scale = 0});
+  ASSERT_OK(trainer.Train({{"emb", OnesForRows(1, 256)}}, true));
+
+  std::promise<void> free_worker;
+  engine.workers().Post({}, [&] { free_worker.get_future().wait(); });
+  v1::Request lookup;
+  lookup.mutable_train()->set_read_only(true);
+  std::promise<Reply> read;
+  engine.Handle({}, lookup, {{"emb", LoDTensor::FromVector(FirstIds(4096))}},
+                [&](Reply reply) { read.set_value(std::move(reply)); });
+  std::promise<absl::Status> begun;
+  engine.Handle({.client = 1, .rank = 0, .server_count = 1, .blocking = true}, BeginRun(1), {},
+                [&](const Reply& reply) { begun.set_value(reply.status); });
+  std::future<absl::Status> restored = begun.get_future();
+  EXPECT_EQ(restored.wait_for(std::chrono::milliseconds(200)), std::future_status::timeout);
+  free_worker.set_value();
+  EXPECT_OK(restored.get());
+  const Reply reply = read.get_future().get();
+  ASSERT_OK(reply.status);
+  EXPECT_EQ(reply.response.step(), 1);
+  EXPECT_EQ(ToFloats(std::get<LoDTensor>(reply.values[0].value))[0], -1);
+  EXPECT_EQ(engine.Status().step(), 0);
+}
+
 // A push can still be with a worker when its client's goodbye arrives.
 TEST(Membership, ACallThatOutlivesItsClientDoesNotBringTheTrainerBack) {
   Engine engine({.trainers = 2, .mode = Mode::kAsync});
@@ -145,13 +183,13 @@ TEST(Membership, ACallThatOutlivesItsClientDoesNotBringTheTrainerBack) {
 TEST(CommitPoint, CountsAndAnnouncesOnlyRealChanges) {
   CommitPoint point;
   int announced = 0;
-  int made = 0;
+  uint64_t made = 0;
   point.set_listener([&] { ++announced; });
   const auto extent = CommitPoint::Extent::kNames;
   EXPECT_ERROR(point.Commit(extent, [] { return NotFound("no such thing"); }), kNotFound, "thing");
   EXPECT_OK(point.Commit(extent, [] { return Change(); }));
-  EXPECT_OK(point.Commit(extent, [&] { return Change([&] { ++made; }); }));
-  EXPECT_EQ(made, 1);
+  EXPECT_OK(point.Commit(extent, [&] { return Change([&] { made = point.sequence(); }); }));
+  EXPECT_EQ(made, 1) << "a change must count before it shows";
   EXPECT_EQ(announced, 1);
   EXPECT_EQ(point.sequence(), 1);
 }

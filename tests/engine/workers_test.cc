@@ -32,6 +32,13 @@ TEST_F(WorkersTest, OnlyShortWorkStaysAndOnlyWhereARequestArrived) {
   EXPECT_FALSE(RunsHere(kLong));
 }
 
+TEST_F(WorkersTest, ManyShortTasksDoNotAddUpToALongOne) {
+  const Workers::Arrival arrival;
+  uint64_t stayed = 0;
+  for (int i = 0; i < 10; ++i) stayed += RunsHere(kShort) ? kShort.bytes : 0;
+  EXPECT_EQ(stayed, Workers::Arrival::kBytes);
+}
+
 TEST_F(WorkersTest, ShortWorkLeavesIfItCouldWaitForALongUpdate) {
   std::promise<void> go_on;
   workers_.Post(kLong, [&] { go_on.get_future().wait(); });
