@@ -98,7 +98,9 @@ absl::Status Admission::ReservePart(Part& part, uint64_t steps) {
     }
     if (ahead < kSightingsAhead) continue;
     Sighting& sighting = sightings[ahead - kSightingsAhead];
-    RETURN_IF_ERROR(shards_[sighting.shard]->Reserve(sighting, steps));
+    absl::Status status = shards_[sighting.shard]->Reserve(sighting, steps);
+    shards_.UpdateRoute(sighting.shard);
+    if (!status.ok()) return status;
     ++part.reserved;
   }
   return absl::OkStatus();

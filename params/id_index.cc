@@ -61,7 +61,7 @@ void IdIndex::Find(std::span<Probe> probes, const int64_t* ids, IndexEntry** out
 }
 
 IndexEntry* IdIndex::Find(int64_t id) const {
-  const Probe probe = StartProbe(id, 0);
+  const Probe probe = view().StartProbe(HashOf(id), 0);
   for (uint32_t at = probe.at; !probe.segment[at].state.unknown(); at = (at + 1) & mask_) {
     if (probe.segment[at].id == id) return probe.segment + at;
   }

@@ -61,6 +61,22 @@ class IdIndex {
     uint32_t position;
   };
 
+  // All that it takes to start a probe. A default view is that of an empty index.
+  struct View {
+    Probe StartProbe(uint64_t hash, uint32_t position) const {
+      std::byte* segment = pages[directory[DirectorySlotOf(hash, key_scale, key_shift)]];
+      return {reinterpret_cast<IndexEntry*>(segment), HomeOf(hash, mask), mask, position};
+    }
+
+    const uint32_t* directory = &kOnlySegment;
+    std::byte* const* pages = &empty_page_;
+    uint32_t key_scale = 0;
+    uint16_t key_shift = 0;
+    uint16_t mask = kBucket - 1;
+  };
+
+  static uint64_t Hash(int64_t id, uint64_t multiplier) { return Mix(id) * multiplier; }
+
   // `multiplier` is random, so that no set of ids collides every time.
   IdIndex(int shard, uint64_t multiplier, PageAllocator& allocator, MetadataPool& metadata);
   IdIndex(const IdIndex& other);
@@ -69,12 +85,8 @@ class IdIndex {
   // Adds the first segment. Call it before anything else.
   absl::Status Init();
 
-  Probe StartProbe(int64_t id, uint32_t position) const {
-    const uint64_t hash = HashOf(id);
-    return {Entries(SegmentOf(hash)), HomeOf(hash), mask_, position};
-  }
-  // A probe that finds nothing, for an id whose shard has no index.
-  static Probe EmptyProbe(uint32_t position) { return {empty_bucket_, 0, kBucket - 1, position}; }
+  // Lasts until the next Insert.
+  View view() const { return {directory_.data(), pages_.data(), key_scale_, key_shift_, mask_}; }
 
   // Runs the probes together, and uses them up. They may be of different indexes. out[i] becomes
   // the entry of ids[i], or null. An entry stays where it is until its index changes.
@@ -83,7 +95,7 @@ class IdIndex {
 
   // Starts loading what Insert will need.
   void Prefetch(int64_t id) const {
-    const Probe probe = StartProbe(id, 0);
+    const Probe probe = view().StartProbe(HashOf(id), 0);
     __builtin_prefetch(probe.segment + probe.at);
     __builtin_prefetch(probe.segment + ((probe.at + kBucket) & mask_));
   }
@@ -118,11 +130,20 @@ class IdIndex {
     uint32_t count;
   };
 
-  uint64_t HashOf(int64_t id) const { return Mix(id) * multiplier_; }
-  size_t DirectorySlotOf(uint64_t hash) const { return (hash >> 32) * key_scale_ >> key_shift_; }
+  static size_t DirectorySlotOf(uint64_t hash, uint32_t key_scale, int key_shift) {
+    return (hash >> 32) * key_scale >> key_shift;
+  }
+  // Where probing starts in a segment.
+  static uint16_t HomeOf(uint64_t hash, uint16_t mask) {
+    return hash >> 22 & mask & ~(kBucket - 1);
+  }
+
+  uint64_t HashOf(int64_t id) const { return Hash(id, multiplier_); }
+  size_t DirectorySlotOf(uint64_t hash) const {
+    return DirectorySlotOf(hash, key_scale_, key_shift_);
+  }
   uint32_t SegmentOf(uint64_t hash) const { return directory_[DirectorySlotOf(hash)]; }
-  // Where probing starts in the segment.
-  uint16_t HomeOf(uint64_t hash) const { return hash >> 22 & mask_ & ~(kBucket - 1); }
+  uint16_t HomeOf(uint64_t hash) const { return HomeOf(hash, mask_); }
   IndexEntry* Entries(uint32_t segment) const {
     return reinterpret_cast<IndexEntry*>(pages_[segment]);
   }
@@ -133,8 +154,10 @@ class IdIndex {
   // Gives the upper half of the keys of the segment of `hash` to the page that was added last.
   void SplitDirectory(uint64_t hash);
 
-  // Never written.
+  // What a default View points at. They are never written.
+  static constexpr uint32_t kOnlySegment = 0;
   static inline IndexEntry empty_bucket_[kBucket] = {};
+  static inline std::byte* const empty_page_ = reinterpret_cast<std::byte*>(empty_bucket_);
 
   const uint64_t multiplier_;
   // Equally full shards would all split at the same table size, and leave every index 40% full. So

@@ -22,6 +22,8 @@ class PageList {
   ~PageList();
 
   size_t size() const { return pages_.size(); }
+  // Lasts until the next Append.
+  std::byte* const* data() const { return pages_.data(); }
   std::byte* operator[](size_t page) const { return pages_[page]; }
 
   // Adds an uninitialised page.

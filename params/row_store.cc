@@ -14,11 +14,11 @@ constexpr size_t kRowPageBytes = 16 * kKiB;
 // Until a shard has this many pages, a new page starts at a quarter of its full size.
 constexpr size_t kFewPages = 4;
 
-int PageShiftOf(int64_t stride) {
+}  // namespace
+
+int RowStore::PageShiftOf(int64_t stride) {
   return std::bit_width((kRowPageBytes / sizeof(float) / stride) | 1) - 1;
 }
-
-}  // namespace
 
 size_t RowStore::FullPageBytes(int64_t stride) {
   return stride * sizeof(float) << PageShiftOf(stride);

@@ -11,15 +11,20 @@ namespace sluice::params {
 // shares the pages, as with PageList.
 class RowStore {
  public:
-  // The size of a full page for rows of `stride` floats.
+  // A full page holds 2^PageShiftOf(stride) rows of `stride` floats, in this many bytes.
+  static int PageShiftOf(int64_t stride);
   static size_t FullPageBytes(int64_t stride);
 
   RowStore(int64_t stride, PageAllocator& allocator, MetadataPool& metadata);
 
   // Allocate and MakeWritable may move a row, but never change its slot.
-  float* Row(uint32_t slot) const {
-    return reinterpret_cast<float*>(pages_[slot >> page_shift_]) +
-           (slot & ((1u << page_shift_) - 1)) * size_t{stride_};
+  float* Row(uint32_t slot) const { return RowIn(pages(), page_shift_, stride_, slot); }
+
+  // Row for callers that keep pages(), which lasts until the next Allocate.
+  std::byte* const* pages() const { return pages_.data(); }
+  static float* RowIn(std::byte* const* pages, uint32_t page_shift, size_t stride, uint32_t slot) {
+    return reinterpret_cast<float*>(pages[slot >> page_shift]) +
+           (slot & ((1u << page_shift) - 1)) * stride;
   }
 
   // Sets `slot` to an unused one, whose row is writable and uninitialised.

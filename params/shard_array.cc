@@ -14,6 +14,9 @@ constexpr int64_t kScanGrain = 1 << 15;
 
 }  // namespace
 
+ShardArray::ShardArray(std::shared_ptr<TableContext> context)
+    : context_(std::move(context)), routes_(kShards) {}
+
 ShardArray::ShardArray(const ShardArray& other)
     : context_(other.context_), shards_(other.shards_), is_snapshot_(true), rows_(other.rows()) {
   ++context_->snapshots;
@@ -29,21 +32,30 @@ absl::Status ShardArray::Create(int number) {
   auto shard = std::allocate_shared<TableShard>(allocator, number, *context_);
   RETURN_IF_ERROR(shard->Init());
   shards_[number] = std::move(shard);
+  UpdateRoute(number);
   return absl::OkStatus();
 }
 
 void ShardArray::Drop(int number) {
   if (shards_[number] != nullptr) rows_ -= shards_[number]->rows();
   shards_[number].reset();
+  UpdateRoute(number);
+}
+
+void ShardArray::UpdateRoute(size_t number) {
+  const TableShard* shard = shards_[number].get();
+  routes_[number] =
+      shard != nullptr ? Route{shard->index().view(), shard->store().pages()} : Route();
 }
 
 void ShardArray::Find(std::span<const int64_t> ids, IndexEntry** entries, uint8_t* shards) const {
   std::array<IdIndex::Probe, kRowBatch> probes;
+  const Route* routes = routes_.data();
+  const uint64_t multiplier = context_->hash_multiplier;
   for (size_t i = 0; i < ids.size(); ++i) {
     const int64_t id = ids[i];
     const size_t number = ShardOf(id);
-    const TableShard* shard = shards_[number].get();
-    probes[i] = shard != nullptr ? shard->index().StartProbe(id, i) : IdIndex::EmptyProbe(i);
+    probes[i] = routes[number].index.StartProbe(IdIndex::Hash(id, multiplier), i);
     shards[i] = number;
   }
   IdIndex::Find(std::span(probes).first(ids.size()), ids.data(), entries);
@@ -65,6 +77,7 @@ void ShardArray::Unshare(size_t number) {
   if (shard.use_count() > 1) {
     const std::pmr::polymorphic_allocator<TableShard> allocator(&context_->metadata);
     shard = std::allocate_shared<TableShard>(allocator, *shard);
+    UpdateRoute(number);
   } else {
     // use_count() is a relaxed load. Taking and dropping a reference orders the caller's writes
     // after the reads of the snapshot that dropped its own last.
@@ -159,6 +172,7 @@ absl::Status ShardArray::Import(int number, const ShardImage& image, uint64_t st
   TableShard& shard = *shards_[number];
   const int64_t before = shard.rows();
   absl::Status status = shard.Import(image, steps);
+  UpdateRoute(number);
   CountNewRows(shard.rows() - before, shard.rows());
   return status;
 }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "core/thread/thread_pool.h"
 #include "params/shard_set.h"
@@ -25,7 +26,7 @@ class ShardArray {
     IdState state;
   };
 
-  explicit ShardArray(std::shared_ptr<TableContext> context) : context_(std::move(context)) {}
+  explicit ShardArray(std::shared_ptr<TableContext> context);
   ShardArray(const ShardArray& other);
   ShardArray& operator=(const ShardArray&) = delete;
   ~ShardArray();
@@ -37,6 +38,8 @@ class ShardArray {
   // Requires that the shard does not exist.
   absl::Status Create(int number);
   void Drop(int number);
+  // Must follow TableShard::Reserve, whether or not that succeeded, before Find, Locate or Row.
+  void UpdateRoute(size_t number);
 
   // Finds up to kRowBatch ids, whichever shards they are in, with their loads from memory
   // overlapped. entries[i] becomes the entry of ids[i] or null, and shards[i] its shard's number.
@@ -45,7 +48,8 @@ class ShardArray {
   void Locate(std::span<const int64_t> ids, Location* out, ThreadPool* pool) const;
   // Requires that the id has a row.
   float* Row(Location location) const {
-    return shards_[location.shard]->Row(location.state.slot());
+    return RowStore::RowIn(routes_[location.shard].row_pages, page_shift_, stride_,
+                           location.state.slot());
   }
 
   // Must succeed before these shards are changed. Each row that is to be written must also be made
@@ -74,12 +78,23 @@ class ShardArray {
   void CountNewRows(int64_t added, int64_t most_in_a_shard);
 
  private:
+  // Where a shard's lists are. A batch of ids reads this of nearly every shard, and packed together
+  // the routes stay in the processor's first cache, which the shard objects would not.
+  struct alignas(32) Route {
+    IdIndex::View index;
+    std::byte* const* row_pages = nullptr;
+  };
+
   // Replaces a shard that a snapshot holds with a copy, which still shares its pages.
   void Unshare(size_t number);
 
   // It comes first, because the shards return their pages to it.
   const std::shared_ptr<TableContext> context_;
   std::array<std::shared_ptr<TableShard>, kShards> shards_;
+  // A snapshot has no routes, because it is only exported.
+  std::vector<Route> routes_;
+  const uint32_t page_shift_ = RowStore::PageShiftOf(context_->stride);
+  const uint32_t stride_ = context_->stride;
   const bool is_snapshot_ = false;
   std::atomic<int64_t> rows_ = 0;
   // No shard has more rows than this.

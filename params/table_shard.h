@@ -55,6 +55,7 @@ class TableShard {
   absl::Status Init() { return index_.Init(); }
 
   const IdIndex& index() const { return index_; }
+  const RowStore& store() const { return store_; }
   float* Row(uint32_t slot) const { return store_.Row(slot); }
   int64_t rows() const { return rows_; }
   int64_t candidates() const { return candidates_; }
