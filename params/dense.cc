@@ -289,7 +289,7 @@ DenseSnapshot DenseBlock::Snapshot() const {
 absl::Status DenseBlock::CheckOn(const Variable& gradient, ThreadPool* pool) const {
   if (const auto* sparse = std::get_if<SelectedRows>(&gradient)) {
     RETURN_IF_ERROR(CheckRows(sparse->rows()));
-    return params::CheckSparse(*sparse, width_);
+    return params::CheckSparse(*sparse, width_, pool);
   }
   const auto* dense = std::get_if<LoDTensor>(&gradient);
   if (dense == nullptr) return InvalidArgument("an NCCL id is not a gradient");

@@ -55,7 +55,7 @@ class Parameter {
   // Checks dtype, shape, row range and finiteness, and in a table that refuses when full, room.
   // Changes nothing.
   absl::Status Check(const Variable& gradient) const { return CheckOn(gradient, nullptr); }
-  // The same, with a large dense gradient read across `pool` if that is not null.
+  // The same, with a large gradient read across `pool` if that is not null.
   virtual absl::Status CheckOn(const Variable& gradient, ThreadPool* pool) const = 0;
 
   // Prepares an update by sum(weight * gradient), summed in the order of the gradients and then of

@@ -58,13 +58,13 @@ absl::Status CheckElements(const LoDTensor& values, ThreadPool* pool) {
   return absl::OkStatus();
 }
 
-absl::Status CheckSparse(const SelectedRows& gradient, int64_t width) {
+absl::Status CheckSparse(const SelectedRows& gradient, int64_t width, ThreadPool* pool) {
   if (gradient.rows().empty()) return absl::OkStatus();
   if (const int64_t given = RowWidth(gradient.value().dims()); given != width) {
     return InvalidArgument("the gradient's rows have width ", given, " but must have width ",
                            width);
   }
-  return CheckElements(gradient.value());
+  return CheckElements(gradient.value(), pool);
 }
 
 absl::Status CheckHeight(std::span<const int64_t> ids, int64_t height) {

@@ -302,7 +302,7 @@ std::unique_ptr<TableSnapshot> Table::Snapshot() const {
   return std::make_unique<TableSnapshot>(options, steps_, shards_);
 }
 
-absl::Status Table::CheckOn(const Variable& gradient, ThreadPool*) const {
+absl::Status Table::CheckOn(const Variable& gradient, ThreadPool* pool) const {
   const auto* sparse = std::get_if<SelectedRows>(&gradient);
   if (sparse == nullptr) {
     return InvalidArgument("a table takes its gradient as selected_rows, not as ",
@@ -311,7 +311,7 @@ absl::Status Table::CheckOn(const Variable& gradient, ThreadPool*) const {
   const TableOptions& options = context().options;
   const std::span<const int64_t> ids = sparse->rows();
   RETURN_IF_ERROR(params::CheckHeight(ids, options.height));
-  RETURN_IF_ERROR(params::CheckSparse(*sparse, options.width));
+  RETURN_IF_ERROR(params::CheckSparse(*sparse, options.width, pool));
   if (options.admit_after > 1 || !shards_.MayRefuse(std::ssize(ids))) return absl::OkStatus();
   ASSIGN_OR_RETURN(const DistinctIds distinct, FindDistinctIds({&ids, 1}, budget_));
   const ShardGuard guard(shard_locks_, distinct.ids);
