@@ -4,6 +4,7 @@
 #include <array>
 #include <numeric>
 
+#include "absl/container/flat_hash_set.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -42,12 +43,25 @@ Admission::~Admission() {
 absl::Status Admission::CheckRoom(const ShardArray& shards, std::span<const Sighting> sightings) {
   const TableContext& context = shards.context();
   if (!shards.MayRefuse(std::ssize(sightings))) return absl::OkStatus();
+  const auto is_due = [&](const Sighting& sighting) {
+    return sighting.before + sighting.added >= context.options.admit_after;
+  };
   std::array<int64_t, kShards> added{};
+  for (const Sighting& sighting : sightings) added[sighting.shard] += is_due(sighting);
+  if (context.promised.count() > 0) {
+    absl::flat_hash_set<int64_t> counted;
+    for (const Sighting& sighting : sightings) counted.insert(sighting.id);
+    for (const int64_t id : context.promised.Ids()) {
+      // The caller has locked the shards that it adds to, and perhaps no others.
+      const int number = ShardOf(id);
+      if (added[number] == 0 || !counted.insert(id).second) continue;
+      added[number] += shards[number] == nullptr || shards[number]->index().Find(id) == nullptr;
+    }
+  }
   for (const Sighting& sighting : sightings) {
-    if (sighting.before + sighting.added < context.options.admit_after) continue;
     const TableShard* shard = shards[sighting.shard];
-    const int64_t rows = (shard != nullptr ? shard->rows() : 0) + ++added[sighting.shard];
-    if (rows <= context.row_limit) continue;
+    const int64_t rows = (shard != nullptr ? shard->rows() : 0) + added[sighting.shard];
+    if (rows <= context.row_limit || !is_due(sighting)) continue;
     return ResourceExhausted("the table is full: max_bytes of ",
                              FormatBytes(context.options.max_bytes), " gives each of its ", kShards,
                              " shards ", context.row_limit, " rows, and id ", sighting.id,
@@ -66,7 +80,9 @@ absl::Status Admission::Reserve(std::vector<Sighting> sightings, uint64_t steps,
   } else {
     GroupByShard(std::min<size_t>(sightings_.size() / kSightingGrain, pool.size() + 1));
   }
-  pool.ParallelFor(std::ssize(parts_), 1, [this, steps](int64_t part, int64_t) {
+  const MemoryBudget::Funds funds = MemoryBudget::Spending::current();
+  pool.ParallelFor(std::ssize(parts_), 1, [&](int64_t part, int64_t) {
+    const MemoryBudget::Spending spending(funds);
     parts_[part].status = ReservePart(parts_[part], steps);
   });
   for (const Part& part : parts_) RETURN_IF_ERROR(part.status);

@@ -19,7 +19,8 @@ class Admission {
   Admission& operator=(const Admission&) = delete;
   ~Admission();
 
-  // Fails if the table refuses when full, and a shard has no room for the rows that are due.
+  // Fails if the table refuses when full, and a shard has no room for the rows that are due
+  // and those that are promised.
   static absl::Status CheckRoom(const ShardArray& shards, std::span<const Sighting> sightings);
 
   // Checks for room, and reserves index entries and rows. Requires distinct ids. Call it once.

@@ -10,6 +10,7 @@
 #include "core/tensor/shape.h"
 #include "core/text.h"
 #include "params/sum.h"
+#include "params/update_cost.h"
 
 namespace sluice {
 namespace params {
@@ -252,14 +253,16 @@ absl::StatusOr<std::unique_ptr<DenseBlock>> DenseBlock::Restore(
   return std::unique_ptr<DenseBlock>(new DenseBlock(start, std::move(budget)));
 }
 
-absl::StatusOr<LoDTensor> DenseBlock::Read(DType as) {
+absl::StatusOr<LoDTensor> DenseBlock::Read(DType as, uint64_t* steps) {
   if (as == DType::kFloat32) {
     const std::shared_lock lock(mutex_);
+    if (steps != nullptr) *steps = steps_;
     return tensors_[0];
   }
   if (!params::IsTrainingFloat(as))
     return InvalidArgument("cannot read a parameter as ", NameOf(as));
   const std::unique_lock lock(mutex_);
+  if (steps != nullptr) *steps = steps_;
   for (const LoDTensor& half : halves_) {
     if (half.dtype() == as) return half;
   }
@@ -300,6 +303,22 @@ absl::Status DenseBlock::CheckOn(const Variable& gradient, ThreadPool* pool) con
   return params::CheckElements(*dense, pool);
 }
 
+UpdateCost DenseBlock::CostOfUpdate(const Variable& gradient) const {
+  const uint64_t value_bytes = rows() * width_ * sizeof(float);
+  const std::shared_lock lock(mutex_);
+  UpdateCost cost{.copy = tensors_[0].buffer().unique() ? 0 : value_bytes};
+  if (const auto* sparse = std::get_if<SelectedRows>(&gradient)) {
+    cost.scratch = params::ScratchBytesOfRows(sparse->rows().size(), width_);
+  } else if (params::RuleFor(optimizer_, 1).formula == params::Formula::kRowAdagrad) {
+    cost.scratch = value_bytes;
+  }
+  return cost;
+}
+
+absl::StatusOr<RowPromise> DenseBlock::PromiseRows(const Variable&, bool, ThreadPool&) {
+  return RowPromise();
+}
+
 absl::StatusOr<std::unique_ptr<PreparedChange>> DenseBlock::PrepareUpdate(
     UpdateKind kind, std::span<const Gradient> gradients, ThreadPool& pool) {
   auto update = std::make_unique<Update>(*this);
@@ -307,14 +326,15 @@ absl::StatusOr<std::unique_ptr<PreparedChange>> DenseBlock::PrepareUpdate(
   return update;
 }
 
-absl::StatusOr<LoDTensor> DenseBlock::ReadRows(std::span<const int64_t> ids, ThreadPool& pool,
-                                               std::vector<int64_t>* absent) {
+absl::StatusOr<LoDTensor> DenseBlock::GatherRows(std::span<const int64_t> ids, ThreadPool& pool,
+                                                 std::vector<int64_t>* absent, uint64_t& steps) {
   RETURN_IF_ERROR(CheckRows(ids));
   if (absent != nullptr) absent->clear();
   ASSIGN_OR_RETURN(LoDTensor out,
                    params::AllocateIn(budget_, DType::kFloat32, {std::ssize(ids), width_}));
   // Holding the version instead of the lock would make a step copy the whole parameter.
   const std::shared_lock lock(mutex_);
+  steps = steps_;
   const float* value = tensors_[0].span<float>().data();
   params::ForRowBatches(&pool, std::ssize(ids), width_, [&](int64_t begin, int64_t end) {
     std::array<const float*, params::kRowBatch> batch;

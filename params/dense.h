@@ -42,8 +42,9 @@ class DenseBlock final : public Parameter {
                                                              MemoryBudget budget);
 
   // The current version, which never changes afterwards: while a reader holds it, the next step
-  // writes to a new buffer. A half type is converted once a version for all readers.
-  absl::StatusOr<LoDTensor> Read(DType as);
+  // writes to a new buffer. A half type is converted once a version for all readers. Unless `steps`
+  // is null, it is set to the number of steps that this version has taken.
+  absl::StatusOr<LoDTensor> Read(DType as, uint64_t* steps = nullptr);
 
   // Takes over `value`, as Create does, in place of the weights. Keeps the optimizer's state.
   absl::Status Assign(LoDTensor value);
@@ -55,8 +56,9 @@ class DenseBlock final : public Parameter {
   absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUpdate(UpdateKind kind,
                                                                 std::span<const Gradient> gradients,
                                                                 ThreadPool& pool) override;
-  absl::StatusOr<LoDTensor> ReadRows(std::span<const int64_t> ids, ThreadPool& pool,
-                                     std::vector<int64_t>* absent) override;
+  UpdateCost CostOfUpdate(const Variable& gradient) const override;
+  absl::StatusOr<RowPromise> PromiseRows(const Variable& gradient, bool grow,
+                                         ThreadPool& pool) override;
   absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUse(std::span<const RowUse> uses,
                                                              ThreadPool& pool) override;
   void SetLearningRate(double lr) override;
@@ -70,6 +72,8 @@ class DenseBlock final : public Parameter {
 
   DenseBlock(const DenseSnapshot& start, MemoryBudget budget);
 
+  absl::StatusOr<LoDTensor> GatherRows(std::span<const int64_t> ids, ThreadPool& pool,
+                                       std::vector<int64_t>* absent, uint64_t& steps) override;
   absl::Status CheckRows(std::span<const int64_t> ids) const;
   // Sums dense and sparse gradients into one tensor of the block's shape.
   absl::StatusOr<LoDTensor> SumDensely(std::span<const Gradient> gradients, ThreadPool& pool) const;

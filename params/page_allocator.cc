@@ -112,12 +112,11 @@ absl::Status PageAllocator::ChargeFor(size_t bytes) {
   if (needed <= charged_) return absl::OkStatus();
   const uint64_t more = needed - charged_;
   const uint64_t limit = budget_.limit();
-  if (const uint64_t used = budget_.used(); used + more > limit - limit / 16) {
-    return ResourceExhausted("the table cannot grow: the server has used ", FormatBytes(used),
-                             " of ", FormatBytes(limit),
+  if (!budget_.Charge(more, /*margin=*/limit / 16).ok()) {
+    return ResourceExhausted("the table cannot grow: the server has used ",
+                             FormatBytes(limit - budget_.free()), " of ", FormatBytes(limit),
                              "; raise --max-memory, add servers, or let the table evict");
   }
-  RETURN_IF_ERROR(budget_.Charge(more));
   charged_ = needed;
   return absl::OkStatus();
 }

@@ -44,6 +44,20 @@ struct RowUse {
   std::span<const int64_t> absent;
 };
 
+// Keeps a table's room for the rows that a gradient will create, until it is dropped. It must not
+// outlive the table.
+using RowPromise = std::shared_ptr<void>;
+
+// Upper bounds on the memory that an update charges to the budget.
+struct UpdateCost {
+  // For as long as the update runs.
+  uint64_t scratch = 0;
+  // For the rows that it may create.
+  uint64_t growth = 0;
+  // For a copy of the values, because a reader holds them at this moment.
+  uint64_t copy = 0;
+};
+
 // One server's part of a dense parameter or of a table. Thread-safe.
 //
 // No result depends on the processor, the number of threads or the split over servers. Errors do
@@ -58,6 +72,15 @@ class Parameter {
   // The same, with a large gradient read across `pool` if that is not null.
   virtual absl::Status CheckOn(const Variable& gradient, ThreadPool* pool) const = 0;
 
+  // These two let a server promise an update long before it is prepared. They require that Check
+  // passed.
+
+  virtual UpdateCost CostOfUpdate(const Variable& gradient) const = 0;
+  // Sees to it that no limit on rows refuses the update. With `grow`, it also allocates the rows of
+  // all promises so made, which then need no UpdateCost::growth. The result may be null.
+  virtual absl::StatusOr<RowPromise> PromiseRows(const Variable& gradient, bool grow,
+                                                 ThreadPool& pool) = 0;
+
   // Prepares an update by sum(weight * gradient), summed in the order of the gradients and then of
   // their rows. Without a dense gradient only the listed rows move. Every update counts as a step,
   // even with no rows. Requires that Check passed, and fails only for memory or room. The change
@@ -67,9 +90,13 @@ class Parameter {
 
   // Returns float32 [ids, width] in the order of `ids`, which may repeat, and changes nothing. An
   // id that has no row reads as the row's first value. Unless `absent` is null, it is set to those
-  // ids, in order and with their repeats.
-  virtual absl::StatusOr<LoDTensor> ReadRows(std::span<const int64_t> ids, ThreadPool& pool,
-                                             std::vector<int64_t>* absent) = 0;
+  // ids, in order and with their repeats. Unless `steps` is null, it is set to the number of steps
+  // that the rows have taken.
+  absl::StatusOr<LoDTensor> ReadRows(std::span<const int64_t> ids, ThreadPool& pool,
+                                     std::vector<int64_t>* absent, uint64_t* steps = nullptr) {
+    uint64_t unwanted = 0;
+    return GatherRows(ids, pool, absent, steps != nullptr ? *steps : unwanted);
+  }
 
   // Prepares the sightings, new rows and use marks of these lookups, as if they were made one after
   // another. Returns null if there is nothing to record, as a dense block always does.
@@ -95,6 +122,10 @@ class Parameter {
   virtual int64_t rows() const = 0;
   // Values, optimizer state and index.
   virtual uint64_t bytes() const = 0;
+
+ private:
+  virtual absl::StatusOr<LoDTensor> GatherRows(std::span<const int64_t> ids, ThreadPool& pool,
+                                               std::vector<int64_t>* absent, uint64_t& steps) = 0;
 };
 
 }  // namespace sluice

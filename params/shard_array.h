@@ -70,9 +70,11 @@ class ShardArray {
 
   // The calls below need no lock.
   int64_t rows() const { return rows_; }
-  // Whether `count` new rows could be more than a table that refuses when full has room for.
+  // Whether `count` new rows could be more than a table that refuses when full has room for,
+  // beside the rows that it has promised.
   bool MayRefuse(int64_t count) const {
-    return context_->refuses_when_full && count > context_->row_limit - most_rows_in_a_shard_;
+    return context_->refuses_when_full &&
+           count + context_->promised.count() > context_->row_limit - most_rows_in_a_shard_;
   }
   // Counts `added` new rows, after which the fullest of their shards has `most_in_a_shard`.
   void CountNewRows(int64_t added, int64_t most_in_a_shard);

@@ -12,6 +12,7 @@
 #include "core/tensor/merge_rows.h"
 #include "params/admission.h"
 #include "params/sum.h"
+#include "params/update_cost.h"
 
 namespace sluice {
 namespace {
@@ -263,9 +264,10 @@ absl::Status Table::Assign(const SelectedRows& rows, ThreadPool& pool) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<SelectedRows> Table::ReadAll() {
+absl::StatusOr<SelectedRows> Table::ReadAll(uint64_t* steps) {
   const int64_t width = context().options.width;
   const ShardGuard guard(shard_locks_, LockMode::kShared, ShardSet::All());
+  if (steps != nullptr) *steps = steps_;
   std::vector<std::pair<int64_t, const float*>> sorted;
   sorted.reserve(rows());
   for (int number = 0; number < kShards; ++number) {
@@ -318,6 +320,34 @@ absl::Status Table::CheckOn(const Variable& gradient, ThreadPool* pool) const {
   return params::Admission::CheckRoom(shards_, SightingsOf(distinct.ids, shards_, nullptr));
 }
 
+UpdateCost Table::CostOfUpdate(const Variable& gradient) const {
+  const uint64_t ids = std::get<SelectedRows>(gradient).rows().size();
+  const bool creates_rows = context().options.admit_after == 1;
+  return {.scratch = params::ScratchBytesOfRows(ids, context().options.width),
+          .growth = creates_rows ? params::GrowthBytesOfRows(ids, context().stride) : 0};
+}
+
+absl::StatusOr<RowPromise> Table::PromiseRows(const Variable& gradient, bool grow,
+                                              ThreadPool& pool) {
+  if (context().options.admit_after > 1 || !(grow || context().refuses_when_full)) {
+    return RowPromise();
+  }
+  const ShardGuard guard(shard_locks_, LockMode::kExclusive, ShardSet::All());
+  params::PromisedRows& promised = shards_.context().promised;
+  RowPromise promise = promised.Add(std::get<SelectedRows>(gradient).rows_buffer());
+  if (!grow && !shards_.MayRefuse(0)) return promise;
+  const std::vector<int64_t> all = promised.Ids();
+  const std::span<const int64_t> ids = all;
+  ASSIGN_OR_RETURN(const DistinctIds distinct, FindDistinctIds({&ids, 1}, budget_));
+  std::vector<Sighting> sightings = SightingsOf(distinct.ids, shards_, &pool);
+  RETURN_IF_ERROR(params::Admission::CheckRoom(shards_, sightings));
+  if (!grow || sightings.empty()) return promise;
+  // The admission is undone, but the memory that it made the table take stays with the table.
+  RETURN_IF_ERROR(shards_.MakeWritable(guard.shards()));
+  RETURN_IF_ERROR(params::Admission(shards_).Reserve(std::move(sightings), steps_, pool));
+  return promise;
+}
+
 absl::StatusOr<std::unique_ptr<PreparedChange>> Table::PrepareUpdate(
     UpdateKind kind, std::span<const Gradient> gradients, ThreadPool& pool) {
   ASSIGN_OR_RETURN(params::MergedRows merged,
@@ -327,8 +357,8 @@ absl::StatusOr<std::unique_ptr<PreparedChange>> Table::PrepareUpdate(
   return update;
 }
 
-absl::StatusOr<LoDTensor> Table::ReadRows(std::span<const int64_t> ids, ThreadPool& pool,
-                                          std::vector<int64_t>* absent) {
+absl::StatusOr<LoDTensor> Table::GatherRows(std::span<const int64_t> ids, ThreadPool& pool,
+                                            std::vector<int64_t>* absent, uint64_t& steps) {
   const TableOptions& options = context().options;
   const int64_t width = options.width;
   RETURN_IF_ERROR(params::CheckHeight(ids, options.height));
@@ -337,6 +367,7 @@ absl::StatusOr<LoDTensor> Table::ReadRows(std::span<const int64_t> ids, ThreadPo
   std::vector<uint8_t> is_absent(ids.size());
   std::atomic<size_t> absent_count = 0;
   ShardGuard guard(shard_locks_, ids);
+  steps = steps_;
   params::ForRowBatches(&pool, std::ssize(ids), width, [&](int64_t begin, int64_t end) {
     const std::span<const int64_t> batch = ids.subspan(begin, end - begin);
     float* values = &out.span<float>()[begin * width];

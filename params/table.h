@@ -49,8 +49,8 @@ class Table final : public Parameter {
   // a gradient does, but is no step.
   absl::Status Assign(const SelectedRows& rows, ThreadPool& pool);
 
-  // The rows that exist, sorted by id.
-  absl::StatusOr<SelectedRows> ReadAll();
+  // The rows that exist, sorted by id. `steps` is as in ReadRows.
+  absl::StatusOr<SelectedRows> ReadAll(uint64_t* steps = nullptr);
 
   // Makes the sightings so far part of later snapshots, as a step does.
   void KeepSightings();
@@ -62,8 +62,9 @@ class Table final : public Parameter {
   absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUpdate(UpdateKind kind,
                                                                 std::span<const Gradient> gradients,
                                                                 ThreadPool& pool) override;
-  absl::StatusOr<LoDTensor> ReadRows(std::span<const int64_t> ids, ThreadPool& pool,
-                                     std::vector<int64_t>* absent) override;
+  UpdateCost CostOfUpdate(const Variable& gradient) const override;
+  absl::StatusOr<RowPromise> PromiseRows(const Variable& gradient, bool grow,
+                                         ThreadPool& pool) override;
   absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUse(std::span<const RowUse> uses,
                                                              ThreadPool& pool) override;
   void SetLearningRate(double lr) override;
@@ -78,6 +79,8 @@ class Table final : public Parameter {
 
   Table(const TableOptions& options, uint64_t steps, MemoryBudget budget);
 
+  absl::StatusOr<LoDTensor> GatherRows(std::span<const int64_t> ids, ThreadPool& pool,
+                                       std::vector<int64_t>* absent, uint64_t& steps) override;
   const params::TableContext& context() const { return shards_.context(); }
 
   const MemoryBudget budget_;

@@ -7,6 +7,7 @@
 #include "params/id_index.h"
 #include "params/optimizers.h"
 #include "params/page_allocator.h"
+#include "params/promised_rows.h"
 #include "params/row_store.h"
 #include "params/table_options.h"
 
@@ -49,6 +50,8 @@ struct TableContext {
 
   // How many snapshots exist. With none, every shard and page is writable.
   std::atomic<int> snapshots = 0;
+
+  PromisedRows promised;
 
   MetadataPool metadata;
   PageAllocator index_pages;

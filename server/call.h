@@ -64,6 +64,9 @@ struct Call {
   Command command;
   absl::Duration timeout;
   Deadline deadline;
+  // See Request.room and Request.at_step.
+  uint64_t room = 0;
+  uint64_t at_step = 0;
   // A synchronous trainer's call belongs to one run of the job, and fails when that run ends.
   bool in_run = false;
   // No checkpoint is restored while this exists. A queued task of the call keeps it, and waiting in

@@ -82,6 +82,7 @@ absl::StatusOr<Command> DecodeTrain(v1::Train& train, NamedValues values) {
                        .end_step = train.end_step(),
                        .samples = train.samples(),
                        .position = std::move(*train.mutable_position()),
+                       .ticket = train.ticket(),
                        .pulls = TakeAll(train.mutable_pull()),
                        .read_only = train.read_only()};
   if (train.has_dtype()) {
@@ -162,6 +163,7 @@ struct WorkEstimator {
       work.bytes += lookup.ids.buffer().size();
     return work;
   }
+  Work operator()(const ConfirmCommand&) const { return {}; }
   Work operator()(const SetLearningRateCommand&) const { return {Names(stored_names).bytes, true}; }
   Work operator()(const FinishCommand&) const { return {0, true}; }
   Work operator()(const AwaitTrainersCommand&) const { return {}; }
@@ -207,6 +209,8 @@ absl::StatusOr<Command> DecodeCommand(v1::Request request, NamedValues values) {
       return DeclareCommand{std::move(*request.mutable_declare()), std::move(values)};
     case v1::Request::kTrain:
       return DecodeTrain(*request.mutable_train(), std::move(values));
+    case v1::Request::kConfirm:
+      return ConfirmCommand{request.confirm().ticket(), request.confirm().commit()};
     case v1::Request::kSetLearningRate:
       return DecodeSetLearningRate(*request.mutable_set_learning_rate());
     case v1::Request::kFinish:

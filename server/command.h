@@ -103,11 +103,18 @@ struct TrainCommand {
   bool end_step = false;
   int64_t samples = 0;
   std::string position;
+  // Not 0 for a push that is held until its ticket is confirmed.
+  uint64_t ticket = 0;
 
   std::vector<std::string> pulls;
   std::vector<Lookup> lookups;
   bool read_only = false;
   DType dtype = DType::kFloat32;
+};
+
+struct ConfirmCommand {
+  uint64_t ticket = 0;
+  bool commit = false;
 };
 
 struct SetLearningRateCommand {
@@ -142,8 +149,8 @@ struct ResumeCommand {
 using Command =
     std::variant<StatusCommand, PutCommand, GetCommand, ListCommand, DeleteCommand, StageCommand,
                  FetchCommand, SettleCommand, PublishCommand, FollowCommand, DeclareCommand,
-                 TrainCommand, SetLearningRateCommand, FinishCommand, AwaitTrainersCommand,
-                 MeetCommand, CheckpointCommand, ResumeCommand>;
+                 TrainCommand, ConfirmCommand, SetLearningRateCommand, FinishCommand,
+                 AwaitTrainersCommand, MeetCommand, CheckpointCommand, ResumeCommand>;
 
 absl::StatusOr<Command> DecodeCommand(v1::Request request, std::vector<NamedVariable> values);
 

@@ -12,6 +12,8 @@ namespace sluice {
 namespace {
 
 constexpr absl::Duration kSweepEvery = absl::Milliseconds(100);
+// The servers of a job whose steps take longer than this agree nearly all of the time.
+constexpr absl::Duration kWaitForStepToRead = absl::Milliseconds(200);
 constexpr absl::Duration kDefaultRequestTimeout = absl::Seconds(120);
 
 absl::Status MayOnlyRead() { return PermissionDenied("this token may only read"); }
@@ -59,13 +61,14 @@ Engine::Engine(ServerOptions options)
       waiting_(timer_),
       store_(commit_point_, waiting_, workers_, [this] { return steps_.applied(); }),
       job_(options_),
-      applier_(options_.trainers > 0 ? ThreadsOfEachKind(options_) : 1, backlog_, pool_,
+      applier_(options_.trainers > 0 ? ThreadsOfEachKind(options_) : 1, budget_, backlog_, pool_,
                commit_point_, store_.variables(), telemetry_),
       steps_(job_, applier_, commit_point_, waiting_, telemetry_),
       monitor_(job_, steps_),
       recovery_(job_, steps_, waiting_, store_.variables()),
+      reserver_(options_, budget_, pool_),
       parameters_({budget_, pool_, workers_, commit_point_, store_.variables(), applier_, steps_,
-                   monitor_}),
+                   monitor_, reserver_, waiting_}),
       rendezvous_(timer_),
       sessions_({[this](const CallPtr& call) { Start(call); },
                  [this](Call& call) { waiting_.Cancel(call); }}) {
@@ -109,11 +112,13 @@ absl::StatusOr<v1::Welcome> Engine::Connect(const Caller& caller, const v1::Hell
     if (caller.read_only) return PermissionDenied("a read-only token cannot join as a trainer");
     RETURN_IF_ERROR(monitor_.Heard(caller));
   }
-  ASSIGN_OR_RETURN(const bool known, sessions_.Connect(caller, {hello.unfinished().begin(),
-                                                                hello.unfinished().end()}));
+  ASSIGN_OR_RETURN(
+      const uint64_t known_since,
+      sessions_.Connect(caller, {hello.unfinished().begin(), hello.unfinished().end()}));
   v1::Welcome welcome;
   welcome.set_instance(instance_);
-  welcome.set_known(known);
+  welcome.set_known(known_since != caller.epoch);
+  welcome.set_known_since(known_since);
   if (checkpoints_ != nullptr) welcome.set_checkpoint_folder(checkpoints_->folder_id());
   welcome.set_mode(static_cast<v1::Mode>(options_.mode));
   welcome.set_trainers(options_.trainers);
@@ -144,6 +149,7 @@ void Engine::Disconnect(const Caller& caller, bool for_good, bool returning) {
   sessions_.Disconnect(caller, for_good);
   if (!for_good) return;
   rendezvous_.ClientLost(caller.client);
+  reserver_.Release(caller.client);
   if (caller.rank >= 0) monitor_.ClientGone(caller.client, !returning);
 }
 
@@ -217,6 +223,8 @@ CallPtr Engine::NewCall(const Caller& caller, v1::Request request,
                       ? kDefaultRequestTimeout
                       : absl::Milliseconds(std::min<uint64_t>(request.timeout_ms(), INT64_MAX));
   call->deadline = After(call->timeout);
+  call->room = request.room();
+  call->at_step = request.at_step();
   call->reply.status = [&]() -> absl::Status {
     RETURN_IF_ERROR(values.status());
     RETURN_IF_ERROR(Authorise(caller, call->traits));
@@ -239,6 +247,10 @@ absl::Status Engine::Authorise(const Caller& caller, const OperationTraits& trai
 
 void Engine::Start(const CallPtr& call) {
   if (!call->reply.status.ok()) return call->Finish();
+  if (call->at_step != 0) {
+    return steps_.AwaitStep(call, After(kWaitForStepToRead),
+                            [this](const CallPtr& woken) { Start(woken); });
+  }
   call->RunOn(workers_, WorkOf(call->command, store_.size()), [this, call] { Admit(call); });
 }
 
@@ -274,7 +286,7 @@ void Engine::Dispatch(const CallPtr& call) {
       call->command);
 }
 
-absl::Status Engine::CheckServerList(const Call& call) {
+absl::Status Engine::CheckServerList(Call& call) {
   using enum OperationTraits::ServerList;
   const ServerIndex claimed = {call.caller.server_index, call.caller.server_count};
   if (!claimed.known()) return absl::OkStatus();
@@ -286,6 +298,7 @@ absl::Status Engine::CheckServerList(const Call& call) {
   // A tool may look at some of a job's servers, but all of them in another order is a mistake.
   const bool needs_all = rule == kWhole || rule == kDefines || (spreads && checkpoints_ != nullptr);
   if (!needs_all && settled.count != claimed.count) return absl::OkStatus();
+  call.reply.response.set_wrong_server_list(true);
   return FailedPrecondition("this client lists the server as ", claimed, ", but the job has it as ",
                             settled, "; give every client the same servers in the same order");
 }
@@ -296,6 +309,7 @@ void Engine::Serve(const CallPtr& call, StatusCommand&) {
 }
 
 void Engine::Serve(const CallPtr& call, FinishCommand&) {
+  reserver_.Release(call->caller.client);
   call->Finish(steps_.Finish(call->caller));
 }
 
@@ -333,7 +347,10 @@ void Engine::Sweep(Deadline due) {
       rendezvous_.ClientLost(client);
       monitor_.ClientGone(client, false);
     }
-    for (const uint64_t client : losses.forgotten) store_.uploads().Orphan(client);
+    for (const uint64_t client : losses.forgotten) {
+      store_.uploads().Orphan(client);
+      reserver_.Release(client);
+    }
   }
   const Deadline next = After(kSweepEvery);
   timer_.Schedule(next, [this, next] { Sweep(next); });

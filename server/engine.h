@@ -44,6 +44,11 @@ class Engine {
   const ServerOptions& options() const { return options_; }
   // Allocate the values of requests from this.
   const MemoryBudget& budget() const { return budget_; }
+  // What has been set aside in the budget for this request, or null. Spend it on the request's
+  // values.
+  PushReserver::Room RoomFor(const Caller& caller, const v1::Request& request) const {
+    return request.train().gradients() > 0 ? reserver_.RoomOf(caller) : nullptr;
+  }
   Timer& timer() { return timer_; }
   // For a service's own long work.
   Workers& workers() { return workers_; }
@@ -92,7 +97,7 @@ class Engine {
   void Dispatch(const CallPtr& call);
 
   absl::Status Authorise(const Caller& caller, const OperationTraits& traits) const;
-  absl::Status CheckServerList(const Call& call);
+  absl::Status CheckServerList(Call& call);
 
   // The commands that neither the store nor the parameter service serves.
   void Serve(const CallPtr& call, StatusCommand& command);
@@ -126,6 +131,7 @@ class Engine {
   StepCoordinator steps_;
   JobMonitor monitor_;
   JobRecovery recovery_;
+  PushReserver reserver_;
   ParameterService parameters_;
 
   Rendezvous rendezvous_;

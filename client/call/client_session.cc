@@ -136,7 +136,11 @@ void ClientSession::OnDialing(v1::Hello& hello) {
 void ClientSession::OnConnected(const std::shared_ptr<Link>& link, const v1::Welcome& welcome) {
   MutexLock lock(mutex_);
   calls_.Attach(link);
-  if (welcome_ && !welcome.known()) OnForgotten(welcome, *welcome_);
+  if (welcome_ && (!welcome.known() || welcome.instance() != welcome_->instance() ||
+                   welcome.known_since() > welcomed_epoch_)) {
+    OnForgotten(welcome, *welcome_);
+  }
+  welcomed_epoch_ = epoch_;
   welcome_ = welcome;
   server_version_ = Version::Of(welcome);
   channels_requested_ = server_stopping_ = false;

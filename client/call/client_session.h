@@ -94,6 +94,8 @@ class ClientSession final : private Reconnector::Listener {
   CallTable calls_ ABSL_GUARDED_BY(mutex_);
   // Of the newest link, or attempt at one. What older links still deliver is ignored.
   uint64_t epoch_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Of the link that brought `welcome_`.
+  uint64_t welcomed_epoch_ ABSL_GUARDED_BY(mutex_) = 0;
   std::optional<v1::Welcome> welcome_ ABSL_GUARDED_BY(mutex_);
   Version server_version_ ABSL_GUARDED_BY(mutex_);
   // Fails every call: the server turned this client away, or the client closed.

@@ -30,13 +30,29 @@ ClientState::~ClientState() {
   dialer.reset();
 }
 
-void ClientState::EnlistServers() {
-  if (!has_checkpoints() || servers() == 1 || enlisted_.exchange(true)) return;
-  v1::Request nothing;
-  nothing.mutable_settle();
-  const OperationPtr operation = Operation::Start(*this, "enlisting the servers", options.timeout);
-  operation->Round(ToAll(*this, nothing),
-                   [operation](std::vector<Answer>&) { operation->Succeed(); });
+absl::Status ClientState::EnlistServers(bool wait) {
+  if (servers() == 1) return absl::OkStatus();
+  std::call_once(enlisting_, [this] {
+    v1::Request nothing;
+    nothing.mutable_settle();
+    const OperationPtr operation =
+        Operation::Start(*this, "enlisting the servers", options.timeout);
+    enlistment_ = operation;
+    auto on_error = [this, operation](const Answer& failed, const std::vector<Answer>&) {
+      operation->Succeed([&](Operation::Versions&) {
+        MutexLock lock(mutex_);
+        if (failed.response.wrong_server_list()) wrong_server_list_ = failed.status;
+        return failed.status;
+      });
+    };
+    operation->Round(
+        ToAll(*this, nothing), [operation](std::vector<Answer>&) { operation->Succeed(); },
+        on_error);
+  });
+  // Any other error also meets the change itself, if it concerns that.
+  if (wait) Pending(enlistment_).Wait().IgnoreError();
+  MutexLock lock(mutex_);
+  return wrong_server_list_;
 }
 
 uint32_t ClientState::PartsFor(const LoDTensor& tensor) const {
@@ -89,12 +105,6 @@ void ClientState::LoseStep(const absl::Status& why) {
 absl::Status ClientState::lost_step() {
   MutexLock lock(mutex_);
   return lost_step_;
-}
-
-absl::Status StepsDiffer() {
-  return DataLoss(
-      "the servers stand at different steps, so a trainer died halfway through a push; ",
-      "`sluice status` shows them");
 }
 
 absl::StatusOr<std::vector<Answer>> RunRound(ClientState& client, const char* verb,

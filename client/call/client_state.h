@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -8,6 +9,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "client/call/client_session.h"
 #include "client/store/write_order.h"
+#include "client/training/granted_room.h"
 #include "cluster/shard_map.h"
 #include "sluice/client.h"
 
@@ -32,14 +34,17 @@ struct ClientState {
   int servers() const { return static_cast<int>(options.servers.size()); }
   Mode mode() const { return static_cast<Mode>(job.mode()); }
   bool has_checkpoints() const { return job.checkpoint_folder() != 0; }
-  // Call it before a change. The first call sends every server an empty write, so that a server
-  // that gets no data takes part in checkpoints too.
-  void EnlistServers();
+  // Call it before a change. The first call sends every server an empty write, so that each learns
+  // its place in the list and takes part in checkpoints even if it gets no data. With `wait`, it
+  // waits for their answers. It fails once a server has said that the job lists them differently.
+  absl::Status EnlistServers(bool wait);
   // How many parts, each on another server, a variable of this size is cut into.
   uint32_t PartsFor(const LoDTensor& tensor) const;
   // A little longer than the servers' step timeout, so that their error, which names the missing
   // trainer, arrives first.
   absl::Duration StepTimeout() const;
+  // For a training call that sets none. Only a trainer has to wait for other trainers.
+  absl::Duration TrainingTimeout() const { return options.rank ? StepTimeout() : options.timeout; }
 
   // Lists a running operation, for the destructor to cancel. Returns false once that has begun.
   bool Register(const OperationPtr& operation);
@@ -68,6 +73,7 @@ struct ClientState {
   std::unique_ptr<Dialer> dialer;
   WriteOrder store_order;
   Sequencer training_order;
+  const std::shared_ptr<GrantedRoom> room = std::make_shared<GrantedRoom>(servers());
   // The last call was so short that the next waiter should poll the network itself.
   std::atomic<bool> calls_are_quick = false;
   // A call was aborted, so this trainer is likely to connect anew.
@@ -75,20 +81,17 @@ struct ClientState {
   std::shared_ptr<GeoWorker> geo;  // Set by Connect, for a trainer in geo mode.
 
  private:
-  std::atomic<bool> enlisted_ = false;
+  std::once_flag enlisting_;
+  OperationPtr enlistment_;
   Mutex mutex_;
   CondVar idle_;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   absl::flat_hash_set<OperationPtr> operations_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<std::string, Layout> layouts_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<std::string, uint64_t> followed_ ABSL_GUARDED_BY(mutex_);
+  absl::Status wrong_server_list_ ABSL_GUARDED_BY(mutex_);
   absl::Status lost_step_ ABSL_GUARDED_BY(mutex_);
 };
-
-// A read is repeated while its servers answer from different steps. After this many attempts they
-// are taken to have stopped there, and the read fails with StepsDiffer.
-inline constexpr int kMaxTornReads = 1000;
-absl::Status StepsDiffer();
 
 // Sends the exchanges as an operation of their own, and waits for the answers.
 absl::StatusOr<std::vector<Answer>> RunRound(ClientState& client, const char* verb,

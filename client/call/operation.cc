@@ -49,7 +49,7 @@ absl::Status Operation::CheckCapabilities(const std::vector<Exchange>& exchanges
 
 void Operation::Round(std::vector<Exchange> exchanges, OnAnswers on_answers, OnError on_error) {
   if (const absl::Status refusal = CheckCapabilities(exchanges); !refusal.ok()) {
-    return on_error ? on_error({.status = refusal, .never_sent = true}) : Fail(refusal);
+    return on_error ? on_error({.status = refusal, .never_sent = true}, {}) : Fail(refusal);
   }
   auto round = std::make_shared<RoundState>();
   round->answers.resize(exchanges.size());
@@ -101,13 +101,21 @@ void Operation::set_patience(absl::Duration patience) {
   patience_ = patience;
 }
 
+void Operation::Later(absl::Duration delay, std::function<void()> task) {
+  MutexLock lock(state_mutex_);
+  if (ended_) return;
+  client_.timer.Schedule(After(delay), [self = shared_from_this(), task = std::move(task)] {
+    if (!self->ended()) task();
+  });
+}
+
 void Operation::OnAnswer(const std::shared_ptr<RoundState>& round, size_t index, Answer answer) {
   {
     MutexLock lock(state_mutex_);
     if (round != round_) return;
     const bool ok = answer.status.ok();
-    const bool waits =
-        patience_ > absl::ZeroDuration() && answer.from_server && absl::IsAborted(answer.status);
+    const bool waits = patience_ > absl::ZeroDuration() && answer.from_server &&
+                       (absl::IsAborted(answer.status) || answer.response.pushed());
     round->open[index].second = 0;
     round->answers[index] = std::move(answer);
     if (!ok && !round->failed) round->failed = index;
@@ -134,7 +142,7 @@ void Operation::EndRound(const std::shared_ptr<RoundState>& round) {
   if (!round->failed) return round->on_answers(round->answers);
   FlushServers(*round);
   const Answer& failed = round->answers[*round->failed];
-  round->on_error ? round->on_error(failed) : Fail(failed.status);
+  round->on_error ? round->on_error(failed, round->answers) : Fail(failed.status);
 }
 
 void Operation::Succeed(const std::function<absl::Status(Versions&)>& deliver) {

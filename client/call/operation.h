@@ -23,7 +23,8 @@ class Operation final : public internal::Completion,
  public:
   // The answers are in the order of the exchanges.
   using OnAnswers = std::function<void(std::vector<Answer>& answers)>;
-  using OnError = std::function<void(const Answer& failed)>;
+  // In `all`, an exchange that was cancelled has an answer that is not `from_server`.
+  using OnError = std::function<void(const Answer& failed, const std::vector<Answer>& all)>;
 
   // `verb` names the call in the error for its deadline.
   static std::shared_ptr<Operation> Start(internal::ClientState& client, const char* verb,
@@ -46,9 +47,13 @@ class Operation final : public internal::Completion,
   // first, so that a refusal leaves nothing behind on any server.
   absl::Status CheckCapabilities(const std::vector<Exchange>& exchanges) const;
 
-  // From now on, a server's ABORTED cancels the round's other exchanges only after this long.
+  // From now on, a server's ABORTED, or its error after it has taken a push, cancels the round's
+  // other exchanges only after this long.
   // The round's `on_error` must then end the operation.
   void set_patience(absl::Duration patience);
+
+  // Runs `task` on the client's timer after `delay`, unless the operation has ended by then.
+  void Later(absl::Duration delay, std::function<void()> task);
 
   // Runs `deliver`, unless the operation has ended, and ends with its result.
   void Succeed(const std::function<absl::Status(Versions&)>& deliver = nullptr);

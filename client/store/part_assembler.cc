@@ -92,8 +92,9 @@ std::vector<Exchange> PartAssembler::Requests() {
   return exchanges;
 }
 
-absl::StatusOr<bool> PartAssembler::Take(std::vector<Answer>& answers) {
-  std::optional<uint64_t> step;
+absl::StatusOr<std::pair<uint64_t, uint64_t>> PartAssembler::Take(std::vector<Answer>& answers) {
+  uint64_t oldest = UINT64_MAX;
+  uint64_t newest = 0;
   for (size_t request = 0; request < answers.size(); ++request) {
     Answer& answer = answers[request];
     int next = 0;
@@ -105,15 +106,15 @@ absl::StatusOr<bool> PartAssembler::Take(std::vector<Answer>& answers) {
         return BadPart();
       }
       if (item.placement.trainable()) {
-        if (step.value_or(answer.response.step()) != answer.response.step()) return false;
         if (next >= answer.response.versions_size()) return BadPart();
-        step = answer.response.step();
+        oldest = std::min(oldest, answer.response.step());
+        newest = std::max(newest, answer.response.step());
         item.placement.set_version(answer.response.versions(next));
       }
       item.parts[wanted.part] = std::move(answer.values[next++].value);
     }
   }
-  return true;
+  return std::pair(std::min(oldest, newest), newest);
 }
 
 absl::Status PartAssembler::Deliver(internal::Completion::Versions& versions) {

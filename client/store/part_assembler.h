@@ -22,9 +22,9 @@ class PartAssembler : public std::enable_shared_from_this<PartAssembler> {
   absl::Status Add(std::string name, const v1::Placement& placement);
 
   std::vector<Exchange> Requests();
-  // Takes the answers to Requests(). Returns false if a synchronous step came between the servers'
-  // reads of a parameter.
-  absl::StatusOr<bool> Take(std::vector<Answer>& answers);
+  // Takes the answers to Requests(). Returns the oldest and the newest synchronous step from which
+  // the servers read parameters. The variables are whole only if the two are equal.
+  absl::StatusOr<std::pair<uint64_t, uint64_t>> Take(std::vector<Answer>& answers);
   // Sets the variables in the scope.
   absl::Status Deliver(internal::Completion::Versions& versions);
 

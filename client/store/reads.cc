@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "client/call/whole_step.h"
 #include "client/store/part_assembler.h"
 #include "core/path.h"
 #include "core/status.h"
@@ -65,17 +66,21 @@ class VariableReader : public std::enable_shared_from_this<VariableReader> {
     }
     const bool same_as_before = std::exchange(last_uploads_, uploads) == uploads;
     auto self = shared_from_this();
+    std::vector<Exchange> fetches = assembler->Requests();
+    for (Exchange& exchange : fetches) exchange.request.set_at_step(at_step_);
     operation_->Round(
-        assembler->Requests(),
+        std::move(fetches),
         [self, assembler](std::vector<Answer>& parts) {
-          const absl::StatusOr<bool> one_step = assembler->Take(parts);
-          if (!one_step.ok()) return self->operation_->Fail(one_step.status());
-          if (*one_step) return self->Deliver(*assembler);
-          ++self->torn_reads_ < internal::kMaxTornReads
-              ? self->Locate()
-              : self->operation_->Fail(internal::StepsDiffer());
+          const auto steps = assembler->Take(parts);
+          if (!steps.ok()) return self->operation_->Fail(steps.status());
+          if (steps->first == steps->second) return self->Deliver(*assembler);
+          if (self->torn_ == nullptr) self->torn_ = std::make_shared<WholeStepReader>();
+          self->torn_->Retry(self->operation_, steps->first, steps->second, [self](uint64_t step) {
+            self->at_step_ = step;
+            self->Locate();
+          });
         },
-        [self, same_as_before](const Answer& failed) {
+        [self, same_as_before](const Answer& failed, const std::vector<Answer>&) {
           const bool missing = absl::IsNotFound(failed.status);
           if (!same_as_before && (missing || absl::IsAborted(failed.status))) return self->Locate();
           if (!missing) return self->operation_->Fail(failed.status);
@@ -115,7 +120,8 @@ class VariableReader : public std::enable_shared_from_this<VariableReader> {
   const Destination destination_;
   const std::vector<Exchange> requests_;
   const FollowState follow_state_;
-  int torn_reads_ = 0;
+  std::shared_ptr<WholeStepReader> torn_;
+  uint64_t at_step_ = 0;
   std::vector<Answer> answers_;
   uint64_t last_uploads_ = 0;
 };

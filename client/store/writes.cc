@@ -68,7 +68,7 @@ class UploadOutcomes {
   // Settles, then ends `operation`. The change is committed whether or not the servers hear of
   // this, so the operation succeeds either way.
   void Finish(const OperationPtr& operation, const Versions& versions) const {
-    auto succeed = [operation, versions](const auto&) {
+    auto succeed = [operation, versions](const auto&...) {
       operation->Succeed([&](Versions& result) {
         result = versions;
         return absl::OkStatus();
@@ -133,7 +133,7 @@ void StageAndCommit(const OperationPtr& operation, std::vector<Exchange> stages,
             return absl::OkStatus();
           });
         },
-        [operation, change, one_server](const Answer& failed) {
+        [operation, change, one_server](const Answer& failed, const std::vector<Answer>&) {
           change->maybe_committed = !failed.never_sent && !(one_server && failed.from_server);
           operation->Fail(failed.status);
         });
@@ -250,8 +250,8 @@ absl::Status RunDelete(ClientState& client, const std::string& name, bool scope)
 
 Pending Client::Put(std::vector<NamedVariable> variables, const PutOptions& options) {
   absl::StatusOr<std::vector<uint64_t>> keys = CheckNames(variables);
-  if (!keys.ok()) return internal::Finished(keys.status());
-  state_->EnlistServers();
+  const absl::Status status = keys.ok() ? state_->EnlistServers(/*wait=*/false) : keys.status();
+  if (!status.ok()) return internal::Finished(status);
   const OperationPtr operation =
       Operation::Start(*state_, "put", options.timeout.value_or(state_->options.timeout));
   Fence fence(options.stream);
@@ -268,8 +268,8 @@ Pending Client::Publish(const std::string& scope, std::vector<NamedVariable> var
                         const PutOptions& options) {
   absl::Status status = CheckPath(scope);
   status.Update(CheckNames(variables).status());
+  if (status.ok()) status = state_->EnlistServers(/*wait=*/false);
   if (!status.ok()) return internal::Finished(status);
-  state_->EnlistServers();
   const OperationPtr operation =
       Operation::Start(*state_, "publish", options.timeout.value_or(state_->options.timeout));
   Fence fence(options.stream);

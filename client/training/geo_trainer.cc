@@ -79,13 +79,22 @@ absl::StatusOr<Scope> GeoTrainer::Train(const Step& step) {
     RETURN_IF_ERROR(Annotate(CheckLookup(lookup), "look up ", Quote(lookup.table)));
     AppendIds(needs[lookup.table], lookup.ids.span<int64_t>());
   }
+  bool refused = false;
   if (step.pushes) {
+    // The last exchange was refused. Until one is taken, so is every push, which then changes
+    // nothing.
+    if (ExchangeIsDue()) RETURN_IF_ERROR(Exchange({}, refused));
     // As in a synchronous step, an empty batch moves nothing.
     if (step.options.samples > 0) RETURN_IF_ERROR(Push(step.gradients));
     steps_ += step.options.end_step;
     if (step.options.end_step) progress_ = {progress_.steps + 1, step.options.position};
   }
-  RETURN_IF_ERROR(Refresh(std::move(needs), steps_ >= period_ || pushes_ >= kRememberedPushes));
+  if (step.pushes && ExchangeIsDue()) {
+    const absl::Status status = Exchange(needs, refused);
+    // The copies have taken this push, so it has not failed.
+    if (!status.ok() && !(refused && absl::IsResourceExhausted(status))) return status;
+  }
+  RETURN_IF_ERROR(Refresh(needs));
 
   Scope results = direct.into;
   RETURN_IF_ERROR(ReadCopies(local, results));
@@ -103,7 +112,8 @@ Progress GeoTrainer::Resume(const std::string& exchanged) {
 }
 
 absl::Status GeoTrainer::Finish() {
-  if (pushes_ > 0) RETURN_IF_ERROR(Refresh({}, /*exchange=*/true));
+  bool refused = false;
+  if (pushes_ > 0) RETURN_IF_ERROR(Exchange({}, refused));
   finished_ = true;
   dense_.clear();
   tables_.clear();
@@ -154,11 +164,11 @@ absl::Status GeoTrainer::Push(const std::vector<NamedVariable>& gradients) {
     by_name[name].push_back({value});
   }
   // Rows are fetched after the checks, because that creates them on the servers.
-  RETURN_IF_ERROR(Refresh(std::move(dense_needs), /*exchange=*/false));
+  RETURN_IF_ERROR(Refresh(dense_needs));
   for (const auto& [name, value] : gradients) {
     RETURN_IF_ERROR(Annotate(CopyOf(name)->Check(value), "push ", Quote(name)));
   }
-  RETURN_IF_ERROR(Refresh(row_needs, /*exchange=*/false));
+  RETURN_IF_ERROR(Refresh(row_needs));
 
   ++pushes_;
   for (const auto& [name, terms] : by_name) {
@@ -175,32 +185,48 @@ absl::Status GeoTrainer::Push(const std::vector<NamedVariable>& gradients) {
   return absl::OkStatus();
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): changed through a structured binding.
-absl::Status GeoTrainer::Refresh(Needs needs, bool exchange) {
-  std::vector<NamedVariable> deltas;
-  if (exchange) {
-    ASSIGN_OR_RETURN(deltas, TakeDeltas());
-  }
-  Reads stale;
-  for (auto& [name, ids] : needs) {
+bool GeoTrainer::ExchangeIsDue() const { return steps_ >= period_ || pushes_ >= kRememberedPushes; }
+
+absl::StatusOr<Reads> GeoTrainer::ReadsFor(const Needs& needs, bool stale_only) const {
+  Reads reads;
+  for (const auto& [name, wanted] : needs) {
     if (const auto dense = dense_.find(name); dense != dense_.end()) {
-      if (!dense->second.base) stale.parameters.push_back(name);
+      if (!stale_only || !dense->second.base) reads.parameters.push_back(name);
       continue;
     }
     const TableCopy& copy = tables_.at(name);
-    std::erase_if(ids, [&](int64_t id) { return copy.fresh.contains(id); });
+    std::vector<int64_t> ids = wanted;
+    std::erase_if(ids, [&](int64_t id) { return stale_only && copy.fresh.contains(id); });
     if (ids.empty()) continue;
     const std::span<const int64_t> list = ids;
     ASSIGN_OR_RETURN(const auto distinct, FindDistinctIds({&list, 1}, MemoryBudget()));
-    stale.rows.push_back({name, distinct.IdsAsTensor(), name});
+    reads.rows.push_back({name, distinct.IdsAsTensor(), name});
   }
-  if (!exchange && stale.parameters.empty() && stale.rows.empty()) return absl::OkStatus();
+  return reads;
+}
+
+absl::Status GeoTrainer::Refresh(const Needs& needs) {
+  ASSIGN_OR_RETURN(const Reads stale, ReadsFor(needs, /*stale_only=*/true));
+  if (stale.parameters.empty() && stale.rows.empty()) return absl::OkStatus();
+  const Scope fetched;
+  RETURN_IF_ERROR(remote_({false, {}, stale, fetched}));
+  return InstallFetched(stale, fetched);
+}
+
+absl::Status GeoTrainer::Exchange(const Needs& needs, bool& refused) {
+  ASSIGN_OR_RETURN(std::vector<NamedVariable> deltas, Deltas());
+  ASSIGN_OR_RETURN(const Reads reads, ReadsFor(needs, /*stale_only=*/false));
   const Scope fetched;
   const StepOptions options{.position = std::to_string(progress_.steps) + ' ' + progress_.position};
-  const absl::Status status = remote_({exchange, std::move(deltas), stale, fetched, options});
-  if (status.ok()) return InstallFetched(stale, fetched);
-  // Some servers may have added the deltas, so they are never sent again.
-  return exchange ? Annotate(status, "the steps since the last geo exchange may be lost") : status;
+  const auto refusal = std::make_shared<std::atomic<bool>>(false);
+  const absl::Status status =
+      remote_({true, std::move(deltas), reads, fetched, options, false, refusal});
+  refused = *refusal;
+  if (refused) return Annotate(status, "the geo exchange");
+  // After any other error some servers may have added the deltas, so they are never sent again.
+  MakeAllStale();
+  if (status.ok()) return InstallFetched(reads, fetched);
+  return Annotate(status, "the steps since the last geo exchange may be lost");
 }
 
 absl::Status GeoTrainer::InstallFetched(const Reads& fetched, const Scope& values) {
@@ -229,7 +255,7 @@ absl::Status GeoTrainer::InstallFetched(const Reads& fetched, const Scope& value
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<NamedVariable>> GeoTrainer::TakeDeltas() {
+absl::StatusOr<std::vector<NamedVariable>> GeoTrainer::Deltas() {
   std::vector<NamedVariable> deltas;
   for (auto& [name, copy] : dense_) {
     if (!copy.changed) continue;
@@ -244,6 +270,10 @@ absl::StatusOr<std::vector<NamedVariable>> GeoTrainer::TakeDeltas() {
     ASSIGN_OR_RETURN(SelectedRows delta, DeltaOf(copy));
     deltas.push_back({name, std::move(delta)});
   }
+  return deltas;
+}
+
+void GeoTrainer::MakeAllStale() {
   for (auto& [name, copy] : dense_) {
     copy.base.reset();
     copy.changed = false;
@@ -254,7 +284,6 @@ absl::StatusOr<std::vector<NamedVariable>> GeoTrainer::TakeDeltas() {
     copy.changed.clear();
   }
   steps_ = pushes_ = 0;
-  return deltas;
 }
 
 absl::StatusOr<SelectedRows> GeoTrainer::DeltaOf(TableCopy& copy) {

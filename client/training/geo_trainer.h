@@ -79,12 +79,17 @@ class GeoTrainer {
   Reads TakeLocal(Reads& reads, const StepOptions& options) const;
 
   absl::Status Push(const std::vector<NamedVariable>& gradients);
-  // Fetches what is stale among `needs`, after an exchange if asked, in one round trip.
-  absl::Status Refresh(Needs needs, bool exchange);
+  bool ExchangeIsDue() const;
+  // Fetches what is stale among `needs`.
+  absl::Status Refresh(const Needs& needs);
+  // Sends this trainer's changes, which makes every copy stale, and fetches `needs` in the same
+  // round trip. If the servers refuse, it sets `refused` and keeps the changes.
+  absl::Status Exchange(const Needs& needs, bool& refused);
+  absl::StatusOr<Reads> ReadsFor(const Needs& needs, bool stale_only) const;
   absl::Status InstallFetched(const Reads& fetched, const Scope& values);
-  // Returns this trainer's share of the changes since the last exchange, and makes every copy
-  // stale.
-  absl::StatusOr<std::vector<NamedVariable>> TakeDeltas();
+  // This trainer's share of the changes since the last exchange.
+  absl::StatusOr<std::vector<NamedVariable>> Deltas();
+  void MakeAllStale();
   absl::StatusOr<SelectedRows> DeltaOf(TableCopy& copy);
   absl::Status ReadCopies(const Reads& reads, const Scope& into);
 

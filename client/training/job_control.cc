@@ -18,10 +18,23 @@ namespace {
 
 using internal::ClientState;
 
-absl::Status SendDeclaration(ClientState& client, std::vector<Exchange> exchanges) {
-  client.EnlistServers();
+// Each server gets at most `elements` of the parameter, or a share of a table if that is 0.
+absl::Status SendDeclaration(ClientState& client, std::vector<Exchange> exchanges,
+                             uint64_t elements) {
+  RETURN_IF_ERROR(client.EnlistServers(/*wait=*/true));
+  // With room from the start, even the first push takes one round trip.
+  std::vector<std::pair<int, uint64_t>> marks;
+  for (size_t i = 0; i < exchanges.size() && client.options.rank && client.servers() > 1; ++i) {
+    const GrantedRoom::Spent expected =
+        client.room->Expect(exchanges[i].server, ExpectedPushBytes(elements));
+    exchanges[i].request.set_room(expected.wanted);
+    marks.emplace_back(exchanges[i].server, expected.mark);
+  }
   ASSIGN_OR_RETURN(const std::vector<Answer> answers,
-                   RunRound(client, "declare", client.StepTimeout(), std::move(exchanges)));
+                   RunRound(client, "declare", client.TrainingTimeout(), std::move(exchanges)));
+  for (size_t i = 0; i < marks.size(); ++i) {
+    client.room->Renew(marks[i].first, marks[i].second, answers[i].response.room());
+  }
   for (const v1::Placement& placement : answers[0].response.placements()) {
     client.AddLayout(placement);
   }
@@ -43,7 +56,7 @@ absl::Status CheckDeclaration(const std::string& name, const LoDTensor& initial,
 absl::Status RunInOrder(
     ClientState& client, const char* verb,
     const std::function<absl::StatusOr<std::vector<Exchange>>(Operation&)>& plan) {
-  const OperationPtr operation = Operation::Start(client, verb, client.StepTimeout());
+  const OperationPtr operation = Operation::Start(client, verb, client.TrainingTimeout());
   client.training_order.Run(operation, Fence(nullptr), false, [operation, plan] {
     ASSIGN_OR_RETURN(std::vector<Exchange> exchanges, plan(*operation));
     for (Exchange& exchange : exchanges) exchange.request.set_ordered(true);
@@ -83,7 +96,8 @@ absl::Status Client::Declare(const std::string& name, const LoDTensor& initial,
     if (!gives_values) continue;
     exchange.values.push_back({name, PartOfTensor(values, declare.parts(), part)});
   }
-  RETURN_IF_ERROR(SendDeclaration(*state_, std::move(exchanges)));
+  RETURN_IF_ERROR(SendDeclaration(*state_, std::move(exchanges),
+                                  PartOfTensor(values, declare.parts(), 0).numel()));
   return IfGeo(*state_, "declare", [name, dims = values.dims(), optimizer](GeoTrainer& geo) {
     geo.Declare(name, dims, optimizer);
     return absl::OkStatus();
@@ -95,7 +109,7 @@ absl::Status Client::DeclareTable(const std::string& name, const TableOptions& o
   RETURN_IF_ERROR(Annotate(CheckTableOptions(options), "declare ", Quote(name)));
   v1::Request request;
   *request.mutable_declare() = EncodeTable(name, options);
-  RETURN_IF_ERROR(SendDeclaration(*state_, ToAll(*state_, request)));
+  RETURN_IF_ERROR(SendDeclaration(*state_, ToAll(*state_, request), 0));
   return IfGeo(*state_, "declare",
                [name, options](GeoTrainer& geo) { return geo.DeclareTable(name, options); });
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/call/whole_step.h"
 #include "client/training/geo_worker.h"
 #include "client/training/step_plan.h"
 #include "core/path.h"
@@ -47,20 +48,9 @@ v1::Train SettingsOf(const ClientState& client, const Step& step) {
   return train;
 }
 
-// Returns the error of a failed push, and says in it whether the servers took the gradients.
-absl::Status PushError(const ClientState& client, const Answer& failed) {
-  // After these errors the trainer has to resume, which tells it which steps were taken.
-  if (absl::IsAborted(failed.status) || absl::IsDataLoss(failed.status)) return failed.status;
-  if (failed.never_sent) return failed.status;
-  const bool taken = failed.response.pushed();
-  if (!taken && failed.from_server && client.servers() == 1) return failed.status;
-  return {failed.status.code(),
-          Cat(failed.status.message(), "; the gradients ", taken ? "were" : "may have been",
-              " taken, so do not push them again")};
-}
-
+// `torn` is null at the first attempt. A later one only reads.
 absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>& step,
-                      int torn_reads = 0) {
+                      std::shared_ptr<WholeStepReader> torn = nullptr, uint64_t at_step = 0) {
   ClientState& client = operation->client();
   if (step->pushes) RETURN_IF_ERROR(client.lost_step());
   auto plan = std::make_shared<StepPlan>(client, DestinationOf(*step));
@@ -68,39 +58,31 @@ absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>
   for (const std::string& name : step->reads.parameters) RETURN_IF_ERROR(plan->AddPull(name));
   for (const RowLookup& lookup : step->reads.rows) RETURN_IF_ERROR(plan->AddLookup(lookup));
 
-  // Whether all servers are known to have taken the push, or all to have refused it.
-  auto certain = std::make_shared<std::atomic<bool>>(false);
-  if (step->pushes && client.mode() == Mode::kSync) {
-    operation->AtEnd([&client, certain](const absl::Status& status) {
-      if (!*certain) client.LoseStep(status);
-    });
-    // A server that is stopping has saved this step, so the others must get it too. Its ABORTED
-    // therefore does not cancel the requests to them at once.
-    operation->set_patience(absl::Milliseconds(client.job.heartbeat_timeout_ms()));
-  }
-  auto on_answers = [operation, step, plan, certain, torn_reads](std::vector<Answer>& answers) {
-    *certain = true;
-    // The servers may answer from different steps. That cannot happen to a trainer that takes part
-    // in the step, but it can to any other reader, which then reads again.
-    const bool one_step = std::all_of(answers.begin(), answers.end(), [&](const Answer& answer) {
-      return answer.response.step() == answers[0].response.step();
-    });
-    if (!one_step) {
-      if (step->pushes || torn_reads == internal::kMaxTornReads) {
-        return operation->Fail(internal::StepsDiffer());
-      }
-      if (absl::Status again = SendStep(operation, step, torn_reads + 1); !again.ok())
-        operation->Fail(again);
-      return;
+  auto on_answers = [operation, step, plan, torn = std::move(torn)](std::vector<Answer>& answers) {
+    const auto [oldest, newest] = std::ranges::minmax_element(
+        answers, {}, [](const Answer& answer) { return answer.response.step(); });
+    if (answers.empty() || oldest->response.step() == newest->response.step()) {
+      return operation->Succeed([&](auto& versions) { return plan->Deliver(answers, versions); });
     }
-    operation->Succeed([&](auto& versions) { return plan->Deliver(answers, versions); });
+    if (step->pushes) {
+      return operation->Fail(
+          DataLoss("the servers stand at different steps, so a trainer died halfway through a ",
+                   "push; `sluice status` shows them"));
+    }
+    const auto reader = torn != nullptr ? torn : std::make_shared<WholeStepReader>();
+    reader->Retry(operation, oldest->response.step(), newest->response.step(),
+                  [operation, step, reader](uint64_t wanted) {
+                    const absl::Status status = SendStep(operation, step, reader, wanted);
+                    if (!status.ok()) operation->Fail(status);
+                  });
   };
-  auto on_error = [operation, certain, pushes = step->pushes](const Answer& failed) {
-    *certain = failed.never_sent || (failed.from_server && operation->client().servers() == 1 &&
-                                     !absl::IsDeadlineExceeded(failed.status));
-    operation->Fail(pushes ? PushError(operation->client(), failed) : failed.status);
-  };
-  operation->Round(plan->Requests(SettingsOf(client, *step)), on_answers, on_error);
+  std::vector<Exchange> exchanges = plan->Requests(SettingsOf(client, *step));
+  for (Exchange& exchange : exchanges) exchange.request.set_at_step(at_step);
+  if (step->pushes) {
+    SendPush(operation, std::move(exchanges), plan->costs(), step->refused, on_answers);
+  } else {
+    operation->Round(std::move(exchanges), on_answers);
+  }
   return absl::OkStatus();
 }
 
@@ -162,8 +144,9 @@ Pending StartStep(ClientState& client, Step step) {
     fence.Cover(lookup.ids.place());
     destination.Protect(lookup.output, fence);
   }
-  const OperationPtr operation = Operation::Start(
-      client, step.pushes ? "push" : "pull", step.options.timeout.value_or(client.StepTimeout()));
+  const OperationPtr operation =
+      Operation::Start(client, step.pushes ? "push" : "pull",
+                       step.options.timeout.value_or(client.TrainingTimeout()));
   if (client.geo != nullptr && !step.skips_geo) {
     client.geo->Start(operation, std::move(fence), std::move(step));
     return Pending(operation);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "client/call/client_state.h"
+#include "client/training/push.h"
 
 namespace sluice {
 
@@ -17,6 +18,8 @@ struct Step {
   StepOptions options;
   // In geo mode, this sends the step to the servers instead of to the trainer's copies.
   bool skips_geo = false;
+  // May be null.
+  PushRefusal refused;
 };
 
 // Queues `step` behind this client's earlier training calls.

@@ -45,7 +45,7 @@ absl::Status StepPlan::AddDense(const v1::Placement& layout, const LoDTensor& gr
   ASSIGN_OR_RETURN(const LoDTensor sent, ForWire(gradient));
   const std::string& name = layout.shape().name();
   for (uint32_t part = 0; part < layout.parts(); ++part) {
-    AddGradientPart(client_.map.ServerOfPart(name, part), name,
+    AddGradientPart(client_.map.ServerOfPart(name, part), layout,
                     PartOfTensor(sent, layout.parts(), part));
   }
   return absl::OkStatus();
@@ -77,7 +77,7 @@ absl::Status StepPlan::AddSparse(const v1::Placement& layout, const SelectedRows
     ASSIGN_OR_RETURN(SelectedRows share,
                      SelectedRows::Wrap(SliceRows(routed.ids, begin, end).buffer(), 0,
                                         SliceRows(rows, begin, end)));
-    AddGradientPart(server, name, std::move(share));
+    AddGradientPart(server, layout, std::move(share));
   }
   return absl::OkStatus();
 }
@@ -209,9 +209,10 @@ absl::StatusOr<StepPlan::Output*> StepPlan::AddOutput(const std::string& name, L
       Output{name, std::move(result), std::move(received), direct, std::move(positions)});
 }
 
-void StepPlan::AddGradientPart(int server, const std::string& name, Variable part) {
+void StepPlan::AddGradientPart(int server, const v1::Placement& layout, Variable part) {
+  if (client_.servers() > 1) costs_[server].Add(layout, part);
   Exchange& exchange = requests_[server];
-  exchange.values.push_back({name, std::move(part)});
+  exchange.values.push_back({layout.shape().name(), std::move(part)});
   exchange.request.mutable_train()->set_gradients(exchange.values.size());
 }
 

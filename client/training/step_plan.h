@@ -6,6 +6,7 @@
 
 #include "client/call/client_state.h"
 #include "client/call/destination.h"
+#include "client/training/push.h"
 
 namespace sluice {
 
@@ -18,6 +19,7 @@ class StepPlan {
       : client_(client),
         destination_(std::move(destination)),
         requests_(client),
+        costs_(client.servers()),
         slots_(client.servers()) {}
 
   absl::Status AddGradients(const std::vector<NamedVariable>& gradients);
@@ -26,6 +28,8 @@ class StepPlan {
 
   // Call it once. A push that ends a step goes to every server.
   std::vector<Exchange> Requests(const v1::Train& settings);
+  // What the gradients need on each server.
+  const std::vector<PushCost>& costs() const { return costs_; }
   // Sets the results in the scope.
   absl::Status Deliver(const std::vector<Answer>& answers,
                        internal::Completion::Versions& versions);
@@ -48,11 +52,12 @@ class StepPlan {
   absl::StatusOr<LoDTensor> ForWire(LoDTensor gradient) const;
   absl::StatusOr<Output*> AddOutput(const std::string& name, LoDTensor result, Dims received_dims,
                                     std::vector<uint32_t> positions);
-  void AddGradientPart(int server, const std::string& name, Variable part);
+  void AddGradientPart(int server, const v1::Placement& layout, Variable part);
 
   internal::ClientState& client_;
   const Destination destination_;
   internal::ByServer requests_;
+  std::vector<PushCost> costs_;
   std::vector<std::vector<Buffer>> slots_;  // Where each value of each server's answer goes.
   std::vector<size_t> expected_;            // The number of values in each answer.
   std::vector<Output> outputs_;

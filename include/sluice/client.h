@@ -24,7 +24,8 @@ struct ClientOptions {
   std::vector<std::string> servers;
   // This trainer's number. A client without one can do everything but push.
   std::optional<int> rank;
-  // For connecting, and for calls that set none.
+  // For connecting, and for calls that set none. A trainer's training calls, and any client's
+  // Checkpoint, may have to wait for other trainers, and take the servers' step timeout instead.
   absl::Duration timeout = absl::Seconds(120);
   // An empty token is taken from SLUICE_TOKEN or SLUICE_TOKEN_FILE.
   Credentials credentials;
@@ -162,9 +163,9 @@ class Client {
   absl::Status SetLearningRate(double lr, const std::vector<std::string>& names = {});
 
   // Hands over gradients, dense or SelectedRows, named after their parameters. A push that ends a
-  // synchronous step finishes when the step has applied. A push that is refused for its
-  // names, shapes, rows or values changes nothing, and leaves the step open. After another error,
-  // the message says whether the gradients were taken.
+  // synchronous step finishes when the step has applied. A push that is refused, for its names,
+  // shapes, rows or values or for lack of room, changes nothing on any server and leaves the step
+  // open. After another error, the message says whether the gradients were taken.
   Pending Push(std::vector<NamedVariable> gradients, const StepOptions& options = {});
   // Waits for parameters that nobody has declared yet.
   Pending Pull(Reads reads, const Scope& into, const StepOptions& options = {});

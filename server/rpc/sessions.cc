@@ -115,8 +115,12 @@ class Sessions::LinkHandler final : public Link::Handler {
       return nullptr;
     }
     if (!engine_.Announce(caller_, head, std::move(reply))) return nullptr;
-    absl::StatusOr<std::vector<Buffer>> blobs = AllocateBlobs(
-        head.values(), [this](int, size_t size, bool) { return engine_.budget().Allocate(size); });
+    const PushReserver::Room room = engine_.RoomFor(caller_, head);
+    absl::StatusOr<std::vector<Buffer>> blobs =
+        AllocateBlobs(head.values(), [&](int, size_t size, bool) {
+          const MemoryBudget::Spending spending({room.get()});
+          return engine_.budget().Allocate(size);
+        });
     if (!blobs.ok()) {
       engine_.Deliver(caller_, std::move(head), blobs.status());
       return nullptr;

@@ -15,16 +15,17 @@ constexpr int kTimeoutsUntilForgotten = 20;
 
 }  // namespace
 
-absl::StatusOr<bool> SessionTable::Connect(const Caller& caller,
-                                           const std::set<uint64_t>& unfinished) {
+absl::StatusOr<uint64_t> SessionTable::Connect(const Caller& caller,
+                                               const std::set<uint64_t>& unfinished) {
   Actions actions;
-  bool known = false;
+  uint64_t first_epoch = 0;
   {
     MutexLock lock(mutex_);
     RETURN_IF_ERROR(closed_);
     Record& record = records_[caller.client];
     if (caller.epoch <= record.epoch) return Unavailable("the client has a newer connection");
-    known = record.epoch != 0;
+    if (record.epoch == 0) record.first_epoch = caller.epoch;
+    first_epoch = record.first_epoch;
     record.epoch = caller.epoch;
     record.connected = true;
     record.reported_lost = false;
@@ -32,7 +33,7 @@ absl::StatusOr<bool> SessionTable::Connect(const Caller& caller,
     DropAllBut(record, unfinished, actions);
   }
   Perform(std::move(actions));
-  return known;
+  return first_epoch;
 }
 
 void SessionTable::Heard(const Caller& caller) {

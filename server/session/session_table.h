@@ -41,8 +41,8 @@ class SessionTable {
   explicit SessionTable(Hooks hooks) : hooks_(std::move(hooks)) {}
 
   // Begins a connection, shutting out the client's earlier ones, and forgets its calls other than
-  // `unfinished`. Returns whether the client was known.
-  absl::StatusOr<bool> Connect(const Caller& caller, const std::set<uint64_t>& unfinished);
+  // `unfinished`. Returns the epoch with which its record began.
+  absl::StatusOr<uint64_t> Connect(const Caller& caller, const std::set<uint64_t>& unfinished);
   void Heard(const Caller& caller);
   void Disconnect(const Caller& caller, bool for_good);
 
@@ -71,6 +71,7 @@ class SessionTable {
   };
 
   struct Record {
+    uint64_t first_epoch = 0;
     uint64_t epoch = 0;
     bool connected = false;
     bool closed = false;

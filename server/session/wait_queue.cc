@@ -1,5 +1,7 @@
 #include "server/session/wait_queue.h"
 
+#include <algorithm>
+
 #include "core/status.h"
 
 namespace sluice {
@@ -18,7 +20,8 @@ absl::Status WaitQueue::Park(std::string topic, Waiter waiter) {
     return ResourceExhausted(entries_.size(), " requests are waiting, which is the server's limit");
   }
   Key key(std::move(topic), ++parked_);
-  const Timer::Id alarm = timer_.Schedule(waiter.call->deadline, [this, key] { Expire(key); });
+  const Timer::Id alarm = timer_.Schedule(std::min(waiter.call->deadline, waiter.look_again),
+                                          [this, key] { Expire(key); });
   own.emplace(waiter.call->id, key);
   entries_.emplace(std::move(key), Entry{std::move(waiter), alarm});
   return absl::OkStatus();
@@ -35,6 +38,18 @@ std::vector<WaitQueue::Waiter> WaitQueue::Take(const std::string& topic) {
 
 void WaitQueue::Wake(const std::string& topic) {
   for (const Waiter& waiter : Take(topic)) waiter.resume(waiter.call);
+}
+
+void WaitQueue::WakeAllNames() {
+  std::vector<Waiter> taken;
+  {
+    MutexLock lock(mutex_);
+    for (auto next = entries_.begin(); next != entries_.end();) {
+      const auto entry = next++;
+      if (!entry->first.first.starts_with('\n')) taken.push_back(Remove(entry));
+    }
+  }
+  for (const Waiter& waiter : taken) waiter.resume(waiter.call);
 }
 
 void WaitQueue::Fail(const std::string& topic, const absl::Status& why) {
@@ -97,6 +112,7 @@ void WaitQueue::Expire(const Key& key) {
     if (found == entries_.end()) return;
     waiter = Remove(found);
   }
+  if (waiter.look_again < waiter.call->deadline) return waiter.resume(waiter.call);
   waiter.call->Finish(waiter.explain(*waiter.call));
 }
 

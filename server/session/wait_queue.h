@@ -28,6 +28,8 @@ class WaitQueue {
     Resume resume;
     // The error at the call's deadline.
     std::function<absl::Status(const Call&)> explain;
+    // If this comes before the call's deadline, the call is resumed then.
+    Deadline look_again = Deadline::max();
   };
 
   // Stop `timer` before destroying the queue.
@@ -39,6 +41,8 @@ class WaitQueue {
 
   // These run callbacks, so call them with no lock held.
   void Wake(const std::string& topic);
+  // Wakes the calls that wait for a name. Every other topic starts with a line break.
+  void WakeAllNames();
   // Fails the call if it waits now, and otherwise as soon as it tries to.
   void Cancel(Call& call);
   void Fail(const std::function<bool(const Call&)>& matches, const absl::Status& why);

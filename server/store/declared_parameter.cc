@@ -104,6 +104,9 @@ v1::Placement DeclaredParameter::Locate() const {
   shape.set_dtype(static_cast<int>(DType::kFloat32));
   if (declaration_.has_table()) {
     placement.set_table(true);
+    const v1::Declare::Table& table = declaration_.table();
+    placement.set_limits_rows(table.max_bytes() != 0 && !table.evict_when_full() &&
+                              table.admit_after() <= 1);
     shape.set_kind(v1::Value::SELECTED_ROWS);
     shape.set_height(declaration_.table().height());
     shape.add_dims(parameter_->rows());
@@ -114,9 +117,9 @@ v1::Placement DeclaredParameter::Locate() const {
   return placement;
 }
 
-absl::StatusOr<Variable> DeclaredParameter::Read() const {
-  if (table() != nullptr) return table()->ReadAll();
-  return dense()->Read(DType::kFloat32);
+absl::StatusOr<Variable> DeclaredParameter::Read(uint64_t* steps) const {
+  if (table() != nullptr) return table()->ReadAll(steps);
+  return dense()->Read(DType::kFloat32, steps);
 }
 
 }  // namespace sluice

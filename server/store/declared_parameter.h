@@ -31,7 +31,8 @@ class DeclaredParameter {
   Table* table() const { return dynamic_cast<Table*>(parameter_.get()); }
 
   // The declared values are version 1.
-  uint64_t version() const { return parameter_->steps() + 1; }
+  static uint64_t VersionAfter(uint64_t steps) { return steps + 1; }
+  uint64_t version() const { return VersionAfter(parameter_->steps()); }
   // Whether no other server has a part.
   bool whole() const { return dense() != nullptr && declaration_.parts() <= 1; }
 
@@ -43,8 +44,8 @@ class DeclaredParameter {
   absl::Status CheckIds(std::span<const int64_t> ids) const;
 
   v1::Placement Locate() const;
-  // A dense part, or a table's rows as SelectedRows.
-  absl::StatusOr<Variable> Read() const;
+  // A dense part, or a table's rows as SelectedRows. `steps` is as in Parameter::ReadRows.
+  absl::StatusOr<Variable> Read(uint64_t* steps = nullptr) const;
 
  private:
   const v1::Declare declaration_;

@@ -64,8 +64,9 @@ void Store::Serve(const CallPtr& call, GetCommand& get) {
 absl::Status Store::ReadParameters(const Variables::FoundParameters& parameters, Reply& reply) {
   const CommitPoint::Locks one_step = commit_point_.Lock(kParameters);
   for (const auto& [index, parameter] : parameters) {
-    reply.response.set_versions(static_cast<int>(index), parameter->version());
-    ASSIGN_OR_RETURN(reply.values[index].value, parameter->Read());
+    uint64_t steps = 0;
+    ASSIGN_OR_RETURN(reply.values[index].value, parameter->Read(&steps));
+    reply.response.set_versions(static_cast<int>(index), DeclaredParameter::VersionAfter(steps));
   }
   return absl::OkStatus();
 }
@@ -116,8 +117,9 @@ absl::Status Store::Fetch(const FetchCommand& fetch, Reply& reply) {
     }
     const absl::StatusOr<ParameterPtr> found = variables_.FindParameter(part.name);
     if (!found.ok()) return NotFound("this server has no part of ", Quote(part.name));
-    reply.response.add_versions((*found)->version());
-    ASSIGN_OR_RETURN(Variable value, (*found)->Read());
+    uint64_t steps = 0;
+    ASSIGN_OR_RETURN(Variable value, (*found)->Read(&steps));
+    reply.response.add_versions(DeclaredParameter::VersionAfter(steps));
     reply.values.push_back({part.name, std::move(value)});
   }
   return absl::OkStatus();

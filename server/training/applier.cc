@@ -8,12 +8,24 @@
 
 namespace sluice {
 
-Applier::Applier(int threads, Backlog& backlog, ThreadPool& pool, CommitPoint& commit_point,
-                 Variables& variables, Telemetry& telemetry)
+void Share::Append(Share later) {
+  for (Contribution& one : later.contributions) contributions.push_back(std::move(one));
+  for (Promise& one : later.promises) promises.push_back(std::move(one));
+  if (funds == nullptr) {
+    funds = std::move(later.funds);
+  } else if (later.funds != nullptr) {
+    funds->TakeFrom(*later.funds, UINT64_MAX);
+  }
+  bytes += later.bytes;
+}
+
+Applier::Applier(int threads, const MemoryBudget& budget, Backlog& backlog, ThreadPool& pool,
+                 CommitPoint& commit_point, Variables& variables, Telemetry& telemetry)
     : pool_(pool),
       commit_point_(commit_point),
       variables_(variables),
       telemetry_(telemetry),
+      spare_(budget),
       workers_(threads, backlog) {}
 
 absl::Status Applier::ApplyStep(uint64_t step, std::map<int, Share> shares,
@@ -22,42 +34,45 @@ absl::Status Applier::ApplyStep(uint64_t step, std::map<int, Share> shares,
   double samples = 0;
   for (const auto& [rank, share] : shares) samples += static_cast<double>(share.samples);
   Batch batch;
+  Share reserved;
   for (auto& [rank, share] : shares) {
-    if (share.samples == 0) continue;
-    const auto weight = static_cast<float>(static_cast<double>(share.samples) / samples);
-    for (auto& [target, gradient] : share.contributions) {
+    for (auto& [target, gradient] : std::exchange(share.contributions, {})) {
+      if (share.samples == 0) break;
+      const auto weight = static_cast<float>(static_cast<double>(share.samples) / samples);
       batch[target].push_back({std::move(gradient), weight});
     }
+    reserved.Append(std::move(share));
   }
-  shares.clear();
   const absl::Status status =
-      Apply(CommitPoint::Extent::kStep, UpdateKind::kOptimizerStep, std::move(batch), [&] {
-        // The step's lookups of a table count even if the step pushed nothing to it.
-        if (variables_.counts_sightings()) {
-          for (const ParameterPtr& parameter : variables_.Parameters()) {
-            if (Table* table = parameter->table()) table->KeepSightings();
-          }
-        }
-        telemetry_.Applied(began, step);
-        count();
-      });
+      Apply(CommitPoint::Extent::kStep, UpdateKind::kOptimizerStep, std::move(batch),
+            reserved.funds.get(), [&] {
+              // The step's lookups of a table count even if the step pushed nothing to it.
+              if (variables_.counts_sightings()) {
+                for (const ParameterPtr& parameter : variables_.Parameters()) {
+                  if (Table* table = parameter->table()) table->KeepSightings();
+                }
+              }
+              telemetry_.Applied(began, step);
+              count();
+            });
   return Annotate(status, "step ", step);
 }
 
-absl::Status Applier::ApplyPush(UpdateKind kind, std::vector<Contribution> contributions,
-                                absl::FunctionRef<void()> count) {
+absl::Status Applier::ApplyPush(UpdateKind kind, Share push, absl::FunctionRef<void()> count) {
   const Clock::time_point began = Clock::now();
   Batch batch;
-  for (Contribution& one : contributions) batch[one.target].push_back({std::move(one.gradient)});
-  return Apply(CommitPoint::Extent::kParameters, kind, std::move(batch), [&] {
+  for (Contribution& one : push.contributions)
+    batch[one.target].push_back({std::move(one.gradient)});
+  return Apply(CommitPoint::Extent::kParameters, kind, std::move(batch), push.funds.get(), [&] {
     telemetry_.Applied(began, 0);
     count();
   });
 }
 
 absl::Status Applier::Apply(CommitPoint::Extent extent, UpdateKind kind, Batch batch,
-                            absl::FunctionRef<void()> count) {
+                            MemoryBudget::Reservation* funds, absl::FunctionRef<void()> count) {
   RETURN_IF_ERROR(commit_point_.Commit(extent, [&]() -> absl::StatusOr<Change> {
+    const MemoryBudget::Spending spending({funds, &spare_, /*promised=*/funds != nullptr});
     std::vector<std::unique_ptr<PreparedChange>> updates;
     updates.reserve(batch.size());
     for (auto& [target, gradients] : batch) {

@@ -16,9 +16,21 @@ struct Contribution {
   Variable gradient;
 };
 
-// What one trainer has pushed of a synchronous step.
+// One push, or all that one trainer has pushed of a synchronous step.
 struct Share {
+  struct Promise {
+    // Keeps the table alive for `rows`.
+    ParameterPtr target;
+    RowPromise rows;
+  };
+
+  // Takes over the gradients of a later push, and what they have reserved.
+  void Append(Share later);
+
   std::vector<Contribution> contributions;
+  // Both are empty if nothing was reserved, and applying may fail for memory.
+  std::vector<Promise> promises;
+  std::unique_ptr<MemoryBudget::Reservation> funds;
   // The memory that applying them touches, at most.
   uint64_t bytes = 0;
   int64_t samples = 0;
@@ -29,13 +41,13 @@ struct Share {
 // number of readers can keep a step waiting for one. Thread-safe.
 //
 // Both ways to apply prepare every parameter's update before they commit any. So they fail only
-// for memory, and have then changed nothing. `count` runs as part of the commit, so that a
-// checkpoint sees the gradients both applied and counted, or neither.
+// for memory that was not reserved, and have then changed nothing. `count` runs as part of the
+// commit, so that a checkpoint sees the gradients both applied and counted, or neither.
 class Applier {
  public:
   // `pool` shares the work of one update with the thread that began it.
-  Applier(int threads, Backlog& backlog, ThreadPool& pool, CommitPoint& commit_point,
-          Variables& variables, Telemetry& telemetry);
+  Applier(int threads, const MemoryBudget& budget, Backlog& backlog, ThreadPool& pool,
+          CommitPoint& commit_point, Variables& variables, Telemetry& telemetry);
 
   // Call ApplyStep and ApplyPush from a task that these run.
   Workers& workers() { return workers_; }
@@ -44,20 +56,23 @@ class Applier {
   absl::Status ApplyStep(uint64_t step, std::map<int, Share> shares,
                          absl::FunctionRef<void()> count);
   // One push by itself, outside synchronous mode.
-  absl::Status ApplyPush(UpdateKind kind, std::vector<Contribution> contributions,
-                         absl::FunctionRef<void()> count);
+  absl::Status ApplyPush(UpdateKind kind, Share push, absl::FunctionRef<void()> count);
+
+  // Room for the copies that updates make of what a snapshot holds.
+  MemoryBudget::Reservation& spare() { return spare_; }
 
  private:
   // The gradients of each parameter. All who lock several parameters do so in this map's order.
   using Batch = std::map<ParameterPtr, std::vector<Gradient>>;
 
   absl::Status Apply(CommitPoint::Extent extent, UpdateKind kind, Batch batch,
-                     absl::FunctionRef<void()> count);
+                     MemoryBudget::Reservation* funds, absl::FunctionRef<void()> count);
 
   ThreadPool& pool_;
   CommitPoint& commit_point_;
   Variables& variables_;
   Telemetry& telemetry_;
+  MemoryBudget::Reservation spare_;
   Workers workers_;
 };
 

@@ -51,6 +51,7 @@ absl::StatusOr<bool> ParameterService::DeclareOrJoin(const CallPtr& call, Declar
   if (*found == nullptr) return false;
   RETURN_IF_ERROR((*found)->CheckSame(declaration));
   *call->reply.response.add_placements() = (*found)->Locate();
+  call->reply.response.set_room(with_.reserver.Grant(call->caller, call->room));
   return true;
 }
 
@@ -58,7 +59,13 @@ void ParameterService::Serve(const CallPtr& call, TrainCommand& train) {
   const absl::StatusOr<TargetsPtr> targets = Resolve(call, train);
   if (!targets.ok()) return call->Finish(targets.status());
   if (*targets == nullptr) return;
-  train.pushes ? StartPush(call, *targets) : StartRead(call, *targets);
+  if (!train.pushes) return StartRead(call, *targets);
+  Work work{.locks_parameters = true};
+  for (size_t i = 0; i < train.gradients.size(); ++i) {
+    work.bytes +=
+        (*targets)->gradients[i]->parameter().BytesTouchedByUpdate(train.gradients[i].value);
+  }
+  StartPush(call, *targets, work, nullptr);
 }
 
 absl::StatusOr<ParameterService::TargetsPtr> ParameterService::Resolve(const CallPtr& call,
@@ -107,25 +114,35 @@ absl::StatusOr<ParameterPtr> ParameterService::FindTarget(const CallPtr& call, c
   return found.ok() ? found : Annotate(found.status(), verb, Quote(name));
 }
 
-void ParameterService::StartPush(const CallPtr& call, const TargetsPtr& targets) {
-  const std::vector<NamedVariable>& gradients = TrainOf(call).gradients;
-  Work work{.locks_parameters = true};
-  for (size_t i = 0; i < gradients.size(); ++i) {
-    work.bytes += targets->gradients[i]->parameter().BytesTouchedByUpdate(gradients[i].value);
-  }
-  call->RunOn(with_.applier.workers(), work, [this, call, targets, work] {
+void ParameterService::StartPush(const CallPtr& call, const TargetsPtr& targets, Work work,
+                                 const std::shared_ptr<Share>& reserved) {
+  call->RunOn(with_.applier.workers(), work, [=, this] {
     // This is asked only now, so that a hold also stops the pushes that were queued before it.
-    auto again = [this, targets](const CallPtr& woken) { StartPush(woken, targets); };
+    auto again = [this, targets, work, reserved](const CallPtr& woken) {
+      StartPush(woken, targets, work, reserved);
+    };
     if (!with_.steps.MayGoOn(call, again)) return;
-    const absl::Status status = Push(call->caller, TrainOf(call), *targets, work.bytes);
-    if (!status.ok()) return call->Finish(status);
-    call->reply.response.set_pushed(true);
-    StartRead(call, targets);
+    if (reserved != nullptr) return Push(call, targets, std::move(*reserved));
+    TrainCommand& train = TrainOf(call);
+    absl::StatusOr<Share> share = Reserve(call->caller, train, *targets, work.bytes);
+    if (!share.ok()) return call->Finish(share.status());
+    if (train.ticket == 0) return Push(call, targets, *std::move(share));
+    held_.Hold(call, train.ticket,
+               [this, targets, work, held = std::make_shared<Share>(*std::move(share))](
+                   const CallPtr& woken) { StartPush(woken, targets, work, held); });
   });
 }
 
-absl::Status ParameterService::Push(const Caller& caller, TrainCommand& train,
-                                    const Targets& targets, uint64_t bytes) {
+void ParameterService::Push(const CallPtr& call, const TargetsPtr& targets, Share share) {
+  const absl::Status status = with_.steps.Push(call->caller, TrainOf(call), std::move(share));
+  if (!status.ok()) return call->Finish(status);
+  call->reply.response.set_pushed(true);
+  call->reply.response.set_room(with_.reserver.Grant(call->caller, call->room));
+  StartRead(call, targets);
+}
+
+absl::StatusOr<Share> ParameterService::Reserve(const Caller& caller, TrainCommand& train,
+                                                const Targets& targets, uint64_t bytes) {
   Share share{.bytes = bytes};
   share.contributions.reserve(train.gradients.size());
   for (size_t i = 0; i < train.gradients.size(); ++i) {
@@ -134,7 +151,8 @@ absl::Status ParameterService::Push(const Caller& caller, TrainCommand& train,
     if (!status.ok()) return Annotate(status, "push ", Quote(name));
     share.contributions.push_back({targets.gradients[i], std::move(gradient)});
   }
-  return with_.steps.Push(caller, train, std::move(share));
+  RETURN_IF_ERROR(with_.reserver.Reserve(caller, share));
+  return share;
 }
 
 void ParameterService::StartRead(const CallPtr& call, const TargetsPtr& targets) {
@@ -163,8 +181,9 @@ absl::StatusOr<Change> ParameterService::PrepareRead(const CallPtr& call, const 
   Reply& reply = call->reply;
   reply.response.set_step(with_.steps.applied());
   for (size_t i = 0; i < train.pulls.size(); ++i) {
-    reply.response.add_versions(targets.pulls[i]->version());
-    ASSIGN_OR_RETURN(LoDTensor value, targets.pulls[i]->dense()->Read(train.dtype));
+    uint64_t steps = 0;
+    ASSIGN_OR_RETURN(LoDTensor value, targets.pulls[i]->dense()->Read(train.dtype, &steps));
+    reply.response.add_versions(DeclaredParameter::VersionAfter(steps));
     reply.values.push_back({train.pulls[i], std::move(value)});
   }
   std::vector<std::vector<int64_t>> absent(train.lookups.size());
@@ -173,11 +192,12 @@ absl::StatusOr<Change> ParameterService::PrepareRead(const CallPtr& call, const 
   for (size_t i = 0; i < train.lookups.size(); ++i) {
     const auto& [name, ids] = train.lookups[i];
     const ParameterPtr& target = targets.lookups[i];
+    uint64_t steps = 0;
     absl::StatusOr<LoDTensor> rows = target->parameter().ReadRows(
-        ids.span<int64_t>(), with_.pool, train.read_only ? nullptr : &absent[i]);
+        ids.span<int64_t>(), with_.pool, train.read_only ? nullptr : &absent[i], &steps);
     if (rows.ok()) rows = ConvertFloats(*rows, train.dtype);
     if (!rows.ok()) return Annotate(rows.status(), "look up ", Quote(name));
-    reply.response.add_versions(target->version());
+    reply.response.add_versions(DeclaredParameter::VersionAfter(steps));
     reply.values.push_back({name, *std::move(rows)});
     if (!train.read_only) uses[target].push_back({ids.span<int64_t>(), absent[i]});
   }

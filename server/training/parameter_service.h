@@ -3,7 +3,9 @@
 #include <memory>
 #include <vector>
 
+#include "server/training/held_pushes.h"
 #include "server/training/job_monitor.h"
+#include "server/training/push_reserver.h"
 #include "server/training/step_coordinator.h"
 
 namespace sluice {
@@ -21,12 +23,16 @@ class ParameterService {
     Applier& applier;
     StepCoordinator& steps;
     JobMonitor& monitor;
+    PushReserver& reserver;
+    WaitQueue& waiting;
   };
 
-  explicit ParameterService(const Dependencies& dependencies) : with_(dependencies) {}
+  explicit ParameterService(const Dependencies& dependencies)
+      : with_(dependencies), held_(dependencies.waiting) {}
 
   void Serve(const CallPtr& call, DeclareCommand& declare);
   void Serve(const CallPtr& call, TrainCommand& train);
+  void Serve(const CallPtr& call, ConfirmCommand& confirm) { held_.Serve(call, confirm); }
   void Serve(const CallPtr& call, SetLearningRateCommand& command);
 
  private:
@@ -45,15 +51,20 @@ class ParameterService {
                                           const std::string& name, bool waits);
 
   // A TrainCommand's two halves, each of which starts once the step rule lets the caller go on.
-  void StartPush(const CallPtr& call, const TargetsPtr& targets);
+  // `reserved` is the share of a push that was held, and otherwise null.
+  void StartPush(const CallPtr& call, const TargetsPtr& targets, Work work,
+                 const std::shared_ptr<Share>& reserved);
   void StartRead(const CallPtr& call, const TargetsPtr& targets);
 
-  absl::Status Push(const Caller& caller, TrainCommand& train, const Targets& targets,
-                    uint64_t bytes);
+  // Checks the gradients, and reserves what applying them needs.
+  absl::StatusOr<Share> Reserve(const Caller& caller, TrainCommand& train, const Targets& targets,
+                                uint64_t bytes);
+  void Push(const CallPtr& call, const TargetsPtr& targets, Share share);
   // Fills the reply. The change records the lookups in their tables.
   absl::StatusOr<Change> PrepareRead(const CallPtr& call, const Targets& targets);
 
   const Dependencies with_;
+  HeldPushes held_;
 };
 
 }  // namespace sluice

@@ -53,6 +53,22 @@ bool StepCoordinator::MayGoOn(const CallPtr& call, const WaitQueue::Resume& agai
   return status.ok();
 }
 
+void StepCoordinator::AwaitStep(const CallPtr& call, Deadline until,
+                                const WaitQueue::Resume& next) {
+  {
+    MutexLock lock(job_.mutex);
+    if (job_.rule.applied() < call->at_step && job_.failure.ok() && Clock::now() < until) {
+      auto again = [=, this](const CallPtr& woken) { AwaitStep(woken, until, next); };
+      auto explain = [](const Call& late) {
+        return DeadlineExceeded("step ", late.at_step, " did not end in time for the read");
+      };
+      if (waiting_.Park(kStepTopic, {call, again, explain, until}).ok()) return;
+    }
+  }
+  call->at_step = 0;
+  next(call);
+}
+
 absl::Status StepCoordinator::Push(const Caller& caller, const TrainCommand& train, Share share) {
   RETURN_IF_ERROR(job_.options.mode == Mode::kSync ? AddToStep(caller, train, std::move(share))
                                                    : ApplyAtOnce(caller, train, std::move(share)));
@@ -75,8 +91,7 @@ absl::Status StepCoordinator::AddToStep(const Caller& caller, const TrainCommand
     return FailedPrecondition("trainer ", caller.rank, " has already ended this step");
   }
   Share& whole = job_.shares[caller.rank];
-  for (Contribution& one : share.contributions) whole.contributions.push_back(std::move(one));
-  whole.bytes += share.bytes;
+  whole.Append(std::move(share));
   whole.samples = train.samples;
   whole.ended = train.end_step;
   if (train.end_step) job_.members.EndStep(*trainer, train.position);
@@ -94,7 +109,7 @@ absl::Status StepCoordinator::ApplyAtOnce(const Caller& caller, const TrainComma
   }
   const UpdateKind kind =
       job_.options.mode == Mode::kGeo ? UpdateKind::kAddDeltas : UpdateKind::kOptimizerStep;
-  absl::Status status = applier_.ApplyPush(kind, std::move(share.contributions), [&] {
+  absl::Status status = applier_.ApplyPush(kind, std::move(share), [&] {
     MutexLock lock(job_.mutex);
     ++trainer->work.open_pushes;
     if (train.end_step) job_.members.EndStep(*trainer, train.position);

@@ -1,5 +1,7 @@
 #include "transport/messages/operations.h"
 
+#include "transport/messages/version.h"
+
 namespace sluice {
 
 OperationTraits TraitsOf(const v1::Request& request) {
@@ -8,6 +10,7 @@ OperationTraits TraitsOf(const v1::Request& request) {
     case v1::Request::kPut:
       return {.writes = true, .frequent = true, .server_list = kSpreads};
     case v1::Request::kStage:
+    case v1::Request::kSettle:
       return {.writes = true, .server_list = kSpreads};
     case v1::Request::kGet:
       return {.repeatable = true, .frequent = true};
@@ -17,7 +20,6 @@ OperationTraits TraitsOf(const v1::Request& request) {
     case v1::Request::kFetch:
       return {};
     case v1::Request::kDelete:
-    case v1::Request::kSettle:
     case v1::Request::kPublish:
     case v1::Request::kSetLearningRate:
       return {.writes = true};
@@ -29,8 +31,11 @@ OperationTraits TraitsOf(const v1::Request& request) {
               .trains = true,
               .ends_with_job = true,
               .frequent = true,
-              .server_list = kWhole};
+              .server_list = kWhole,
+              .capability = train.ticket() != 0 ? kHeldPushes : ""};
     }
+    case v1::Request::kConfirm:
+      return {.writes = true, .trains = true, .ends_with_job = true, .capability = kHeldPushes};
     case v1::Request::kFinish:
       return {.writes = true, .trains = true};
     case v1::Request::kAwaitTrainers:

@@ -8,7 +8,7 @@
 
 namespace sluice {
 
-Version Version::Current() { return {.number = SLUICE_VERSION, .capabilities = {}}; }
+Version Version::Current() { return {.number = SLUICE_VERSION, .capabilities = {kHeldPushes}}; }
 
 bool Version::Has(std::string_view capability) const {
   return capability.empty() ||

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "server/session/wait_queue.h"
+
+namespace sluice {
+
+// The pushes that have reserved all that they need here, and wait for their client to learn that
+// they have on every server. Thread-safe.
+class HeldPushes {
+ public:
+  explicit HeldPushes(WaitQueue& waiting) : waiting_(waiting) {}
+
+  // Parks the push until its ticket is committed, and then calls `next`. If the client gives up or
+  // the deadline passes first, the call fails and `next` is dropped.
+  void Hold(const CallPtr& push, uint64_t ticket, WaitQueue::Resume next);
+  // Finishes or parks the call.
+  void Serve(const CallPtr& call, const ConfirmCommand& confirm);
+
+ private:
+  WaitQueue& waiting_;
+
+  Mutex mutex_;
+  // The topics of the parked pushes. An entry goes stale when its push leaves the queue.
+  std::map<std::string, std::weak_ptr<void>> held_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace sluice
