@@ -7,6 +7,7 @@
 #include "client/call/client_state.h"
 #include "client/meet.h"
 #include "client/recovery/recovery.h"
+#include "client/store/review.h"
 #include "client/training/geo_worker.h"
 #include "core/endpoint.h"
 #include "core/status.h"
@@ -70,8 +71,9 @@ absl::Status CheckOneJob(const std::vector<std::string>& servers,
 
 absl::Status JoinServers(internal::ClientState& state, Deadline deadline) {
   for (int i = 0; i < state.servers(); ++i) {
-    state.sessions.push_back(
-        std::make_unique<ClientSession>(state.options, i, *state.dialer, state.timer, state.trace));
+    state.sessions.push_back(std::make_unique<ClientSession>(state.options, i, *state.dialer,
+                                                             state.timer, state.trace,
+                                                             [&state] { StartReview(state); }));
   }
   std::vector<v1::Welcome> welcomes;
   for (const auto& session : state.sessions) {
@@ -79,9 +81,12 @@ absl::Status JoinServers(internal::ClientState& state, Deadline deadline) {
   }
   RETURN_IF_ERROR(CheckOneJob(state.options.servers, welcomes));
   state.job = welcomes[0];
-  if (!state.options.rank || state.job.trainers() == 0) return absl::OkStatus();
-  if (state.mode() == Mode::kGeo) state.geo = std::make_shared<GeoWorker>(state);
-  return state.mode() == Mode::kSync ? EnterRun(state) : absl::OkStatus();
+  if (state.options.rank && state.job.trainers() > 0) {
+    if (state.mode() == Mode::kGeo) state.geo = std::make_shared<GeoWorker>(state);
+    if (state.mode() == Mode::kSync) RETURN_IF_ERROR(EnterRun(state));
+  }
+  state.may_review = true;
+  return absl::OkStatus();
 }
 
 }  // namespace

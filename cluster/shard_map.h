@@ -30,6 +30,11 @@ class ShardMap {
   // The server that answers for `path`. Only the leaf counts, so that a lookup finds a parent
   // scope's variable on the same server.
   int HomeOf(std::string_view path) const;
+  // The same for what an upload replaces: a variable's path, or a published scope's path and a
+  // slash.
+  int HomeOfSubject(std::string_view subject) const {
+    return HomeOf(subject.substr(0, subject.size() - subject.ends_with('/')));
+  }
 
   // A variable that is split has this many parts, each a range of its rows.
   uint32_t PartsFor(int64_t rows) const { return std::clamp<int64_t>(rows, 1, servers_); }

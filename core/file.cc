@@ -16,6 +16,7 @@ namespace {
 
 absl::StatusCode CodeOfErrno(int error) {
   if (error == ENOENT) return absl::StatusCode::kNotFound;
+  if (error == EIO || error == ESTALE) return absl::StatusCode::kUnavailable;
   const bool full = error == ENOSPC || error == EDQUOT || error == EFBIG;
   return full ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kFailedPrecondition;
 }
@@ -75,7 +76,6 @@ absl::Status File::ReadAt(uint64_t offset, std::span<std::byte> out) const {
     const ssize_t got = pread(fd(), out.data(), out.size(), static_cast<off_t>(offset));
     if (got == 0) return DataLoss("it is cut short");
     if (got < 0 && errno == EINTR) continue;
-    if (got < 0 && errno == EIO) return DataLoss("the disk cannot read it");
     if (got < 0) return StyledError(style_, "read", path_, "read it");
     out = out.subspan(got);
     offset += got;

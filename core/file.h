@@ -28,7 +28,7 @@ class File {
   const std::string& path() const { return path_; }
 
   absl::StatusOr<uint64_t> Size() const;
-  // Fills `out`. Fails with DATA_LOSS if the file ends too soon, or the disk cannot read it.
+  // Fills `out`. Fails with DATA_LOSS if the file ends too soon.
   absl::Status ReadAt(uint64_t offset, std::span<std::byte> out) const;
   absl::Status Append(std::span<const std::byte> bytes) const;
   absl::Status Sync() const;
@@ -49,7 +49,8 @@ class File {
 };
 
 // Turns errno into "cannot ACTION PATH: REASON". A missing file gives NOT_FOUND, a full disk gives
-// RESOURCE_EXHAUSTED, and anything else gives FAILED_PRECONDITION.
+// RESOURCE_EXHAUSTED, an error of the disk or the file server that may pass gives UNAVAILABLE, and
+// anything else gives FAILED_PRECONDITION.
 absl::Status FileError(const char* action, const std::string& path);
 
 // Turns errno into "cannot ACTION: REASON", for callers that put the path that the user gave before

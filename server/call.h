@@ -24,6 +24,8 @@ struct Caller {
   // The server's position in the caller's list. A count of 0 makes no claim.
   int server_index = 0;
   int server_count = 0;
+  // How long the client waits for a server that cannot serve it yet.
+  absl::Duration patience = absl::InfiniteDuration();
   // The server itself, installing its config file.
   bool own = false;
   // A thread of the server blocks until the reply. Such a call is never queued for a worker,

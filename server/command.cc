@@ -37,7 +37,8 @@ absl::StatusOr<Command> DecodePut(v1::Put& put, NamedValues values) {
     RETURN_IF_ERROR(ElementBytes(staged.shape()).status());
     RETURN_IF_ERROR(CheckPath(staged.shape().name()));
   }
-  return PutCommand{std::move(values), std::move(*put.mutable_staged())};
+  return PutCommand{std::move(values), std::move(*put.mutable_staged()),
+                    std::move(*put.mutable_saved())};
 }
 
 absl::StatusOr<Command> DecodeGet(v1::Get& get) {
@@ -46,14 +47,15 @@ absl::StatusOr<Command> DecodeGet(v1::Get& get) {
                              kMaxValuesPerCall);
   }
   for (const std::string& name : get.names()) RETURN_IF_ERROR(CheckPath(name));
-  return GetCommand{TakeAll(get.mutable_names()), get.min_version(), get.placements_only()};
+  return GetCommand{TakeAll(get.mutable_names()), get.min_version(), get.placements_only(),
+                    TakeAll(get.mutable_lost())};
 }
 
 absl::StatusOr<Command> DecodeStage(const v1::Stage& stage, NamedValues parts) {
   if (stage.upload() == 0) return InvalidArgument("an upload needs an id");
   RETURN_IF_ERROR(CheckValueNames(parts));
-  return StageCommand{stage.upload(), stage.subject(), stage.version(), stage.base(),
-                      std::move(parts)};
+  return StageCommand{stage.upload(), stage.subject(),  stage.version(),
+                      stage.base(),   std::move(parts), stage.home()};
 }
 
 FetchCommand DecodeFetch(const v1::Fetch& fetch) {
@@ -62,13 +64,9 @@ FetchCommand DecodeFetch(const v1::Fetch& fetch) {
   return command;
 }
 
-SettleCommand DecodeSettle(const v1::Settle& settle) {
-  SettleCommand command{.elapsed =
-                            absl::Milliseconds(std::min<uint64_t>(settle.elapsed_ms(), INT32_MAX))};
-  for (const v1::Settle::Outcome& outcome : settle.outcomes()) {
-    command.outcomes.push_back({outcome.subject(), outcome.upload(), outcome.commit()});
-  }
-  return command;
+SettleCommand DecodeSettle(v1::Settle& settle) {
+  return {std::move(*settle.mutable_outcomes()),
+          absl::Milliseconds(std::min<uint64_t>(settle.elapsed_ms(), INT32_MAX))};
 }
 
 // The request's values are the gradients, and then the ids of each lookup.
@@ -152,6 +150,7 @@ struct WorkEstimator {
   }
   // It may free whole models.
   Work operator()(const SettleCommand&) const { return {Work::kUnbounded}; }
+  Work operator()(const ReviewCommand&) const { return {Work::kUnbounded}; }
   Work operator()(const PublishCommand& publish) const { return Names(publish.staged.size()); }
   Work operator()(const FollowCommand&) const { return Names(stored_names); }
   Work operator()(const DeclareCommand& declare) const {
@@ -195,14 +194,18 @@ absl::StatusOr<Command> DecodeCommand(v1::Request request, NamedValues values) {
     case v1::Request::kFetch:
       return DecodeFetch(request.fetch());
     case v1::Request::kSettle:
-      return DecodeSettle(request.settle());
+      return DecodeSettle(*request.mutable_settle());
     case v1::Request::kPublish:
       RETURN_IF_ERROR(CheckPath(request.publish().scope()));
       return PublishCommand{request.publish().scope(), request.publish().version(),
-                            std::move(*request.mutable_publish()->mutable_staged())};
+                            std::move(*request.mutable_publish()->mutable_staged()),
+                            std::move(*request.mutable_publish()->mutable_saved())};
     case v1::Request::kFollow:
       RETURN_IF_ERROR(CheckPath(request.follow().scope()));
-      return FollowCommand{request.follow().scope(), request.follow().min_version()};
+      return FollowCommand{request.follow().scope(), request.follow().min_version(),
+                           TakeAll(request.mutable_follow()->mutable_lost())};
+    case v1::Request::kReview:
+      return ReviewCommand{std::move(*request.mutable_review())};
     case v1::Request::kDeclare:
       RETURN_IF_ERROR(Annotate(CheckPath(request.declare().name()), "declare ",
                                Quote(request.declare().name())));

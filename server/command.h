@@ -18,17 +18,21 @@ namespace sluice {
 
 using Placements = google::protobuf::RepeatedPtrField<v1::Placement>;
 
+using SaveReports = google::protobuf::RepeatedPtrField<v1::SavedUploads>;
+
 struct StatusCommand {};
 
 struct PutCommand {
   std::vector<NamedVariable> values;
   Placements staged;
+  SaveReports saved;
 };
 
 struct GetCommand {
   std::vector<std::string> names;
   uint64_t min_version = 0;
   bool placements_only = false;
+  std::vector<uint64_t> lost;
 };
 
 struct ListCommand {
@@ -46,6 +50,7 @@ struct StageCommand {
   uint64_t version = 0;
   uint64_t base = 0;
   std::vector<NamedVariable> parts;
+  uint64_t home = 0;
 };
 
 struct FetchCommand {
@@ -64,13 +69,7 @@ struct FetchCommand {
 };
 
 struct SettleCommand {
-  struct Outcome {
-    std::string subject;
-    uint64_t upload = 0;
-    uint64_t commit = 0;
-  };
-
-  std::vector<Outcome> outcomes;
+  google::protobuf::RepeatedPtrField<v1::Settle::Outcome> outcomes;
   absl::Duration elapsed;
 };
 
@@ -78,11 +77,17 @@ struct PublishCommand {
   std::string scope;
   uint64_t version = 0;
   Placements staged;
+  SaveReports saved;
 };
 
 struct FollowCommand {
   std::string scope;
   uint64_t min_version = 0;
+  std::vector<uint64_t> lost;
+};
+
+struct ReviewCommand {
+  v1::Review request;
 };
 
 struct DeclareCommand {
@@ -146,11 +151,11 @@ struct ResumeCommand {
   std::vector<uint32_t> absent;
 };
 
-using Command =
-    std::variant<StatusCommand, PutCommand, GetCommand, ListCommand, DeleteCommand, StageCommand,
-                 FetchCommand, SettleCommand, PublishCommand, FollowCommand, DeclareCommand,
-                 TrainCommand, ConfirmCommand, SetLearningRateCommand, FinishCommand,
-                 AwaitTrainersCommand, MeetCommand, CheckpointCommand, ResumeCommand>;
+using Command = std::variant<StatusCommand, PutCommand, GetCommand, ListCommand, DeleteCommand,
+                             StageCommand, FetchCommand, SettleCommand, PublishCommand,
+                             FollowCommand, ReviewCommand, DeclareCommand, TrainCommand,
+                             ConfirmCommand, SetLearningRateCommand, FinishCommand,
+                             AwaitTrainersCommand, MeetCommand, CheckpointCommand, ResumeCommand>;
 
 absl::StatusOr<Command> DecodeCommand(v1::Request request, std::vector<NamedVariable> values);
 

@@ -59,7 +59,8 @@ Engine::Engine(ServerOptions options)
       pool_((options_.threads != 0 ? options_.threads : CoreCount()) - 1),
       workers_(ThreadsOfEachKind(options_), backlog_),
       waiting_(timer_),
-      store_(commit_point_, waiting_, workers_, [this] { return steps_.applied(); }),
+      store_({budget_, commit_point_, waiting_, workers_, index_, instance_,
+              !options_.checkpoint_dir.empty(), [this] { return steps_.applied(); }}),
       job_(options_),
       applier_(options_.trainers > 0 ? ThreadsOfEachKind(options_) : 1, budget_, backlog_, pool_,
                commit_point_, store_.variables(), telemetry_),
@@ -75,7 +76,7 @@ Engine::Engine(ServerOptions options)
   if (!options_.checkpoint_dir.empty()) {
     checkpoints_ = std::make_unique<checkpoint::CheckpointManager>(
         checkpoint::EngineParts{options_, budget_, index_, backlog_, waiting_, commit_point_,
-                                store_, steps_, recovery_, telemetry_});
+                                store_, applier_, steps_, recovery_, telemetry_});
   }
   Sweep(Clock::now());
 }
@@ -145,6 +146,11 @@ void Engine::Heard(const Caller& caller) {
   if (caller.rank >= 0 && options_.trainers > 0) monitor_.Heard(caller).IgnoreError();
 }
 
+bool Engine::WantsReview(const Caller& caller) {
+  return index_.get() == ServerIndex{caller.server_index, caller.server_count} &&
+         store_.review().ShouldAsk(caller);
+}
+
 void Engine::Disconnect(const Caller& caller, bool for_good, bool returning) {
   sessions_.Disconnect(caller, for_good);
   if (!for_good) return;
@@ -199,6 +205,10 @@ void Engine::StopThreads() {
   backlog_.Close();
 }
 
+bool Engine::can_serve() const {
+  return checkpoints_ == nullptr || !checkpoints_->restorer().is_locked_out();
+}
+
 v1::ServerStatus Engine::Status() const {
   v1::ServerStatus status;
   monitor_.Report(status);
@@ -235,7 +245,7 @@ CallPtr Engine::NewCall(const Caller& caller, v1::Request request,
 }
 
 absl::Status Engine::Authorise(const Caller& caller, const OperationTraits& traits) const {
-  if (caller.read_only && traits.writes) return MayOnlyRead();
+  if (caller.read_only && (traits.writes || traits.needs_full_access)) return MayOnlyRead();
   if (traits.trains && options_.trainers == 0) {
     return FailedPrecondition("this server is a plain store; start it with --trainers to train");
   }
@@ -346,6 +356,11 @@ void Engine::Sweep(Deadline due) {
     for (const uint64_t client : losses.lost) {
       rendezvous_.ClientLost(client);
       monitor_.ClientGone(client, false);
+    }
+    for (const auto& [client, silent] : losses.left) {
+      workers_.Post({}, [this, client = client, silent = silent] {
+        store_.review().ClientLeft(client, silent);
+      });
     }
     for (const uint64_t client : losses.forgotten) {
       store_.uploads().Orphan(client);

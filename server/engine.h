@@ -65,6 +65,8 @@ class Engine {
   // Sessions, whose requests may be sent again and arrive in two steps. See SessionTable.
   absl::StatusOr<v1::Welcome> Connect(const Caller& caller, const v1::Hello& hello);
   void Heard(const Caller& caller);
+  // Whether the echo of a heartbeat should ask the client for a Review.
+  bool WantsReview(const Caller& caller);
   // A trainer that is `returning` closes its client, but does not leave the job.
   void Disconnect(const Caller& caller, bool for_good, bool returning = false);
   bool Announce(const Caller& caller, const v1::Request& request, ReplyCallback done);
@@ -84,6 +86,8 @@ class Engine {
   void StopThreads();
   bool draining() const { return draining_; }
 
+  // False while another process has the lock of its checkpoint folder.
+  bool can_serve() const;
   bool WaitForJob(absl::Duration timeout) { return monitor_.WaitForEnd(After(timeout)); }
   absl::Status job_failure() const { return monitor_.failure(); }
   v1::ServerStatus Status() const;

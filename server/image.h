@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -11,6 +13,14 @@
 // A server's state as plain values, on its way into a checkpoint or out of one. Tensors are shared,
 // not copied.
 namespace sluice {
+
+namespace checkpoint {
+struct SavedArray;
+}
+
+using SavedPart = std::shared_ptr<const checkpoint::SavedArray>;
+// Where a checkpoint's file has each upload's parts, by id and name.
+using SavedUploads = std::map<uint64_t, std::map<std::string, SavedPart>>;
 
 struct TrainerImage {
   int rank = 0;
@@ -43,12 +53,30 @@ struct UploadImage {
   struct Part {
     NamedVariable variable;
     uint64_t changed = 0;
+    // If set, the value is there and not in `variable`.
+    SavedPart saved;
   };
 
   uint64_t id = 0;
   std::string subject;
   uint64_t commit = 0;
   std::vector<Part> parts;
+  // It is kept only as an earlier version. A restore leaves the values of such an upload in the
+  // file.
+  bool superseded = false;
+};
+
+// One version of a stored variable or of a published scope.
+struct StoredVersion {
+  // The upload that has its parts, or 0 if it needs none.
+  uint64_t upload() const { return placements.empty() ? 0 : placements[0].upload(); }
+
+  uint64_t version = 0;
+  // False before the first put, and after a deletion.
+  bool exists = false;
+  std::optional<Variable> whole;
+  // The one of a split variable, or those of a scope's variables.
+  google::protobuf::RepeatedPtrField<v1::Placement> placements;
 };
 
 struct ServerImage {
@@ -57,6 +85,8 @@ struct ServerImage {
   std::vector<StoredImage> stored;
   std::vector<PublicationImage> publications;
   std::vector<UploadImage> uploads;
+  // By subject, the newest first. See EarlierVersions.
+  std::map<std::string, std::vector<StoredVersion>> earlier;
   // These are the live objects, which training goes on changing. checkpoint::Snapshot freezes them.
   std::vector<ParameterPtr> parameters;
 };

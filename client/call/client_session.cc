@@ -31,11 +31,12 @@ absl::Status StatusOf(const v1::Response& response, const std::string& server) {
 }  // namespace
 
 ClientSession::ClientSession(const ClientOptions& options, int index, Dialer& dialer, Timer& timer,
-                             ClientTrace& trace)
+                             ClientTrace& trace, std::function<void()> on_review)
     : options_(options),
       client_id_(RandomId()),
       index_(index),
       trace_(trace),
+      on_review_(std::move(on_review)),
       reconnector_(ReconnectorOptions(options, index), dialer, timer, *this) {
   reconnector_.Start();
 }
@@ -122,6 +123,7 @@ void ClientSession::OnDialing(v1::Hello& hello) {
   hello.set_client(client_id_);
   hello.set_server_index(index_);
   hello.set_server_count(options_.servers.size());
+  hello.set_patience_ms(absl::ToInt64Milliseconds(options_.timeout));
   if (options_.rank) hello.set_rank(*options_.rank);
   Version::Current().WriteTo(hello);
   MutexLock lock(mutex_);
@@ -191,6 +193,7 @@ std::shared_ptr<ReceiveBuffer> ClientSession::OnFrame(uint64_t epoch, v1::Frame&
     return OnResponse(epoch, std::move(*frame.mutable_response()), frame.message() != 0);
   }
   if (frame.has_trace_prompt()) SendFrame(trace_.Answer(frame.trace_prompt()));
+  if (frame.review() && on_review_) on_review_();
   if (frame.goodbye()) {
     {
       MutexLock lock(mutex_);

@@ -25,9 +25,10 @@ class ClientSession final : private Reconnector::Listener {
  public:
   using Done = std::function<void(Answer)>;
 
-  // Begins to connect to `options.servers[index]`.
+  // Begins to connect to `options.servers[index]`. `on_review` runs when the server asks for a
+  // Review.
   ClientSession(const ClientOptions& options, int index, Dialer& dialer, Timer& timer,
-                ClientTrace& trace);
+                ClientTrace& trace, std::function<void()> on_review = nullptr);
 
   const std::string& address() const { return reconnector_.address(); }
 
@@ -88,6 +89,7 @@ class ClientSession final : private Reconnector::Listener {
   const uint64_t client_id_;
   const int index_;
   ClientTrace& trace_;
+  const std::function<void()> on_review_;
   Reconnector reconnector_;
 
   mutable Mutex mutex_;

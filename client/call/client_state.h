@@ -78,6 +78,8 @@ struct ClientState {
   std::atomic<bool> calls_are_quick = false;
   // A call was aborted, so this trainer is likely to connect anew.
   std::atomic<bool> returning = false;
+  // It has connected, and leads no Review now.
+  std::atomic<bool> may_review = false;
   std::shared_ptr<GeoWorker> geo;  // Set by Connect, for a trainer in geo mode.
 
  private:

@@ -111,6 +111,8 @@ absl::Status EnterRun(ClientState& client) {
     absl::Status followed = SendResume(client, std::move(follow)).status();
     if (followed.ok()) continue;
     if (!absl::IsDataLoss(followed) && !absl::IsNotFound(followed)) return followed;
+    // The first server chose the same files again, so there is no other checkpoint.
+    if (followed == last_error) return followed;
     last_error = followed;
     unrestorable_run = leader.run();
   }

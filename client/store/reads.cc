@@ -1,6 +1,7 @@
 // The client's calls that read the store: Get, Follow and List.
 
 #include <map>
+#include <set>
 
 #include "client/call/whole_step.h"
 #include "client/store/part_assembler.h"
@@ -27,7 +28,8 @@ struct FollowState {
 
 // Reads variables in two rounds. The first asks their home servers, which answer with the value of
 // a small variable, and with the placement of a split one. The second fetches the parts. If a
-// writer replaced those in between, the reader starts again.
+// writer replaced those in between, the reader starts again. If a server has lost a part, because
+// it was killed before it saved that, the reader asks the home for an earlier version.
 class VariableReader : public std::enable_shared_from_this<VariableReader> {
  public:
   VariableReader(OperationPtr operation, Destination destination, std::vector<Exchange> requests,
@@ -40,6 +42,10 @@ class VariableReader : public std::enable_shared_from_this<VariableReader> {
   void Locate() {
     std::vector<Exchange> requests = requests_;
     for (Exchange& exchange : requests) {
+      v1::Request& request = exchange.request;
+      (request.has_get() ? request.mutable_get()->mutable_lost()
+                         : request.mutable_follow()->mutable_lost())
+          ->Assign(lost_.begin(), lost_.end());
       exchange.memory_for = [destination = destination_](const v1::Value& value, int, size_t) {
         return destination.For(value.name(), value);
       };
@@ -84,6 +90,8 @@ class VariableReader : public std::enable_shared_from_this<VariableReader> {
           const bool missing = absl::IsNotFound(failed.status);
           if (!same_as_before && (missing || absl::IsAborted(failed.status))) return self->Locate();
           if (!missing) return self->operation_->Fail(failed.status);
+          const uint64_t lost = failed.response.lost();
+          if (lost != 0 && self->lost_.insert(lost).second) return self->Locate();
           self->operation_->Fail(DataLoss(
               failed.status.message(),
               "; it restarted empty, or this client lists other servers than the writer did"));
@@ -124,6 +132,7 @@ class VariableReader : public std::enable_shared_from_this<VariableReader> {
   uint64_t at_step_ = 0;
   std::vector<Answer> answers_;
   uint64_t last_uploads_ = 0;
+  std::set<uint64_t> lost_;
 };
 
 Sequencer::Task ReadTask(const OperationPtr& operation, const Destination& destination,

@@ -54,6 +54,39 @@ v1::Placement StageParts(const ClientState& client, const NamedVariable& variabl
   return placement;
 }
 
+// Where servers take checkpoints, each must say what it has saved of the subject, even if it gets
+// no part.
+std::vector<Exchange> StageRequests(const ClientState& client, const v1::Stage& stage,
+                                    ByServer staging) {
+  for (int server = 0; server < client.servers() && client.has_checkpoints(); ++server) {
+    *staging[server].request.mutable_stage() = stage;
+  }
+  return std::move(staging.exchanges());
+}
+
+v1::Stage NewStage(const ClientState& client, const std::string& subject) {
+  v1::Stage stage;
+  stage.set_upload(RandomId());
+  stage.set_subject(subject);
+  stage.set_home(client.sessions[client.map.HomeOfSubject(subject)]->instance());
+  return stage;
+}
+
+// Passes on to each home what the servers have answered to Stage.
+void AddSaveReports(const ShardMap& map, const std::vector<Answer>& staged,
+                    std::vector<Exchange>& commits) {
+  for (const Answer& answer : staged) {
+    for (const v1::SavedUploads& report : answer.response.saved()) {
+      for (Exchange& commit : commits) {
+        if (commit.server != map.HomeOfSubject(report.subject())) continue;
+        v1::Request& request = commit.request;
+        *(request.has_put() ? request.mutable_put()->add_saved()
+                            : request.mutable_publish()->add_saved()) = report;
+      }
+    }
+  }
+}
+
 // Collects what one call staged, committed and replaced, and tells every server in a Settle round.
 class UploadOutcomes {
  public:
@@ -63,6 +96,9 @@ class UploadOutcomes {
   }
   void Replaced(const v1::Response& response) {
     for (const std::string& subject : response.superseded()) Committed(subject, response.commit());
+    for (const v1::Settle::Outcome& kept : response.outcomes()) {
+      *by_subject_[kept.subject()].mutable_keep() = kept.keep();
+    }
   }
 
   // Settles, then ends `operation`. The change is committed whether or not the servers hear of
@@ -120,7 +156,9 @@ void StageAndCommit(const OperationPtr& operation, std::vector<Exchange> stages,
       if (!change->maybe_committed) change->outcomes.Discard(*raw);
     });
   }
-  operation->Round(std::move(stages), [operation, change, record](std::vector<Answer>&) {
+  operation->Round(std::move(stages), [operation, change, record,
+                                       map = operation->client().map](std::vector<Answer>& staged) {
+    AddSaveReports(map, staged, change->commits);
     change->maybe_committed = true;
     const bool one_server = change->commits.size() == 1;
     operation->Round(
@@ -152,12 +190,11 @@ void StartPut(const OperationPtr& operation, std::vector<NamedVariable> variable
       home.values.push_back(std::move(variable));
       continue;
     }
-    v1::Stage stage;
-    stage.set_upload(RandomId());
-    stage.set_subject(variable.name);
+    const v1::Stage stage = NewStage(client, variable.name);
     ByServer staging(client);
     *put.add_staged() = StageParts(client, variable, stage, staging);
-    for (Exchange& exchange : staging.exchanges()) stages.push_back(std::move(exchange));
+    for (Exchange& exchange : StageRequests(client, stage, std::move(staging)))
+      stages.push_back(std::move(exchange));
     outcomes.Staged(stage);
   }
   // Each commit's names, in the order of its answer's versions.
@@ -193,9 +230,7 @@ void StartPut(const OperationPtr& operation, std::vector<NamedVariable> variable
 void StartPublish(const OperationPtr& operation, const std::string& scope,
                   const std::vector<NamedVariable>& variables, const v1::Response& current) {
   const ClientState& client = operation->client();
-  v1::Stage stage;
-  stage.set_upload(RandomId());
-  stage.set_subject(scope + '/');
+  v1::Stage stage = NewStage(client, scope + '/');
   stage.set_version(current.step() + 1);
   if (current.placements_size() > 0) stage.set_base(current.placements(0).upload());
   std::vector<Exchange> commit = {{client.map.HomeOf(scope)}};
@@ -208,8 +243,10 @@ void StartPublish(const OperationPtr& operation, const std::string& scope,
   }
   UploadOutcomes outcomes;
   outcomes.Staged(stage);
-  StageAndCommit(operation, std::move(staging.exchanges()), std::move(commit), std::move(outcomes),
+  StageAndCommit(operation, StageRequests(client, stage, std::move(staging)), std::move(commit),
+                 std::move(outcomes),
                  [scope, stage](std::vector<Answer>& answers, UploadOutcomes& known) {
+                   known.Replaced(answers[0].response);
                    known.Committed(stage.subject(), answers[0].response.commit());
                    return Versions{{scope, stage.version()}};
                  });

@@ -63,6 +63,12 @@ size_t Catalog::Group::depth() const {
   return least;
 }
 
+FileName Catalog::Group::Missing() const {
+  FileName file = any();
+  for (file.server.index = 0; !by_server[file.server.index].empty();) ++file.server.index;
+  return file;
+}
+
 Catalog::Catalog(FileNames files) : files_(std::move(files)) {
   std::sort(files_.begin(), files_.end(), [](const FileName& a, const FileName& b) {
     return std::pair(GroupKey(a), a.number) > std::pair(GroupKey(b), b.number);
@@ -108,10 +114,22 @@ FileNames Catalog::MissingFromNewer() const {
   FileNames missing;
   for (const Group& group : groups_) {
     if (!group.any().synchronous || group.depth() > 0) break;
-    FileName& file = missing.emplace_back(group.any());
-    for (file.server.index = 0; !group.by_server[file.server.index].empty();) ++file.server.index;
+    missing.push_back(group.Missing());
   }
   return missing;
+}
+
+std::optional<FileName> Catalog::MissingFromAll() const {
+  const auto complete = [](const Group& group) { return group.depth() > 0; };
+  if (empty() || std::any_of(groups_.begin(), groups_.end(), complete)) return std::nullopt;
+  return groups_[0].Missing();
+}
+
+std::optional<FileName> Catalog::NewestOfStep(const FileName& like) const {
+  for (const FileName& file : files_) {
+    if (file.IsSameStep(like)) return file;
+  }
+  return std::nullopt;
 }
 
 int Catalog::NewestServerCount() const {
@@ -138,16 +156,20 @@ FileName Catalog::NextSave(ServerIndex server) const {
 FileNames Catalog::Obsolete(int keep) const {
   FileNames obsolete;
   size_t newer = 0;
-  const auto furthest =
-      std::max_element(groups_.begin(), groups_.end(),
-                       [](const Group& a, const Group& b) { return a.step() < b.step(); });
+  std::optional<uint64_t> complete_step;
+  for (const Group& group : groups_) {
+    if (group.depth() > 0)
+      complete_step = std::max<std::optional<uint64_t>>(complete_step, group.step());
+  }
   for (const Group& group : groups_) {
     size_t wanted = keep - std::min<size_t>(keep, newer);
     if (group.any().synchronous && group.depth() == 0) {
-      // No server gets more than one save ahead of another. And the files of the furthest step may
-      // be all that is left of a job, for someone to complete from a copy.
+      // No server gets more than one save ahead of another. And what an earlier run saved beyond
+      // every complete checkpoint may be all that is left of it, for someone to complete from a
+      // copy.
       const bool under_way = newer == 0 && &group - groups_.data() < 2;
-      wanted = under_way || &group == &*furthest ? 1 : 0;
+      const bool only_copy = group.any().run < LastRun() && group.step() > complete_step;
+      wanted = under_way || only_copy ? 1 : 0;
     }
     for (const FileNames& files : group.by_server) {
       obsolete.insert(obsolete.end(), files.begin() + std::min(wanted, files.size()), files.end());

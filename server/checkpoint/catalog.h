@@ -20,12 +20,17 @@ struct FileName {
   std::string ToString() const;
 
   bool operator==(const FileName&) const = default;
+  // Whether both are saves of one step in one run of a synchronous job.
+  bool IsSameStep(const FileName& other) const {
+    return synchronous && other.synchronous && run == other.run && number == other.number &&
+           server.count == other.server.count;
+  }
 
   uint64_t run = 0;
   bool synchronous = false;
   // The step, or the save.
   uint64_t number = 0;
-  // A step that is saved once more, on request, gets new files: "run3-step412-again1-server...".
+  // A step that is saved once more gets new files: "run3-step412-again1-server...".
   uint64_t again = 0;
   ServerIndex server;
 };
@@ -45,6 +50,12 @@ class Catalog {
 
   // A file that each incomplete checkpoint newer than that one lacks.
   FileNames MissingFromNewer() const;
+  // A file that the newest save lacks, if none is complete.
+  std::optional<FileName> MissingFromAll() const;
+  bool empty() const { return files_.empty(); }
+  bool HasComplete() const { return !empty() && !MissingFromAll(); }
+  // Any file of the last save of the step of `like`.
+  std::optional<FileName> NewestOfStep(const FileName& like) const;
   // How many servers wrote the newest checkpoint; 0 if there is none.
   int NewestServerCount() const;
   uint64_t LastRun() const { return files_.empty() ? 0 : files_[0].run; }
@@ -62,6 +73,8 @@ class Catalog {
     uint64_t step() const { return any().synchronous ? any().number : 0; }
     // Complete checkpoints.
     size_t depth() const;
+    // Requires a depth of 0.
+    FileName Missing() const;
 
     std::vector<FileNames> by_server;
   };

@@ -16,6 +16,7 @@ struct EngineParts {
   WaitQueue& waiting;
   CommitPoint& commit_point;
   Store& store;
+  Applier& applier;
   StepCoordinator& steps;
   JobRecovery& job;
   Telemetry& telemetry;

@@ -10,14 +10,23 @@
 namespace sluice {
 namespace {
 
-// On a lone server, a staged variable has one part, which lacks only the LoD.
-absl::StatusOr<Variable> FindUploaded(const ServerImage& image, const v1::Placement& placement) {
+// By upload and name.
+using UploadedParts = std::map<std::pair<uint64_t, std::string_view>, const Variable*>;
+
+UploadedParts IndexParts(const ServerImage& image) {
+  UploadedParts parts;
   for (const UploadImage& upload : image.uploads) {
-    if (upload.id != placement.upload()) continue;
     for (const UploadImage::Part& part : upload.parts) {
-      if (part.variable.name == placement.shape().name()) return part.variable.value;
+      parts[{upload.id, part.variable.name}] = &part.variable.value;
     }
   }
+  return parts;
+}
+
+// On a lone server, a staged variable has one part, which lacks only the LoD.
+absl::StatusOr<Variable> FindUploaded(const UploadedParts& parts, const v1::Placement& placement) {
+  const auto found = parts.find({placement.upload(), placement.shape().name()});
+  if (found != parts.end()) return *found->second;
   return DataLoss(Quote(placement.shape().name()), " changed between two servers' saves");
 }
 
@@ -28,7 +37,11 @@ absl::StatusOr<CheckpointValues> ReadCheckpointValues(const std::string& dir) {
       checkpoint::Restored restored,
       ReadNewest(checkpoint::Folder(dir), {0, 1}, MemoryBudget(), checkpoint::OnDamage::kLeave));
   if (restored.files.empty()) return NotFound(dir, " holds no complete checkpoint");
+  const checkpoint::Folder folder(dir);
+  ASSIGN_OR_RETURN(const checkpoint::Catalog catalog, folder.Scan());
+  WarnOfIncomplete(folder, catalog);
   ServerImage& image = restored.image;
+  const UploadedParts parts = IndexParts(image);
   std::map<std::string, Variable> values;
   for (ParameterPtr& declared : image.parameters) {
     ASSIGN_OR_RETURN(values[declared->declaration().name()], declared->Read());
@@ -36,13 +49,13 @@ absl::StatusOr<CheckpointValues> ReadCheckpointValues(const std::string& dir) {
   }
   for (const StoredImage& stored : image.stored) {
     const auto* split = std::get_if<v1::Placement>(&stored.content);
-    ASSIGN_OR_RETURN(values[stored.name], split != nullptr ? FindUploaded(image, *split)
+    ASSIGN_OR_RETURN(values[stored.name], split != nullptr ? FindUploaded(parts, *split)
                                                            : std::get<Variable>(stored.content));
   }
   for (const PublicationImage& publication : image.publications) {
     for (const v1::Placement& variable : publication.variables) {
       ASSIGN_OR_RETURN(values[publication.scope + '/' + variable.shape().name()],
-                       FindUploaded(image, variable));
+                       FindUploaded(parts, variable));
     }
   }
   CheckpointValues result{restored.files[0].ToString(), image.job.step};

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <vector>
 
 #include "core/hash.h"
 #include "core/status.h"
@@ -57,6 +58,19 @@ v1::Array FileWriter::Add(const std::string& name, const Variable& variable) {
   array.mutable_shape()->Swap(&values[0]);
   *array.mutable_elements() = AddBlob({blobs[0].data(), blobs[0].size()});
   if (blobs.size() > 1) *array.mutable_rows() = AddBlob({blobs[1].data(), blobs[1].size()});
+  return array;
+}
+
+absl::StatusOr<v1::Array> FileWriter::Copy(const FileReader& from, v1::Array array) {
+  std::vector<std::byte> block(
+      std::min<uint64_t>(kBlockBytes, std::max(array.elements().size(), array.rows().size())));
+  for (v1::Blob* blob : {array.mutable_elements(), array.mutable_rows()}) {
+    const uint64_t offset = size_;
+    RETURN_IF_ERROR(from.ReadBlocks(
+        *blob, [&](uint64_t) { return block.data(); },
+        [this](std::span<const std::byte> bytes) { Write(bytes); }));
+    blob->set_offset(offset);
+  }
   return array;
 }
 
@@ -144,21 +158,29 @@ absl::Status FileReader::ReadManifest() {
   return parsed ? absl::OkStatus() : DataLoss("its manifest is malformed");
 }
 
+absl::Status FileReader::ReadBlocks(const v1::Blob& blob,
+                                    absl::FunctionRef<std::byte*(uint64_t)> memory,
+                                    absl::FunctionRef<void(std::span<const std::byte>)> use) const {
+  uint64_t checksum = 0;
+  for (uint64_t done = 0; done < blob.size(); done += kBlockBytes) {
+    const std::span block(memory(done), std::min<uint64_t>(kBlockBytes, blob.size() - done));
+    RETURN_IF_ERROR(file_.ReadAt(blob.offset() + done, block));
+    checksum = HashBlock(block, checksum);
+    use(block);
+  }
+  const bool intact = checksums_ == Checksums::kIgnore || checksum == blob.checksum();
+  return intact ? absl::OkStatus() : DataLoss("its checksum is wrong");
+}
+
 absl::StatusOr<Buffer> FileReader::ReadBlob(const v1::Blob& blob,
                                             const MemoryBudget& budget) const {
   if (blob.size() > size_ || blob.offset() > size_ - blob.size()) {
     return DataLoss("its bytes lie beyond the end of the file");
   }
   ASSIGN_OR_RETURN(Buffer buffer, budget.Allocate(blob.size()));
-  uint64_t checksum = 0;
-  for (size_t done = 0; done < buffer.size(); done += kBlockBytes) {
-    const std::span block(buffer.data() + done, std::min(kBlockBytes, buffer.size() - done));
-    RETURN_IF_ERROR(file_.ReadAt(blob.offset() + done, block));
-    checksum = HashBlock(block, checksum);
-  }
-  if (checksums_ == Checksums::kVerify && checksum != blob.checksum()) {
-    return DataLoss("its checksum is wrong");
-  }
+  RETURN_IF_ERROR(ReadBlocks(
+      blob, [&](uint64_t offset) { return buffer.data() + offset; },
+      [](std::span<const std::byte>) {}));
   return buffer;
 }
 

@@ -1,8 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
+#include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "core/file.h"
 #include "core/memory/memory_budget.h"
 #include "proto/checkpoint.pb.h"
@@ -14,6 +17,8 @@ namespace sluice::checkpoint {
 
 inline constexpr uint32_t kFormatVersion = 1;
 
+class FileReader;
+
 // Not thread-safe. The first error sticks, and Finish returns it.
 class FileWriter {
  public:
@@ -21,6 +26,8 @@ class FileWriter {
 
   // Requires host memory.
   v1::Array Add(const std::string& name, const Variable& variable);
+  // Adds an array of another file, a block at a time. An error is one of reading that.
+  absl::StatusOr<v1::Array> Copy(const FileReader& from, v1::Array array);
   bool ok() const { return status_.ok(); }
 
   // Writes the manifest, and returns the size of the file.
@@ -49,10 +56,16 @@ class FileReader {
                                          Checksums checksums = Checksums::kVerify);
 
   const v1::Manifest& manifest() const { return manifest_; }
+  v1::Manifest TakeManifest() { return std::exchange(manifest_, {}); }
   uint64_t size() const { return size_; }
 
   absl::StatusOr<Variable> Read(const v1::Array& array, const MemoryBudget& budget) const;
   absl::StatusOr<LoDTensor> ReadTensor(const v1::Array& array, const MemoryBudget& budget) const;
+  // Reads each block of `blob` into what `memory` gives for its offset, passes it to `use`,
+  // and verifies the checksum at the end.
+  absl::Status ReadBlocks(const v1::Blob& blob,
+                          absl::FunctionRef<std::byte*(uint64_t offset)> memory,
+                          absl::FunctionRef<void(std::span<const std::byte>)> use) const;
 
  private:
   FileReader(File file, uint64_t size, Checksums checksums)
@@ -66,6 +79,12 @@ class FileReader {
   uint64_t size_;
   Checksums checksums_;
   v1::Manifest manifest_;
+};
+
+// An array in a file that stays open.
+struct SavedArray {
+  std::shared_ptr<const FileReader> file;
+  v1::Array array;
 };
 
 }  // namespace sluice::checkpoint

@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <filesystem>
+#include <fstream>
 
 #include "core/hash.h"
 #include "core/log.h"
@@ -25,11 +26,6 @@ absl::StatusOr<uint64_t> ReadFolderId(const File& file) {
 
 }  // namespace
 
-// A forked child shares the lock, so closing would not be enough.
-Folder::Claim::~Claim() {
-  if (lock_.fd() >= 0) flock(lock_.fd(), LOCK_UN);
-}
-
 absl::StatusOr<uint64_t> Folder::Prepare() const {
   std::error_code error;
   std::filesystem::create_directories(path_, error);
@@ -48,19 +44,11 @@ absl::StatusOr<uint64_t> Folder::Prepare() const {
   return ReadFolderId(file);
 }
 
-absl::StatusOr<Folder::Claim> Folder::ClaimIndex(ServerIndex server) const {
-  ASSIGN_OR_RETURN(File lock,
-                   File::Open(Cat(path_, "/.server", server.index, ".lock"), O_RDWR | O_CREAT));
-  // Not every file system has locks, and that is no reason to refuse.
-  if (flock(lock.fd(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    return FailedPrecondition("another server saves to ", path_, " as number ", server.index,
-                              "; give each job its own --checkpoint-dir");
-  }
+void Folder::RemovePartial(ServerIndex server) const {
   for (const FileName& file_name : List(kPartialSuffix).value_or(FileNames())) {
     if (file_name.server.index % server.count == server.index)
       unlink((PathOf(file_name) + kPartialSuffix).c_str());
   }
-  return Claim(std::move(lock));
 }
 
 absl::StatusOr<Catalog> Folder::Scan() const {
@@ -96,9 +84,68 @@ absl::Status Folder::SetAside(const FileName& file_name) const {
 void Folder::Prune(int keep) const {
   const absl::StatusOr<Catalog> catalog = Scan();
   if (!catalog.ok()) return LogWarning(std::string(catalog.status().message()));
+  UnmarkIfComplete(*catalog);
   for (const FileName& file_name : catalog->Obsolete(keep)) {
     if (unlink(PathOf(file_name).c_str()) == 0 || errno == ENOENT) continue;
     LogWarning(std::string(FileError("remove", PathOf(file_name)).message()));
+  }
+}
+
+absl::Status Folder::MarkIncomplete() const {
+  return File::Open(PathOfMark(), O_WRONLY | O_CREAT).status();
+}
+
+bool Folder::IsMarkedIncomplete() const { return access(PathOfMark().c_str(), F_OK) == 0; }
+
+void Folder::UnmarkIfComplete(const Catalog& catalog) const {
+  if (catalog.HasComplete()) unlink(PathOfMark().c_str());
+}
+
+std::string Folder::PathOfNote(Note note, ServerIndex server) const {
+  return Cat(path_, "/.server", server.index, note == Note::kFinal ? ".final" : ".ended");
+}
+
+absl::Status Folder::WriteNote(Note note, const FileName& file_name) const {
+  const std::string path = PathOfNote(note, file_name.server);
+  ASSIGN_OR_RETURN(const File partial,
+                   File::Open(path + kPartialSuffix, O_WRONLY | O_CREAT | O_TRUNC));
+  const std::string text = file_name.ToString();
+  return partial.ReplaceAtomically(
+      path, [&](const File& file) { return file.Append(std::as_bytes(std::span(text))); });
+}
+
+void Folder::RemoveNote(Note note, ServerIndex server) const {
+  unlink(PathOfNote(note, server).c_str());
+}
+
+std::optional<FileName> Folder::ReadNote(Note note, const FileName& like) const {
+  std::string text;
+  std::ifstream(PathOfNote(note, like.server)) >> text;
+  const std::optional<FileName> named = FileName::Parse(text);
+  return named && named->IsSameStep(like) && named->server == like.server ? named : std::nullopt;
+}
+
+void Folder::CompleteWithFinalFiles(const FileName& like) const {
+  const absl::StatusOr<Catalog> catalog = Scan();
+  std::optional<FileName> wanted = catalog.ok() ? catalog->NewestOfStep(like) : std::nullopt;
+  for (int index = 0; wanted && index < like.server.count; ++index) {
+    wanted->server.index = index;
+    const std::optional<FileName> final_file = ReadNote(Note::kFinal, *wanted);
+    if (!final_file || catalog->Has(*wanted)) continue;
+    const std::string from = PathOf(*final_file);
+    const std::string to = PathOf(*wanted);
+    if (link(from.c_str(), to.c_str()) == 0 || errno == EEXIST || errno == ENOENT) continue;
+    // Not every file system has hard links. Creating the copy fails if another server is making it.
+    const absl::StatusOr<File> copy = File::Open(to + kPartialSuffix, O_WRONLY | O_CREAT | O_EXCL);
+    if (!copy.ok()) continue;
+    const absl::Status status = copy->ReplaceAtomically(to, [&](const File& file) -> absl::Status {
+      std::error_code error;
+      std::filesystem::copy_file(from, file.path(),
+                                 std::filesystem::copy_options::overwrite_existing, error);
+      return error ? FailedPrecondition("cannot copy ", from, ": ", error.message())
+                   : absl::OkStatus();
+    });
+    if (!status.ok()) LogWarning(std::string(status.message()));
   }
 }
 

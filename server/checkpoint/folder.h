@@ -12,15 +12,13 @@ namespace sluice::checkpoint {
 // The folder that a job's servers share. Thread-safe.
 class Folder {
  public:
-  // The right to write the files of one server index, until it is destroyed.
-  class Claim {
-   public:
-    explicit Claim(File lock) : lock_(std::move(lock)) {}
-    Claim(Claim&&) = default;
-    ~Claim();
-
-   private:
-    File lock_;
+  // What a server can note about its newest file of a synchronous job, to spare itself another
+  // save.
+  enum class Note : uint8_t {
+    // The server stopped, or left its run, with nothing changed since.
+    kFinal,
+    // All trainers have finished since.
+    kEnded,
   };
 
   explicit Folder(std::string path) : path_(std::move(path)) {}
@@ -30,8 +28,8 @@ class Folder {
 
   // Creates the folder if need be. Returns a number that is the same for all who share it.
   absl::StatusOr<uint64_t> Prepare() const;
-  // Fails if another server holds that index. Removes what an earlier one left half written.
-  absl::StatusOr<Claim> ClaimIndex(ServerIndex server) const;
+  // Removes what an earlier server with that index left half written. Requires its IndexLock.
+  void RemovePartial(ServerIndex server) const;
 
   absl::StatusOr<Catalog> Scan() const;
   // The name of a file that SetAside renamed, and that `server` would have needed. Empty if none.
@@ -42,9 +40,28 @@ class Folder {
                       const std::function<absl::Status(const File&)>& write) const;
   // Keeps a damaged file out of every server's choice.
   absl::Status SetAside(const FileName& file) const;
+  // Removes what newer checkpoints have made useless.
   void Prune(int keep) const;
 
+  // A folder is marked from before its first file until it has a complete checkpoint. That tells a
+  // first save that was cut short from a checkpoint that has lost a file.
+  absl::Status MarkIncomplete() const;
+  bool IsMarkedIncomplete() const;
+  void UnmarkIfComplete(const Catalog& catalog) const;
+  std::string PathOfMark() const { return path_ + "/.incomplete"; }
+
+  // Each server has at most one note of a kind.
+  absl::Status WriteNote(Note note, const FileName& file) const;
+  void RemoveNote(Note note, ServerIndex server) const;
+  // The file that the server's note names, if that is of the same step and run as `like`.
+  std::optional<FileName> ReadNote(Note note, const FileName& like) const;
+
+  // Completes the newest save of the step of `like` with the final files of the servers that it
+  // lacks.
+  void CompleteWithFinalFiles(const FileName& like) const;
+
  private:
+  std::string PathOfNote(Note note, ServerIndex server) const;
   // The checkpoint files that have this after their name.
   absl::StatusOr<FileNames> List(std::string_view suffix) const;
 

@@ -35,6 +35,9 @@ struct LoadSource {
 // Builds the server's state. Damage is DATA_LOSS, and is in the file `source.last_used`.
 absl::StatusOr<ServerImage> LoadImage(LoadSource& source);
 
+// Keeps the file open, so that its uploads can be read later.
+absl::StatusOr<SavedUploads> IndexUploads(const std::string& path);
+
 // The two halves of that, each of which adds to `image`.
 absl::Status LoadParameters(LoadSource& source, ServerImage& image);
 absl::Status LoadStore(LoadSource& source, ServerImage& image);

@@ -36,7 +36,7 @@ absl::Status CheckpointManager::Close(const absl::Status& why) {
   // A step, or a call that was woken, may still be with a worker.
   backlog_.AwaitEmpty();
   const ServerIndex server = restorer_.claimed_index();
-  absl::Status status = server.known() ? saver_.SaveChanges(server) : absl::OkStatus();
+  absl::Status status = server.known() ? saver_.SaveFinal(server) : absl::OkStatus();
   restorer_.ReleaseClaim();
   return status;
 }
@@ -66,6 +66,7 @@ void CheckpointManager::Work() {
       if (stopped_) return;
       woken_ = false;
     }
+    restorer_.RetryLock();
     restorer_.RestoreForWaitingCalls();
     saver_.Poll(restorer_.claimed_index());
     runs_.ServeWaitingCalls();

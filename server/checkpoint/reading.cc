@@ -2,6 +2,7 @@
 
 #include <sys/stat.h>
 
+#include "absl/time/clock.h"
 #include "core/log.h"
 #include "core/status.h"
 #include "server/checkpoint/loader.h"
@@ -9,14 +10,18 @@
 namespace sluice::checkpoint {
 namespace {
 
+constexpr absl::Duration kFirstPauseForDisk = absl::Milliseconds(50);
+constexpr absl::Duration kLastPauseForDisk = absl::Seconds(2);
+
 absl::Time ModifiedAt(const std::string& path) {
   struct stat info {};
   return stat(path.c_str(), &info) == 0 ? absl::TimeFromTimespec(info.st_mtim) : absl::Now();
 }
 
 // After an error, `culprit` is the file that it concerns.
-absl::StatusOr<Restored> ReadFiles(const Folder& folder, const FileNames& files, ServerIndex server,
-                                   const MemoryBudget& budget, FileName& culprit) {
+absl::StatusOr<Restored> ReadFilesOnce(const Folder& folder, const FileNames& files,
+                                       ServerIndex server, const MemoryBudget& budget,
+                                       FileName& culprit) {
   Restored restored{.files = files};
   FileNames needed = files;
   std::erase_if(needed, [&](const FileName& file) {
@@ -41,7 +46,26 @@ absl::StatusOr<Restored> ReadFiles(const Folder& folder, const FileNames& files,
   culprit = needed[source.last_used];
   RETURN_IF_ERROR(image.status());
   restored.image = *std::move(image);
+  if (folder.ReadNote(Folder::Note::kEnded, needed[0])) {
+    for (TrainerImage& trainer : restored.image.job.trainers) trainer.finished = true;
+  }
   return restored;
+}
+
+// Each attempt opens the files anew, which a stale handle of a file server needs.
+absl::StatusOr<Restored> ReadFiles(const Folder& folder, const FileNames& files, ServerIndex server,
+                                   const MemoryBudget& budget, FileName& culprit) {
+  for (absl::Duration pause = kFirstPauseForDisk;; pause *= 2) {
+    absl::StatusOr<Restored> restored = ReadFilesOnce(folder, files, server, budget, culprit);
+    if (!absl::IsUnavailable(restored.status())) return restored;
+    if (pause > kLastPauseForDisk) {
+      return FailedPrecondition(restored.status().message(),
+                                "; if the disk has lost that file for ",
+                                "good, move it away, and the checkpoint before is used");
+    }
+    LogWarning(Cat(restored.status().message(), "; trying again"));
+    absl::SleepFor(pause);
+  }
 }
 
 absl::Status NameDamage(const Folder& folder, const FileName& file, const absl::Status& damage) {
@@ -50,15 +74,30 @@ absl::Status NameDamage(const Folder& folder, const FileName& file, const absl::
   return named;
 }
 
-void WarnOfIncomplete(const Folder& folder, const Catalog& catalog, bool none_is_complete) {
-  for (const FileName& missing : catalog.MissingFromNewer()) {
-    LogWarning(Cat("the checkpoint of step ", missing.number, " lacks ", folder.PathOf(missing),
-                   none_is_complete ? ", and none is complete, so the job starts from nothing"
-                                    : ", so an earlier one is used"));
-  }
+absl::Status NoGoodOneIsLeft(const Folder& folder, const absl::Status& damage) {
+  return DataLoss(damage.message(), ", and no good one is left; to begin anew, empty ",
+                  folder.path());
+}
+
+absl::Status HasLostFile(const Folder& folder, const FileName& missing) {
+  const std::string name = missing.synchronous ? folder.PathOf(missing)
+                                               : Cat("every file of server ", missing.server.index,
+                                                     ", such as ", folder.PathOf(missing));
+  return FailedPrecondition(folder.path(), " holds no complete checkpoint: it lacks ", name,
+                            ". Copy that in, or to go on without it, create the empty file ",
+                            folder.PathOfMark());
 }
 
 }  // namespace
+
+void WarnOfIncomplete(const Folder& folder, const Catalog& catalog) {
+  for (const FileName& missing : catalog.MissingFromNewer()) {
+    LogWarning(Cat("the checkpoint of step ", missing.number, " lacks ", folder.PathOf(missing),
+                   catalog.HasComplete()
+                       ? ", so an earlier one is used"
+                       : ", and none is complete, so the job starts from nothing"));
+  }
+}
 
 absl::StatusOr<Restored> ReadCheckpoint(const Folder& folder, const FileNames& files,
                                         ServerIndex server, const MemoryBudget& budget) {
@@ -66,6 +105,8 @@ absl::StatusOr<Restored> ReadCheckpoint(const Folder& folder, const FileNames& f
   absl::StatusOr<Restored> restored = ReadFiles(folder, files, server, budget, culprit);
   if (!absl::IsDataLoss(restored.status())) return restored;
   const absl::Status damage = NameDamage(folder, culprit, restored.status());
+  ASSIGN_OR_RETURN(const Catalog catalog, folder.Scan());
+  if (!catalog.Without({culprit}).HasComplete()) return NoGoodOneIsLeft(folder, damage);
   RETURN_IF_ERROR(folder.SetAside(culprit));
   return damage;
 }
@@ -80,28 +121,39 @@ absl::Status CheckFormat(const Folder& folder, const Catalog& catalog) {
 absl::StatusOr<Restored> ReadNewest(const Folder& folder, ServerIndex server,
                                     const MemoryBudget& budget, OnDamage on_damage) {
   FileNames unusable;
+  FileNames damaged;
   absl::Status damage;
+  // A first save may be completed, or begun, between this and the scan.
+  const bool was_marked = folder.IsMarkedIncomplete();
+  std::optional<FileName> missing;
   while (true) {
     ASSIGN_OR_RETURN(const Catalog catalog, folder.Scan());
     ASSIGN_OR_RETURN(const FileNames files, catalog.Without(unusable).Newest(server));
-    if (unusable.empty()) WarnOfIncomplete(folder, catalog, files.empty());
+    missing = catalog.MissingFromAll();
     if (files.empty()) break;
     FileName culprit;
     absl::StatusOr<Restored> restored = ReadFiles(folder, files, server, budget, culprit);
+    if (restored.ok() && on_damage == OnDamage::kSetAside) {
+      for (const FileName& file : damaged) folder.SetAside(file).IgnoreError();
+      folder.UnmarkIfComplete(catalog);
+    }
     // Another server may have pruned the file, or set it aside, since the scan.
     if (!absl::IsNotFound(restored.status())) {
       if (!absl::IsDataLoss(restored.status())) return restored;
       damage = NameDamage(folder, culprit, restored.status());
-      if (on_damage == OnDamage::kSetAside) folder.SetAside(culprit).IgnoreError();
+      damaged.push_back(culprit);
     }
     unusable.push_back(culprit);
   }
   if (const std::string set_aside = folder.FindDamaged(server); damage.ok() && !set_aside.empty()) {
     damage = DataLoss("checkpoint ", set_aside, " is damaged");
   }
-  if (damage.ok()) return Restored();
-  return DataLoss(damage.message(), ", and no good one is left; to begin anew, empty ",
-                  folder.path());
+  if (!damage.ok()) return NoGoodOneIsLeft(folder, damage);
+  if (!missing || was_marked || folder.IsMarkedIncomplete()) return Restored();
+  if (!missing->synchronous) missing->server = server;
+  ASSIGN_OR_RETURN(const Catalog now, folder.Scan());
+  return now.HasComplete() ? ReadNewest(folder, server, budget, on_damage)
+                           : HasLostFile(folder, *missing);
 }
 
 }  // namespace sluice::checkpoint

@@ -16,18 +16,23 @@ struct Restored {
   absl::Time written;
 };
 
-// What to do with a damaged file, besides naming it in the log.
+// What to do with a damaged file, besides naming it in the log. One is never set aside unless
+// another checkpoint is there to be used instead.
 enum class OnDamage { kSetAside, kLeave };
 
-// Reads the share of `server`. Damage is DATA_LOSS, and sets the file aside.
+// Reads the share of `server`. Damage is DATA_LOSS. An error of the disk is tried again for a few
+// seconds, and condemns nothing.
 absl::StatusOr<Restored> ReadCheckpoint(const Folder& folder, const FileNames& files,
                                         ServerIndex server, const MemoryBudget& budget);
+
+// Logs the saves that are newer than the checkpoint in use, but lack a file.
+void WarnOfIncomplete(const Folder& folder, const Catalog& catalog);
 
 // Refuses a folder whose newest checkpoint has a newer format.
 absl::Status CheckFormat(const Folder& folder, const Catalog& catalog);
 
 // As ReadCheckpoint, from the newest checkpoint that is not damaged. Fails if only damaged ones
-// exist.
+// exist, or only ones that have lost a file.
 absl::StatusOr<Restored> ReadNewest(const Folder& folder, ServerIndex server,
                                     const MemoryBudget& budget,
                                     OnDamage on_damage = OnDamage::kSetAside);

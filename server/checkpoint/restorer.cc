@@ -1,5 +1,6 @@
 #include "server/checkpoint/restorer.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/log.h"
@@ -20,9 +21,17 @@ absl::Status StillRestoring(const Call& late) {
 
 absl::Status Restorer::Open(Install install) {
   install_ = std::move(install);
+  ServerIndex server = engine_.index.get();
+  {
+    MutexLock lock(mutex_);
+    if (!server.known()) {
+      lock_.ClaimPrecedence();
+    } else if (const absl::Status status = TakeLock(server); locked_out_) {
+      LogWarning(Cat(status.message(), "; this server takes no write until it has the lock"));
+    }
+  }
   ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
   writers_ = catalog.NewestServerCount();
-  ServerIndex server = engine_.index.get();
   if (!server.known() && writers_ <= 1) server = {0, 1};
   if (server.known()) return LoadNewest(server, 0);
   RETURN_IF_ERROR(CheckFormat(folder_, catalog));
@@ -52,7 +61,11 @@ absl::StatusOr<bool> Restorer::Enter(const CallPtr& call, bool writes,
   RETURN_IF_ERROR(closed_);
   ASSIGN_OR_RETURN(const ServerIndex server, IndexFor(call->caller, writes));
   const bool holds_share = !loading_ && !empty_ && (writers_ == 0 || server == loaded_);
-  if (holds_share && writes && !claim_) RETURN_IF_ERROR(Claim(server));
+  if (holds_share && writes && !claimed_) {
+    ASSIGN_OR_RETURN(const bool locked, LockOrPark(call, server, again));
+    if (!locked) return false;
+    RETURN_IF_ERROR(Claim(server));
+  }
   if (!holds_share || empty_) {
     RETURN_IF_ERROR(engine_.waiting.Park(kRestoreTopic, {call, again, StillRestoring}));
     if (!loading_) wanted_ = server;
@@ -63,11 +76,42 @@ absl::StatusOr<bool> Restorer::Enter(const CallPtr& call, bool writes,
   return true;
 }
 
+absl::Status Restorer::TakeLock(ServerIndex server) {
+  absl::Status status = lock_.Take(server);
+  locked_out_ = lock_.blocked();
+  return status;
+}
+
+absl::StatusOr<bool> Restorer::LockOrPark(const CallPtr& call, ServerIndex server,
+                                          const WaitQueue::Resume& again) {
+  const absl::Status status = TakeLock(server);
+  if (status.ok()) return true;
+  // The call itself may allow for a whole restore, but its client waits no longer for a server.
+  const absl::Duration spare = call->timeout - std::min(call->timeout, call->caller.patience);
+  const Deadline until = call->deadline - absl::ToChronoNanoseconds(spare);
+  if (!locked_out_ || !absl::IsUnavailable(status) || Clock::now() >= until) return status;
+  auto explain = [message = std::string(status.message())](const Call&) {
+    return Unavailable(message);
+  };
+  RETURN_IF_ERROR(engine_.waiting.Park(kRestoreTopic, {call, again, explain, until}));
+  return false;
+}
+
+void Restorer::RetryLock() {
+  if (!locked_out_) return;
+  {
+    MutexLock lock(mutex_);
+    if (!closed_.ok() || !TakeLock(engine_.index.get()).ok()) return;
+  }
+  LogInfo(Cat("this server now has the lock of ", folder_.path()));
+  engine_.waiting.Wake(kRestoreTopic);
+}
+
 absl::Status Restorer::Claim(ServerIndex server) {
-  ASSIGN_OR_RETURN(Folder::Claim claim, folder_.ClaimIndex(server));
+  folder_.RemovePartial(server);
   ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
   ASSIGN_OR_RETURN(const FileNames newest, catalog.Newest(server));
-  claim_.emplace(std::move(claim));
+  claimed_ = true;
   loaded_ = server;
   // The server that had this index before may have saved since this one restored.
   empty_ = newest != origin_;
@@ -98,12 +142,13 @@ bool Restorer::Close(const absl::Status& why) {
 
 void Restorer::ReleaseClaim() {
   MutexLock lock(mutex_);
-  claim_.reset();
+  claimed_ = false;
+  lock_.Release();
 }
 
 ServerIndex Restorer::claimed_index() const {
   MutexLock lock(mutex_);
-  return claim_ && !empty_ ? loaded_ : ServerIndex();
+  return claimed_ && !empty_ ? loaded_ : ServerIndex();
 }
 
 FileNames Restorer::origin() const {
@@ -129,7 +174,12 @@ void Restorer::RestoreForWaitingCalls() {
 }
 
 absl::Status Restorer::LoadNewest(ServerIndex server, uint64_t run) {
-  return Load(server, run, [&] { return ReadNewest(folder_, server, engine_.budget); });
+  RETURN_IF_ERROR(Load(server, run, [&] { return ReadNewest(folder_, server, engine_.budget); }));
+  // A synchronous job's other servers may still complete a save, until its trainers begin a run.
+  if (engine_.options.trainers > 0 && engine_.options.mode == Mode::kSync) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
+  WarnOfIncomplete(folder_, catalog);
+  return absl::OkStatus();
 }
 
 absl::Status Restorer::Load(ServerIndex server, uint64_t run,
@@ -155,6 +205,7 @@ absl::Status Restorer::Load(ServerIndex server, uint64_t run,
   // If a run could not begin, another checkpoint may still do for the calls that wait.
   status.ok() || run != 0 ? engine_.waiting.Wake(kRestoreTopic)
                           : engine_.waiting.Fail(kRestoreTopic, status);
+  if (status.ok()) engine_.store.WakeAllWaiters();
   return status;
 }
 
@@ -162,7 +213,9 @@ absl::Status Restorer::Replace(const Restored& restored, ServerIndex server, uin
   CommitEverything([&] { engine_.job.Restore(restored.image.job); });
   // The config comes before the checkpoint's variables, so that those replace its first values.
   RETURN_IF_ERROR(install_());
-  CommitEverything([&] { engine_.store.Import(restored.image); });
+  RETURN_IF_ERROR(engine_.commit_point.Commit(CommitPoint::Extent::kEverything, [&] {
+    return engine_.store.PrepareImport(restored.image);
+  }));
   engine_.job.BeginRun(run);
   saver_.Begin(restored, server);
   if (!restored.files.empty()) {

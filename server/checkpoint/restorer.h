@@ -1,8 +1,9 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
-#include <optional>
 
+#include "server/checkpoint/index_lock.h"
 #include "server/checkpoint/saver.h"
 
 namespace sluice::checkpoint {
@@ -18,7 +19,11 @@ class Restorer {
 
   Restorer(const EngineParts& engine, const Folder& folder, Saver& saver,
            std::function<void()> wake)
-      : engine_(engine), folder_(folder), saver_(saver), wake_(std::move(wake)) {}
+      : engine_(engine),
+        folder_(folder),
+        saver_(saver),
+        wake_(std::move(wake)),
+        lock_(folder.path()) {}
 
   // Restores at once if the server's index is known, or if a lone server wrote the checkpoint.
   absl::Status Open(Install install);
@@ -35,9 +40,13 @@ class Restorer {
   // The index that this server's files may carry. Unknown until the server has claimed that index
   // in the folder, and holds its share.
   ServerIndex claimed_index() const;
+  // Whether another process holds the lock that this server needs in order to take a write.
+  bool is_locked_out() const { return locked_out_; }
   // The checkpoint that the engine's state began with.
   FileNames origin() const;
 
+  // Checkpoint thread: takes the lock if its holder has let it go.
+  void RetryLock();
   // Checkpoint thread: restores the newest checkpoint if a parked call needs that.
   void RestoreForWaitingCalls();
   // Checkpoint thread: replaces the engine's state with what `read` gives, as `run`.
@@ -52,6 +61,11 @@ class Restorer {
   absl::StatusOr<bool> Enter(const CallPtr& call, bool writes, const WaitQueue::Resume& again);
   absl::StatusOr<ServerIndex> IndexFor(const Caller& caller, bool writes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status TakeLock(ServerIndex server) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Returns false if it parked the call until the lock may be free.
+  absl::StatusOr<bool> LockOrPark(const CallPtr& call, ServerIndex server,
+                                  const WaitQueue::Resume& again)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Claim(ServerIndex server) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Replace(const Restored& restored, ServerIndex server, uint64_t run);
   void CommitEverything(absl::FunctionRef<void()> change);
@@ -63,6 +77,7 @@ class Restorer {
   Install install_;
   // How many servers wrote the checkpoint that was there at the start; 0 if there was none.
   int writers_ = 0;
+  std::atomic<bool> locked_out_ = false;
 
   mutable Mutex mutex_;
   CondVar idle_;
@@ -77,7 +92,10 @@ class Restorer {
   ServerIndex loaded_ ABSL_GUARDED_BY(mutex_);
   ServerIndex wanted_ ABSL_GUARDED_BY(mutex_);
   FileNames origin_ ABSL_GUARDED_BY(mutex_);
-  std::optional<Folder::Claim> claim_ ABSL_GUARDED_BY(mutex_);
+  IndexLock lock_ ABSL_GUARDED_BY(mutex_);
+  // It has the lock and has had a write, so it saves. A server that is only read leaves the folder
+  // alone.
+  bool claimed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace sluice::checkpoint

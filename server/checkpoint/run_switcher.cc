@@ -78,11 +78,15 @@ absl::Status RunSwitcher::BeginRun(const ResumeCommand& resume, ServerIndex serv
   ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
   const uint64_t run = std::max({catalog.LastRun(), resume.above, current}) + 1;
   ASSIGN_OR_RETURN(const FileNames newest, catalog.Newest(server));
-  if (!restorer_.Holds(newest)) return restorer_.LoadNewest(server, run);
-  // The folder also looks empty once another server has set the only checkpoint aside as damaged.
-  // ReadNewest tells the two apart, so that the job does not silently start from nothing.
-  if (newest.empty()) RETURN_IF_ERROR(ReadNewest(folder_, server, engine_.budget).status());
-  engine_.job.BeginRun(run);
+  if (restorer_.Holds(newest)) {
+    // The folder also has no checkpoint once the only one has lost a file. ReadNewest tells the two
+    // apart, so that the job does not silently start from nothing.
+    if (newest.empty()) RETURN_IF_ERROR(ReadNewest(folder_, server, engine_.budget).status());
+    engine_.job.BeginRun(run);
+  } else {
+    RETURN_IF_ERROR(restorer_.LoadNewest(server, run));
+  }
+  WarnOfIncomplete(folder_, catalog);
   return absl::OkStatus();
 }
 
@@ -106,11 +110,14 @@ absl::Status RunSwitcher::FollowRun(const ResumeCommand& resume, ServerIndex ser
 absl::Status RunSwitcher::SaveBeforeLeaving(const ResumeCommand& resume, ServerIndex server) {
   if (resume.run == 0 || engine_.job.run() != resume.run) return absl::OkStatus();
   ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
+  FileName name = saver_.NameOfNextSave(catalog, server);
   const bool completes = std::all_of(resume.absent.begin(), resume.absent.end(), [&](int index) {
-    return catalog.Has(saver_.NameOfCurrentStep({index, server.count}));
+    name.server.index = index;
+    const std::optional<FileName> final_file = folder_.ReadNote(Folder::Note::kFinal, name);
+    return catalog.Has(name) || (final_file && catalog.Has(*final_file));
   });
   // If that fails, the checkpoint before is still there.
-  if (completes) saver_.SaveChanges(server).IgnoreError();
+  if (completes) saver_.SaveFinal(server).IgnoreError();
   return absl::OkStatus();
 }
 

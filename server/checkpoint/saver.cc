@@ -6,6 +6,7 @@
 #include "core/log.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "server/checkpoint/loader.h"
 
 namespace sluice::checkpoint {
 namespace {
@@ -27,7 +28,7 @@ bool Saver::synchronous() const {
 }
 
 uint64_t Saver::Progress() const {
-  return engine_.options.trainers > 0 ? engine_.job.progress() : engine_.store.writes();
+  return engine_.options.trainers > 0 ? engine_.job.progress() : engine_.store.changes();
 }
 
 bool Saver::IsDue() const { return next_wanted_ != kNever && Progress() >= next_wanted_; }
@@ -149,34 +150,78 @@ void Saver::AnswerRequests(uint64_t progress, uint64_t save) {
   engine_.waiting.Wake(kSaveTopic);
 }
 
+std::optional<uint64_t> Saver::ChooseRequests(uint64_t progress) {
+  // Every server must write the same names, so each gets a save of its own, the lowest first.
+  std::optional<uint64_t> again;
+  for (const std::shared_ptr<SaveRequest>& request : requests_) {
+    if (!request->forced || request->step > progress) continue;
+    again = std::min(again.value_or(kNever), progress >= scheduled_ ? 0 : request->again);
+  }
+  for (const std::shared_ptr<SaveRequest>& request : requests_) {
+    request->ready = request->step <= progress && (!request->forced || request->again == again);
+    if (request->step <= progress && !request->ready) wake_();
+  }
+  return again;
+}
+
+// A client asks for a name that no server had used when it held them, so that file is new enough.
+bool Saver::IsSavedAlready(uint64_t again, ServerIndex server) const {
+  if (!synchronous()) return false;
+  const absl::StatusOr<Catalog> catalog = folder_.Scan();
+  MutexLock lock(mutex_);
+  return catalog.ok() && catalog->Has({RunOfFiles(), true, engine_.steps.applied(), again, server});
+}
+
 void Saver::Poll(ServerIndex server) {
   const uint64_t progress = Progress();
-  bool forced = false;
+  std::optional<uint64_t> asked;
   // Until every server has a file, no other number of servers can restore the checkpoint.
   bool wanted = server.count > 1 && std::exchange(lacks_file_, false);
   uint64_t last_save = 0;
   {
     MutexLock lock(mutex_);
-    wanted |= progress >= scheduled_;
-    for (const std::shared_ptr<SaveRequest>& request : requests_) {
-      request->ready = request->step <= progress;
-      wanted |= request->ready;
-      forced |= request->ready && request->forced;
-    }
-    last_save = ended_;
+    asked = ChooseRequests(progress);
+    wanted |=
+        progress >= scheduled_ || std::any_of(requests_.begin(), requests_.end(),
+                                              [](const auto& request) { return request->ready; });
+    last_save = asked ? last_good_ : ended_;
   }
-  if (server.known() && (forced || (wanted && HasChangesToSave()))) {
-    return Save(server).IgnoreError();
+  if (server.known() && (asked ? !IsSavedAlready(*asked, server) : wanted && HasChangesToSave())) {
+    return Save(server, asked).IgnoreError();
   }
+  if (server.known() && wanted) NoteEndOfJob();
   AnswerRequests(progress, last_save);
 }
 
-bool Saver::HasChangesToSave() const {
-  return saved_ != engine_.commit_point.sequence() && !engine_.job.trainers_hold_state();
+uint64_t Saver::Changes() const {
+  const uint64_t finishes = synchronous() ? engine_.steps.finishes() : 0;
+  return engine_.commit_point.sequence() - finishes;
 }
 
-absl::Status Saver::SaveChanges(ServerIndex server) {
-  return HasChangesToSave() ? Save(server) : absl::OkStatus();
+bool Saver::HasChangesToSave() const {
+  return saved_ != Changes() && !engine_.job.trainers_hold_state();
+}
+
+void Saver::NoteEndOfJob() {
+  if (!synchronous() || !newest_file_ || saved_ != Changes() || engine_.job.trainers_hold_state() ||
+      !engine_.job.has_ended() || folder_.ReadNote(Folder::Note::kEnded, *newest_file_)) {
+    return;
+  }
+  const absl::Status status = folder_.WriteNote(Folder::Note::kEnded, *newest_file_);
+  if (!status.ok()) LogWarning(std::string(status.message()));
+}
+
+absl::Status Saver::SaveFinal(ServerIndex server) {
+  if (HasChangesToSave()) RETURN_IF_ERROR(Save(server, std::nullopt));
+  NoteEndOfJob();
+  if (!synchronous() || server.count == 1 || !newest_file_ || engine_.job.trainers_hold_state()) {
+    return absl::OkStatus();
+  }
+  // Each server writes its note before it reads the others', so the last one to stop sees them all.
+  const FileName final_file = *newest_file_;
+  RETURN_IF_ERROR(folder_.WriteNote(Folder::Note::kFinal, final_file));
+  folder_.CompleteWithFinalFiles(final_file);
+  return absl::OkStatus();
 }
 
 uint64_t Saver::RunOfFiles() const {
@@ -188,26 +233,27 @@ bool Saver::IsLastNamed(uint64_t step) const {
   return last_named_ && last_named_->run == RunOfFiles() && last_named_->number == step;
 }
 
-FileName Saver::NameOfStep(uint64_t step, ServerIndex server) const {
-  return {RunOfFiles(), true, step, IsLastNamed(step) ? last_named_->again : 0, server};
+FileName Saver::FreeNameOfStep(const Catalog& catalog, uint64_t step, ServerIndex server) const {
+  FileName name = {RunOfFiles(), true, step, IsLastNamed(step) ? last_named_->again : 0, server};
+  while (catalog.Has(name)) ++name.again;
+  return name;
 }
 
-FileName Saver::NameOfCurrentStep(ServerIndex server) const {
+FileName Saver::NameOfNextSave(const Catalog& catalog, ServerIndex server) const {
   MutexLock lock(mutex_);
-  return NameOfStep(engine_.steps.applied(), server);
+  return FreeNameOfStep(catalog, engine_.steps.applied(), server);
 }
 
-absl::StatusOr<FileName> Saver::ChooseName(uint64_t step, ServerIndex server) {
-  if (!synchronous()) {
-    ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
-    return catalog.NextSave(server);
-  }
+absl::StatusOr<FileName> Saver::ChooseName(uint64_t step, ServerIndex server,
+                                           std::optional<uint64_t> again) {
+  ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
+  if (catalog.empty() && server.count > 1) RETURN_IF_ERROR(folder_.MarkIncomplete());
+  if (!synchronous()) return catalog.NextSave(server);
   MutexLock lock(mutex_);
-  FileName name = NameOfStep(step, server);
-  for (const std::shared_ptr<SaveRequest>& request : requests_) {
-    if (request->ready) name.again = std::max(name.again, request->again);
-  }
-  return *(last_named_ = name);
+  FileName name = FreeNameOfStep(catalog, step, server);
+  name.again = again.value_or(name.again);
+  if (!IsLastNamed(step) || name.again > last_named_->again) last_named_ = name;
+  return name;
 }
 
 void Saver::Begin(const Restored& restored, ServerIndex server) {
@@ -215,12 +261,23 @@ void Saver::Begin(const Restored& restored, ServerIndex server) {
   const bool same_kind = !fresh && restored.files[0].server.count == server.count &&
                          restored.files[0].synchronous == synchronous();
   restored_job_ = restored.image.job;
-  saved_ = same_kind ? std::optional(engine_.commit_point.sequence()) : std::nullopt;
+  saved_ = same_kind ? std::optional(Changes()) : std::nullopt;
   lacks_file_ = !synchronous() && !same_kind;
+  newest_file_.reset();
+  if (!fresh && restored.files[0].server.count == server.count) {
+    const FileName& own = restored.files[server.index % restored.files.size()];
+    if (same_kind) newest_file_ = own;
+    engine_.store.uploads().BeginSave();
+    LinkUploads(own);
+  }
+  const absl::StatusOr<Catalog> catalog = folder_.Scan();
   MutexLock lock(mutex_);
   ScheduleAfter(Progress());
   idle_run_ = fresh ? 1 : restored.files[0].run + (same_kind ? 0 : 1);
-  last_named_ = same_kind && synchronous() ? std::optional(restored.files[0]) : std::nullopt;
+  // A save of this step that was cut short must not mix with the next one.
+  last_named_ = catalog.ok()
+                    ? catalog->NewestOfStep({idle_run_, true, restored.image.job.step, 0, server})
+                    : std::nullopt;
   client_holds_.clear();
   // No save has this number, so those who wait learn that the job has returned to a checkpoint.
   for (const std::shared_ptr<SaveRequest>& request : std::exchange(requests_, {})) {
@@ -233,7 +290,25 @@ void Saver::Begin(const Restored& restored, ServerIndex server) {
   report_.set_bytes(restored.bytes);
 }
 
-absl::Status Saver::Save(ServerIndex server) {
+bool Saver::ReserveToTrainBeside(const Snapshot& snapshot) const {
+  const uint64_t copies = snapshot.ParameterBytes();
+  // Gradients must still arrive, and tables grow.
+  const uint64_t margin =
+      snapshot.DenseValueBytes() * (engine_.options.trainers + 1) + engine_.budget.limit() / 8;
+  return engine_.applier.spare().Grow(copies, margin).ok();
+}
+
+void Saver::LinkUploads(const FileName& file) {
+  Uploads& uploads = engine_.store.uploads();
+  if (file.server.count == 1 || uploads.empty()) return uploads.EndSave(SavedUploads());
+  absl::StatusOr<SavedUploads> saved = IndexUploads(folder_.PathOf(file));
+  if (!saved.ok())
+    LogWarning(Cat("cannot read back ", folder_.PathOf(file), ": ", saved.status().message()));
+  uploads.EndSave(saved.ok() ? *std::move(saved) : SavedUploads());
+}
+
+absl::Status Saver::Save(ServerIndex server, std::optional<uint64_t> again) {
+  folder_.RemoveNote(Folder::Note::kFinal, server);
   const Clock::time_point start = Clock::now();
   uint64_t save = 0;
   {
@@ -243,21 +318,27 @@ absl::Status Saver::Save(ServerIndex server) {
   StepHold everyone_waits = engine_.steps.Hold({.last_applied = 0, .trainers_wait_at = 0});
   Moment moment;
   Snapshot snapshot = TakeSnapshot(moment);
-  const absl::StatusOr<FileName> name = ChooseName(snapshot.step(), server);
-  const uint64_t room =
-      engine_.budget.limit() - std::min(engine_.budget.limit(), engine_.budget.used());
+  const absl::StatusOr<FileName> name = ChooseName(snapshot.step(), server, again);
+  const bool trains_beside = ReserveToTrainBeside(snapshot);
   AnswerRequests(moment.progress, save);
-  if (snapshot.BytesToTrainBeside(engine_.options.trainers) <= room) {
+  if (trains_beside) {
     everyone_waits = nullptr;
   } else {
     LogWarning("memory is too short to train beside a checkpoint, so training waits");
   }
   absl::Status status = Annotate(name.ok() ? Write(std::move(snapshot), *name) : name.status(),
                                  "the checkpoint failed");
+  engine_.applier.spare().Release();
   everyone_waits = nullptr;
+  if (status.ok()) {
+    saved_ = moment.changes;
+    newest_file_ = *name;
+    LinkUploads(*name);
+  } else {
+    LogWarning(std::string(status.message()));
+    engine_.store.uploads().EndSave(std::nullopt);
+  }
   folder_.Prune(engine_.options.checkpoint_keep);
-  if (status.ok()) saved_ = moment.sequence;
-  if (!status.ok()) LogWarning(std::string(status.message()));
   {
     MutexLock lock(mutex_);
     ended_ = save;
@@ -279,9 +360,10 @@ Snapshot Saver::TakeSnapshot(Moment& moment) {
   const ScopedSpan span(engine_.telemetry.trace().IfLeased(), "snapshot", "checkpoints");
   const Backlog::Entry long_task(engine_.backlog, {Work::kUnbounded, true});
   const CommitPoint::Locks no_change = engine_.commit_point.Lock(CommitPoint::Extent::kEverything);
-  moment = {engine_.commit_point.sequence(), Progress()};
+  moment = {Changes(), Progress()};
   ServerImage image;
   image.job = engine_.options.trainers > 0 ? engine_.job.Export() : restored_job_;
+  engine_.store.uploads().BeginSave();
   engine_.store.Export(image);
   return Snapshot(std::move(image));
 }

@@ -30,10 +30,12 @@ class Saver {
 
   // Checkpoint thread: saves if the schedule or a request says so.
   void Poll(ServerIndex server);
-  // Checkpoint thread: saves, if it may and anything has changed.
-  absl::Status SaveChanges(ServerIndex server);
-  // Checkpoint thread: the name that the next save of a synchronous job would have.
-  FileName NameOfCurrentStep(ServerIndex server) const;
+  // Checkpoint thread: for a server that stops or leaves its run. Saves, if it may and anything has
+  // changed, and lets its newest file stand for any later save of that step by the other servers.
+  absl::Status SaveFinal(ServerIndex server);
+  // Checkpoint thread: the name that a synchronous job's save would have now, if nobody asked for
+  // it.
+  FileName NameOfNextSave(const Catalog& catalog, ServerIndex server) const;
   // Checkpoint thread: the engine now holds `restored`.
   void Begin(const Restored& restored, ServerIndex server);
 
@@ -61,12 +63,12 @@ class Saver {
   };
   // Where the engine stood at a snapshot.
   struct Moment {
-    uint64_t sequence = 0;
+    uint64_t changes = 0;
     uint64_t progress = 0;
   };
 
   bool synchronous() const;
-  // What --checkpoint-every counts: steps, or in a plain store, writes.
+  // What --checkpoint-every counts: steps, or in a plain store, changes.
   uint64_t Progress() const;
 
   void AddRequest(const std::shared_ptr<SaveRequest>& request)
@@ -79,14 +81,29 @@ class Saver {
   // Answers the requests that are ready with `save`, and lets the job go on from `progress`.
   void AnswerRequests(uint64_t progress, uint64_t save);
 
+  // The commit point's changes that call for a save. In a synchronous job, a trainer's Finish does
+  // not.
+  uint64_t Changes() const;
   bool HasChangesToSave() const;
-  absl::Status Save(ServerIndex server);
+  // Has a restore of the newest file find the job ended, if it has.
+  void NoteEndOfJob();
+  // Marks the requests that the next save answers. If one is forced, returns its `again`.
+  std::optional<uint64_t> ChooseRequests(uint64_t progress) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool IsSavedAlready(uint64_t again, ServerIndex server) const;
+
+  // `again` is what a request asks for.
+  absl::Status Save(ServerIndex server, std::optional<uint64_t> again);
+  // Whether the job can train while the snapshot lives. If so, the applier has room for that.
+  bool ReserveToTrainBeside(const Snapshot& snapshot) const;
+  // Tells the uploads where their parts are in `file`, which has become this server's newest.
+  void LinkUploads(const FileName& file);
   Snapshot TakeSnapshot(Moment& moment);
   bool IsLastNamed(uint64_t step) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   uint64_t RunOfFiles() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  FileName NameOfStep(uint64_t step, ServerIndex server) const
+  FileName FreeNameOfStep(const Catalog& catalog, uint64_t step, ServerIndex server) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<FileName> ChooseName(uint64_t step, ServerIndex server);
+  absl::StatusOr<FileName> ChooseName(uint64_t step, ServerIndex server,
+                                      std::optional<uint64_t> again);
   absl::Status Write(Snapshot snapshot, const FileName& name);
 
   const EngineParts engine_;
@@ -95,9 +112,10 @@ class Saver {
   // The lowest progress at which the schedule or a request wants a snapshot.
   std::atomic<uint64_t> next_wanted_ = kNever;
 
-  // These three belong to the checkpoint thread.
+  // These four belong to the checkpoint thread.
 
-  // The commit point's sequence number in the last good save.
+  // The last good save, and what Changes() was in it.
+  std::optional<FileName> newest_file_;
   std::optional<uint64_t> saved_;
   // This server has no file yet in the folder's newest checkpoint.
   bool lacks_file_ = false;
@@ -111,6 +129,7 @@ class Saver {
   std::vector<std::shared_ptr<SaveRequest>> requests_ ABSL_GUARDED_BY(mutex_);
   // The run in the files' names if a synchronous job saves before its trainers have come.
   uint64_t idle_run_ ABSL_GUARDED_BY(mutex_) = 1;
+  // Of the last step that was saved, the name with the highest `again`.
   std::optional<FileName> last_named_ ABSL_GUARDED_BY(mutex_);
   // Saves count from 1.
   uint64_t begun_ ABSL_GUARDED_BY(mutex_) = 0;

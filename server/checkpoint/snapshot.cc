@@ -3,7 +3,9 @@
 #include <utility>
 
 #include "core/hash.h"
+#include "core/log.h"
 #include "core/status.h"
+#include "core/text.h"
 #include "server/checkpoint/file_format.h"
 #include "transport/messages/declarations.h"
 
@@ -20,6 +22,24 @@ void WriteJob(const JobImage& job, v1::Manifest& manifest) {
     trainer.set_position(image.position);
     trainer.set_finished(image.finished);
   }
+}
+
+absl::StatusOr<v1::Upload> WriteUpload(const UploadImage& staged, FileWriter& writer) {
+  v1::Upload upload;
+  upload.set_id(staged.id);
+  upload.set_subject(staged.subject);
+  upload.set_commit(staged.commit);
+  upload.set_superseded(staged.superseded);
+  for (const auto& [variable, changed, saved] : staged.parts) {
+    v1::Upload::Part& part = *upload.add_parts();
+    part.set_changed(changed);
+    if (saved == nullptr) {
+      *part.mutable_value() = writer.Add(variable.name, variable.value);
+    } else {
+      ASSIGN_OR_RETURN(*part.mutable_value(), writer.Copy(*saved->file, saved->array));
+    }
+  }
+  return upload;
 }
 
 void WriteStore(const ServerImage& image, FileWriter& writer, v1::Manifest& manifest) {
@@ -41,14 +61,23 @@ void WriteStore(const ServerImage& image, FileWriter& writer, v1::Manifest& mani
     *publication.mutable_variables() = published.variables;
   }
   for (const UploadImage& staged : image.uploads) {
-    v1::Upload& upload = *manifest.add_uploads();
-    upload.set_id(staged.id);
-    upload.set_subject(staged.subject);
-    upload.set_commit(staged.commit);
-    for (const auto& [variable, changed] : staged.parts) {
-      v1::Upload::Part& part = *upload.add_parts();
-      *part.mutable_value() = writer.Add(variable.name, variable.value);
-      part.set_changed(changed);
+    absl::StatusOr<v1::Upload> upload = WriteUpload(staged, writer);
+    if (upload.ok()) {
+      *manifest.add_uploads() = *std::move(upload);
+    } else {
+      LogWarning(Cat("an earlier version of ", Quote(staged.subject),
+                     " is left out of the checkpoint: ", upload.status().message()));
+    }
+  }
+  for (const auto& [subject, versions] : image.earlier) {
+    v1::Earlier& earlier = *manifest.add_earlier();
+    earlier.set_subject(subject);
+    for (const StoredVersion& one : versions) {
+      v1::Earlier::Version& version = *earlier.add_versions();
+      version.set_version(one.version);
+      version.set_exists(one.exists);
+      if (one.whole) *version.mutable_whole() = writer.Add(subject, *one.whole);
+      *version.mutable_placements() = one.placements;
     }
   }
 }
@@ -88,12 +117,15 @@ Snapshot::Snapshot(ServerImage image) : image_(std::move(image)) {
   }
 }
 
-uint64_t Snapshot::BytesToTrainBeside(int trainers) const {
+uint64_t Snapshot::ParameterBytes() const {
   uint64_t bytes = 0;
-  for (size_t i = 0; i < dense_.size(); ++i) {
-    bytes += image_.parameters[i]->parameter().bytes();
-    bytes += dense_[i].value.buffer().size() * (trainers + 1);
-  }
+  for (const ParameterPtr& declared : image_.parameters) bytes += declared->parameter().bytes();
+  return bytes;
+}
+
+uint64_t Snapshot::DenseValueBytes() const {
+  uint64_t bytes = 0;
+  for (const DenseSnapshot& block : dense_) bytes += block.value.buffer().size();
   return bytes;
 }
 

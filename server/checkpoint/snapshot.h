@@ -18,8 +18,10 @@ class Snapshot {
   explicit Snapshot(ServerImage image);
 
   uint64_t step() const { return image_.job.step; }
-  // The most that training can allocate because of the snapshot, with `trainers` pushing.
-  uint64_t BytesToTrainBeside(int trainers) const;
+  // The most that training can copy because of the snapshot.
+  uint64_t ParameterBytes() const;
+  // What one trainer's dense gradients take at most.
+  uint64_t DenseValueBytes() const;
 
   // Writes the server's file, and returns its size. Lets go of each parameter as soon as it is
   // written.

@@ -67,7 +67,13 @@ class StoreLoader {
 
  private:
   absl::Status LoadUploads(const FileReader& file);
-  absl::Status LoadStored(size_t file, const v1::Stored& stored);
+  absl::Status LoadEarlier(const FileReader& file);
+  absl::Status LoadStored(size_t file, v1::Stored stored);
+  absl::Status LoadPublication(size_t file, const v1::Publication& saved);
+  // Whether the files have every part.
+  bool IsWhole(const google::protobuf::RepeatedPtrField<Placement>& placements) const;
+  // The newest earlier version of `subject` in that file that is whole, or null.
+  const v1::Earlier::Version* FindWhole(size_t file, const std::string& subject) const;
   // Stages this server's part of a variable for the new number of servers, and updates `placement`.
   absl::Status Restage(const std::string& subject, Placement& placement);
   // Rows [begin, end) of a staged variable. Nothing if a server saved no part of it.
@@ -80,43 +86,105 @@ class StoreLoader {
   ServerImage& image_;
   // By file, upload and name.
   std::map<std::tuple<size_t, uint64_t, std::string>, const v1::Array*> staged_;
+  std::map<std::pair<size_t, std::string>, const v1::Earlier*> earlier_;
 };
 
 absl::Status StoreLoader::LoadFile(size_t file) {
   const v1::Manifest& manifest = source_.Use(file).manifest();
-  if (!source_.resharding) RETURN_IF_ERROR(LoadUploads(source_.files[file]));
+  if (!source_.resharding) {
+    RETURN_IF_ERROR(LoadUploads(source_.files[file]));
+    RETURN_IF_ERROR(LoadEarlier(source_.files[file]));
+  }
   for (const v1::Stored& stored : manifest.stored()) RETURN_IF_ERROR(LoadStored(file, stored));
-  for (const v1::Publication& saved : manifest.publications()) {
-    PublicationImage image{saved.scope(), saved.version(), saved.dropped(), saved.variables()};
-    for (Placement& placement : image.variables) {
-      source_.Use(file);
-      RETURN_IF_ERROR(CheckPlacement(placement));
-      placement.set_version(saved.version());
-      if (source_.resharding) RETURN_IF_ERROR(Restage(saved.scope() + '/', placement));
+  for (const v1::Publication& saved : manifest.publications())
+    RETURN_IF_ERROR(LoadPublication(file, saved));
+  return absl::OkStatus();
+}
+
+absl::Status StoreLoader::LoadPublication(size_t file, const v1::Publication& saved) {
+  const std::string subject = saved.scope() + '/';
+  PublicationImage image{saved.scope(), saved.version(), saved.dropped(), saved.variables()};
+  if (source_.resharding && !IsWhole(image.variables)) {
+    if (const v1::Earlier::Version* earlier = FindWhole(file, subject)) {
+      image = {saved.scope(), earlier->version(), !earlier->exists(), earlier->placements()};
     }
-    if (!source_.IsHome(saved.scope())) continue;
-    image_.publications.push_back(std::move(image));
+  }
+  for (Placement& placement : image.variables) {
+    source_.Use(file);
+    RETURN_IF_ERROR(CheckPlacement(placement));
+    placement.set_version(image.version);
+    if (source_.resharding) RETURN_IF_ERROR(Restage(subject, placement));
+  }
+  if (source_.IsHome(saved.scope())) image_.publications.push_back(std::move(image));
+  return absl::OkStatus();
+}
+
+absl::Status StoreLoader::LoadEarlier(const FileReader& file) {
+  for (const v1::Earlier& earlier : file.manifest().earlier()) {
+    for (const v1::Earlier::Version& saved : earlier.versions()) {
+      for (const Placement& placement : saved.placements())
+        RETURN_IF_ERROR(CheckPlacement(placement));
+      StoredVersion& version = image_.earlier[earlier.subject()].emplace_back(
+          StoredVersion{saved.version(), saved.exists(), {}, saved.placements()});
+      if (!saved.has_whole()) continue;
+      ASSIGN_OR_RETURN(version.whole, file.Read(saved.whole(), source_.budget));
+    }
   }
   return absl::OkStatus();
 }
 
+bool StoreLoader::IsWhole(const google::protobuf::RepeatedPtrField<Placement>& placements) const {
+  for (const Placement& placement : placements) {
+    const std::string& name = placement.shape().name();
+    for (uint32_t part = 0; part < std::min<uint32_t>(placement.parts(), kShards); ++part) {
+      if (FindStaged(source_.old_map.ServerOfPart(name, part), placement.upload(), name) == nullptr)
+        return false;
+    }
+  }
+  return true;
+}
+
+const v1::Earlier::Version* StoreLoader::FindWhole(size_t file, const std::string& subject) const {
+  const auto found = earlier_.find({file, subject});
+  if (found == earlier_.end()) return nullptr;
+  for (const v1::Earlier::Version& version : found->second->versions()) {
+    if (IsWhole(version.placements())) return &version;
+  }
+  return nullptr;
+}
+
 absl::Status StoreLoader::LoadUploads(const FileReader& file) {
   for (const v1::Upload& saved : file.manifest().uploads()) {
-    UploadImage& upload =
-        image_.uploads.emplace_back(UploadImage{saved.id(), saved.subject(), saved.commit()});
+    UploadImage& upload = image_.uploads.emplace_back(
+        UploadImage{saved.id(), saved.subject(), saved.commit(), {}, saved.superseded()});
     for (const v1::Upload::Part& staged : saved.parts()) {
-      ASSIGN_OR_RETURN(Variable value, file.Read(staged.value(), source_.budget));
+      Variable value;
+      if (!saved.superseded()) {
+        ASSIGN_OR_RETURN(value, file.Read(staged.value(), source_.budget));
+      }
       upload.parts.push_back({{staged.value().shape().name(), std::move(value)}, staged.changed()});
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status StoreLoader::LoadStored(size_t file, const v1::Stored& stored) {
+absl::Status StoreLoader::LoadStored(size_t file, v1::Stored stored) {
   source_.Use(file);
-  const std::string& name =
+  const std::string name =
       (stored.has_split() ? stored.split().shape() : stored.whole().shape()).name();
   RETURN_IF_ERROR(CheckPath(name));
+  if (source_.resharding && stored.has_split() &&
+      !IsWhole({&stored.split(), &stored.split() + 1})) {
+    if (const v1::Earlier::Version* earlier = FindWhole(file, name)) {
+      if (!earlier->exists()) return absl::OkStatus();
+      stored.set_version(earlier->version());
+      if (earlier->placements().empty()) {
+        *stored.mutable_whole() = earlier->whole();
+      } else {
+        *stored.mutable_split() = earlier->placements(0);
+      }
+    }
+  }
   const bool at_home = source_.IsHome(name);
   if (!stored.has_split()) {
     if (!at_home) return absl::OkStatus();
@@ -201,6 +269,9 @@ absl::StatusOr<std::optional<Variable>> StoreLoader::Gather(const Placement& pla
 
 void StoreLoader::IndexStaged() {
   for (size_t file = 0; file < source_.files.size(); ++file) {
+    for (const v1::Earlier& earlier : source_.files[file].manifest().earlier()) {
+      earlier_[{file, earlier.subject()}] = &earlier;
+    }
     for (const v1::Upload& saved : source_.files[file].manifest().uploads()) {
       for (const v1::Upload::Part& staged : saved.parts()) {
         staged_[{file, saved.id(), staged.value().shape().name()}] = &staged.value();
@@ -216,6 +287,21 @@ const v1::Array* StoreLoader::FindStaged(size_t file, uint64_t upload,
 }
 
 }  // namespace
+
+absl::StatusOr<SavedUploads> IndexUploads(const std::string& path) {
+  ASSIGN_OR_RETURN(FileReader opened, FileReader::Open(path));
+  const v1::Manifest manifest = opened.TakeManifest();
+  const auto file = std::make_shared<const FileReader>(std::move(opened));
+  SavedUploads saved;
+  for (const v1::Upload& upload : manifest.uploads()) {
+    auto& parts = saved[upload.id()];
+    for (const v1::Upload::Part& part : upload.parts()) {
+      parts[part.value().shape().name()] =
+          std::make_shared<SavedArray>(SavedArray{file, part.value()});
+    }
+  }
+  return saved;
+}
 
 absl::Status LoadStore(LoadSource& source, ServerImage& image) {
   StoreLoader loader(source, image);

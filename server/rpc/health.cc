@@ -47,9 +47,12 @@ void Health::Answer(bool watch, const std::shared_ptr<GrpcServerLane>& lane) {
   const bool known =
       name.empty() || std::find(services_.begin(), services_.end(), name) != services_.end();
   MutexLock lock(mutex_);
-  const ServingStatus status = !known ? kServiceUnknown : serving_ ? kServing : kNotServing;
+  const ServingStatus status = !known                 ? kServiceUnknown
+                               : serving_ && ready_() ? kServing
+                                                      : kNotServing;
   if (!watch && !known) return lane->Finish(NotFound("unknown service"));
-  if (!watch) return lane->Finish(HealthReply(status));
+  // Ending a watch has its client ask again.
+  if (!watch || status == kNotServing) return lane->Finish(HealthReply(status));
   lane->Write(HealthReply(status), false, [this, lane](bool ok) {
     if (!ok) return;
     MutexLock watching(mutex_);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -15,8 +16,9 @@ class Health {
  public:
   static constexpr char kService[] = "grpc.health.v1.Health";
 
-  // The names that are healthy, besides "".
-  explicit Health(std::vector<std::string> services) : services_(std::move(services)) {}
+  // The names that are healthy, besides "", whenever `ready` says so.
+  Health(std::vector<std::string> services, std::function<bool()> ready)
+      : services_(std::move(services)), ready_(std::move(ready)) {}
 
   void Accept(const std::string& method, const std::shared_ptr<GrpcServerLane>& lane);
   // Answers NOT_SERVING from now on, and ends the watches with that.
@@ -26,6 +28,7 @@ class Health {
   void Answer(bool watch, const std::shared_ptr<GrpcServerLane>& lane);
 
   const std::vector<std::string> services_;
+  const std::function<bool()> ready_;
 
   Mutex mutex_;
   bool serving_ ABSL_GUARDED_BY(mutex_) = true;

@@ -26,7 +26,7 @@ struct Server::State {
       : engine(std::move(options)),
         sessions(engine),
         fluid(engine),
-        health({kSluiceService, kFluidService}) {}
+        health({kSluiceService, kFluidService}, [this] { return engine.can_serve(); }) {}
   ~State() { Stop(absl::Seconds(1)); }
 
   absl::Status Listen();

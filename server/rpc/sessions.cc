@@ -59,12 +59,14 @@ void SendReply(Link& link, Telemetry& telemetry, const RequestArrival& arrival, 
 // The server's side of one link.
 class Sessions::LinkHandler final : public Link::Handler {
  public:
-  LinkHandler(Sessions& sessions, EventLoop& loop, const Caller& caller, std::string client_version)
+  LinkHandler(Sessions& sessions, EventLoop& loop, const Caller& caller,
+              const Version& client_version)
       : sessions_(sessions),
         engine_(sessions.engine_),
         loop_(loop),
         caller_(caller),
-        client_version_(std::move(client_version)) {}
+        client_version_(client_version.Name()),
+        leads_reviews_(client_version.Has(kReviews)) {}
 
   void set_link(const std::shared_ptr<Link>& link) { link_ = link; }
 
@@ -76,6 +78,7 @@ class Sessions::LinkHandler final : public Link::Handler {
     if (frame.heartbeat()) {
       engine_.Heard(caller_);
       frame.clear_forget();
+      frame.set_review(leads_reviews_ && engine_.WantsReview(caller_));
       link_.lock()->Send(frame);
     } else if (frame.has_spans()) {
       sessions_.traces_.Accept(caller_, std::move(*frame.mutable_spans()));
@@ -140,6 +143,7 @@ class Sessions::LinkHandler final : public Link::Handler {
   EventLoop& loop_;
   const Caller caller_;
   const std::string client_version_;
+  const bool leads_reviews_;
   std::weak_ptr<Link> link_;
   std::atomic<bool> said_goodbye_ = false;
   std::atomic<bool> returning_ = false;
@@ -161,12 +165,16 @@ absl::Status Sessions::OnHello(const std::shared_ptr<ServerLane>& lane, Access a
                            " bytes, not ", hello.chunk_bytes());
   }
   if (hello.rank() < 0) return InvalidArgument("rank ", hello.rank(), " is negative");
-  const Caller caller = {.client = SessionId(hello.client(), access),
-                         .epoch = hello.epoch(),
-                         .rank = hello.has_rank() ? hello.rank() : -1,
-                         .read_only = access == Access::kRead,
-                         .server_index = static_cast<uint16_t>(hello.server_index()),
-                         .server_count = static_cast<uint16_t>(hello.server_count())};
+  const Caller caller = {
+      .client = SessionId(hello.client(), access),
+      .epoch = hello.epoch(),
+      .rank = hello.has_rank() ? hello.rank() : -1,
+      .read_only = access == Access::kRead,
+      .server_index = static_cast<uint16_t>(hello.server_index()),
+      .server_count = static_cast<uint16_t>(hello.server_count()),
+      .patience = hello.patience_ms() != 0
+                      ? absl::Milliseconds(std::min<uint64_t>(hello.patience_ms(), INT64_MAX))
+                      : absl::InfiniteDuration()};
   return hello.bulk() ? AddChannel(lane, caller, hello) : StartLink(lane, caller, hello);
 }
 
@@ -174,8 +182,7 @@ absl::Status Sessions::StartLink(const std::shared_ptr<ServerLane>& lane, const 
                                  const v1::Hello& hello) {
   ASSIGN_OR_RETURN(v1::Welcome welcome, engine_.Connect(caller, hello));
   version_.WriteTo(welcome);
-  auto handler =
-      std::make_shared<LinkHandler>(*this, lane->loop(), caller, Version::Of(hello).Name());
+  auto handler = std::make_shared<LinkHandler>(*this, lane->loop(), caller, Version::Of(hello));
   auto link = std::make_shared<Link>(
       Link::Options{.chunk_bytes = hello.chunk_bytes(), .max_unfinished = kMaxUnfinishedUploads},
       handler);

@@ -134,6 +134,9 @@ SessionTable::Losses SessionTable::Sweep(absl::Duration heartbeat_timeout) {
                       (!record.connected && silence > kReconnectGrace);
     if (lost && !record.reported_lost) losses.lost.push_back(client);
     record.reported_lost = lost;
+    const bool left = record.closed || silence > heartbeat_timeout;
+    if (left && !record.reported_left) losses.left.emplace_back(client, !record.closed);
+    record.reported_left = left;
     if (record.closed || silence > kTimeoutsUntilForgotten * heartbeat_timeout) {
       losses.forgotten.push_back(client);
     }

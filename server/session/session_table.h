@@ -29,6 +29,8 @@ class SessionTable {
   struct Losses {
     // Disconnected for a moment, or silent for the timeout.
     std::vector<uint64_t> lost;
+    // Closed, or else silent for the timeout, which the second member says.
+    std::vector<std::pair<uint64_t, bool>> left;
     // Closed, or gone for so long that its record was dropped.
     std::vector<uint64_t> forgotten;
   };
@@ -76,6 +78,7 @@ class SessionTable {
     bool connected = false;
     bool closed = false;
     bool reported_lost = false;
+    bool reported_left = false;
     Clock::time_point last_heard;
     std::map<uint64_t, Entry> calls;
     std::set<uint64_t> ordered;  // The unfinished ordered calls.

@@ -1,22 +1,42 @@
 #include "server/store/publications.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "core/status.h"
 #include "core/text.h"
+#include "server/store/description_bytes.h"
 
 namespace sluice {
 
-absl::StatusOr<Change> Publications::PreparePublish(PublishCommand& publish) {
+absl::StatusOr<Publications::Publication> Publications::NewPublication(
+    const std::string& scope, StoredVersion current) const {
+  Publication publication{std::move(current)};
+  ASSIGN_OR_RETURN(publication.name, budget_.Hold(DescriptionBytes(scope)));
+  ASSIGN_OR_RETURN(publication.descriptions,
+                   budget_.Hold(DescriptionBytes(publication.current.placements)));
+  return publication;
+}
+
+absl::StatusOr<Change> Publications::PreparePublish(PublishCommand& publish,
+                                                    v1::Response& response) {
+  ASSIGN_OR_RETURN(
+      Publication next,
+      NewPublication(publish.scope, {publish.version, true, {}, std::move(publish.staged)}));
   MutexLock lock(mutex_);
   const auto found = publications_.find(SubjectOf(publish.scope));
-  const uint64_t current = found != publications_.end() ? found->second.version : 0;
+  const uint64_t current = found != publications_.end() ? found->second.current.version : 0;
   if (publish.version != current + 1) {
     return Aborted("another writer published version ", current, " of ", Quote(publish.scope),
                    " meanwhile");
   }
-  return [this, &publish] {
+  return [this, &publish, &response, other = std::move(next)]() mutable {
+    const std::string subject = SubjectOf(publish.scope);
+    const uint64_t upload = other.current.upload();
     MutexLock committing(mutex_);
-    Replace(publications_[SubjectOf(publish.scope)],
-            {publish.version, false, std::move(publish.staged)});
+    Swap(subject, other);
+    earlier_.Replace(subject, std::move(other.current), std::move(other.descriptions), upload,
+                     publish.saved, response);
   };
 }
 
@@ -24,28 +44,38 @@ Change Publications::PrepareDrop(const std::string& scope, v1::Response& respons
   return [this, &scope, &response] {
     MutexLock lock(mutex_);
     for (auto [next, end] = ScopeRange(publications_, scope); next != end; ++next) {
-      response.add_superseded(next->first);
-      Replace(next->second, {.version = next->second.version, .dropped = true});
+      auto& [subject, publication] = *next;
+      response.add_superseded(subject);
+      size_ -= publication.current.placements.size();
+      StoredVersion dropped = std::exchange(publication.current, {publication.current.version});
+      earlier_.Replace(subject, std::move(dropped), std::move(publication.descriptions), 0, {},
+                       response);
     }
   };
 }
 
-void Publications::Replace(Publication& slot, Publication next) {
-  size_ += next.variables.size() - slot.variables.size();
-  slot = std::move(next);
+void Publications::Swap(const std::string& subject, Publication& next) {
+  Publication& slot = publications_[subject];
+  size_ += next.current.placements.size() - slot.current.placements.size();
+  std::swap(slot, next);
 }
 
 absl::StatusOr<bool> Publications::Follow(const CallPtr& call, const FollowCommand& follow,
                                           const WaitQueue::Resume& again) {
   const std::string subject = SubjectOf(follow.scope);
   MutexLock lock(mutex_);
-  const Publication nothing;
+  const StoredVersion nothing;
   const auto found = publications_.find(subject);
-  const Publication& publication = found != publications_.end() ? found->second : nothing;
-  const uint64_t readable = publication.dropped ? 0 : publication.version;
+  const StoredVersion* chosen = found != publications_.end() ? &found->second.current : &nothing;
+  std::optional<StoredVersion> earlier;
+  if (std::find(follow.lost.begin(), follow.lost.end(), chosen->upload()) != follow.lost.end()) {
+    earlier = earlier_.Find(subject, follow.lost);
+    if (earlier) chosen = &*earlier;
+  }
+  const uint64_t readable = chosen->exists ? chosen->version : 0;
   if (readable >= follow.min_version) {
-    call->reply.response.set_step(publication.version);
-    *call->reply.response.mutable_placements() = publication.variables;
+    call->reply.response.set_step(chosen->version);
+    *call->reply.response.mutable_placements() = chosen->placements;
     return true;
   }
   auto explain = [readable, &follow](const Call& late) {
@@ -60,27 +90,40 @@ absl::StatusOr<bool> Publications::Follow(const CallPtr& call, const FollowComma
 void Publications::List(const std::string& scope, Placements& placements) const {
   MutexLock lock(mutex_);
   for (auto [next, end] = ScopeRange(publications_, scope); next != end; ++next) {
-    for (const v1::Placement& variable : next->second.variables) {
+    for (const v1::Placement& variable : next->second.current.placements) {
       v1::Placement& listed = *placements.Add() = variable;
       listed.mutable_shape()->set_name(next->first + variable.shape().name());
-      listed.set_version(next->second.version);
+      listed.set_version(next->second.current.version);
     }
   }
+}
+
+uint64_t Publications::UploadOf(const std::string& subject) const {
+  MutexLock lock(mutex_);
+  const auto found = publications_.find(subject);
+  return found != publications_.end() ? found->second.current.upload() : 0;
 }
 
 void Publications::Export(ServerImage& image) const {
   MutexLock lock(mutex_);
   for (const auto& [subject, publication] : publications_) {
-    image.publications.push_back({subject.substr(0, subject.size() - 1), publication.version,
-                                  publication.dropped, publication.variables});
+    const StoredVersion& current = publication.current;
+    image.publications.push_back({subject.substr(0, subject.size() - 1), current.version,
+                                  !current.exists, current.placements});
   }
 }
 
-void Publications::Import(const ServerImage& image) {
-  MutexLock lock(mutex_);
+absl::StatusOr<Change> Publications::PrepareImport(const ServerImage& image) {
+  PathMap<Publication> imported;
   for (const PublicationImage& saved : image.publications) {
-    Replace(publications_[SubjectOf(saved.scope)], {saved.version, saved.dropped, saved.variables});
+    ASSIGN_OR_RETURN(
+        imported[SubjectOf(saved.scope)],
+        NewPublication(saved.scope, {saved.version, !saved.dropped, {}, saved.variables}));
   }
+  return [this, imported = std::move(imported)]() mutable {
+    MutexLock lock(mutex_);
+    for (auto& [subject, publication] : imported) Swap(subject, publication);
+  };
 }
 
 void Publications::Clear() {

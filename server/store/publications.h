@@ -7,18 +7,20 @@
 #include "server/commit_point.h"
 #include "server/image.h"
 #include "server/session/wait_queue.h"
+#include "server/store/earlier_versions.h"
 
 namespace sluice {
 
 // The current version of each published scope whose home is this server, as the placements of its
 // variables. Their values are in the servers' Uploads. Thread-safe.
 //
-// Call the Prepare methods, Import and Clear through the commit point, with Extent::kNames or more.
+// Call the Prepare methods and Clear through the commit point, with Extent::kNames or more.
 class Publications {
  public:
-  explicit Publications(WaitQueue& waiting) : waiting_(waiting) {}
+  Publications(MemoryBudget budget, WaitQueue& waiting, EarlierVersions& earlier)
+      : budget_(std::move(budget)), waiting_(waiting), earlier_(earlier) {}
 
-  absl::StatusOr<Change> PreparePublish(PublishCommand& publish);
+  absl::StatusOr<Change> PreparePublish(PublishCommand& publish, v1::Response& response);
   // Empties those in `scope` and below it, and lists them in `response` as superseded.
   Change PrepareDrop(const std::string& scope, v1::Response& response);
   // Call it after a publish has been committed.
@@ -28,27 +30,34 @@ class Publications {
   absl::StatusOr<bool> Follow(const CallPtr& call, const FollowCommand& follow,
                               const WaitQueue::Resume& again);
   void List(const std::string& scope, Placements& placements) const;
+  // For the scope's path and a slash. 0 if nothing is published there.
+  uint64_t UploadOf(const std::string& subject) const;
 
   // The published variables of all scopes.
   size_t size() const { return size_; }
 
   void Export(ServerImage& image) const;
-  void Import(const ServerImage& image);
+  absl::StatusOr<Change> PrepareImport(const ServerImage& image);
   void Clear();
 
  private:
   // It outlasts DropScope, empty, so that a reader's version never comes to mean other values.
   struct Publication {
-    uint64_t version = 0;
-    bool dropped = false;
-    Placements variables;
+    StoredVersion current;
+    // For the scope's name, and for the descriptions of its variables.
+    MemoryBudget::Lease name;
+    MemoryBudget::Lease descriptions;
   };
 
+  absl::StatusOr<Publication> NewPublication(const std::string& scope, StoredVersion current) const;
   // What the scope's uploads name as their subject. It is also its key and its followers' topic.
   static std::string SubjectOf(const std::string& scope) { return scope + '/'; }
-  void Replace(Publication& slot, Publication next) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Leaves the earlier one in `next`.
+  void Swap(const std::string& subject, Publication& next) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  const MemoryBudget budget_;
   WaitQueue& waiting_;
+  EarlierVersions& earlier_;
   std::atomic<size_t> size_ = 0;
 
   mutable Mutex mutex_;

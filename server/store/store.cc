@@ -1,6 +1,8 @@
 #include "server/store/store.h"
 
 #include <algorithm>
+#include <array>
+#include <set>
 #include <utility>
 
 #include "core/status.h"
@@ -10,22 +12,29 @@ namespace sluice {
 
 using enum CommitPoint::Extent;
 
-Store::Store(CommitPoint& commit_point, WaitQueue& waiting, Workers& workers,
-             std::function<uint64_t()> step)
-    : commit_point_(commit_point),
-      waiting_(waiting),
-      workers_(workers),
-      step_(std::move(step)),
-      variables_(waiting),
-      publications_(waiting) {}
+Store::Store(const Dependencies& with)
+    : commit_point_(with.commit_point),
+      waiting_(with.waiting),
+      workers_(with.workers),
+      step_(with.step),
+      takes_checkpoints_(with.takes_checkpoints),
+      uploads_(with.budget, with.instance),
+      earlier_(takes_checkpoints_, with.index, uploads_),
+      variables_(with.budget, waiting_, earlier_),
+      publications_(with.budget, waiting_, earlier_),
+      review_(takes_checkpoints_, commit_point_, uploads_, earlier_, variables_, publications_) {}
 
-absl::Status Store::CommitWrite(v1::Response& response,
+absl::Status Store::CommitWrite(v1::Response& response, const Placements& staged,
                                 absl::FunctionRef<absl::StatusOr<Change>()> prepare) {
+  std::set<uint64_t> uploads;
+  for (const v1::Placement& placement : staged) uploads.insert(placement.upload());
   return commit_point_.Commit(kNames, [&]() -> absl::StatusOr<Change> {
+    for (const uint64_t upload : uploads) RETURN_IF_ERROR(uploads_.CheckCommit(upload));
     ASSIGN_OR_RETURN(Change change, prepare());
-    return [this, &response, change = std::move(change)]() mutable {
+    return [this, &response, &uploads, change = std::move(change)]() mutable {
       change();
       response.set_commit(++writes_);
+      for (const uint64_t upload : uploads) uploads_.Commit(upload, response.commit());
     };
   });
 }
@@ -41,7 +50,7 @@ WaitQueue::Resume Store::Again() {
 void Store::Serve(const CallPtr& call, PutCommand& put) {
   v1::Response& response = call->reply.response;
   const absl::Status status =
-      CommitWrite(response, [&] { return variables_.PreparePut(put, response); });
+      CommitWrite(response, put.staged, [&] { return variables_.PreparePut(put, response); });
   if (status.ok() && waiting_.size() > 0) {
     for (const NamedVariable& value : put.values) variables_.WakeWaitersFor(value.name);
     for (const v1::Placement& staged : put.staged) variables_.WakeWaitersFor(staged.shape().name());
@@ -84,7 +93,7 @@ void Store::Serve(const CallPtr& call, ListCommand& list) {
 
 void Store::Serve(const CallPtr& call, DeleteCommand& command) {
   v1::Response& response = call->reply.response;
-  call->Finish(CommitWrite(response, [&]() -> absl::StatusOr<Change> {
+  call->Finish(CommitWrite(response, {}, [&]() -> absl::StatusOr<Change> {
     ASSIGN_OR_RETURN(Change remove, variables_.PrepareDelete(command, response));
     if (!command.scope) return remove;
     return [remove = std::move(remove),
@@ -97,13 +106,27 @@ void Store::Serve(const CallPtr& call, DeleteCommand& command) {
 
 void Store::Serve(const CallPtr& call, StageCommand& stage) {
   // Comparing can take long and needs no lock, so it comes before the commit point.
-  Uploads::Parts parts = uploads_.CompareWithBase(stage);
-  call->Finish(commit_point_.Commit(
-      kNames, [&] { return uploads_.PrepareStage(stage, call->caller.client, std::move(parts)); }));
+  absl::StatusOr<Uploads::Parts> parts = uploads_.CompareWithBase(stage);
+  if (!parts.ok()) return call->Finish(parts.status());
+  const Caller& caller = call->caller;
+  const bool at_home = IsHomeOfSubject(caller, stage.subject);
+  const absl::Status status = commit_point_.Commit(kNames, [&] {
+    return uploads_.PrepareStage(stage, caller.client, at_home, *std::move(parts));
+  });
+  if (takes_checkpoints_ && caller.server_count > 1) {
+    (*call->reply.response.add_saved() = uploads_.Report(stage.subject))
+        .set_server(caller.server_index);
+  }
+  call->Finish(status);
 }
 
 void Store::Serve(const CallPtr& call, FetchCommand& fetch) {
-  call->Finish(Fetch(fetch, call->reply));
+  const auto serve = [this, call, &fetch] { call->Finish(Fetch(fetch, call->reply)); };
+  const bool reads_disk = takes_checkpoints_ && std::any_of(fetch.parts.begin(), fetch.parts.end(),
+                                                            [this](const FetchCommand::Part& part) {
+                                                              return uploads_.IsOnDisk(part.upload);
+                                                            });
+  reads_disk ? call->RunOn(workers_, {Work::kUnbounded}, serve) : serve();
 }
 
 absl::Status Store::Fetch(const FetchCommand& fetch, Reply& reply) {
@@ -126,12 +149,21 @@ absl::Status Store::Fetch(const FetchCommand& fetch, Reply& reply) {
 }
 
 void Store::Serve(const CallPtr& call, SettleCommand& settle) {
-  call->Finish(commit_point_.Commit(kNames, [&] { return uploads_.PrepareSettle(settle); }));
+  bool changed_a_part = false;
+  call->Finish(commit_point_.Commit(kNames, [&]() -> Change {
+    Change change = uploads_.PrepareSettle(settle, changed_a_part);
+    if (change == nullptr) return nullptr;
+    return [this, &changed_a_part, change = std::move(change)]() mutable {
+      change();
+      changed_parts_ += changed_a_part;
+    };
+  }));
 }
 
 void Store::Serve(const CallPtr& call, PublishCommand& publish) {
-  const absl::Status status =
-      CommitWrite(call->reply.response, [&] { return publications_.PreparePublish(publish); });
+  v1::Response& response = call->reply.response;
+  const absl::Status status = CommitWrite(
+      response, publish.staged, [&] { return publications_.PreparePublish(publish, response); });
   if (status.ok()) publications_.WakeFollowers(publish.scope);
   call->Finish(status);
 }
@@ -141,23 +173,40 @@ void Store::Serve(const CallPtr& call, FollowCommand& follow) {
   if (!ready.ok() || *ready) call->Finish(ready.status());
 }
 
+void Store::Serve(const CallPtr& call, ReviewCommand& review) {
+  review_.Serve(call->caller, review.request, call->reply.response);
+  call->Finish();
+}
+
+void Store::WakeAllWaiters() {
+  waiting_.WakeAllNames();
+  variables_.WakeWaitersForUpdates();
+}
+
 void Store::Export(ServerImage& image) const {
   image.commits = writes_;
   variables_.Export(image);
   publications_.Export(image);
+  earlier_.Export(image);
   image.uploads = uploads_.Export();
 }
 
-void Store::Import(const ServerImage& image) {
-  writes_ = std::max<uint64_t>(writes_, image.commits);
-  variables_.Import(image);
-  publications_.Import(image);
-  uploads_.Import(image.uploads);
+absl::StatusOr<Change> Store::PrepareImport(const ServerImage& image) {
+  std::array<Change, 3> changes;
+  ASSIGN_OR_RETURN(changes[0], variables_.PrepareImport(image));
+  ASSIGN_OR_RETURN(changes[1], publications_.PrepareImport(image));
+  ASSIGN_OR_RETURN(changes[2], uploads_.PrepareImport(image));
+  return [this, &image, changes = std::move(changes)]() mutable {
+    writes_ = std::max<uint64_t>(writes_, image.commits);
+    for (Change& change : changes) change();
+    earlier_.Import(image);
+  };
 }
 
 void Store::Clear() {
   variables_.Clear();
   publications_.Clear();
+  earlier_.Clear();
   uploads_.Clear();
 }
 

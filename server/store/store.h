@@ -5,6 +5,7 @@
 
 #include "server/commit_point.h"
 #include "server/store/publications.h"
+#include "server/store/upload_review.h"
 #include "server/store/uploads.h"
 #include "server/store/variables.h"
 
@@ -14,9 +15,20 @@ namespace sluice {
 // which owns the command. Thread-safe.
 class Store {
  public:
-  // `step` gives the number of synchronous steps applied.
-  Store(CommitPoint& commit_point, WaitQueue& waiting, Workers& workers,
-        std::function<uint64_t()> step);
+  struct Dependencies {
+    const MemoryBudget& budget;
+    CommitPoint& commit_point;
+    WaitQueue& waiting;
+    Workers& workers;
+    const SettledIndex& index;
+    // Welcome.instance.
+    uint64_t instance;
+    bool takes_checkpoints;
+    // Gives the number of synchronous steps applied.
+    std::function<uint64_t()> step;
+  };
+
+  explicit Store(const Dependencies& with);
 
   void Serve(const CallPtr& call, PutCommand& put);
   void Serve(const CallPtr& call, GetCommand& get);
@@ -27,24 +39,31 @@ class Store {
   void Serve(const CallPtr& call, SettleCommand& settle);
   void Serve(const CallPtr& call, PublishCommand& publish);
   void Serve(const CallPtr& call, FollowCommand& follow);
+  void Serve(const CallPtr& call, ReviewCommand& review);
 
   Variables& variables() { return variables_; }
   const Variables& variables() const { return variables_; }
   Uploads& uploads() { return uploads_; }
+  UploadReview& review() { return review_; }
 
   // The variables, parameters and published variables that have a name here.
   size_t size() const { return variables_.size() + publications_.size(); }
-  // The puts, deletions and publishes so far. Each tells its client its own number in this count.
-  uint64_t writes() const { return writes_; }
+  // The puts, deletions and publishes so far that changed a name or a part on this server.
+  uint64_t changes() const { return writes_ + changed_parts_; }
 
-  // These require the commit point's Extent::kEverything. Import replaces what has the same names.
+  // For a restore, which may have brought what any call waits for.
+  void WakeAllWaiters();
+
+  // These require the commit point's Extent::kEverything. An import replaces what has the same
+  // names.
   void Export(ServerImage& image) const;
-  void Import(const ServerImage& image);
+  absl::StatusOr<Change> PrepareImport(const ServerImage& image);
   void Clear();
 
  private:
-  // Commits a change that counts among writes(), and puts its number in `response`.
-  absl::Status CommitWrite(v1::Response& response,
+  // Commits a put, deletion or publish, with the uploads that it makes visible, and puts its number
+  // in `response`.
+  absl::Status CommitWrite(v1::Response& response, const Placements& staged,
                            absl::FunctionRef<absl::StatusOr<Change>()> prepare);
   // Serves a parked call again. The thread that wakes it may not be fit for that.
   template <typename Parked>
@@ -56,10 +75,15 @@ class Store {
   WaitQueue& waiting_;
   Workers& workers_;
   const std::function<uint64_t()> step_;
+  const bool takes_checkpoints_;
+  Uploads uploads_;
+  EarlierVersions earlier_;
   Variables variables_;
   Publications publications_;
-  Uploads uploads_;
+  UploadReview review_;
+  // Those whose home is this server, and the others.
   std::atomic<uint64_t> writes_ = 0;
+  std::atomic<uint64_t> changed_parts_ = 0;
 };
 
 }  // namespace sluice

@@ -1,97 +1,158 @@
 #include "server/store/uploads.h"
 
-#include <cstring>
+#include <algorithm>
+#include <utility>
 
+#include "core/log.h"
 #include "core/status.h"
-#include "core/tensor/shape.h"
 #include "core/text.h"
+#include "server/checkpoint/file_format.h"
+#include "server/store/description_bytes.h"
 
 namespace sluice {
 namespace {
 
-// A narrower row costs less to send than its id and its version cost to keep.
-constexpr size_t kMinTrackedRowBytes = 32;
+constexpr size_t kMostGivenUp = 4096;
 
-absl::StatusOr<SelectedRows> PickRows(const LoDTensor& tensor, std::vector<int64_t> rows) {
-  Dims dims = tensor.dims();
-  const size_t row_bytes = tensor.buffer().size() / dims[0];
-  dims[0] = static_cast<int64_t>(rows.size());
-  ASSIGN_OR_RETURN(const LoDTensor picked, LoDTensor::Allocate(tensor.dtype(), dims));
-  for (size_t i = 0; i < rows.size(); ++i) {
-    std::memcpy(picked.buffer().data() + i * row_bytes,
-                tensor.buffer().data() + rows[i] * row_bytes, row_bytes);
-  }
-  return SelectedRows::Create(std::move(rows), tensor.dims()[0], picked);
+bool Keeps(const v1::Settle::Outcome& outcome, uint64_t id) {
+  return std::find(outcome.keep().begin(), outcome.keep().end(), id) != outcome.keep().end();
 }
 
 }  // namespace
 
-Uploads::Parts Uploads::CompareWithBase(StageCommand& stage) const {
+absl::StatusOr<Uploads::Parts> Uploads::CompareWithBase(StageCommand& stage) const {
   Parts parts;
-  for (NamedVariable& part : stage.parts) {
-    parts[part.name] = Compare(std::move(part.value), stage.version, Find(stage.base, part.name));
+  for (auto& [name, value] : stage.parts) {
+    ASSIGN_OR_RETURN(parts[name], StagedPart::After(Find(stage.base, name).staged, name,
+                                                    std::move(value), stage.version, budget_));
   }
   return parts;
 }
 
 absl::StatusOr<Change> Uploads::PrepareStage(const StageCommand& stage, uint64_t client,
-                                             Parts parts) {
+                                             bool at_home, Parts parts) {
+  RETURN_IF_ERROR(CheckCommit(stage.upload));
+  Upload upload{.subject = stage.subject,
+                .client = client,
+                .version = stage.version,
+                .home = stage.home,
+                .at_home = at_home};
+  ASSIGN_OR_RETURN(upload.description, budget_.Hold(DescriptionBytes(stage.subject)));
+  for (auto& [name, part] : parts) {
+    const uint64_t changed = part->changed();
+    upload.parts[name] = {std::move(part), changed};
+  }
   MutexLock lock(mutex_);
   if (uploads_.contains(stage.upload)) {
     return AlreadyExists("upload ", stage.upload, " is staged already");
   }
-  Upload upload{.subject = stage.subject,
-                .client = client,
-                .version = stage.version,
-                .parts = std::move(parts)};
   return [this, id = stage.upload, upload = std::move(upload)]() mutable {
     MutexLock committing(mutex_);
-    uploads_.emplace(id, std::move(upload));
+    Insert(id, std::move(upload));
   };
 }
 
-Change Uploads::PrepareSettle(const SettleCommand& settle) {
-  return [this, &settle, freed = std::map<uint64_t, Upload>()]() mutable {
+absl::Status Uploads::CheckCommit(uint64_t id) const {
+  MutexLock lock(mutex_);
+  if (std::find(given_up_.begin(), given_up_.end(), id) == given_up_.end()) return absl::OkStatus();
+  return Aborted("the servers gave up on this write, because they lost touch with its client for ",
+                 "the heartbeat timeout or restarted; nothing has changed, so write it again");
+}
+
+void Uploads::Commit(uint64_t id, uint64_t commit) {
+  MutexLock lock(mutex_);
+  if (const auto found = uploads_.find(id); found != uploads_.end()) {
+    found->second.commit = commit;
+    found->second.at_home = true;
+  }
+}
+
+Change Uploads::PrepareSettle(const SettleCommand& settle, bool& changed_a_part) {
+  MutexLock lock(mutex_);
+  bool concerned = false;
+  for (const v1::Settle::Outcome& outcome : settle.outcomes)
+    concerned |= !IdsOf(outcome.subject()).empty();
+  if (!concerned) return nullptr;
+  return [this, &settle, &changed_a_part, freed = Map()]() mutable {
     const Clock::time_point began = Clock::now() - absl::ToChronoNanoseconds(settle.elapsed);
-    MutexLock lock(mutex_);
-    for (const SettleCommand::Outcome& outcome : settle.outcomes) {
-      for (auto next = uploads_.begin(); next != uploads_.end();) {
-        const auto current = next++;
-        auto& [id, upload] = *current;
-        if (upload.subject != outcome.subject) continue;
-        if (id == outcome.upload) upload.commit = outcome.commit;
-        if (IsUseless(id, upload, outcome, began)) freed.insert(uploads_.extract(current));
+    MutexLock committing(mutex_);
+    for (const v1::Settle::Outcome& outcome : settle.outcomes) {
+      for (const uint64_t id : IdsOf(outcome.subject())) {
+        Upload& upload = uploads_.at(id);
+        changed_a_part |= outcome.commit() != 0 && !upload.at_home;
+        if (id == outcome.upload()) upload.commit = std::max(upload.commit, outcome.commit());
+        if (Keeps(outcome, id)) {
+          Supersede(upload, outcome.commit());
+        } else if (IsUseless(id, upload, outcome, began)) {
+          Remove(id, freed);
+        }
       }
     }
   };
 }
 
-bool Uploads::IsUseless(uint64_t id, const Upload& upload, const SettleCommand::Outcome& outcome,
+bool Uploads::IsUseless(uint64_t id, const Upload& upload, const v1::Settle::Outcome& outcome,
                         Clock::time_point began) {
-  if (id == outcome.upload) return outcome.commit == 0;
-  if (upload.commit != 0) return upload.commit < outcome.commit;
+  if (id == outcome.upload()) return upload.commit == 0;
+  if (upload.commit != 0) return upload.commit < outcome.commit();
   // A writer that died may have committed first, but then before this change began.
-  return outcome.commit != 0 && upload.orphaned && *upload.orphaned < began;
+  return outcome.commit() != 0 && upload.orphaned && *upload.orphaned < began;
+}
+
+void Uploads::Supersede(Upload& upload, uint64_t commit) {
+  if (upload.commit == 0) upload.commit = std::max<uint64_t>(commit, 2) - 1;
+  upload.superseded = true;
+  LeaveMemoryIfSaved(upload);
+}
+
+void Uploads::LeaveMemoryIfSaved(Upload& upload) {
+  for (auto& [name, part] : upload.parts) {
+    if (upload.superseded && part.saved != nullptr) part.staged = nullptr;
+  }
+}
+
+bool Uploads::IsOnDisk(uint64_t id) const {
+  MutexLock lock(mutex_);
+  const auto found = uploads_.find(id);
+  return found != uploads_.end() && !found->second.parts.empty() &&
+         found->second.parts.begin()->second.staged == nullptr;
 }
 
 absl::Status Uploads::Read(const FetchCommand::Part& wanted, uint64_t since, Reply& reply) const {
-  const PartPtr part = Find(wanted.upload, wanted.name);
-  if (part == nullptr) return NotFound("this server has no part of ", Quote(wanted.name));
+  const auto lost = [&] {
+    reply.response.set_lost(wanted.upload);
+    return NotFound("this server has no part of ", Quote(wanted.name));
+  };
+  const Part part = Find(wanted.upload, wanted.name);
+  if (part.staged == nullptr && part.saved == nullptr) return lost();
   if (since != 0 && MayBeUndone(wanted.upload, since)) since = 0;
-  if (since != 0 && part->changed <= since) return absl::OkStatus();
-  Variable value = part->value;
-  if (since != 0 && !part->row_changed.empty()) {
-    std::vector<int64_t> rows;
-    for (size_t row = 0; row < part->row_changed.size(); ++row) {
-      if (part->row_changed[row] > since) rows.push_back(static_cast<int64_t>(row));
-    }
-    if (rows.size() <= part->row_changed.size() / 2) {
-      ASSIGN_OR_RETURN(value, PickRows(std::get<LoDTensor>(part->value), std::move(rows)));
-    }
+  if (since != 0 && part.changed <= since) return absl::OkStatus();
+  absl::StatusOr<Variable> value;
+  if (part.staged != nullptr) {
+    value = since != 0 ? part.staged->ChangesSince(since, budget_) : part.staged->value();
+  } else if (value = part.saved->file->Read(part.saved->array, budget_);
+             absl::IsDataLoss(value.status())) {
+    LogWarning(Cat("the newest checkpoint is damaged: ", value.status().message()));
+    return lost();
   }
-  reply.values.push_back({wanted.name, std::move(value)});
-  reply.response.add_versions(part->changed);
+  RETURN_IF_ERROR(value.status());
+  reply.values.push_back({wanted.name, *std::move(value)});
+  reply.response.add_versions(part.changed);
   return absl::OkStatus();
+}
+
+bool Uploads::Abandon(uint64_t client) {
+  Map freed;
+  MutexLock lock(mutex_);
+  bool unsettled = false;
+  for (auto next = uploads_.begin(); next != uploads_.end();) {
+    auto& [id, upload] = *next++;
+    if (upload.client != client || upload.commit != 0) continue;
+    upload.abandoned = true;
+    unsettled |= !upload.at_home;
+    if (upload.at_home) GiveUpLocked(id, freed);
+  }
+  return unsettled;
 }
 
 void Uploads::Orphan(uint64_t client) {
@@ -101,36 +162,195 @@ void Uploads::Orphan(uint64_t client) {
   }
 }
 
+Uploads::Listed Uploads::List() const {
+  Listed listed;
+  MutexLock lock(mutex_);
+  for (const auto& [id, upload] : uploads_) {
+    v1::Review::Upload& one = *listed.Add();
+    one.set_subject(upload.subject);
+    one.set_id(id);
+    one.set_pending(upload.commit == 0 && !upload.abandoned);
+    one.set_home(upload.home);
+    one.set_saved(upload.in_last_save || upload.in_this_save);
+  }
+  return listed;
+}
+
+void Uploads::GiveUp(uint64_t id) {
+  Map freed;
+  MutexLock lock(mutex_);
+  GiveUpLocked(id, freed);
+}
+
+void Uploads::GiveUpLocked(uint64_t id, Map& freed) {
+  const auto found = uploads_.find(id);
+  // One that was committed and replaced needs no guard, and must not push out one that does.
+  if (found == uploads_.end() || found->second.commit == 0) given_up_.push_back(id);
+  if (given_up_.size() > kMostGivenUp) given_up_.pop_front();
+  Remove(id, freed);
+}
+
+void Uploads::Free(const Listed& judged, const Outcomes& outcomes) {
+  std::map<std::string_view, const v1::Settle::Outcome*> by_subject;
+  for (const v1::Settle::Outcome& outcome : outcomes) by_subject[outcome.subject()] = &outcome;
+  Map freed;
+  MutexLock lock(mutex_);
+  for (const v1::Review::Upload& one : judged) {
+    const auto found = uploads_.find(one.id());
+    const auto verdict = by_subject.find(one.subject());
+    if (found == uploads_.end() || verdict == by_subject.end()) continue;
+    const v1::Settle::Outcome& outcome = *verdict->second;
+    Upload& upload = found->second;
+    if (one.id() == outcome.upload()) {
+      if (upload.commit == 0) upload.commit = std::max<uint64_t>(outcome.commit(), 1);
+      upload.superseded = false;
+    } else if (Keeps(outcome, one.id())) {
+      Supersede(upload, outcome.commit());
+    } else {
+      Remove(one.id(), freed);
+    }
+  }
+}
+
+uint64_t Uploads::CommitOf(uint64_t id) const {
+  MutexLock lock(mutex_);
+  const auto found = uploads_.find(id);
+  return found != uploads_.end() ? found->second.commit : 0;
+}
+
+void Uploads::BeginSave() {
+  MutexLock lock(mutex_);
+  ++save_events_;
+  for (auto& [id, upload] : uploads_) upload.in_this_save = !upload.superseded;
+}
+
+void Uploads::EndSave(std::optional<SavedUploads> saved) {
+  MutexLock lock(mutex_);
+  ++save_events_;
+  bool keeps_earlier = false;
+  for (auto& [id, upload] : uploads_) {
+    const bool in_this_save = std::exchange(upload.in_this_save, false);
+    if (!saved) continue;
+    upload.in_last_save = in_this_save;
+    keeps_earlier |= upload.superseded;
+    for (auto& [name, place] : (*saved)[id]) {
+      if (const auto part = upload.parts.find(name); part != upload.parts.end())
+        part->second.saved = std::move(place);
+    }
+    LeaveMemoryIfSaved(upload);
+  }
+  reasons_to_review_ += keeps_earlier;
+}
+
+v1::SavedUploads Uploads::Report(const std::string& subject) const {
+  v1::SavedUploads report;
+  report.set_subject(subject);
+  report.set_instance(instance_);
+  MutexLock lock(mutex_);
+  report.set_number(save_events_);
+  for (const uint64_t id : IdsOf(subject)) {
+    const Upload& upload = uploads_.at(id);
+    if (upload.in_last_save || upload.in_this_save) report.add_uploads(id);
+  }
+  return report;
+}
+
+bool Uploads::empty() const {
+  MutexLock lock(mutex_);
+  return uploads_.empty();
+}
+
+uint64_t Uploads::reasons_to_review() const {
+  MutexLock lock(mutex_);
+  return reasons_to_review_;
+}
+
 std::vector<UploadImage> Uploads::Export() const {
   std::vector<UploadImage> images;
   MutexLock lock(mutex_);
   for (const auto& [id, upload] : uploads_) {
-    UploadImage& image = images.emplace_back(UploadImage{id, upload.subject, upload.commit});
+    UploadImage& image =
+        images.emplace_back(UploadImage{id, upload.subject, upload.commit, {}, upload.superseded});
     for (const auto& [name, part] : upload.parts) {
-      image.parts.push_back({{name, part->value}, part->changed});
+      if (part.staged != nullptr) {
+        image.parts.push_back({{name, part.staged->value()}, part.changed});
+      } else if (part.saved != nullptr) {
+        image.parts.push_back({{name}, part.changed, part.saved});
+      }
     }
   }
   return images;
 }
 
-void Uploads::Import(const std::vector<UploadImage>& images) {
-  MutexLock lock(mutex_);
-  for (const UploadImage& image : images) {
-    Upload& upload = uploads_[image.id];
-    upload = {.subject = image.subject, .commit = image.commit, .orphaned = Clock::now()};
-    for (const auto& [variable, changed] : image.parts) {
-      upload.parts[variable.name] = std::make_shared<Part>(Part{variable.value, changed});
+absl::StatusOr<Change> Uploads::PrepareImport(const ServerImage& image) {
+  Map imported;
+  for (const UploadImage& one : image.uploads) {
+    Upload& upload = imported[one.id];
+    upload = {.subject = one.subject,
+              .commit = one.commit,
+              .superseded = one.superseded,
+              .abandoned = true,
+              .orphaned = Clock::now()};
+    for (const UploadImage::Part& saved : one.parts) {
+      const auto& [name, value] = saved.variable;
+      Part& part = upload.parts[name] = {.changed = saved.changed};
+      if (one.superseded) continue;
+      ASSIGN_OR_RETURN(part.staged, StagedPart::Create(name, value, saved.changed, budget_));
     }
   }
+  // A home knows of each upload that it has committed, even if it has no part of that.
+  const auto at_home = [&](const std::string& subject, uint64_t id) {
+    Upload& upload = imported[id];
+    upload.subject = subject;
+    upload.at_home = true;
+    if (upload.commit == 0) upload.commit = std::max<uint64_t>(image.commits, 1);
+  };
+  for (const StoredImage& stored : image.stored) {
+    if (const auto* split = std::get_if<v1::Placement>(&stored.content))
+      at_home(stored.name, split->upload());
+  }
+  for (const PublicationImage& published : image.publications) {
+    if (!published.variables.empty())
+      at_home(published.scope + '/', published.variables[0].upload());
+  }
+  return [this, imported = std::move(imported)]() mutable {
+    MutexLock lock(mutex_);
+    reasons_to_review_ += !imported.empty();
+    for (auto& [id, upload] : imported) Insert(id, std::move(upload));
+  };
 }
 
 void Uploads::Clear() {
   MutexLock lock(mutex_);
   for (const auto& [id, upload] : uploads_) {
+    // Its writer may not know yet that the parts are gone.
+    if (upload.commit == 0) given_up_.push_back(id);
     if (upload.version == 0) continue;
     undone_[upload.subject] = std::max(undone_[upload.subject], upload.version);
   }
   uploads_.clear();
+  by_subject_.clear();
+}
+
+void Uploads::Insert(uint64_t id, Upload upload) {
+  by_subject_.emplace(upload.subject, id);
+  uploads_.emplace(id, std::move(upload));
+}
+
+void Uploads::Remove(uint64_t id, Map& freed) {
+  auto node = uploads_.extract(id);
+  if (node.empty()) return;
+  by_subject_.erase({node.mapped().subject, id});
+  freed.insert(std::move(node));
+}
+
+std::vector<uint64_t> Uploads::IdsOf(const std::string& subject) const {
+  std::vector<uint64_t> ids;
+  for (auto next = by_subject_.lower_bound({subject, 0});
+       next != by_subject_.end() && next->first == subject; ++next) {
+    ids.push_back(next->second);
+  }
+  return ids;
 }
 
 bool Uploads::MayBeUndone(uint64_t upload, uint64_t version) const {
@@ -140,36 +360,12 @@ bool Uploads::MayBeUndone(uint64_t upload, uint64_t version) const {
   return undone != undone_.end() && version <= undone->second;
 }
 
-Uploads::PartPtr Uploads::Compare(Variable value, uint64_t version, const PartPtr& before) {
-  auto part = std::make_shared<Part>(Part{std::move(value), version});
-  const auto* now = std::get_if<LoDTensor>(&part->value);
-  const auto* old = before != nullptr ? std::get_if<LoDTensor>(&before->value) : nullptr;
-  if (now == nullptr || old == nullptr || now->dtype() != old->dtype() ||
-      now->dims() != old->dims() || now->numel() == 0) {
-    return part;
-  }
-  const std::byte* a = now->buffer().data();
-  const std::byte* b = old->buffer().data();
-  if (std::memcmp(a, b, now->buffer().size()) == 0) return before;
-  const int64_t rows = RowCount(now->dims());
-  const size_t row_bytes = now->buffer().size() / rows;
-  if (row_bytes < kMinTrackedRowBytes) return part;
-  part->row_changed = before->row_changed;
-  part->row_changed.resize(rows, before->changed);
-  for (int64_t row = 0; row < rows; ++row) {
-    if (std::memcmp(a + row * row_bytes, b + row * row_bytes, row_bytes) != 0) {
-      part->row_changed[row] = version;
-    }
-  }
-  return part;
-}
-
-Uploads::PartPtr Uploads::Find(uint64_t upload, const std::string& name) const {
+Uploads::Part Uploads::Find(uint64_t upload, const std::string& name) const {
   MutexLock lock(mutex_);
   const auto found = uploads_.find(upload);
-  if (found == uploads_.end()) return nullptr;
+  if (found == uploads_.end()) return {};
   const auto part = found->second.parts.find(name);
-  return part != found->second.parts.end() ? part->second : nullptr;
+  return part != found->second.parts.end() ? part->second : Part();
 }
 
 }  // namespace sluice

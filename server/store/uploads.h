@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -11,62 +13,127 @@
 #include "server/call.h"
 #include "server/commit_point.h"
 #include "server/image.h"
+#include "server/store/staged_part.h"
 
 namespace sluice {
 
 // Parts of variables that span servers. A writer stages parts under a fresh upload id, and then
-// commits that id on one server. Parts never change, so whoever reads the parts of one upload sees
-// one version. Thread-safe.
+// commits that id on the subject's home server. Parts never change, so whoever reads the parts of
+// one upload sees one version. An upload that is superseded but must be kept, as EarlierVersions
+// explains, leaves memory as soon as it is in this server's newest checkpoint. Thread-safe.
 //
-// Call the Prepare methods, Import and Clear through the commit point, with Extent::kNames or more.
+// Call the Prepare methods, Commit and Clear through the commit point, with Extent::kNames or more.
+// Hold its lock for those that only free what nobody can read.
 class Uploads {
  public:
-  struct Part {
-    Variable value;
-    // The published version in which any of it last changed.
-    uint64_t changed = 0;
-    // The same for each row. Empty if all rows count as changed together.
-    std::vector<uint64_t> row_changed;
-  };
-  using PartPtr = std::shared_ptr<const Part>;
   using Parts = std::map<std::string, PartPtr>;
+  using Outcomes = google::protobuf::RepeatedPtrField<v1::Settle::Outcome>;
+  using Listed = google::protobuf::RepeatedPtrField<v1::Review::Upload>;
+
+  Uploads(MemoryBudget budget, uint64_t instance)
+      : budget_(std::move(budget)), instance_(instance) {}
 
   // Takes the command's parts, and finds the rows in which they differ from its base upload.
-  Parts CompareWithBase(StageCommand& stage) const;
-  absl::StatusOr<Change> PrepareStage(const StageCommand& stage, uint64_t client, Parts parts);
-  // The change frees the uploads that no reader can ask for any more.
-  Change PrepareSettle(const SettleCommand& settle);
+  absl::StatusOr<Parts> CompareWithBase(StageCommand& stage) const;
+  absl::StatusOr<Change> PrepareStage(const StageCommand& stage, uint64_t client, bool at_home,
+                                      Parts parts);
+  // At the home: fails if the upload has been given up, and else Commit may follow.
+  absl::Status CheckCommit(uint64_t id) const;
+  void Commit(uint64_t id, uint64_t commit);
+  // The change frees the uploads that no reader can ask for any more. It sets `changed_a_part` if
+  // the news is of a commit that another server made.
+  Change PrepareSettle(const SettleCommand& settle, bool& changed_a_part);
 
+  // Whether Read would go to the disk.
+  bool IsOnDisk(uint64_t id) const;
   // Appends the part to `reply`, or only what changed after version `since`, if that is not 0.
   absl::Status Read(const FetchCommand::Part& wanted, uint64_t since, Reply& reply) const;
-  // Notes that this client is gone for good, so that a later Settle may free what it staged.
+
+  // The client has closed, or has been silent for the heartbeat timeout. What it has staged and not
+  // committed is given up here if this is its home, and is otherwise left to a Review. Returns
+  // whether any upload remains that the client has not settled.
+  bool Abandon(uint64_t client);
+  // The client is gone for good, so a later Settle may free what it staged.
   void Orphan(uint64_t client);
 
+  // The three rounds of a Review.
+  Listed List() const;
+  // At the home: that upload will never be committed.
+  void GiveUp(uint64_t id);
+  void Free(const Listed& judged, const Outcomes& outcomes);
+  // 0 if this server does not know that the upload was committed.
+  uint64_t CommitOf(uint64_t id) const;
+
+  // A save has taken its snapshot, or a restore has ended.
+  void BeginSave();
+  // `saved` is empty if the save failed.
+  void EndSave(std::optional<SavedUploads> saved);
+  // All of it but the server's index. With no subject, it lists no uploads.
+  v1::SavedUploads Report(const std::string& subject) const;
+
+  bool empty() const;
+  // Counts the saves and restores after which a Review might free something.
+  uint64_t reasons_to_review() const;
+
   std::vector<UploadImage> Export() const;
-  void Import(const std::vector<UploadImage>& images);
+  absl::StatusOr<Change> PrepareImport(const ServerImage& image);
   void Clear();
 
  private:
+  struct Part {
+    // Null once it is only in the checkpoint.
+    PartPtr staged;
+    uint64_t changed = 0;
+    SavedPart saved;
+  };
   struct Upload {
     std::string subject;
     uint64_t client = 0;
     uint64_t version = 0;
+    // The instance of the subject's home, and whether that is known to be this server.
+    uint64_t home = 0;
+    bool at_home = false;
     // 0 until this server hears that the upload was committed.
     uint64_t commit = 0;
-    // When its client was found to be gone.
+    bool superseded = false;
+    bool abandoned = false;
+    // When its client was found to be gone for good.
     std::optional<Clock::time_point> orphaned;
-    Parts parts;
+    // Whether it was not superseded at the last good save, and at the one under way.
+    bool in_last_save = false;
+    bool in_this_save = false;
+    std::map<std::string, Part> parts;
+    MemoryBudget::Lease description;
   };
+  using Map = std::map<uint64_t, Upload>;
 
-  static bool IsUseless(uint64_t id, const Upload& upload, const SettleCommand::Outcome& outcome,
+  static bool IsUseless(uint64_t id, const Upload& upload, const v1::Settle::Outcome& outcome,
                         Clock::time_point began);
-  static PartPtr Compare(Variable value, uint64_t version, const PartPtr& before);
-  PartPtr Find(uint64_t upload, const std::string& name) const;
+  // Keeps the upload as an earlier version than the one with that commit.
+  static void Supersede(Upload& upload, uint64_t commit);
+  static void LeaveMemoryIfSaved(Upload& upload);
+
+  void Insert(uint64_t id, Upload upload) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Moves it to `freed`, which the caller destroys after the lock.
+  void Remove(uint64_t id, Map& freed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void GiveUpLocked(uint64_t id, Map& freed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::vector<uint64_t> IdsOf(const std::string& subject) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Part Find(uint64_t upload, const std::string& name) const;
   // Whether a follower at that version holds values that a return to a checkpoint has undone.
   bool MayBeUndone(uint64_t upload, uint64_t version) const;
 
+  const MemoryBudget budget_;
+  const uint64_t instance_;
+
   mutable Mutex mutex_;
-  std::map<uint64_t, Upload> uploads_ ABSL_GUARDED_BY(mutex_);
+  Map uploads_ ABSL_GUARDED_BY(mutex_);
+  std::set<std::pair<std::string, uint64_t>> by_subject_ ABSL_GUARDED_BY(mutex_);
+  // The last few thousand uploads that must not be committed any more.
+  std::deque<uint64_t> given_up_ ABSL_GUARDED_BY(mutex_);
+  // Counts the beginnings and ends of saves.
+  uint64_t save_events_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t reasons_to_review_ ABSL_GUARDED_BY(mutex_) = 0;
   // By subject: the highest version before any Clear.
   std::map<std::string, uint64_t> undone_ ABSL_GUARDED_BY(mutex_);
 };

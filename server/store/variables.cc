@@ -1,9 +1,11 @@
 #include "server/store/variables.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/status.h"
 #include "core/text.h"
+#include "server/store/description_bytes.h"
 #include "transport/messages/values.h"
 
 namespace sluice {
@@ -40,6 +42,43 @@ v1::Placement Variables::Entry::Locate(const std::string& name) const {
   return placement;
 }
 
+uint64_t Variables::Entry::upload() const {
+  const auto* split = std::get_if<Split>(&content);
+  return split != nullptr ? (*split)->upload() : 0;
+}
+
+absl::StatusOr<Variables::Entry> Variables::NewEntry(const std::string& name,
+                                                     Variable value) const {
+  ASSIGN_OR_RETURN(MemoryBudget::Lease lease, budget_.Hold(DescriptionBytes(name, value)));
+  return Entry{std::move(value), 0, std::move(lease)};
+}
+
+absl::StatusOr<Variables::Entry> Variables::NewEntry(const v1::Placement& split) const {
+  ASSIGN_OR_RETURN(MemoryBudget::Lease lease, budget_.Hold(DescriptionBytes(split)));
+  return Entry{std::make_shared<v1::Placement>(split), 0, std::move(lease)};
+}
+
+absl::StatusOr<Variables::Entry> Variables::NewEntry(const ParameterPtr& parameter) const {
+  ASSIGN_OR_RETURN(MemoryBudget::Lease lease,
+                   budget_.Hold(2 * DescriptionBytes(parameter->name())));
+  return Entry{parameter, 0, std::move(lease)};
+}
+
+void Variables::Supersede(const std::string& name, Entry& replaced, uint64_t upload,
+                          const SaveReports& reports, v1::Response& response) {
+  const auto* split = std::get_if<Split>(&replaced.content);
+  if (split == nullptr && upload == 0) return;
+  StoredVersion version{.version = replaced.puts, .exists = replaced.puts != 0};
+  if (split != nullptr) {
+    response.add_superseded(name);
+    *version.placements.Add() = **split;
+  } else if (version.exists) {
+    version.whole = std::get<Variable>(replaced.content);
+  }
+  earlier_.Replace(name, std::move(version), std::move(replaced.description), upload, reports,
+                   response);
+}
+
 absl::StatusOr<Change> Variables::PreparePut(PutCommand& put, v1::Response& response) {
   struct Write {
     const std::string* name;
@@ -50,9 +89,13 @@ absl::StatusOr<Change> Variables::PreparePut(PutCommand& put, v1::Response& resp
   };
   std::vector<Write> writes;
   writes.reserve(put.values.size() + put.staged.size());
-  for (NamedVariable& value : put.values) writes.push_back({&value.name, {std::move(value.value)}});
+  for (NamedVariable& value : put.values) {
+    ASSIGN_OR_RETURN(Entry entry, NewEntry(value.name, std::move(value.value)));
+    writes.push_back({&value.name, std::move(entry)});
+  }
   for (const v1::Placement& staged : put.staged) {
-    writes.push_back({&staged.shape().name(), {std::make_shared<v1::Placement>(staged)}});
+    ASSIGN_OR_RETURN(Entry entry, NewEntry(staged));
+    writes.push_back({&staged.shape().name(), std::move(entry)});
   }
   MutexLock lock(mutex_);
   for (Write& write : writes) {
@@ -63,14 +106,14 @@ absl::StatusOr<Change> Variables::PreparePut(PutCommand& put, v1::Response& resp
       return IsParameter("put", *write.name);
     }
   }
-  return [this, writes = std::move(writes), &response]() mutable {
+  return [this, writes = std::move(writes), &put, &response]() mutable {
     MutexLock committing(mutex_);
     for (Write& write : writes) {
       Entry& slot = write.slot != nullptr ? *write.slot : entries_[*write.name];
-      if (std::holds_alternative<Split>(slot.content)) response.add_superseded(*write.name);
       write.entry.puts = slot.puts + 1;
       response.add_versions(write.entry.puts);
       std::swap(slot, write.entry);
+      Supersede(*write.name, write.entry, slot.upload(), put.saved, response);
     }
     size_ = entries_.size();
   };
@@ -90,40 +133,67 @@ absl::StatusOr<Change> Variables::PrepareDelete(const DeleteCommand& command,
   return [this, range, &response, removed = PathMap<Entry>()]() mutable {
     MutexLock committing(mutex_);
     for (auto next = range.first; next != range.second;) {
-      if (std::holds_alternative<Split>(next->second.content)) response.add_superseded(next->first);
+      Supersede(next->first, next->second, 0, {}, response);
       removed.insert(removed.end(), entries_.extract(next++));
     }
     size_ = entries_.size();
   };
 }
 
-Change Variables::PrepareAdd(ParameterPtr parameter) {
+absl::StatusOr<Change> Variables::PrepareAdd(ParameterPtr parameter) {
+  ASSIGN_OR_RETURN(Entry entry, NewEntry(parameter));
   MutexLock lock(mutex_);
-  if (entries_.contains(parameter->name())) return nullptr;
-  return [this, parameter = std::move(parameter)] {
+  if (entries_.contains(parameter->name())) return Change();
+  return [this, parameter = std::move(parameter), entry = std::move(entry)]() mutable {
     MutexLock committing(mutex_);
-    SetParameter(parameter);
+    Set(parameter->name(), std::move(entry));
   };
 }
 
-void Variables::SetParameter(const ParameterPtr& parameter) {
-  entries_[parameter->name()] = {parameter};
+void Variables::Set(const std::string& name, Entry entry) {
+  const auto* parameter = std::get_if<ParameterPtr>(&entry.content);
+  if (parameter != nullptr && (*parameter)->declaration().table().admit_after() > 1)
+    counts_sightings_ = true;
+  entries_[name] = std::move(entry);
   size_ = entries_.size();
-  if (parameter->declaration().table().admit_after() > 1) counts_sightings_ = true;
+}
+
+const Variables::Entry* Variables::FindReadable(const std::string& name, const GetCommand& get,
+                                                const std::string*& path,
+                                                std::list<Entry>& spare) const {
+  const auto found = FindInherited(entries_, name);
+  if (found == entries_.end()) return nullptr;
+  path = &found->first;
+  const uint64_t upload = found->second.upload();
+  const bool lost =
+      upload != 0 && std::find(get.lost.begin(), get.lost.end(), upload) != get.lost.end();
+  std::optional<StoredVersion> earlier = lost ? earlier_.Find(*path, get.lost) : std::nullopt;
+  if (!earlier) return &found->second;
+  if (earlier->whole)
+    return &spare.emplace_back(Entry{*std::move(earlier->whole), earlier->version});
+  if (!earlier->placements.empty()) {
+    return &spare.emplace_back(
+        Entry{std::make_shared<v1::Placement>(earlier->placements[0]), earlier->version});
+  }
+  std::string outer = *path;
+  return MoveToParentScope(outer) ? FindReadable(outer, get, path, spare) : nullptr;
 }
 
 absl::StatusOr<bool> Variables::Collect(const CallPtr& call, const GetCommand& get,
                                         const WaitQueue::Resume& again,
                                         FoundParameters& parameters) {
-  std::vector<PathMap<Entry>::const_iterator> found;
+  std::vector<std::pair<const std::string*, const Entry*>> found;
   found.reserve(get.names.size());
+  std::list<Entry> earlier;
   MutexLock lock(mutex_);
   for (const std::string& name : get.names) {
-    const auto entry = found.emplace_back(FindInherited(entries_, name));
-    const bool exists = entry != entries_.end();
-    if (exists && entry->second.Version() >= get.min_version) continue;
+    const std::string* path = nullptr;
+    const Entry* entry = FindReadable(name, get, path, earlier);
+    found.emplace_back(path, entry);
+    const bool exists = entry != nullptr;
+    if (exists && entry->Version() >= get.min_version) continue;
     if (get.min_version == 0) return NotFound("no variable ", Quote(name));
-    const bool declared = exists && std::holds_alternative<ParameterPtr>(entry->second.content);
+    const bool declared = exists && std::holds_alternative<ParameterPtr>(entry->content);
     RETURN_IF_ERROR(waiting_.Park(
         declared ? kUpdateTopic : TopicOf(name),
         {call, again, [this, &get](const Call& late) { return ExplainWait(get, late.timeout); }}));
@@ -132,7 +202,8 @@ absl::StatusOr<bool> Variables::Collect(const CallPtr& call, const GetCommand& g
   Reply& reply = call->reply;
   reply.values.reserve(found.size());
   for (size_t i = 0; i < found.size(); ++i) {
-    const auto& [path, entry] = *found[i];
+    const std::string& path = *found[i].first;
+    const Entry& entry = *found[i].second;
     const auto* variable = std::get_if<Variable>(&entry.content);
     const auto* parameter = std::get_if<ParameterPtr>(&entry.content);
     const bool whole = variable != nullptr || (parameter != nullptr && (*parameter)->whole());
@@ -169,6 +240,12 @@ void Variables::List(const std::string& scope, Placements& placements) const {
   for (auto [next, end] = ScopeRange(entries_, scope); next != end; ++next) {
     *placements.Add() = next->second.Locate(next->first);
   }
+}
+
+uint64_t Variables::UploadOf(const std::string& name) const {
+  MutexLock lock(mutex_);
+  const auto found = entries_.find(name);
+  return found != entries_.end() ? found->second.upload() : 0;
 }
 
 absl::StatusOr<ParameterPtr> Variables::FindParameter(const std::string& name,
@@ -218,17 +295,24 @@ void Variables::Export(ServerImage& image) const {
   }
 }
 
-void Variables::Import(const ServerImage& image) {
-  MutexLock lock(mutex_);
-  for (const ParameterPtr& parameter : image.parameters) SetParameter(parameter);
-  for (const StoredImage& stored : image.stored) {
-    if (const auto* split = std::get_if<v1::Placement>(&stored.content)) {
-      entries_[stored.name] = {std::make_shared<v1::Placement>(*split), stored.version};
-    } else {
-      entries_[stored.name] = {std::get<Variable>(stored.content), stored.version};
-    }
+absl::StatusOr<Change> Variables::PrepareImport(const ServerImage& image) {
+  std::vector<std::pair<const std::string*, Entry>> entries;
+  for (const ParameterPtr& parameter : image.parameters) {
+    ASSIGN_OR_RETURN(Entry entry, NewEntry(parameter));
+    entries.emplace_back(&parameter->name(), std::move(entry));
   }
-  size_ = entries_.size();
+  for (const StoredImage& stored : image.stored) {
+    const auto* split = std::get_if<v1::Placement>(&stored.content);
+    ASSIGN_OR_RETURN(Entry entry, split != nullptr
+                                      ? NewEntry(*split)
+                                      : NewEntry(stored.name, std::get<Variable>(stored.content)));
+    entry.puts = stored.version;
+    entries.emplace_back(&stored.name, std::move(entry));
+  }
+  return [this, entries = std::move(entries)]() mutable {
+    MutexLock lock(mutex_);
+    for (auto& [name, entry] : entries) Set(*name, std::move(entry));
+  };
 }
 
 void Variables::Clear() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <list>
 #include <memory>
 #include <string>
 #include <variant>
@@ -10,31 +11,35 @@
 #include "server/commit_point.h"
 #include "server/image.h"
 #include "server/session/wait_queue.h"
+#include "server/store/earlier_versions.h"
 
 namespace sluice {
 
 // The server's tree of scopes. A name holds a stored variable, the placement of one that is split
 // over servers, or a declared parameter. Thread-safe.
 //
-// Call the Prepare methods, Import and Clear through the commit point, with Extent::kNames or more.
+// Call the Prepare methods and Clear through the commit point, with Extent::kNames or more.
 class Variables {
  public:
   // Parameters that a Get has found, each with the index of its value in the reply.
   using FoundParameters = std::vector<std::pair<size_t, ParameterPtr>>;
 
-  explicit Variables(WaitQueue& waiting) : waiting_(waiting) {}
+  Variables(MemoryBudget budget, WaitQueue& waiting, EarlierVersions& earlier)
+      : budget_(std::move(budget)), waiting_(waiting), earlier_(earlier) {}
 
   // The changes add their results to `response`.
   absl::StatusOr<Change> PreparePut(PutCommand& put, v1::Response& response);
   absl::StatusOr<Change> PrepareDelete(const DeleteCommand& command, v1::Response& response);
   // Changes nothing if the name is taken.
-  Change PrepareAdd(ParameterPtr parameter);
+  absl::StatusOr<Change> PrepareAdd(ParameterPtr parameter);
 
   // Fills the call's reply with all that it asks for but the values of `parameters`. If a variable
   // is not there yet, parks the call instead, and returns false.
   absl::StatusOr<bool> Collect(const CallPtr& call, const GetCommand& get,
                                const WaitQueue::Resume& again, FoundParameters& parameters);
   void List(const std::string& scope, Placements& placements) const;
+  // 0 unless the name holds a split variable.
+  uint64_t UploadOf(const std::string& name) const;
 
   // NOT_FOUND if the name is free. With a waiter, that instead parks it and returns null.
   absl::StatusOr<ParameterPtr> FindParameter(const std::string& name,
@@ -52,7 +57,7 @@ class Variables {
 
   void Export(ServerImage& image) const;
   // Replaces what has the same names.
-  void Import(const ServerImage& image);
+  absl::StatusOr<Change> PrepareImport(const ServerImage& image);
   void Clear();
 
  private:
@@ -61,15 +66,31 @@ class Variables {
   struct Entry {
     uint64_t Version() const;
     v1::Placement Locate(const std::string& name) const;
+    uint64_t upload() const;
 
     std::variant<Variable, Split, ParameterPtr> content;
+    // 0 in an entry that was only just made for a new name.
     uint64_t puts = 0;
+    MemoryBudget::Lease description;
   };
 
-  void SetParameter(const ParameterPtr& parameter) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<Entry> NewEntry(const std::string& name, Variable value) const;
+  absl::StatusOr<Entry> NewEntry(const v1::Placement& split) const;
+  absl::StatusOr<Entry> NewEntry(const ParameterPtr& parameter) const;
+  void Set(const std::string& name, Entry entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Notes that `replaced` has given way to a version with that upload, if either of them is split.
+  void Supersede(const std::string& name, Entry& replaced, uint64_t upload,
+                 const SaveReports& reports, v1::Response& response);
+  // What `name` reads as, or null. If its upload is lost, that is an earlier version, held in
+  // `spare`.
+  const Entry* FindReadable(const std::string& name, const GetCommand& get,
+                            const std::string*& path, std::list<Entry>& spare) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status ExplainWait(const GetCommand& get, absl::Duration waited) const;
 
+  const MemoryBudget budget_;
   WaitQueue& waiting_;
+  EarlierVersions& earlier_;
   std::atomic<size_t> size_ = 0;
   std::atomic<bool> counts_sightings_ = false;
 

@@ -49,6 +49,11 @@ bool JobRecovery::trainers_hold_state() const {
   return trainers_hold_state_;
 }
 
+bool JobRecovery::has_ended() const {
+  MutexLock lock(job_.mutex);
+  return job_.completed();
+}
+
 uint64_t JobRecovery::progress() const {
   MutexLock lock(job_.mutex);
   return job_.rule.synchronous() ? job_.rule.applied() : job_.members.mean_steps();

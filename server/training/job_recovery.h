@@ -17,6 +17,8 @@ class JobRecovery {
   uint64_t run() const;
   // Whether a trainer of this run has state that the servers lack, such as weights of its own.
   bool trainers_hold_state() const;
+  // Whether every trainer has finished, and all that they pushed has applied.
+  bool has_ended() const;
   // Synchronous steps applied. In the other modes, the mean of the trainers' own steps.
   uint64_t progress() const;
 

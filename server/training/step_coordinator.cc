@@ -132,6 +132,7 @@ absl::Status StepCoordinator::Finish(const Caller& caller) {
                                     job_.rule.applied() + 1, "; end that step before finishing");
         }
         return [this, trainer, &caller] {
+          ++finishes_;
           MutexLock committing(job_.mutex);
           // A client that has taken the rank over meanwhile has not finished.
           if (trainer->client == caller.client) job_.members.Finish(*trainer);

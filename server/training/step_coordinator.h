@@ -44,6 +44,8 @@ class StepCoordinator {
 
   // Synchronous steps applied. It cannot change while the commit point is locked for parameters.
   uint64_t applied() const;
+  // How many of the commit point's changes were a trainer's Finish.
+  uint64_t finishes() const { return finishes_; }
 
  private:
   absl::StatusOr<Membership::Trainer*> AdmitPush(const Caller& caller)
@@ -58,6 +60,7 @@ class StepCoordinator {
   CommitPoint& commit_point_;
   WaitQueue& waiting_;
   Telemetry& telemetry_;
+  std::atomic<uint64_t> finishes_ = 0;
 };
 
 }  // namespace sluice

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/host.h"
 #include "core/status.h"
 #include "transport/channel/grpc_channel.h"
 #include "transport/channel/shared_memory_channel.h"
@@ -10,7 +11,7 @@ namespace sluice {
 
 void RequestChannel(const ChannelOptions& options, v1::Hello& hello) {
   hello.set_bulk(true);
-  if (options.shared_memory) hello.set_host(SharedSegment::HostId());
+  if (options.shared_memory) hello.set_host(HostId());
 }
 
 void OfferChannel(const std::shared_ptr<Lane>& lane, const v1::Hello& hello,
@@ -18,7 +19,7 @@ void OfferChannel(const std::shared_ptr<Lane>& lane, const v1::Hello& hello,
   v1::Frame frame;
   v1::Welcome& welcome = *frame.mutable_welcome();
   std::shared_ptr<Channel> offered;
-  if (options.shared_memory && hello.host() == SharedSegment::HostId()) {
+  if (options.shared_memory && hello.host() == HostId()) {
     if (auto segment = SharedSegment::Create(options.chunk_bytes, budget); segment.ok()) {
       *welcome.mutable_segment() = (*segment)->offer();
       offered = std::make_shared<SharedMemoryChannel>(lane, *std::move(segment));

@@ -7,7 +7,6 @@
 
 #include <cerrno>
 #include <filesystem>
-#include <fstream>
 
 #include "core/gpu/gpu.h"
 #include "core/hash.h"
@@ -30,12 +29,6 @@ absl::Status SegmentError(const char* what) {
 }
 
 }  // namespace
-
-std::string SharedSegment::HostId() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  return Cat(HashBytes(Cat(boot, LinkTarget("/proc/self/ns/pid"), geteuid())));
-}
 
 absl::StatusOr<std::unique_ptr<SharedSegment>> SharedSegment::Create(size_t slot_bytes,
                                                                      const MemoryBudget& budget) {

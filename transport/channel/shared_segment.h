@@ -22,9 +22,6 @@ class SharedSegment {
  public:
   static constexpr uint32_t kSlots = 4;
 
-  // Equal in two processes that can share a segment.
-  static std::string HostId();
-
   static absl::StatusOr<std::unique_ptr<SharedSegment>> Create(size_t slot_bytes,
                                                                const MemoryBudget& budget);
   static absl::StatusOr<std::unique_ptr<SharedSegment>> Open(const v1::Segment& offer,

@@ -36,6 +36,8 @@ OperationTraits TraitsOf(const v1::Request& request) {
     }
     case v1::Request::kConfirm:
       return {.writes = true, .trains = true, .ends_with_job = true, .capability = kHeldPushes};
+    case v1::Request::kReview:
+      return {.needs_full_access = true, .server_list = kWhole, .capability = kReviews};
     case v1::Request::kFinish:
       return {.writes = true, .trains = true};
     case v1::Request::kAwaitTrainers:

@@ -25,6 +25,8 @@ struct OperationTraits {
   // It can change the server's state. So a read-only token cannot send it, and the server keeps its
   // reply, to answer a repeat without applying it again.
   bool writes = false;
+  // It changes nothing that a client can read, but a read-only token cannot send it either.
+  bool needs_full_access = false;
   // The client may send it again even to a server that has forgotten the first attempt.
   bool repeatable = false;
   // It belongs to training. A plain store refuses it, and so does a client whose server has lost

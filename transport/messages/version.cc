@@ -8,7 +8,9 @@
 
 namespace sluice {
 
-Version Version::Current() { return {.number = SLUICE_VERSION, .capabilities = {kHeldPushes}}; }
+Version Version::Current() {
+  return {.number = SLUICE_VERSION, .capabilities = {kHeldPushes, kReviews}};
+}
 
 bool Version::Has(std::string_view capability) const {
   return capability.empty() ||
