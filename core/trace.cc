@@ -26,9 +26,23 @@ std::string TraceString(std::string_view text) {
   return out + '"';
 }
 
-// A double cannot hold the nanoseconds of a date.
+// Perfetto reads microseconds as a double, multiplies that by 1000 and drops the fraction. If that
+// moves a time by one nanosecond, spans that touch overlap, and it discards one of them. So times
+// count from the start of the trace, in eighths of a microsecond, which a double holds exactly.
+int64_t TraceNanos(absl::Time when, absl::Time start) {
+  constexpr int64_t kEighth = 125;
+  return absl::ToInt64Nanoseconds(when - start) / kEighth * kEighth;
+}
+
+absl::Time TraceStart(const std::vector<ProcessTrace>& processes) {
+  absl::Time start = absl::InfiniteFuture();
+  for (const ProcessTrace& trace : processes) {
+    for (const TraceSpan& span : trace.spans) start = std::min(start, span.begin);
+  }
+  return start;
+}
+
 std::string TraceMicros(int64_t nanos) {
-  nanos = std::max<int64_t>(nanos, 0);
   return absl::StrCat(nanos / 1000, ".", absl::Dec(nanos % 1000, absl::kZeroPad3));
 }
 
@@ -77,10 +91,12 @@ std::vector<const TraceSpan*> OutermostFirst(const std::vector<TraceSpan>& spans
   return sorted;
 }
 
-void AppendSpan(const TraceSpan& span, size_t pid, size_t tid, std::string& out) {
+void AppendSpan(const TraceSpan& span, absl::Time start, size_t pid, size_t tid, std::string& out) {
+  const int64_t begin = TraceNanos(span.begin, start);
+  const int64_t end = TraceNanos(std::max(span.begin, span.end), start);
   absl::StrAppend(&out, ",\n", R"({"ph":"X","name":)", TraceString(span.name), R"(,"pid":)", pid,
-                  R"(,"tid":)", tid, R"(,"ts":)", TraceMicros(absl::ToUnixNanos(span.begin)),
-                  R"(,"dur":)", TraceMicros(absl::ToInt64Nanoseconds(span.end - span.begin)));
+                  R"(,"tid":)", tid, R"(,"ts":)", TraceMicros(begin), R"(,"dur":)",
+                  TraceMicros(end - begin));
   if (!span.detail.empty()) {
     absl::StrAppend(&out, R"(,"args":{"detail":)", TraceString(span.detail), "}");
   }
@@ -97,6 +113,7 @@ absl::Time TraceTime(Clock::time_point when) {
 
 std::string ToChromeJson(const std::vector<ProcessTrace>& processes) {
   std::string out = R"({"traceEvents":[)";
+  const absl::Time start = TraceStart(processes);
   size_t pid = 0;
   size_t last_tid = processes.size();  // Perfetto wants thread ids apart from process ids.
   for (const ProcessTrace& trace : processes) {
@@ -114,10 +131,15 @@ std::string ToChromeJson(const std::vector<ProcessTrace>& processes) {
             line == 0 ? span->track : absl::StrCat(span->track, " (", line + 1, ")");
         absl::StrAppend(&out, ",\n", TraceLabel("thread_name", pid, last_tid, name));
       }
-      AppendSpan(*span, pid, lines[line].tid(), out);
+      AppendSpan(*span, start, pid, lines[line].tid(), out);
     }
   }
-  out += "\n]}\n";
+  out += "\n]";
+  if (start != absl::InfiniteFuture()) {
+    absl::StrAppend(&out, R"(,"otherData":{"start":")",
+                    absl::FormatTime(start, absl::UTCTimeZone()), R"("})");
+  }
+  out += "}\n";
   return out;
 }
 

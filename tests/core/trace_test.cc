@@ -1,5 +1,7 @@
 #include "core/trace.h"
 
+#include <string>
+
 #include "tests/support/testing.h"
 
 namespace sluice {
@@ -46,13 +48,39 @@ TEST(Trace, SpansThatOverlapWithoutNestingGetAnotherLine) {
   EXPECT_THAT(json, HasSubstr("t (2)"));
 }
 
-TEST(Trace, NamesStayTextAndTimesKeepTheirNanoseconds) {
+TEST(Trace, NamesStayTextAndTimesCountFromTheStart) {
   const absl::Time begin = absl::FromUnixNanos(1700000000123456007);
   const std::string json =
       ToChromeJson({{"p\xff", {{"a\"\\\n\xc3\xa9", "t", begin, begin + absl::Nanoseconds(1500)}}}});
   EXPECT_THAT(json, HasSubstr("\"a\\u0022\\u005c\\u000a\xc3\xa9\""));
   EXPECT_THAT(json, HasSubstr("\"p\\u00ff\""));
-  EXPECT_THAT(json, HasSubstr("\"ts\":1700000000123456.007,\"dur\":1.500"));
+  EXPECT_THAT(json, HasSubstr("\"ts\":0.000,\"dur\":1.500"));
+  EXPECT_THAT(json, HasSubstr("\"start\":\"2023-11-14T22:13:20.123456007+00:00\""));
+}
+
+TEST(Trace, SpansThatTouchStillDoWhenReadAsDoubles) {
+  std::vector<TraceSpan> spans;
+  absl::Time time = absl::FromUnixNanos(1700000000123456007);
+  for (int64_t i = 0; i < 1000; ++i) {
+    const absl::Time begin = time;
+    time += absl::Nanoseconds(1001 + i * i * 173'917);
+    spans.push_back({"span", "t", begin, time});
+  }
+  const std::string json = ToChromeJson({{"p", spans}});
+  size_t at = 0;
+  // Converts to nanoseconds in the way that Perfetto does.
+  const auto next = [&](const std::string& key) {
+    at = json.find(key, at) + key.size();
+    return static_cast<int64_t>(std::stod(json.substr(at, 32)) * 1000.0);
+  };
+  const int64_t start = next("\"ts\":");
+  int64_t end = start + next("\"dur\":");
+  for (size_t i = 1; i < spans.size(); ++i) {
+    ASSERT_EQ(next("\"ts\":"), end) << "span " << i;
+    end += next("\"dur\":");
+  }
+  EXPECT_LT(absl::AbsDuration(time - spans[0].begin - absl::Nanoseconds(end - start)),
+            absl::Nanoseconds(125));
 }
 
 }  // namespace
