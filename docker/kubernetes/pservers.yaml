@@ -44,6 +44,30 @@ spec:
         runAsNonRoot: true
         fsGroup: 10001
         seccompProfile: {type: RuntimeDefault}
+      # Most ReadWriteMany storage ignores fsGroup. Until the volume can be written, this holds the
+      # server back, so that no job trains without checkpoints.
+      initContainers:
+        - name: check-volume
+          image: sluice
+          imagePullPolicy: IfNotPresent
+          command:
+            - sh
+            - -c
+            - |
+              probe=`mktemp -p /checkpoints` && rm "$probe" && exit
+              echo "user `id -u` cannot write to the claim sluice-checkpoints; apply" \
+                "volume-owner.yaml, or give the volume to that user on the storage's side" >&2
+              exit 1
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            requests: {cpu: 100m, memory: 32Mi}
+            limits: {memory: 32Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: checkpoints, mountPath: /checkpoints}
       containers:
         - name: pserver
           image: sluice
