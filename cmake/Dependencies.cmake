@@ -30,14 +30,20 @@ if(SLUICE_CUDA)
   include(CheckLanguage)
   check_language(CUDA)
   if(CMAKE_CUDA_COMPILER)
+    # A driver that is older than the toolkit runs machine code but refuses PTX. So each family of
+    # GPUs since Turing gets machine code, and the PTX is only for those that come later.
+    set(sluice_default_architectures OFF)
     if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-      # Machine code for Hopper, and PTX that the driver compiles for any GPU since Turing.
-      set(CMAKE_CUDA_ARCHITECTURES 75-virtual 90-real)
+      set(sluice_default_architectures ON)
+      set(CMAKE_CUDA_ARCHITECTURES 75 80-real 90-real)
     endif()
     set(CMAKE_CUDA_STANDARD 17)
     # The static runtime opens the driver on first use, so binaries start without one.
     set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
     enable_language(CUDA)
+    if(sluice_default_architectures AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+      list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
+    endif()
     find_package(CUDAToolkit REQUIRED)
     set(SLUICE_WITH_CUDA ON)
   elseif(NOT SLUICE_CUDA STREQUAL "AUTO")
