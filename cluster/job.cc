@@ -28,16 +28,18 @@ struct SchedulerVariables {
   const char* world;
   const char* local_rank;
   const char* id;
+  // Tells apart the jobs that run under one `id`.
+  const char* step;
 };
 
 // A scheduler often starts a launcher, whose processes inherit the scheduler's variables. So these
 // count only when no launcher set a rank. Slurm's step variables are set by srun alone: a plain
 // batch script is one process, however many tasks it has reserved.
 constexpr std::array<SchedulerVariables, 3> kSchedulers = {{
-    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
-     "PMIX_NAMESPACE"},
-    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_JOB_ID"},
-    {"JOB_COMPLETION_INDEX", "", "", ""},
+    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "PMIX_NAMESPACE",
+     ""},
+    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_JOB_ID", "SLURM_STEP_ID"},
+    {"JOB_COMPLETION_INDEX", "", "", "", ""},
 }};
 
 absl::StatusOr<int> ParseCount(const JobSetting& setting, int least, int unset) {
@@ -68,6 +70,15 @@ absl::StatusOr<std::string> ParseOneEndpoint(const JobSetting& setting) {
   return setting.value;
 }
 
+// PyTorch's own store listens on MASTER_PORT, and people give the ports next to it to their other
+// jobs. So the coordinator takes one of the ports above those that Linux hands out by itself. It is
+// never MASTER_PORT, and differs for jobs whose MASTER_PORTs are less than kCount apart.
+int CoordinatorPortFor(int master_port) {
+  constexpr int kFirst = 61000;
+  constexpr int kCount = 4500;
+  return kFirst + master_port % kCount;
+}
+
 class JobFinder {
  public:
   explicit JobFinder(const JobOptions& options) : options_(options) {}
@@ -78,6 +89,7 @@ class JobFinder {
     RETURN_IF_ERROR(ParseSettings());
     RETURN_IF_ERROR(PlaceAmongEndpoints());
     RETURN_IF_ERROR(CheckRanks());
+    RETURN_IF_ERROR(CountRestarts());
     RETURN_IF_ERROR(FindCoordinator());
     return job_;
   }
@@ -140,7 +152,10 @@ class JobFinder {
       if (!rank_) continue;
       if (!world_) world_ = Variable(scheduler.world);
       if (!local_rank_) local_rank_ = Variable(scheduler.local_rank);
-      if (job_.id.empty()) job_.id = Variable(scheduler.id).value;
+      if (!job_.id.empty()) return;
+      job_.id = Variable(scheduler.id).value;
+      const JobSetting step = Variable(scheduler.step);
+      if (step && !job_.id.empty()) job_.id += "." + step.value;
       return;
     }
   }
@@ -152,9 +167,6 @@ class JobFinder {
     ASSIGN_OR_RETURN(job_.rank, ParseCount(rank_, 0, 0));
     ASSIGN_OR_RETURN(job_.world, ParseCount(world_, 1, 1));
     ASSIGN_OR_RETURN(job_.local_rank, ParseCount(local_rank_, 0, 0));
-    JobSetting restart = Variable("SLUICE_RESTART");
-    if (!restart) restart = Variable("TORCHELASTIC_RESTART_COUNT");
-    ASSIGN_OR_RETURN(job_.restart, ParseCount(restart, 0, 0));
     return absl::OkStatus();
   }
 
@@ -204,6 +216,21 @@ class JobFinder {
     return absl::OkStatus();
   }
 
+  bool AllRanksAreOnThisHost() const {
+    return Variable("LOCAL_WORLD_SIZE").value == Cat(job_.world);
+  }
+
+  absl::Status CountRestarts() {
+    JobSetting restart = Variable("SLUICE_RESTART");
+    if (!restart) {
+      // Each of torchrun's agents counts only the failures of its own workers.
+      restart = Variable("TORCHELASTIC_RESTART_COUNT");
+      job_.restart_is_per_host = restart && !AllRanksAreOnThisHost();
+    }
+    ASSIGN_OR_RETURN(job_.restart, ParseCount(restart, 0, 0));
+    return absl::OkStatus();
+  }
+
   absl::Status FindCoordinator() {
     ASSIGN_OR_RETURN(const JobSetting given,
                      Choose({"--coordinator", options_.coordinator}, {"SLUICE_COORDINATOR"}));
@@ -214,9 +241,11 @@ class JobFinder {
     if (!job_.endpoints.empty()) {
       job_.coordinator = job_.endpoints.front();
     } else if (host && port) {
-      // PyTorch's own store listens on MASTER_PORT, so the coordinator takes the port next to it.
-      ASSIGN_OR_RETURN(const int taken, ParseCount(port, 1, 0));
-      job_.coordinator = HostPort{host.value, taken < 65535 ? taken + 1 : taken - 1}.ToString();
+      ASSIGN_OR_RETURN(const int master_port, ParseCount(port, 1, 0));
+      // torchrun names the host even when all ranks are on it, and loopback needs no token.
+      job_.coordinator = HostPort{AllRanksAreOnThisHost() ? "127.0.0.1" : host.value,
+                                  CoordinatorPortFor(master_port)}
+                             .ToString();
     }
     return absl::OkStatus();
   }

@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "core/loopback.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -11,6 +12,8 @@ namespace sluice {
 namespace {
 
 constexpr size_t kMaxJoinBytes = 16 * kKiB;
+// Fits an IPv6 address with its zone. One rank's address is copied into every rank's assignment.
+constexpr size_t kMaxAddressBytes = 64;
 
 absl::Status CheckGpusAreNotShared(const std::vector<const RingJoin*>& joins) {
   std::map<std::string, const RingJoin*> users;
@@ -27,6 +30,22 @@ absl::Status CheckGpusAreNotShared(const std::vector<const RingJoin*>& joins) {
     }
   }
   return absl::OkStatus();
+}
+
+// See Seat.outside_address in rendezvous.proto.
+std::string OutsideAddress(const std::vector<const RingJoin*>& joins) {
+  std::string outside;
+  bool any_loopback = false;
+  for (const RingJoin* join : joins) {
+    // A rank that gives no address is of a release that cannot move.
+    if (join->address().empty()) return "";
+    if (IsLoopbackHost(join->address())) {
+      any_loopback = true;
+    } else if (outside.empty()) {
+      outside = join->address();
+    }
+  }
+  return any_loopback ? outside : "";
 }
 
 }  // namespace
@@ -51,6 +70,10 @@ absl::Status CheckJoin(const RingJoin& join) {
   if (join.places() < 1 || join.gpus_size() > join.places()) {
     return InvalidArgument("rank ", join.rank(), " has ", join.places(), " places and ",
                            join.gpus_size(), " GPUs");
+  }
+  if (join.address().size() > kMaxAddressBytes) {
+    return InvalidArgument("the address of rank ", join.rank(), " takes more than ",
+                           kMaxAddressBytes, " bytes; give a numeric one");
   }
   if (join.ByteSizeLong() > kMaxJoinBytes) {
     return InvalidArgument("the job, node and GPU names of rank ", join.rank(), " take more than ",
@@ -97,7 +120,9 @@ absl::StatusOr<std::vector<RankAssignment>> AssignRanks(const std::vector<const 
     assignment.set_group_rank(sizes[group]++);
     assignment.set_group_nccl(nccl);
   }
+  const std::string outside_address = OutsideAddress(joins);
   for (RankAssignment& assignment : assignments) {
+    assignment.set_outside_address(outside_address);
     assignment.set_all_nccl(all_nccl);
     assignment.set_any_gpu(any_gpu);
     assignment.set_groups(static_cast<int>(sizes.size()));

@@ -24,7 +24,7 @@ CommunicatorOptions CommunicatorOptions::For(const Job& job, std::vector<Place> 
   options.endpoints = job.endpoints;
   options.coordinator = job.coordinator;
   if (!job.id.empty()) options.job_id = job.id;
-  options.generation = job.restart;
+  options.generation = job.restart_is_per_host ? 0 : job.restart;
   return options;
 }
 

@@ -13,6 +13,8 @@
 #include <memory>
 #include <system_error>
 
+#include "core/endpoint.h"
+#include "core/loopback.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -108,6 +110,15 @@ absl::StatusOr<LocalAddress> AddressNamed(const std::string& name) {
   }
   return InvalidArgument("this host has no interface or address ", Quote(name), "; it has ",
                          choices);
+}
+
+std::string ListenAddressFor(const std::string& endpoint) {
+  const absl::StatusOr<HostPort> parsed = ParseHostPort(endpoint);
+  if (!parsed.ok() || IsLoopbackHost(parsed->host)) return endpoint;
+  absl::StatusOr<SocketAddress> resolved = Resolve(parsed->host, parsed->port);
+  if (!resolved.ok() || !IsLoopbackHost(NumericHost(resolved->get()))) return endpoint;
+  // gRPC takes this for IPv6 too.
+  return HostPort{"0.0.0.0", parsed->port}.ToString();
 }
 
 absl::StatusOr<ListeningSocket> ListenOnFreePort(const std::string& address) {

@@ -21,6 +21,11 @@ absl::StatusOr<LocalAddress> AddressToward(const std::string& host);
 // or names.
 absl::StatusOr<LocalAddress> AddressNamed(const std::string& name);
 
+// Returns where to listen so that other hosts can connect to `endpoint`, which is HOST:PORT on this
+// host. That is the endpoint itself, unless HOST is a name that only this host takes for loopback,
+// as Debian does with its own name. Then it is PORT on every interface.
+std::string ListenAddressFor(const std::string& endpoint);
+
 // All sockets below are non-blocking.
 
 struct ListeningSocket {

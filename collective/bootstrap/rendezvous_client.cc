@@ -60,7 +60,7 @@ class EmbeddedServers {
 absl::StatusOr<std::shared_ptr<Server>> StartOwnServer(const CommunicatorOptions& options,
                                                        const std::string& endpoint) {
   ServerOptions server;
-  server.listen = options.listen.empty() ? endpoint : options.listen;
+  server.listen = options.listen.empty() ? ListenAddressFor(endpoint) : options.listen;
   server.threads = 1;
   server.max_memory_bytes = 16 * kMiB;
   server.shared_memory = false;

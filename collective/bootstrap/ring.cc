@@ -13,6 +13,7 @@
 #include "collective/failure/heartbeat_transport.h"
 #include "core/hash.h"
 #include "core/log.h"
+#include "core/loopback.h"
 #include "core/status.h"
 
 namespace sluice::collective {
@@ -59,11 +60,13 @@ class RingBuilder {
       ASSIGN_OR_RETURN(rendezvous_, RendezvousClient::Open(options_, deadline_));
       ASSIGN_OR_RETURN(local_, options_.interface.empty() ? rendezvous_->RouteToServer()
                                                           : AddressNamed(options_.interface));
-      ring_.description += Cat(", interface ", local_.interface, " (", local_.address, ")");
+      join.set_address(local_.address);
     }
     if (options_.rank == 0) RETURN_IF_ERROR(FillBootstrapInfo(join));
     if (rendezvous_ != nullptr) {
       ASSIGN_OR_RETURN(joined_, rendezvous_->Join(join));
+      if (!joined_.seat().outside_address().empty()) RETURN_IF_ERROR(MoveOffLoopback());
+      ring_.description += Cat(", interface ", local_.interface, " (", local_.address, ")");
       return absl::OkStatus();
     }
     ASSIGN_OR_RETURN(const std::vector<RankAssignment> assignments, AssignRanks({&join}));
@@ -74,16 +77,39 @@ class RingBuilder {
 
   absl::Status FillBootstrapInfo(RingJoin& join) {
     BootstrapInfo& bootstrap = *join.mutable_invitation();
-    if (rendezvous_ != nullptr) {
-      ASSIGN_OR_RETURN(listener_, ListenOnFreePort(local_.address));
-    }
-    bootstrap.set_host(local_.address);
-    bootstrap.set_port(listener_.port);
+    if (rendezvous_ != nullptr) RETURN_IF_ERROR(ListenForHeartbeats(bootstrap));
     bootstrap.set_secret(RandomId());
     if (SuitsNccl(join)) {
       ASSIGN_OR_RETURN(*bootstrap.mutable_nccl_id(), NewIdBytes());
     }
     return absl::OkStatus();
+  }
+
+  absl::Status ListenForHeartbeats(BootstrapInfo& bootstrap) {
+    ASSIGN_OR_RETURN(listener_, ListenOnFreePort(local_.address));
+    bootstrap.set_host(local_.address);
+    bootstrap.set_port(listener_.port);
+    return absl::OkStatus();
+  }
+
+  // The ranks on the rendezvous's host may have reached it over loopback, where those of other
+  // hosts cannot reach them. They move to the address that leads to such a rank, and rank 0 tells
+  // everyone where it now takes heartbeats.
+  absl::Status MoveOffLoopback() {
+    constexpr char kKey[] = "invitation";
+    if (options_.interface.empty() && IsLoopbackHost(local_.address)) {
+      ASSIGN_OR_RETURN(local_, AddressToward(joined_.seat().outside_address()));
+    }
+    // There is no watchdog yet. The rendezvous itself ends the wait if a rank leaves.
+    const RendezvousClient::HealthCheck healthy = [] { return absl::OkStatus(); };
+    BootstrapInfo& bootstrap = *joined_.mutable_invitation();
+    if (options_.rank == 0) {
+      RETURN_IF_ERROR(ListenForHeartbeats(bootstrap));
+      return rendezvous_->Post(kKey, bootstrap.SerializeAsString(), healthy);
+    }
+    ASSIGN_OR_RETURN(const std::string bytes, rendezvous_->Fetch(kKey, healthy));
+    if (bootstrap.ParseFromString(bytes)) return absl::OkStatus();
+    return DataLoss("rank 0 posted an address that rank ", options_.rank, " cannot read");
   }
 
   absl::Status StartWatchdog() {

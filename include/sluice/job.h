@@ -27,6 +27,9 @@ struct Job {
   std::string id;
   // How many times the launcher has restarted the job.
   int restart = 0;
+  // Whether `restart` counts only this host's failures, as torchrun's does in a job of several
+  // hosts. The ranks may then disagree on it.
+  bool restart_is_per_host = false;
 };
 
 // What the program was told directly, as by flags. Whatever is set here wins.

@@ -45,7 +45,8 @@ nb::dict ResultsOf(const Call& call) {
 nb::tuple DescribeJob() {
   const Job job = Checked(FindJob());
   return nb::make_tuple(job.rank, job.world, job.local_rank, job.servers, job.endpoints,
-                        job.endpoint, job.coordinator, job.id, job.restart);
+                        job.endpoint, job.coordinator, job.id, job.restart,
+                        job.restart_is_per_host);
 }
 
 Call OpenServer(Handle<Server>& handle, const nb::dict& given) {

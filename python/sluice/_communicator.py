@@ -61,7 +61,7 @@ class Communicator(Resource):
             "endpoints": endpoint_list(job.endpoints),
             "coordinator": job.coordinator,
             "job": job.id or None,
-            "generation": job.restart,
+            "generation": 0 if job.restart_is_per_host else job.restart,
             "gpu": gpu_of(resolve(device)),
             "ring": ring,
             "timeout": timeout,

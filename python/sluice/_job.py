@@ -26,6 +26,9 @@ class Job:
     """Where rank 0 can listen in a job with no servers."""
     id: str = ""
     restart: int = 0
+    """How many times the launcher has restarted the job."""
+    restart_is_per_host: bool = False
+    """Whether `restart` counts only this host's failures, as torchrun's does on several hosts."""
 
 
 def find_job() -> Job:

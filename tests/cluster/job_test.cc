@@ -1,6 +1,7 @@
 #include "sluice/job.h"
 
 #include <csignal>
+#include <set>
 
 #include "core/endpoint.h"
 #include "tests/support/process.h"
@@ -56,7 +57,44 @@ TEST(Job, ReadsTorchrunInsideSlurm) {
                             {"SLURM_PROCID", "1"},
                             {"SLURM_STEP_NUM_TASKS", "2"}});
   ASSERT_EQ(PlaceOf(job), "5 of 8, local 1, job t");
-  EXPECT_EQ(job->coordinator, "[fd00::1]:29501");
+  EXPECT_EQ(job->coordinator, "[fd00::1]:63500");
+}
+
+TEST(Job, CoordinatorsKeepClearOfEachOtherAndOfNearbyMasterPorts) {
+  for (const int first : {1, 29500, 60900, 65336}) {
+    std::set<int> ports;
+    for (int master = first; master < first + 200; ++master) {
+      const Job job = Must(JobFrom({{"MASTER_ADDR", "a"}, {"MASTER_PORT", Cat(master)}}));
+      ports.insert({master, Must(ParseHostPort(job.coordinator)).port});
+    }
+    EXPECT_EQ(ports.size(), 400) << "from MASTER_PORT " << first;
+  }
+}
+
+TEST(Job, TorchrunOnOneHostMeetsOnLoopbackAndCountsRestartsForAll) {
+  test::Environment torchrun = {{"RANK", "1"},
+                                {"WORLD_SIZE", "2"},
+                                {"LOCAL_WORLD_SIZE", "2"},
+                                {"MASTER_ADDR", "alpha"},
+                                {"MASTER_PORT", "29500"},
+                                {"TORCHELASTIC_RESTART_COUNT", "3"}};
+  const Job one_host = Must(JobFrom(torchrun));
+  EXPECT_EQ(one_host.coordinator, "127.0.0.1:63500");
+  EXPECT_FALSE(one_host.restart_is_per_host);
+  torchrun["WORLD_SIZE"] = "4";
+  const Job two_hosts = Must(JobFrom(torchrun));
+  EXPECT_EQ(two_hosts.coordinator, "alpha:63500");
+  EXPECT_EQ(two_hosts.restart, 3);
+  EXPECT_TRUE(two_hosts.restart_is_per_host);
+  torchrun["SLUICE_RESTART"] = "1";
+  EXPECT_FALSE(Must(JobFrom(torchrun)).restart_is_per_host);
+}
+
+TEST(Job, EachStepOfASlurmJobHasItsOwnId) {
+  test::Environment slurm = {{"SLURM_PROCID", "0"}, {"SLURM_JOB_ID", "9"}, {"SLURM_STEP_ID", "2"}};
+  EXPECT_EQ(Must(JobFrom(slurm)).id, "9.2");
+  slurm["SLUICE_JOB_ID"] = "mine";
+  EXPECT_EQ(Must(JobFrom(slurm)).id, "mine");
 }
 
 TEST(Job, ReadsSchedulers) {

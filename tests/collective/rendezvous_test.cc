@@ -111,6 +111,26 @@ TEST_F(RendezvousTest, JobsRingsAndGenerationsDoNotMix) {
   }
 }
 
+TEST_F(RendezvousTest, RanksLearnAnOutsideAddressOnlyIfSomeMustLeaveLoopbackAndAllCan) {
+  uint64_t ticket = 0;
+  const auto outside = [&](const std::vector<std::string>& addresses) {
+    Reply last;
+    for (int rank = 0; rank < addresses.size(); ++rank) {
+      v1::MeetRequest request = JoinRequest(++ticket, rank, static_cast<int>(addresses.size()));
+      request.mutable_join()->set_address(addresses[rank]);
+      last = Send(request);
+    }
+    const absl::StatusOr<v1::MeetResponse> reply = last.get();
+    return reply.ok() ? reply->seat().outside_address() : reply.status().ToString();
+  };
+  EXPECT_EQ(outside({"127.0.0.1", "10.0.0.2", "10.0.0.3"}), "10.0.0.2");
+  EXPECT_EQ(outside({"fd00::1", "::1"}), "fd00::1");
+  EXPECT_EQ(outside({"127.0.0.1", "127.0.0.1"}), "");
+  EXPECT_EQ(outside({"10.0.0.1", "10.0.0.2"}), "");
+  EXPECT_EQ(outside({"", "127.0.0.1", "10.0.0.3"}), "");
+  EXPECT_THAT(outside({std::string(65, 'a')}), ::testing::HasSubstr("the address of rank 0"));
+}
+
 TEST_F(RendezvousTest, ARankUsedTwiceFailsAllWhoWait) {
   Reply bystander = Join(1, 0, 3);
   Reply first = Join(2, 1, 3);

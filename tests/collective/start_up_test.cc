@@ -104,6 +104,11 @@ TEST(StartUp, ACoordinatorAloneIsEnough) {
   }
 }
 
+TEST(StartUp, TheGenerationIsARestartCountOnlyIfAllRanksShareIt) {
+  EXPECT_EQ(CommunicatorOptions::For({.restart = 2}).generation, 2);
+  EXPECT_EQ(CommunicatorOptions::For({.restart = 2, .restart_is_per_host = true}).generation, 0);
+}
+
 TEST(StartUp, AWrongTokenIsRefused) {
   const Server server = Must(Server::Start({.threads = 1, .credentials = {.token = "right"}}));
   EXPECT_ERROR(Communicator::Create(
