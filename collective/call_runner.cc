@@ -27,6 +27,7 @@ CallRunner::~CallRunner() {
 absl::Status CallRunner::Call(const absl::StatusOr<Plan>& plan, const CollectiveOptions& options) {
   Watchdog& watchdog = *ring_.watchdog;
   absl::Status refusal = plan.ok() ? CheckStreams(options.streams) : plan.status();
+  if (refusal.ok() && plan->run) refusal = CheckNotCaptured(options.streams);
   std::string description =
       refusal.ok() ? plan->description : Cat("a bad call (", refusal.message(), ")");
   const uint64_t hash = HashBytes(description);
@@ -78,6 +79,21 @@ absl::Status CallRunner::Synchronize() {
 absl::Status CallRunner::CheckStreams(const std::vector<Stream>& streams) const {
   if (streams.empty() || streams.size() == own_.size()) return absl::OkStatus();
   return InvalidArgument(streams.size(), " streams were given for ", own_.size(), " places");
+}
+
+// A graph would replay the call with no deadline, and with no check that the ranks agree.
+absl::Status CallRunner::CheckNotCaptured(const std::vector<Stream>& streams) const {
+  for (size_t i = 0; i < options_.places.size(); ++i) {
+    const Place place = options_.places[i];
+    if (!place.is_cuda()) continue;
+    ASSIGN_OR_RETURN(const bool capturing,
+                     gpu::IsCapturing(place.device, streams.empty() ? nullptr : streams[i]));
+    if (!capturing) continue;
+    return FailedPrecondition("the stream of place ", i,
+                              " is being captured, and a collective cannot be part of a CUDA "
+                              "graph; make the call before or after the capture");
+  }
+  return absl::OkStatus();
 }
 
 bool CallRunner::IsFirst(uint64_t description_hash) {

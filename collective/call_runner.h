@@ -55,6 +55,7 @@ class CallRunner {
       : options_(std::move(options)), ring_(std::move(ring)), own_(std::move(own)) {}
 
   absl::Status CheckStreams(const std::vector<Stream>& streams) const;
+  absl::Status CheckNotCaptured(const std::vector<Stream>& streams) const;
   bool IsFirst(uint64_t description_hash);
   absl::Status Run(const Plan& plan, Operation operation, const CollectiveOptions& options);
 

@@ -11,6 +11,8 @@ absl::Status LoadNccl() {
       "and build again");
 }
 
+absl::Status CheckNcclDoesNotBlock() { return LoadNccl(); }
+
 absl::StatusOr<NcclId> NewNcclId() { return LoadNccl(); }
 
 absl::StatusOr<GpuIdentity> IdentifyGpu(int /*device*/) { return LoadNccl(); }

@@ -3,10 +3,12 @@
 #include "collective/backend/nccl_backend.h"
 
 #include <algorithm>
+#include <bit>
 #include <deque>
 #include <thread>
 #include <utility>
 
+#include "collective/backend/divide.h"
 #include "collective/backend/nccl_comms.h"
 #include "collective/failure/watchdog.h"
 #include "core/gpu/gpu.h"
@@ -77,11 +79,12 @@ class NcclBackend final : public Backend {
   }
 
   absl::Status Reduce(const Operation& operation, Reduction reduction) override {
-    return Launch(operation, [&](const Operand& operand, ncclComm_t comm) {
-      return Nccl().reduce(operand.in.data(), operand.out.data(),
-                           operand.in.size() / SizeOf(reduction.dtype), NcclType(reduction.dtype),
-                           NcclOp(reduction), 0, comm, operand.stream);
-    });
+    return LaunchReduction(
+        operation, reduction, [&](const Operand& operand, ncclComm_t comm, ncclRedOp_t op) {
+          return Nccl().reduce(operand.in.data(), operand.out.data(),
+                               operand.in.size() / SizeOf(reduction.dtype),
+                               NcclType(reduction.dtype), op, 0, comm, operand.stream);
+        });
   }
 
   absl::Status Broadcast(const Operation& operation, int root) override {
@@ -137,21 +140,48 @@ class NcclBackend final : public Backend {
 
   absl::Status ReduceWith(decltype(&ncclAllReduce) collective, const Operation& operation,
                           Reduction reduction) {
-    return Launch(operation, [&](const Operand& operand, ncclComm_t comm) {
-      return collective(operand.in.data(), operand.out.data(),
-                        operand.out.size() / SizeOf(reduction.dtype), NcclType(reduction.dtype),
-                        NcclOp(reduction), comm, operand.stream);
-    });
+    return LaunchReduction(operation, reduction,
+                           [&](const Operand& operand, ncclComm_t comm, ncclRedOp_t op) {
+                             return collective(operand.in.data(), operand.out.data(),
+                                               operand.out.size() / SizeOf(reduction.dtype),
+                                               NcclType(reduction.dtype), op, comm, operand.stream);
+                           });
   }
 
+  // NCCL's mean multiplies each term by 1 / replicas in the terms' own type. In bfloat16 a third is
+  // 0.2% too large, and so is every result. Unless the factor is exact, this sums and then divides.
+  // float16 keeps NCCL's mean, because its factor is closer, and its sum could overflow.
+  absl::Status LaunchReduction(
+      const Operation& operation, Reduction reduction,
+      const std::function<ncclResult_t(const Operand&, ncclComm_t, ncclRedOp_t)>& add) {
+    const size_t replicas = options_.world * options_.devices.size();
+    const bool divide = reduction.op == ReduceOp::kMean && reduction.dtype == DType::kBFloat16 &&
+                        !std::has_single_bit(replicas);
+    const ncclRedOp_t op = divide ? ncclSum : NcclOp(reduction);
+    const auto finish = [&](const Operand& operand) {
+      if (!divide) return absl::OkStatus();
+      const gpu::DeviceGuard guard(operand.out.place().device);
+      RETURN_IF_ERROR(guard.status());
+      const size_t count = operand.out.size() / SizeOf(reduction.dtype);
+      return gpu::Check(LaunchDivideBFloat16(operand.out.data(), count, replicas, operand.stream),
+                        "divide a sum");
+    };
+    return Launch(
+        operation, [&](const Operand& operand, ncclComm_t comm) { return add(operand, comm, op); },
+        finish);
+  }
+
+  // `add` makes the NCCL call for one place. `finish` may then queue more work behind it.
   absl::Status Launch(const Operation& operation,
-                      const std::function<ncclResult_t(const Operand&, ncclComm_t)>& add) {
+                      const std::function<ncclResult_t(const Operand&, ncclComm_t)>& add,
+                      const std::function<absl::Status(const Operand&)>& finish = nullptr) {
     RETURN_IF_ERROR(WaitForRoom(kMaxQueued - 1));
     ASSIGN_OR_RETURN(QueuedOperation queued, NewQueuedOperation(operation));
     absl::Status status = comms_->Queue(
         [&](size_t place, ncclComm_t comm) { return add(operation.operands[place], comm); });
     for (size_t place = 0; place < queued.ends.size() && status.ok(); ++place) {
-      status = queued.ends[place].Record(operation.operands[place].stream);
+      if (finish) status = finish(operation.operands[place]);
+      status.Update(queued.ends[place].Record(operation.operands[place].stream));
     }
     if (!status.ok()) return Fail(operation.call, status);
     const MutexLock lock(mutex_);
@@ -262,9 +292,9 @@ class NcclBackend final : public Backend {
 
 absl::StatusOr<std::unique_ptr<Backend>> NewNcclBackend(const NcclOptions& options,
                                                         Watchdog& watchdog) {
-  auto comms = std::make_shared<NcclComms>();
+  auto comms = std::make_shared<NcclComms>(options);
   watchdog.OnFailure([comms] { comms->Abort(); });
-  RETURN_IF_ERROR(comms->Connect(options));
+  RETURN_IF_ERROR(comms->Connect());
   return std::make_unique<NcclBackend>(options, std::move(comms), watchdog);
 }
 

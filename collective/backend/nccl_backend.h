@@ -11,6 +11,8 @@ namespace sluice::collective {
 
 // Opens the library, once: SLUICE_NCCL_LIBRARY if that is set, and otherwise libnccl.so.2.
 absl::Status LoadNccl();
+// Fails if NCCL_COMM_BLOCKING makes NCCL's calls wait for other ranks, which no abort could end.
+absl::Status CheckNcclDoesNotBlock();
 // The rest require that LoadNccl has succeeded.
 
 absl::StatusOr<NcclId> NewNcclId();

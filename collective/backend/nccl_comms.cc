@@ -7,7 +7,9 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <future>
 #include <iomanip>
+#include <optional>
 #include <thread>
 
 #include "core/gpu/gpu.h"
@@ -29,6 +31,7 @@ absl::StatusOr<NcclApi> OpenNccl() {
     function = reinterpret_cast<Function>(dlsym(library, name));
     if (function == nullptr) missing = name;
   };
+  find(api.version, "ncclGetVersion");
   find(api.error_string, "ncclGetErrorString");
   find(api.last_error, "ncclGetLastError");
   find(api.unique_id, "ncclGetUniqueId");
@@ -56,11 +59,20 @@ absl::Status CheckNccl(ncclResult_t result) {
   return Unavailable("NCCL: ", Nccl().error_string(result), ": ", Nccl().last_error(nullptr));
 }
 
+bool NcclKeepsGroupsInThreads() {
+  int version = 0;
+  return Nccl().version(&version) != ncclSuccess || version < NCCL_VERSION(2, 27, 0);
+}
+
 // A group is ended also when a call inside it fails.
-absl::Status InNcclGroup(size_t count, const std::function<absl::Status(size_t)>& add) {
+absl::Status InNcclGroup(const std::vector<int>& devices,
+                         const std::function<absl::Status(size_t)>& add) {
+  // NCCL returns to the thread's device with cudaSetDevice, which makes a context there.
+  const gpu::DeviceGuard guard(devices.front());
+  RETURN_IF_ERROR(guard.status());
   RETURN_IF_ERROR(CheckNccl(Nccl().group_start()));
   absl::Status status;
-  for (size_t i = 0; i < count && status.ok(); ++i) status = add(i);
+  for (size_t i = 0; i < devices.size() && status.ok(); ++i) status = add(i);
   status.Update(CheckNccl(Nccl().group_end()));
   return status;
 }
@@ -68,6 +80,14 @@ absl::Status InNcclGroup(size_t count, const std::function<absl::Status(size_t)>
 }  // namespace
 
 absl::Status LoadNccl() { return OpenedNccl().status(); }
+
+absl::Status CheckNcclDoesNotBlock() {
+  const char* value = std::getenv("NCCL_COMM_BLOCKING");
+  if (value == nullptr || std::strtol(value, nullptr, 0) != 1) return absl::OkStatus();
+  return FailedPrecondition(
+      "with NCCL_COMM_BLOCKING=1, a call that waits for a lost rank would never end; remove it "
+      "from the environment and from nccl.conf");
+}
 
 const NcclApi& Nccl() { return *OpenedNccl(); }
 
@@ -104,34 +124,41 @@ absl::Status PollUntil(const std::function<absl::StatusOr<bool>()>& done) {
   }
 }
 
-absl::Status NcclComms::Connect(const NcclOptions& options) {
+NcclComms::NcclComms(NcclOptions options)
+    : options_(std::move(options)), group_thread_(NcclKeepsGroupsInThreads() ? 1 : 0) {}
+
+absl::Status NcclComms::Connect() {
   ncclUniqueId id;
-  std::memcpy(&id, options.id.bytes.data(), sizeof(id));
-  const int places = static_cast<int>(options.devices.size());
+  std::memcpy(&id, options_.id.bytes.data(), sizeof(id));
+  const int places = static_cast<int>(options_.devices.size());
   {
     const MutexLock lock(mutex_);
     RETURN_IF_ERROR(CheckAlive());
     comms_.resize(places);
     ncclComm_t* const comms = comms_.data();
-    RETURN_IF_ERROR(InNcclGroup(places, [&](size_t place) {
-      const gpu::DeviceGuard guard(options.devices[place]);
+    RETURN_IF_ERROR(RunGroup([&](size_t place) {
+      const gpu::DeviceGuard guard(options_.devices[place]);
       RETURN_IF_ERROR(guard.status());
       ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
       config.blocking = 0;
-      return CheckNccl(Nccl().init_rank(comms + place, options.world * places, id,
-                                        options.rank * places + static_cast<int>(place), &config));
+      return CheckNccl(Nccl().init_rank(comms + place, options_.world * places, id,
+                                        options_.rank * places + static_cast<int>(place), &config));
     }));
   }
+  // By now NCCL has copied the settings of its nccl.conf into the environment.
+  if (options_.world > 1) RETURN_IF_ERROR(CheckNcclDoesNotBlock());
   return PollUntil([this] { return Ready(); });
 }
 
 absl::Status NcclComms::Queue(const std::function<ncclResult_t(size_t, ncclComm_t)>& add) {
+  // This may wait for a kernel, so it comes before the lock that Abort needs.
+  std::optional<gpu::GroupLaunchGuard> launch;
+  if (options_.devices.size() > 1) launch.emplace();
   {
     const MutexLock lock(mutex_);
     RETURN_IF_ERROR(CheckAlive());
     const ncclComm_t* const comms = comms_.data();
-    RETURN_IF_ERROR(InNcclGroup(comms_.size(),
-                                [&](size_t place) { return CheckNccl(add(place, comms[place])); }));
+    RETURN_IF_ERROR(RunGroup([&](size_t place) { return CheckNccl(add(place, comms[place])); }));
   }
   return PollUntil([this] { return Ready(); });
 }
@@ -154,8 +181,13 @@ void NcclComms::Abort() {
   aborted_ = true;
   // One GPU's abort can wait for another's kernel, so they all start together.
   std::vector<std::thread> threads;
-  for (ncclComm_t comm : std::exchange(comms_, {})) {
-    if (comm != nullptr) threads.emplace_back(Nccl().abort, comm);
+  const std::vector<ncclComm_t> comms = std::exchange(comms_, {});
+  for (size_t place = 0; place < comms.size(); ++place) {
+    if (comms[place] == nullptr) continue;
+    threads.emplace_back([comm = comms[place], device = options_.devices[place]] {
+      const gpu::DeviceGuard guard(device);
+      Nccl().abort(comm);
+    });
   }
   for (std::thread& thread : threads) thread.join();
 }
@@ -167,6 +199,15 @@ absl::StatusOr<ncclComm_t> NcclComms::comm(int place) {
     return InvalidArgument("place ", place, " is outside the ", comms_.size(), " of this rank");
   }
   return comms_[place];
+}
+
+absl::Status NcclComms::RunGroup(const std::function<absl::Status(size_t)>& add) {
+  if (group_thread_.size() == 0) return InNcclGroup(options_.devices, add);
+  auto result = std::make_shared<std::promise<absl::Status>>();
+  std::future<absl::Status> done = result->get_future();
+  group_thread_.Submit(
+      [this, result, &add] { result->set_value(InNcclGroup(options_.devices, add)); });
+  return done.get();
 }
 
 absl::Status NcclComms::CheckAlive() const {

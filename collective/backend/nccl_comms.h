@@ -7,10 +7,12 @@
 
 #include "collective/backend/nccl_backend.h"
 #include "core/thread/mutex.h"
+#include "core/thread/thread_pool.h"
 
 namespace sluice::collective {
 
 struct NcclApi {
+  decltype(&ncclGetVersion) version;
   decltype(&ncclGetErrorString) error_string;
   decltype(&ncclGetLastError) last_error;
   decltype(&ncclGetUniqueId) unique_id;
@@ -36,9 +38,10 @@ absl::Status PollUntil(const std::function<absl::StatusOr<bool>()>& done);
 // NCCL, and another may abort them at any time. Thread-safe.
 class NcclComms {
  public:
+  explicit NcclComms(NcclOptions options);
   ~NcclComms() { Abort(); }
 
-  absl::Status Connect(const NcclOptions& options);
+  absl::Status Connect();
 
   // Runs `add` for each communicator inside one group, and waits until the work is on the streams.
   absl::Status Queue(const std::function<ncclResult_t(size_t place, ncclComm_t comm)>& add);
@@ -52,7 +55,16 @@ class NcclComms {
   absl::StatusOr<ncclComm_t> comm(int place);
 
  private:
+  // Runs `add` for each place inside one NCCL group, on `group_thread_` if there is one.
+  absl::Status RunGroup(const std::function<absl::Status(size_t place)>& add)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckAlive() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const NcclOptions options_;
+  // Older releases of NCCL keep a group's state in the storage of the thread that ended it, and go
+  // back to it in the communicator's later calls. The callers' threads may be gone by then, so with
+  // those releases this has one thread, which outlives the communicators. Otherwise it has none.
+  ThreadPool group_thread_;
 
   Mutex mutex_;
   std::vector<ncclComm_t> comms_ ABSL_GUARDED_BY(mutex_);

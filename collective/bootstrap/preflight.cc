@@ -54,6 +54,7 @@ absl::Status AddDevices(const CommunicatorOptions& options, PreparedJoin& prepar
       continue;
     }
     RETURN_IF_ERROR(LoadNccl());
+    if (options.world > 1) RETURN_IF_ERROR(CheckNcclDoesNotBlock());
     ASSIGN_OR_RETURN(const GpuIdentity gpu, IdentifyGpu(place.device));
     prepared.join.add_gpus(gpu.uuid);
     prepared.description += Cat(", GPU ", place.device, " (", gpu.model, ")");

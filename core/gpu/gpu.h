@@ -6,14 +6,17 @@
 #include "absl/status/statusor.h"
 #include "sluice/buffer.h"
 
+struct CUctx_st;
 struct CUevent_st;
 
 // Wraps the CUDA runtime so that its errors are status values. Every function leaves the thread's
-// current device as it was. In a build without CUDA, those that return a status return
-// UNIMPLEMENTED.
+// current context as it was, makes no context on a GPU that it was not asked to use, and may run
+// while some thread captures a CUDA graph. In a build without CUDA, those that return a status
+// return UNIMPLEMENTED.
 namespace sluice::gpu {
 
-// Makes `device` current until destroyed.
+// Makes `device` current until destroyed. Hold one around every call into a library that uses CUDA:
+// on a thread with no current context, CUDA makes one on GPU 0, which costs hundreds of MiB there.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device);
@@ -24,8 +27,21 @@ class DeviceGuard {
   const absl::Status& status() const { return status_; }
 
  private:
-  [[maybe_unused]] int previous_ = -1;
+  [[maybe_unused]] bool switched_ = false;
+  [[maybe_unused]] CUctx_st* previous_ = nullptr;
   absl::Status status_;
+};
+
+// Hold one while launching kernels on several GPUs that wait for one another. It waits for the
+// calls here that allocate, free or pin memory, and holds new ones back, so its own thread must
+// make none. Such a call can wait for the first GPU's kernel while it keeps the second's from
+// starting.
+class GroupLaunchGuard {
+ public:
+  GroupLaunchGuard();
+  GroupLaunchGuard(const GroupLaunchGuard&) = delete;
+  GroupLaunchGuard& operator=(const GroupLaunchGuard&) = delete;
+  ~GroupLaunchGuard();
 };
 
 // OK for cudaSuccess; otherwise an error that names `what` and CUDA's reason.
@@ -33,6 +49,8 @@ absl::Status Check(int cuda_error, const char* what);
 
 absl::StatusOr<void*> Allocate(int device, size_t size);
 void Free(int device, void* data);
+// Pinning needs a context. It takes the thread's, or else one that the process has, or else makes
+// one on GPU 0.
 absl::StatusOr<void*> AllocatePinned(size_t size);
 void FreePinned(void* data);
 
@@ -44,6 +62,9 @@ absl::Status CopyAsync(int device, void* to, const void* from, size_t size, Stre
 absl::Status ZeroAsync(int device, void* data, size_t size, Stream stream);
 
 absl::Status Synchronize(int device, Stream stream);
+
+// Returns whether work queued on `stream` now would go into a CUDA graph, or spoil its capture.
+absl::StatusOr<bool> IsCapturing(int device, Stream stream);
 
 // Creates a stream that does not wait for the default stream.
 absl::StatusOr<std::shared_ptr<CUstream_st>> NewStream(int device);

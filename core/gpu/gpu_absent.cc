@@ -19,6 +19,9 @@ absl::Status NoCuda() {
 DeviceGuard::DeviceGuard(int) : status_(NoCuda()) {}
 DeviceGuard::~DeviceGuard() = default;
 
+GroupLaunchGuard::GroupLaunchGuard() = default;
+GroupLaunchGuard::~GroupLaunchGuard() = default;
+
 absl::Status Check(int, const char*) { return NoCuda(); }
 absl::StatusOr<void*> Allocate(int, size_t) { return NoCuda(); }
 void Free(int, void*) {}
@@ -28,6 +31,7 @@ absl::StatusOr<std::shared_ptr<void>> Pin(void*, size_t) { return NoCuda(); }
 absl::Status CopyAsync(int, void*, const void*, size_t, Stream) { return NoCuda(); }
 absl::Status ZeroAsync(int, void*, size_t, Stream) { return NoCuda(); }
 absl::Status Synchronize(int, Stream) { return NoCuda(); }
+absl::StatusOr<bool> IsCapturing(int, Stream) { return NoCuda(); }
 absl::StatusOr<std::shared_ptr<CUstream_st>> NewStream(int) { return NoCuda(); }
 absl::StatusOr<Stream> ThreadStream(int) { return NoCuda(); }
 

@@ -22,7 +22,8 @@ namespace sluice {
 enum class ReduceOp { kSum, kMean, kMin, kMax };
 
 struct CommunicatorOptions {
-  // Rank, world, addresses and job id from what FindJob found. The generation counts its restarts.
+  // Rank, world, addresses and job id from what FindJob found. The generation counts the job's
+  // restarts, unless each host counts its own.
   static CommunicatorOptions For(const Job& job, std::vector<Place> places = {Place::Host()});
 
   // This process's number, and the number of processes.
@@ -58,7 +59,8 @@ struct CommunicatorOptions {
   // Allows an endpoint beyond loopback with neither a token nor mutual TLS.
   bool insecure = false;
   // The interface name or address at which the other ranks reach this one. By default, the one
-  // that leads to the meeting. NCCL chooses its own, by NCCL_SOCKET_IFNAME.
+  // that leads to the meeting, or to the other hosts if the meeting is on this one. NCCL chooses
+  // its own, by NCCL_SOCKET_IFNAME.
   std::string interface;
 
   // Reduces inside each node, then between the nodes' leaders on the CPU. A ring with both GPU
@@ -100,7 +102,8 @@ class PerPlace : public std::span<T> {
 //
 // Every rank makes the same calls in the same order, from one thread at a time. A call on CPU
 // tensors returns when it is done. One on GPU tensors may return once it is queued; it keeps its
-// tensors alive, and Synchronize tells how it ended.
+// tensors alive, and Synchronize tells how it ended. It cannot be captured in a CUDA graph. If
+// several communicators use one GPU, every rank must also keep one order among all their calls.
 //
 // A rank that dies, misses a deadline or disagrees about a call fails the communicator on every
 // rank, for good, with an error that names it. Outputs are then undefined. A call that every rank

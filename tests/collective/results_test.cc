@@ -270,6 +270,40 @@ TEST_P(Results, SumsOnePlusRankAfterASlowProducerAndKeepsLoD) {
   });
 }
 
+class Means : public RingTest {};
+
+// The terms of element i are m, m and m + 3, or 64 times that, so that every partial sum is exact.
+TEST_P(Means, OfThreeInBFloat16AreExact) {
+  RunRanks([](const CommunicatorOptions& options) {
+    constexpr DType kType = DType::kBFloat16;
+    constexpr int64_t kRows = 300;
+    Member member(options);
+    const auto value = [](int64_t i, int extra) {
+      return static_cast<double>((1 + i % 83 + extra) * (i % 2 == 0 ? 1 : 64));
+    };
+    const Tensors inputs = member.Make([&](int replica) {
+      return Tabulate(kType, {3 * kRows},
+                      [&](int64_t i) { return value(i, replica == 2 ? 3 : 0); });
+    });
+    Tensors means(1);
+    ASSERT_OK(member.ring.AllReduce(inputs, means, ReduceOp::kMean));
+    member.Expect(means, [&](int) {
+      return Tabulate(kType, {3 * kRows}, [&](int64_t i) { return value(i, 1); });
+    });
+    Tensors shares(1);
+    ASSERT_OK(member.ring.ReduceScatter(inputs, shares, ReduceOp::kMean));
+    member.Expect(shares, [&](int replica) {
+      return Tabulate(kType, {kRows}, [&](int64_t i) { return value(replica * kRows + i, 1); });
+    });
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, Means, ::testing::Values(RingSetup{"ccc"}),
+                         ::testing::PrintToStringParamName());
+
+INSTANTIATE_TEST_SUITE_P(Gpu, Means, ::testing::Values(RingSetup{"ggg"}),
+                         ::testing::PrintToStringParamName());
+
 INSTANTIATE_TEST_SUITE_P(Cpu, Results,
                          ::testing::Values(RingSetup{"cc"},
                                            RingSetup{"cccc", RingSetup::kEndpoints},
