@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "client/call/completion.h"
+#include "collective/socket.h"
 #include "core/token.h"
 #include "python/native/binding.h"
 #include "sluice/job.h"
@@ -170,6 +171,7 @@ NB_MODULE(_native, module) {
   module.attr("version") = SLUICE_VERSION;
   module.def("forked", &py::Forked);
   module.def("find_job", &py::DescribeJob);
+  module.def("listen_address_for", &sluice::collective::ListenAddressFor);
   module.def("tune_process_for_transfers", &sluice::TuneProcessForTransfers);
 
   nanobind::class_<py::Call>(module, "Call")

@@ -67,3 +67,23 @@ def test_the_ring_forms_again_after_one_node_crashes(hosts, torchrun, tmp_path):
     survivor.finish()
     replacement.finish()
     assert results("after") == ["restart 1, sum 1111"] * 2 + ["restart 0, sum 1111"] * 2
+
+
+TRAINER = """
+import torch, sluice.torch
+
+model = torch.nn.Linear(2, 1)
+optimizer = sluice.torch.Optimizer(model, sluice.SGD(lr=0.1))
+model(torch.ones(2)).sum().backward()
+optimizer.step()
+"""
+
+
+def test_rank_zero_hosts_a_server_that_the_other_host_reaches(hosts, torch, package_dir):
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "alpha", "MASTER_PORT": 29500, "SLUICE_TOKEN": "secret"}
+    ranks = [
+        host.start(sys.executable, "-c", TRAINER, RANK=rank, PYTHONPATH=package_dir, **job)
+        for rank, host in enumerate(hosts)
+    ]
+    for rank in ranks:
+        rank.finish()

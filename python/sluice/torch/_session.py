@@ -34,7 +34,8 @@ def _client_of_this_rank() -> Client:
     job, server = find_job(), None
     servers = job.servers or [_meeting_point(job)]
     if job.rank == 0 and not job.servers:
-        server = Server(servers[0], trainers=job.world, **_checkpoint_options())
+        listen = _native.listen_address_for(servers[0])
+        server = Server(listen, trainers=job.world, **_checkpoint_options())
         servers = [server.address] if job.world == 1 else servers
     client = Client(servers, rank=job.rank)
     atexit.register(_leave_job, client, server)
@@ -59,7 +60,7 @@ def _meeting_point(job: Job) -> str:
             f"this job of {job.world} trainers has no servers; set SLUICE_SERVERS, or "
             "SLUICE_COORDINATOR to the HOST:PORT at which rank 0 can host one"
         )
-    # torchrun names the host even when all ranks are on it, and loopback needs no token.
+    # A job on one host stays on loopback, which needs no token, whatever host it was given.
     if os.environ.get("LOCAL_WORLD_SIZE") == str(job.world):
         return "127.0.0.1:" + job.coordinator.rpartition(":")[2]
     return job.coordinator
