@@ -10,6 +10,7 @@
 #include "absl/container/inlined_vector.h"
 #include "core/status.h"
 #include "core/tensor/merge_rows.h"
+#include "core/text.h"
 #include "params/admission.h"
 #include "params/sum.h"
 #include "params/update_cost.h"
@@ -95,7 +96,11 @@ class Table::Update final : public PreparedChange {
     }
     // Where admission takes several sightings, only lookups count, and the gradient is dropped.
     if (context.options.admit_after > 1) return absl::OkStatus();
-    RETURN_IF_ERROR(admission_.Reserve(SightingsOf(ids, locations()), table_.steps_, pool));
+    std::vector<Sighting> sightings = SightingsOf(ids, locations());
+    if (!MemoryBudget::Spending::current().promised) {
+      RETURN_IF_ERROR(table_.CheckMemoryFor(sightings.size()));
+    }
+    RETURN_IF_ERROR(admission_.Reserve(std::move(sightings), table_.steps_, pool));
     admission_.ForEach(
         [&](const Sighting& sighting) { locations()[sighting.position].state = sighting.after; });
     return absl::OkStatus();
@@ -189,6 +194,9 @@ class Table::Use final : public PreparedChange {
     std::vector<Sighting> sightings = SightingsOf(absent, table_.shards_, &pool);
     if (!counts.empty()) {
       for (Sighting& sighting : sightings) sighting.added = counts[sighting.position];
+    }
+    if (table_.context().options.admit_after == 1) {
+      RETURN_IF_ERROR(table_.CheckMemoryFor(sightings.size()));
     }
     return admission_.Reserve(std::move(sightings), table_.steps_, pool);
   }
@@ -320,6 +328,16 @@ absl::Status Table::CheckOn(const Variable& gradient, ThreadPool* pool) const {
   return params::Admission::CheckRoom(shards_, SightingsOf(distinct.ids, shards_, nullptr));
 }
 
+absl::Status Table::CheckMemoryFor(size_t new_rows) const {
+  const uint64_t needed = (rows() + new_rows) * context().stride * sizeof(float);
+  const uint64_t has = context().row_pages.bytes();
+  if (needed <= has || needed - has <= budget_.free()) return absl::OkStatus();
+  return ResourceExhausted("the table cannot grow by ", new_rows, " rows: the server has used ",
+                           FormatBytes(budget_.limit() - budget_.free()), " of ",
+                           FormatBytes(budget_.limit()),
+                           "; raise --max-memory, add servers, or let the table evict");
+}
+
 UpdateCost Table::CostOfUpdate(const Variable& gradient) const {
   const uint64_t ids = std::get<SelectedRows>(gradient).rows().size();
   const bool creates_rows = context().options.admit_after == 1;
@@ -342,6 +360,7 @@ absl::StatusOr<RowPromise> Table::PromiseRows(const Variable& gradient, bool gro
   std::vector<Sighting> sightings = SightingsOf(distinct.ids, shards_, &pool);
   RETURN_IF_ERROR(params::Admission::CheckRoom(shards_, sightings));
   if (!grow || sightings.empty()) return promise;
+  RETURN_IF_ERROR(CheckMemoryFor(sightings.size()));
   // The admission is undone, but the memory that it made the table take stays with the table.
   RETURN_IF_ERROR(shards_.MakeWritable(guard.shards()));
   RETURN_IF_ERROR(params::Admission(shards_).Reserve(std::move(sightings), steps_, pool));

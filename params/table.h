@@ -81,6 +81,8 @@ class Table final : public Parameter {
 
   absl::StatusOr<LoDTensor> GatherRows(std::span<const int64_t> ids, ThreadPool& pool,
                                        std::vector<int64_t>* absent, uint64_t& steps) override;
+  // Fails if that many new rows cannot fit. Trying would leave the table holding all that was free.
+  absl::Status CheckMemoryFor(size_t new_rows) const;
   const params::TableContext& context() const { return shards_.context(); }
 
   const MemoryBudget budget_;

@@ -1,3 +1,4 @@
+import importlib
 import os
 import re
 import subprocess
@@ -21,6 +22,20 @@ def bin_dir():
 def data_dir():
     """Data sets that are not in the repository. Skip the test if yours is missing."""
     return Path(os.environ.get("SLUICE_TEST_DATA", ROOT.parent / "shared" / "data")).resolve()
+
+
+@pytest.fixture(scope="session")
+def package_dir(bin_dir):
+    folder = bin_dir.parent / "python"
+    if not list(folder.glob("sluice/_native*.so")):
+        pytest.skip("the Python module is not built; configure with -DSLUICE_PYTHON=ON")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def sluice(package_dir):
+    sys.path.insert(0, str(package_dir))
+    return importlib.import_module("sluice")
 
 
 class PserverProcess:

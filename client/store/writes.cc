@@ -145,9 +145,10 @@ void StageAndCommit(const OperationPtr& operation, std::vector<Exchange> stages,
     std::vector<Exchange> commits;
     std::atomic<bool> maybe_committed = false;
   };
-  if (absl::Status refusal = operation->CheckCapabilities(commits); !refusal.ok()) {
-    return operation->Fail(refusal);
-  }
+  absl::Status refusal = operation->CheckCapabilities(commits);
+  if (refusal.ok() && !operation->ended())
+    refusal = operation->client().EnlistServers(/*wait=*/false);
+  if (!refusal.ok()) return operation->Fail(refusal);
   auto change = std::make_shared<Change>();
   change->outcomes = std::move(planned);
   change->commits = std::move(commits);
@@ -287,8 +288,7 @@ absl::Status RunDelete(ClientState& client, const std::string& name, bool scope)
 
 Pending Client::Put(std::vector<NamedVariable> variables, const PutOptions& options) {
   absl::StatusOr<std::vector<uint64_t>> keys = CheckNames(variables);
-  const absl::Status status = keys.ok() ? state_->EnlistServers(/*wait=*/false) : keys.status();
-  if (!status.ok()) return internal::Finished(status);
+  if (!keys.ok()) return internal::Finished(keys.status());
   const OperationPtr operation =
       Operation::Start(*state_, "put", options.timeout.value_or(state_->options.timeout));
   Fence fence(options.stream);
@@ -305,7 +305,6 @@ Pending Client::Publish(const std::string& scope, std::vector<NamedVariable> var
                         const PutOptions& options) {
   absl::Status status = CheckPath(scope);
   status.Update(CheckNames(variables).status());
-  if (status.ok()) status = state_->EnlistServers(/*wait=*/false);
   if (!status.ok()) return internal::Finished(status);
   const OperationPtr operation =
       Operation::Start(*state_, "publish", options.timeout.value_or(state_->options.timeout));

@@ -236,10 +236,11 @@ TEST(SessionTable, OrderedCallsRunInOrderWhicheverArrivesFirst) {
 }
 
 TEST(Uploads, PartsOfADeadWriterAreFreedByTheNextCommitOnly) {
-  Uploads uploads;
+  Uploads uploads(MemoryBudget(), /*instance=*/1);
   auto stage = [&](uint64_t upload) {
     StageCommand command = {.upload = upload, .subject = "w", .parts = {{"w", Ramp({2})}}};
-    Must(uploads.PrepareStage(command, /*client=*/upload, uploads.CompareWithBase(command)))();
+    Must(uploads.PrepareStage(command, /*client=*/upload, /*at_home=*/false,
+                              Must(uploads.CompareWithBase(command))))();
   };
   auto holds = [&](uint64_t upload) {
     Reply reply;
@@ -247,12 +248,17 @@ TEST(Uploads, PartsOfADeadWriterAreFreedByTheNextCommitOnly) {
   };
   for (const uint64_t upload : {1, 2, 3}) stage(upload);
   uploads.Orphan(1);
-  SettleCommand settle = {.outcomes = {{.subject = "w", .upload = 2, .commit = 7}}};
+  SettleCommand settle;
+  v1::Settle::Outcome& outcome = *settle.outcomes.Add();
+  outcome.set_subject("w");
+  outcome.set_upload(2);
+  outcome.set_commit(7);
+  bool changed_a_part = false;
   settle.elapsed = absl::Minutes(1);  // The dead writer may have committed after this one.
-  uploads.PrepareSettle(settle)();
+  uploads.PrepareSettle(settle, changed_a_part)();
   EXPECT_TRUE(holds(1));
   settle.elapsed = absl::ZeroDuration();
-  uploads.PrepareSettle(settle)();
+  uploads.PrepareSettle(settle, changed_a_part)();
   EXPECT_FALSE(holds(1));
   EXPECT_TRUE(holds(2));
   EXPECT_TRUE(holds(3));

@@ -10,20 +10,6 @@ import pytest
 
 
 @pytest.fixture(scope="session")
-def package_dir(bin_dir):
-    folder = bin_dir.parent / "python"
-    if not list(folder.glob("sluice/_native*.so")):
-        pytest.skip("the Python module is not built; configure with -DSLUICE_PYTHON=ON")
-    return folder
-
-
-@pytest.fixture(scope="session")
-def sluice(package_dir):
-    sys.path.insert(0, str(package_dir))
-    return importlib.import_module("sluice")
-
-
-@pytest.fixture(scope="session")
 def torch(sluice):
     """Also imports sluice.torch."""
     module = pytest.importorskip("torch")

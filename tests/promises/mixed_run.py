@@ -1,0 +1,402 @@
+"""One seeded run that mixes every operation and fault, and checks the servers against a model.
+
+To add an operation, give MixedRun a method and a weight in OPERATIONS.
+"""
+
+import contextlib
+import random
+import threading
+import time
+
+import numpy as np
+import pytest
+from site_of_servers import MIB, rows_of_shard
+from waiting import wait_until
+
+MODES = ["sync", "async", "ssp", "geo", "store"]
+TRAINERS = 2
+LIMIT = 40 * MIB
+# What a server may hold beyond its limit, as docs/security.md states it.
+ALLOWANCE = 128 * MIB
+# A call that runs this much past its timeout has hung.
+SLACK = 10
+TIMEOUT = 30
+
+DENSE = {"split": (48, 32), **{f"w{i}": (3,) for i in range(4)}}
+TABLE_ROWS = 300
+STORED = ["a", "b", "run/c", "run/d"]
+SCOPE = "run/model"
+
+OPERATIONS = {
+    "step": 8,
+    "refuse_push": 2,
+    "write": 8,
+    "refuse_write": 1,
+    "read": 4,
+    "checkpoint": 2,
+    "checkpoint_beside_writes": 1,
+    "kill": 3,
+    "stop": 1,
+    "freeze": 1,
+    "cut_links": 2,
+    "stall_followers": 1,
+}
+NEEDS_TRAINERS = {"step", "refuse_push"}
+
+
+class History:
+    """The versions that a name may read as, oldest first. None stands for its absence."""
+
+    def __init__(self):
+        self.versions = [None]
+        # The oldest that a kill may bring back, and the oldest that may be read until then.
+        self.saved = self.current = 0
+
+    def check(self, name, value):
+        """Invariant 2. Whatever has been read stays, until the next write or kill."""
+        allowed = range(self.current, len(self.versions))
+        matches = [i for i in allowed if same(self.versions[i], value)]
+        expected = [summary(self.versions[i]) for i in allowed] if not matches else None
+        assert matches, f"{name} reads as {summary(value)}, not as one of {expected}"
+        self.current = matches[0]
+
+
+def same(a, b):
+    if a is None or b is None:
+        return a is b
+    return a.keys() == b.keys() and all(np.array_equal(a[key], b[key]) for key in a)
+
+
+def summary(value):
+    return value and {key: (array.shape, np.unique(array).tolist()) for key, array in value.items()}
+
+
+class MixedRun:
+    def __init__(self, seed, sluice, start_site, relay, folder):
+        self.sluice, self.new_relay, self.random = sluice, relay, random.Random(seed)
+        self.mode, servers = MODES[seed % len(MODES)], 1 + seed % 3
+        flags = ["--max-memory", LIMIT, "--drain-timeout", "0.3s"]
+        flags += ["--checkpoint-every", self.random.choice([0, 1, 3])]
+        if self.mode != "store":
+            flags += ["--trainers", TRAINERS, "--mode", self.mode]
+        if self.mode == "geo":
+            flags += ["--geo-steps", 1]
+        self.site = start_site(servers, *flags, folder=folder, placed=self.random.random() < 0.7)
+        self.links = [relay(address) for address in self.site.addresses]
+        self.log = [f"seed {seed}: {servers} servers with {flags}"]
+        self.histories = {name: History() for name in [*STORED, SCOPE]}
+        self.tag, self.steps = 0, 0
+        self.published = np.zeros((64, 64), np.float32)
+        self.full_shard = rows_of_shard(self.random.randrange(256), 5)
+        self.clients = []
+        self.connect()
+
+    def run(self, operations):
+        chosen = {
+            name: weight
+            for name, weight in OPERATIONS.items()
+            if self.trainers or name not in NEEDS_TRAINERS
+        }
+        try:
+            for name in self.random.choices(list(chosen), list(chosen.values()), k=operations):
+                self.log.append(name)
+                getattr(self, name)()
+            self.read()
+            self.check_memory()
+        except BaseException as error:
+            raise AssertionError("\n".join(self.log)) from error
+        finally:
+            self.disconnect()
+
+    # Clients
+
+    def client(self, addresses, **options):
+        options = {"timeout": TIMEOUT, "split_bytes": 4096, "chunk_bytes": 1 << 16, **options}
+        return self.sluice.Client(addresses, **options)
+
+    def connect(self):
+        """Connects anew, and has the trainers go on to the step where they were."""
+        linked = [link.address for link in self.links]
+        ranks = range(TRAINERS if self.mode != "store" else 0)
+        self.trainers = [self.client(linked, rank=r, shared_memory=r == 0) for r in ranks]
+        self.writer, self.reader = self.client(linked), self.client(self.site.addresses)
+        self.clients = [*self.trainers, self.writer, self.reader]
+        self.followed = None
+        progress = [trainer.resume().steps for trainer in self.trainers]
+        self.log.append(f"  the trainers resume at {progress} of {self.steps}")
+        sgd = self.sluice.SGD(lr=1)
+        for trainer in self.trainers:
+            for name, shape in DENSE.items():
+                trainer.declare(name, np.zeros(shape, np.float32), sgd)
+            trainer.declare_table("table", 4, sgd, init_scale=0)
+            trainer.declare_table("full", 4, sgd, init_scale=0, max_bytes=256 * 44 * 4)
+        for step in range(min(progress, default=self.steps), self.steps):
+            self.finish(
+                [
+                    t.start_push(self.gradients(t.rank, step))
+                    for t in self.trainers
+                    if progress[t.rank] <= step
+                ]
+            )
+
+    def disconnect(self):
+        for client in self.clients:
+            client.close()
+
+    def finish(self, calls):
+        """Invariant 4, for calls that must succeed."""
+        deadline = time.monotonic() + TIMEOUT + SLACK
+        while not all(call.done() for call in calls):
+            assert time.monotonic() < deadline, "a call hangs"
+            time.sleep(0.001)
+        return [call.wait() for call in calls]
+
+    # Training. Gradients are small whole numbers, so that every order of sums gives the same.
+
+    def gradients(self, rank, step):
+        numbers = np.random.default_rng([rank, step])
+
+        def values(*shape):
+            return numbers.integers(-8, 9, shape).astype(np.float32)
+
+        rows = numbers.integers(0, TABLE_ROWS, 40)
+        pushed = {name: values(*shape) for name, shape in DENSE.items()}
+        pushed["table"] = self.sluice.SelectedRows(rows, values(40, 4))
+        if step % 3 == 0:
+            pushed["full"] = self.sluice.SelectedRows(np.array(self.full_shard[:4]), values(4, 4))
+        return pushed
+
+    def expected_weights(self):
+        weights = {name: np.zeros(shape, np.float32) for name, shape in DENSE.items()}
+        weights["table"] = np.zeros((TABLE_ROWS, 4), np.float32)
+        share = 1 / TRAINERS if self.mode in ("sync", "geo") else 1
+        for step in range(self.steps):
+            for rank in range(TRAINERS):
+                pushed = self.gradients(rank, step)
+                for name in DENSE:
+                    weights[name] -= share * pushed[name]
+                np.subtract.at(
+                    weights["table"], pushed["table"].rows, share * pushed["table"].values
+                )
+        return weights
+
+    def start_step(self):
+        self.steps += bool(self.trainers)
+        return [t.start_push(self.gradients(t.rank, self.steps - 1)) for t in self.trainers]
+
+    def check_weights(self):
+        """Invariant 3: every push that was taken has applied once, and no other at all."""
+        if not self.trainers:
+            return
+        actual = self.reader.pull(list(DENSE))
+        actual["table"] = self.reader.lookup("table", np.arange(TABLE_ROWS), read_only=True)
+        for name, expected in self.expected_weights().items():
+            assert np.array_equal(actual[name], expected), f"{name} after {self.steps} steps"
+
+    def step(self):
+        self.random.choice(self.trainers).lookup(
+            "table", np.array([self.random.randrange(TABLE_ROWS)])
+        )
+        self.finish(self.start_step())
+        self.check_weights()
+
+    def refuse_push(self):
+        trainer = self.random.choice(self.trainers)
+        pushed = self.gradients(trainer.rank, self.steps)
+        # In geo mode, new rows are refused when they are fetched, which is a lookup.
+        cause = self.random.choice(["NaN", "is full", *(["--max-memory"] * (self.mode != "geo"))])
+        if cause == "NaN":
+            pushed["w3"][1] = np.nan
+        elif cause == "is full":
+            pushed["full"] = self.sluice.SelectedRows(
+                np.array(self.full_shard), np.ones((5, 4), "f")
+            )
+        else:
+            # One server gets more than it can hold, and the others get little.
+            trainer.declare_table("wide", 1 << 19, self.sluice.SGD())
+            rows = rows_of_shard(self.random.randrange(256), 21)
+            pushed["wide"] = self.sluice.SelectedRows(np.array(rows), np.zeros((21, 1 << 19), "f"))
+        with pytest.raises(self.sluice.Error, match=cause):
+            trainer.push(pushed)
+        self.step()
+
+    # The store
+
+    def next_write(self):
+        """Returns a function that makes a random write, and notes it in the model."""
+        self.tag += 1
+        kind = self.random.choices(["put", "publish", "delete", "drop"], [6, 4, 1, 0.5])[0]
+        name = self.random.choice(STORED)
+        if kind == "put":
+            value = np.full((self.random.choice([1, 2, 64, 1024]), 64), self.tag, np.float32)
+            changes, call = {name: {"": value}}, lambda: self.writer.put(name, value)
+        elif kind == "publish":
+            self.published = self.published.copy()
+            self.published[self.random.sample(range(64), 3)] = self.tag
+            values = {"w": self.published, f"b{self.tag % 2}": np.full(3, self.tag, np.float32)}
+            changes, call = {SCOPE: values}, lambda: self.writer.publish(SCOPE, values)
+        elif kind == "delete":
+            changes, call = {name: None}, lambda: self.delete(name)
+        else:
+            changes = {one: None for one in self.histories if one.startswith("run/")}
+            call = lambda: self.writer.drop_scope("run")  # noqa: E731
+
+        def write():
+            self.log.append(f"  {kind} {list(changes)} with tag {self.tag}")
+            for one, value in changes.items():
+                self.histories[one].versions.append(value)
+            call()
+            for one in changes:
+                self.histories[one].current = len(self.histories[one].versions) - 1
+
+        return write
+
+    def delete(self, name):
+        with contextlib.suppress(self.sluice.NotFoundError):
+            self.writer.delete(name)
+
+    def write(self):
+        self.next_write()()
+
+    @contextlib.contextmanager
+    def writes_in_background(self, may_fail=False):
+        done, errors = threading.Event(), []
+
+        def keep_writing():
+            try:
+                while not done.is_set():
+                    self.next_write()()
+            except self.sluice.Error as error:
+                errors.append(error)
+
+        # The thread draws as many numbers as it has time for, which must not change the run.
+        state = self.random.getstate()
+        thread = threading.Thread(target=keep_writing)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join(TIMEOUT + SLACK)
+            assert not thread.is_alive(), "a write hangs"
+            self.random.setstate(state)
+        assert may_fail or not errors, errors
+
+    def refuse_write(self):
+        too_large = np.zeros((len(self.links) * LIMIT // 1024 + 64, 256), np.float32)
+        with pytest.raises(self.sluice.Error, match="--max-memory"):
+            self.writer.put(self.random.choice(STORED), too_large)
+        self.read()
+
+    def read(self):
+        for name in STORED:
+            try:
+                value = {"": self.reader.get(name)}
+            except self.sluice.NotFoundError:
+                value = None
+            self.histories[name].check(name, value)
+        history = self.histories[SCOPE]
+        may_be_absent = any(one is None for one in history.versions[history.current :])
+        is_known = len(history.versions) - 1 == history.current
+        # Follow only what has changed, where there is sure to be a newer version.
+        have = (
+            self.followed
+            if is_known and self.followed and not same(dict(self.followed), history.versions[-1])
+            else None
+        )
+        try:
+            self.followed = self.reader.follow(
+                SCOPE, have, timeout=(0.05 if is_known else 1) if may_be_absent else TIMEOUT
+            )
+        except self.sluice.DeadlineExceededError:
+            self.followed = None
+        history.check(SCOPE, self.followed and dict(self.followed))
+        self.check_weights()
+
+    def checkpoint(self):
+        saved = {name: history.current for name, history in self.histories.items()}
+        self.reader.checkpoint()
+        for name, history in self.histories.items():
+            history.saved = saved[name]
+
+    def checkpoint_beside_writes(self):
+        with self.writes_in_background():
+            self.checkpoint()
+
+    # Faults
+
+    def recover(self):
+        self.disconnect()
+        for history in self.histories.values():
+            history.current = history.saved
+        self.connect()
+        self.read()
+
+    def kill(self):
+        servers = range(len(self.links))
+        victims = self.random.sample(servers, self.random.choice([1, 1, len(servers)]))
+        pause = self.random.random() * 0.02
+        self.log.append(f"  of servers {victims}")
+        self.check_memory()
+        with self.writes_in_background(may_fail=True):
+            calls = self.start_step()
+            time.sleep(pause)
+            self.site.crash(*victims)
+        self.recover()
+        del calls
+
+    def stop(self):
+        """A server that is stopped loses nothing."""
+        index = self.random.randrange(len(self.links))
+        self.log.append(f"  of server {index}")
+        assert self.site.servers[index].stop() == 0
+        self.site.start(index)
+        self.disconnect()
+        self.connect()
+        self.read()
+
+    def freeze(self):
+        index = self.random.randrange(len(self.links))
+        with self.writes_in_background(), self.site.frozen(index):
+            calls = self.start_step()
+            if self.trainers:
+                began = time.monotonic()
+                with pytest.raises(self.sluice.Error, match=self.site.addresses[index]):
+                    self.reader.lookup("table", np.arange(TABLE_ROWS), read_only=True, timeout=0.05)
+                assert time.monotonic() - began < SLACK
+        self.finish(calls)
+        self.read()
+
+    def cut_links(self):
+        pauses = [(self.random.random() * 0.005, self.random.choice(self.links)) for _ in range(3)]
+        with self.writes_in_background():
+            calls = self.start_step()
+            for pause, link in pauses:
+                time.sleep(pause)
+                link.cut()
+            self.finish(calls)
+        self.read()
+
+    def stall_followers(self):
+        """Invariant 8: each follower stops halfway through a version that is then replaced."""
+        rows = 3 * 1024 * len(self.links)
+        with contextlib.ExitStack() as stack:
+            for version in range(4):
+                self.writer.publish("large", {"w": np.full((rows, 1024), version, np.float32)})
+                links = [self.new_relay(address) for address in self.site.addresses]
+                follower = self.client([link.address for link in links], shared_memory=False)
+                stack.enter_context(follower)
+                for link in links:
+                    link.stall(after_bytes=1 << 16)
+                    stack.callback(link.resume)
+                stack.callback(follower.start_follow("large").cancel)
+                wait_until(lambda links=links: all(link.is_stalled() for link in links))
+            self.finish(self.start_step())
+        self.writer.drop_scope("large")
+        self.read()
+
+    def check_memory(self):
+        """Invariant 6."""
+        assert max(self.site.memory()) <= LIMIT
+        for index in range(len(self.links)):
+            assert self.site.peak_resident_bytes(index) <= LIMIT + ALLOWANCE
