@@ -1,5 +1,6 @@
 #include "server/checkpoint/export.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <iostream>
 #include <set>
@@ -10,31 +11,62 @@
 #include "cmd/sluice/subcommand.h"
 #include "core/resume_scope.h"
 #include "core/tensor/shape.h"
+#include "serde/files/safetensors_writer.h"
 #include "serde/files/tensor_file.h"
+#include "transport/messages/values.h"
 
 namespace sluice {
 namespace {
 
+using ExportedTensors = std::vector<StreamedTensor>;
+
+std::string NameOfIds(const std::string& name) { return name + ".ids"; }
+
 // Safetensors holds only plain tensors, so row ids and offsets become tensors of their own.
-absl::Status AppendPlainTensors(const NamedVariable& variable, std::vector<NamedVariable>& plain) {
-  if (const auto* id = std::get_if<NcclId>(&variable.value)) {
+absl::Status AppendPlainTensors(const std::string& name, const Variable& variable,
+                                ExportedTensors& tensors) {
+  if (const auto* id = std::get_if<NcclId>(&variable)) {
     const auto* bytes = reinterpret_cast<const uint8_t*>(id->bytes.data());
-    plain.push_back({variable.name, LoDTensor::FromVector<uint8_t>({bytes, bytes + sizeof *id})});
+    tensors.push_back(
+        StreamedTensor::Of(name, LoDTensor::FromVector<uint8_t>({bytes, bytes + sizeof *id})));
     return absl::OkStatus();
   }
-  const auto* rows = std::get_if<SelectedRows>(&variable.value);
-  LoDTensor values = rows != nullptr ? rows->value() : std::get<LoDTensor>(variable.value);
-  const LoD lod = values.lod();
-  RETURN_IF_ERROR(values.SetLoD({}));
-  plain.push_back({variable.name, values});
+  const auto* rows = std::get_if<SelectedRows>(&variable);
+  const LoDTensor& values = rows != nullptr ? rows->value() : std::get<LoDTensor>(variable);
+  tensors.push_back(StreamedTensor::Of(name, values));
   if (rows != nullptr) {
     ASSIGN_OR_RETURN(const LoDTensor ids, LoDTensor::Wrap(DType::kInt64, {RowCount(values.dims())},
                                                           rows->rows_buffer()));
-    plain.push_back({variable.name + ".ids", ids});
+    tensors.push_back(StreamedTensor::Of(NameOfIds(name), ids));
   }
+  const LoD& lod = values.lod();
   for (size_t level = 0; level < lod.size(); ++level) {
     std::vector<int64_t> offsets(lod[level].begin(), lod[level].end());
-    plain.push_back({Cat(variable.name, ".lod", level), LoDTensor::FromVector(std::move(offsets))});
+    tensors.push_back(
+        StreamedTensor::Of(Cat(name, ".lod", level), LoDTensor::FromVector(std::move(offsets))));
+  }
+  return absl::OkStatus();
+}
+
+void AppendSortedTable(const std::string& name, const checkpoint::SortedTable& table,
+                       ExportedTensors& tensors) {
+  tensors.push_back({name, DType::kFloat32, Dims{table.rows(), table.width()},
+                     [table](const ByteSink& sink) { return table.ReadValues(sink); }});
+  tensors.push_back({NameOfIds(name), DType::kInt64, Dims{table.rows()},
+                     [table](const ByteSink& sink) { return table.ReadIds(sink); }});
+}
+
+// Gets `wanted` in as few calls as the limit on one call allows. One call reads its parameters from
+// one synchronous step, so the parameters come first and share as few calls as they can.
+absl::Status GetInBatches(Client& client, std::vector<VariableInfo> wanted, const Scope& into) {
+  std::stable_partition(wanted.begin(), wanted.end(),
+                        [](const VariableInfo& info) { return info.trainable; });
+  for (auto next = wanted.begin(); next != wanted.end();) {
+    std::vector<std::string> names;
+    for (; next != wanted.end() && std::ssize(names) < kMaxValuesPerCall; ++next) {
+      names.push_back(std::move(next->name));
+    }
+    RETURN_IF_ERROR(client.Get(std::move(names), into).Wait());
   }
   return absl::OkStatus();
 }
@@ -85,17 +117,14 @@ class ExportCommand : public Command {
 
   absl::Status Run(FlagSet& flags) override {
     RETURN_IF_ERROR(CheckFlags(flags));
-    ASSIGN_OR_RETURN(const auto variables, folder_.empty() ? ReadServers() : ReadFolder());
-    std::vector<NamedVariable> plain;
-    for (const NamedVariable& variable : variables) {
-      if (!variable.name.starts_with(kResumeScope)) {
-        RETURN_IF_ERROR(AppendPlainTensors(variable, plain));
-      }
+    ASSIGN_OR_RETURN(const ExportedTensors tensors, folder_.empty() ? ReadServers() : ReadFolder());
+    if (tensors.empty()) return NotFound("there are no variables to export");
+    RETURN_IF_ERROR(WriteSafetensors(path_, tensors));
+    std::vector<VariableInfo> written;
+    written.reserve(tensors.size());
+    for (const StreamedTensor& tensor : tensors) {
+      written.push_back({tensor.name, VariableKind::kLoDTensor, tensor.dtype, tensor.dims});
     }
-    if (plain.empty()) return NotFound("there are no variables to export");
-    RETURN_IF_ERROR(WriteTensorFile(path_, plain, FileFormat::kSafetensors));
-    std::vector<VariableInfo> written(plain.size());
-    std::transform(plain.begin(), plain.end(), written.begin(), InfoOf);
     if (path_ != "/dev/stdout") PrintVariables(written, json_);
     return absl::OkStatus();
   }
@@ -113,15 +142,24 @@ class ExportCommand : public Command {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<std::vector<NamedVariable>> ReadFolder() const {
-    ASSIGN_OR_RETURN(CheckpointValues checkpoint, ReadCheckpointValues(folder_));
-    std::cerr << "read checkpoint " << checkpoint.name << '\n';
-    return std::move(checkpoint.variables);
+  absl::StatusOr<ExportedTensors> ReadFolder() const {
+    ASSIGN_OR_RETURN(const CheckpointWeights weights, ReadCheckpointWeights(folder_, path_));
+    std::cerr << "read checkpoint " << weights.name << '\n';
+    ExportedTensors tensors;
+    for (const auto& [name, value] : weights.variables) {
+      if (name.starts_with(kResumeScope)) continue;
+      if (const auto* table = std::get_if<checkpoint::SortedTable>(&value)) {
+        AppendSortedTable(name, *table, tensors);
+      } else {
+        RETURN_IF_ERROR(AppendPlainTensors(name, std::get<Variable>(value), tensors));
+      }
+    }
+    return tensors;
   }
 
-  absl::StatusOr<std::vector<NamedVariable>> ReadServers() const {
+  absl::StatusOr<ExportedTensors> ReadServers() const {
     ASSIGN_OR_RETURN(Client client, Client::Connect(options_));
-    ASSIGN_OR_RETURN(const std::vector<VariableInfo> listed, client.List());
+    ASSIGN_OR_RETURN(std::vector<VariableInfo> listed, client.List());
     std::set<std::string> names;
     for (const VariableInfo& info : listed) {
       if (!info.name.starts_with(kResumeScope)) names.insert(info.name);
@@ -134,10 +172,16 @@ class ExportCommand : public Command {
       RETURN_IF_ERROR(AppendScope(received, scope + '/', variables));
     }
     for (const NamedVariable& variable : variables) names.erase(variable.name);
+    std::erase_if(listed, [&](const VariableInfo& info) { return !names.contains(info.name); });
     const Scope received;
-    RETURN_IF_ERROR(client.Get({names.begin(), names.end()}, received).Wait());
+    RETURN_IF_ERROR(GetInBatches(client, std::move(listed), received));
     RETURN_IF_ERROR(AppendScope(received, "", variables));
-    return variables;
+    ExportedTensors tensors;
+    for (const NamedVariable& variable : variables) {
+      if (variable.name.starts_with(kResumeScope)) continue;
+      RETURN_IF_ERROR(AppendPlainTensors(variable.name, variable.value, tensors));
+    }
+    return tensors;
   }
 
   ClientOptions options_;

@@ -7,11 +7,13 @@
 
 #include <array>
 #include <cerrno>
+#include <cstdlib>
 #include <filesystem>
 #include <system_error>
 
 #include "core/file.h"
 #include "core/hash.h"
+#include "core/log.h"
 #include "core/status.h"
 #include "serde/files/formats.h"
 
@@ -33,9 +35,36 @@ absl::StatusOr<Buffer> ReadToEnd(const File& file) {
   return PieceOf(std::move(bytes));
 }
 
-absl::Status WritePieces(const File& file, const std::vector<Buffer>& pieces) {
-  for (const Buffer& piece : pieces) RETURN_IF_ERROR(file.Append({piece.data(), piece.size()}));
-  return absl::OkStatus();
+bool IsPipeOrDevice(const std::string& path) {
+  struct stat info {};
+  return stat(path.c_str(), &info) == 0 && !S_ISREG(info.st_mode);
+}
+
+absl::StatusOr<std::filesystem::path> FollowLinks(const std::string& path) {
+  std::error_code error;
+  std::filesystem::path target =
+      std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
+  if (error) return FailedPrecondition("cannot find its folder: ", error.message());
+  return target;
+}
+
+std::string NewTemporaryPath(const std::filesystem::path& folder) {
+  return folder / Cat(".sluice-", std::hex, RandomId(), ".tmp");
+}
+
+absl::StatusOr<File> OpenUnnamedIn(const std::filesystem::path& folder) {
+  absl::StatusOr<File> file = File::Open(folder, O_RDWR | O_TMPFILE | O_EXCL);
+  if (file.ok()) return file;
+  // Some file systems, such as NFS, cannot create a file without a name.
+  file = File::Open(NewTemporaryPath(folder), O_RDWR | O_CREAT | O_EXCL);
+  if (file.ok()) unlink(file->path().c_str());
+  return file;
+}
+
+absl::StatusOr<File> OpenInMemory() {
+  const Descriptor memory(memfd_create("sluice-scratch", MFD_CLOEXEC));
+  if (memory.get() < 0) return FileErrorWithoutPath("create a file in memory");
+  return File::Open(Cat("/proc/self/fd/", memory.get()), O_RDWR);
 }
 
 }  // namespace
@@ -53,23 +82,39 @@ absl::StatusOr<Buffer> MapFile(const std::string& path) {
 }
 
 absl::Status ReplaceFile(const std::string& path, const std::vector<Buffer>& pieces) {
-  struct stat old {};
-  const bool exists = stat(path.c_str(), &old) == 0;
-  if (exists && !S_ISREG(old.st_mode)) {
+  return ReplaceFileWith(path, [&](const File& file) {
+    for (const Buffer& piece : pieces) RETURN_IF_ERROR(file.Append({piece.data(), piece.size()}));
+    return absl::OkStatus();
+  });
+}
+
+absl::Status ReplaceFileWith(const std::string& path,
+                             const std::function<absl::Status(const File&)>& write) {
+  if (IsPipeOrDevice(path)) {
     ASSIGN_OR_RETURN(const File pipe_or_device, OpenPath(path, O_WRONLY));
-    return WritePieces(pipe_or_device, pieces);
+    return write(pipe_or_device);
   }
-  std::error_code error;
-  const std::filesystem::path target =
-      std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
-  if (error) return FailedPrecondition("cannot find its folder: ", error.message());
-  ASSIGN_OR_RETURN(const File scratch,
-                   OpenPath(target.parent_path() / Cat(".sluice-", std::hex, RandomId(), ".tmp"),
-                            O_WRONLY | O_CREAT | O_EXCL));
+  ASSIGN_OR_RETURN(const std::filesystem::path target, FollowLinks(path));
+  ASSIGN_OR_RETURN(const File replacement,
+                   OpenPath(NewTemporaryPath(target.parent_path()), O_WRONLY | O_CREAT | O_EXCL));
   // The new file keeps the old one's mode. Some file systems have no modes, so this may fail.
-  if (exists) fchmod(scratch.fd(), old.st_mode & 0777);
-  return scratch.ReplaceAtomically(target,
-                                   [&](const File& file) { return WritePieces(file, pieces); });
+  struct stat old {};
+  if (stat(path.c_str(), &old) == 0) fchmod(replacement.fd(), old.st_mode & 0777);
+  return replacement.ReplaceAtomically(target, write);
+}
+
+absl::StatusOr<File> OpenScratchFile(const std::string& output) {
+  if (!output.empty() && !IsPipeOrDevice(output)) {
+    ASSIGN_OR_RETURN(const std::filesystem::path target, FollowLinks(output));
+    return OpenUnnamedIn(target.parent_path());
+  }
+  const char* chosen = std::getenv("TMPDIR");
+  absl::StatusOr<File> file = OpenUnnamedIn(chosen != nullptr && *chosen != '\0' ? chosen : "/tmp");
+  if (file.ok()) return file;
+  // A container may have no folder that can be written.
+  LogWarning(
+      Cat(file.status().message(), "; using memory instead, which a writable $TMPDIR would avoid"));
+  return OpenInMemory();
 }
 
 }  // namespace sluice::files

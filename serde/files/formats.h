@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/status.h"
+#include "serde/files/safetensors_writer.h"
 #include "serde/files/tensor_file.h"
 
 // Each format's parser and encoder, and what they share.
@@ -30,6 +31,13 @@ absl::StatusOr<Records> ParsePaddle(Bytes bytes);
 absl::StatusOr<Pieces> EncodeNpy(const std::vector<NamedVariable>& variables);
 absl::StatusOr<Pieces> EncodeSafetensors(const std::vector<NamedVariable>& variables);
 absl::StatusOr<Pieces> EncodePaddle(const std::vector<NamedVariable>& variables);
+
+// A safetensors file is `header`, then the elements of the tensors with these indices.
+struct SafetensorsLayout {
+  std::string header;
+  std::vector<size_t> order;
+};
+absl::StatusOr<SafetensorsLayout> LayOutSafetensors(const std::vector<StreamedTensor>& tensors);
 
 // For formats that have neither rows nor LoD. Returns the variable's tensor, or an error if it has
 // either.

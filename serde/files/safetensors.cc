@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "core/tensor/shape.h"
 #include "core/text.h"
@@ -112,39 +113,50 @@ absl::StatusOr<Records> ParseSafetensors(Bytes bytes) {
   return records;
 }
 
-absl::StatusOr<Pieces> EncodeSafetensors(const std::vector<NamedVariable>& variables) {
-  using Named = std::pair<std::string, LoDTensor>;
-  std::vector<Named> tensors;
-  for (const NamedVariable& variable : variables) {
-    ASSIGN_OR_RETURN(LoDTensor tensor, PlainTensor(variable, FileFormat::kSafetensors));
-    tensors.emplace_back(variable.name, std::move(tensor));
-  }
+absl::StatusOr<SafetensorsLayout> LayOutSafetensors(const std::vector<StreamedTensor>& tensors) {
+  SafetensorsLayout layout;
+  layout.order.resize(tensors.size());
+  std::iota(layout.order.begin(), layout.order.end(), 0);
   // With the widest elements first, every tensor is aligned and no padding is needed.
-  std::stable_sort(tensors.begin(), tensors.end(), [](const Named& a, const Named& b) {
-    return SizeOf(a.second.dtype()) > SizeOf(b.second.dtype());
+  std::stable_sort(layout.order.begin(), layout.order.end(), [&](size_t a, size_t b) {
+    return SizeOf(tensors[a].dtype) > SizeOf(tensors[b].dtype);
   });
   Json header = Json::object();
-  Pieces pieces(1);
   uint64_t offset = 0;
-  for (const auto& [name, tensor] : tensors) {
-    if (!IsUtf8(name) || name == kMetadataKey || header.contains(name)) {
-      return InvalidArgument("the name ", Quote(name), " is repeated, reserved or not UTF-8");
+  for (const size_t index : layout.order) {
+    const StreamedTensor& tensor = tensors[index];
+    if (!IsUtf8(tensor.name) || tensor.name == kMetadataKey || header.contains(tensor.name)) {
+      return InvalidArgument("the name ", Quote(tensor.name),
+                             " is repeated, reserved or not UTF-8");
     }
-    const uint64_t end = offset + tensor.buffer().size();
-    header[name] = {{"dtype", CodeOf(tensor.dtype())},
-                    {"shape", tensor.dims()},
-                    {"data_offsets", {offset, end}}};
-    pieces.push_back(tensor.buffer());
-    offset = end;
+    ASSIGN_OR_RETURN(const uint64_t size, ByteSize(tensor.dtype, tensor.dims));
+    Json& entry = header[tensor.name];
+    entry["dtype"] = CodeOf(tensor.dtype);
+    entry["shape"] = tensor.dims;
+    entry["data_offsets"] = std::array{offset, offset + size};
+    offset += size;
   }
   std::string text = header.dump();
   text.append((8 - text.size() % 8) % 8, ' ');
   if (text.size() > kMaxSafetensorsHeader) {
     return InvalidArgument(tensors.size(), " tensors are too many for one safetensors header");
   }
-  std::string head;
-  AppendRaw<uint64_t>(head, text.size());
-  pieces[0] = PieceOf(head + text);
+  AppendRaw<uint64_t>(layout.header, text.size());
+  layout.header += text;
+  return layout;
+}
+
+absl::StatusOr<Pieces> EncodeSafetensors(const std::vector<NamedVariable>& variables) {
+  std::vector<StreamedTensor> tensors;
+  Pieces elements;
+  for (const NamedVariable& variable : variables) {
+    ASSIGN_OR_RETURN(const LoDTensor tensor, PlainTensor(variable, FileFormat::kSafetensors));
+    tensors.push_back(StreamedTensor::Of(variable.name, tensor));
+    elements.push_back(tensor.buffer());
+  }
+  ASSIGN_OR_RETURN(SafetensorsLayout layout, LayOutSafetensors(tensors));
+  Pieces pieces = {PieceOf(std::move(layout.header))};
+  for (const size_t index : layout.order) pieces.push_back(elements[index]);
   return pieces;
 }
 

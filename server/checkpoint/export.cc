@@ -1,5 +1,6 @@
 #include "server/checkpoint/export.h"
 
+#include <algorithm>
 #include <map>
 
 #include "core/status.h"
@@ -30,23 +31,51 @@ absl::StatusOr<Variable> FindUploaded(const UploadedParts& parts, const v1::Plac
   return DataLoss(Quote(placement.shape().name()), " changed between two servers' saves");
 }
 
+// Fills `tensor` from its start.
+ByteSink SinkInto(const LoDTensor& tensor) {
+  return [next = tensor.buffer().data()](std::span<const std::byte> bytes) mutable {
+    next = std::copy(bytes.begin(), bytes.end(), next);
+    return absl::OkStatus();
+  };
+}
+
+absl::StatusOr<Variable> ReadWholeTable(const checkpoint::SortedTable& table) {
+  ASSIGN_OR_RETURN(const LoDTensor ids, LoDTensor::Allocate(DType::kInt64, {table.rows()}));
+  ASSIGN_OR_RETURN(LoDTensor values,
+                   LoDTensor::Allocate(DType::kFloat32, {table.rows(), table.width()}));
+  RETURN_IF_ERROR(table.ReadIds(SinkInto(ids)));
+  RETURN_IF_ERROR(table.ReadValues(SinkInto(values)));
+  return SelectedRows::Wrap(ids.buffer(), table.height(), std::move(values));
+}
+
 }  // namespace
 
-absl::StatusOr<CheckpointValues> ReadCheckpointValues(const std::string& dir) {
+absl::StatusOr<CheckpointWeights> ReadCheckpointWeights(const std::string& dir,
+                                                        const std::string& output) {
+  std::map<std::string, checkpoint::SortedTable> tables;
+  const auto load_weights = [&](checkpoint::LoadSource& source) {
+    checkpoint::TableSorter sorter(output);
+    source.table_sink = &sorter;
+    absl::StatusOr<ServerImage> image = LoadImage(source);
+    source.table_sink = nullptr;
+    if (image.ok()) tables = sorter.tables();
+    return image;
+  };
+  const checkpoint::Folder folder(dir);
   ASSIGN_OR_RETURN(
       checkpoint::Restored restored,
-      ReadNewest(checkpoint::Folder(dir), {0, 1}, MemoryBudget(), checkpoint::OnDamage::kLeave));
+      ReadNewest(folder, {0, 1}, MemoryBudget(), checkpoint::OnDamage::kLeave, load_weights));
   if (restored.files.empty()) return NotFound(dir, " holds no complete checkpoint");
-  const checkpoint::Folder folder(dir);
   ASSIGN_OR_RETURN(const checkpoint::Catalog catalog, folder.Scan());
   WarnOfIncomplete(folder, catalog);
   ServerImage& image = restored.image;
   const UploadedParts parts = IndexParts(image);
-  std::map<std::string, Variable> values;
-  for (ParameterPtr& declared : image.parameters) {
+  CheckpointWeights weights{restored.files[0].ToString(), image.job.step};
+  auto& values = weights.variables;
+  for (const ParameterPtr& declared : image.parameters) {
     ASSIGN_OR_RETURN(values[declared->declaration().name()], declared->Read());
-    declared = nullptr;
   }
+  for (auto& [name, table] : tables) values[name] = std::move(table);
   for (const StoredImage& stored : image.stored) {
     const auto* split = std::get_if<v1::Placement>(&stored.content);
     ASSIGN_OR_RETURN(values[stored.name], split != nullptr ? FindUploaded(parts, *split)
@@ -58,8 +87,18 @@ absl::StatusOr<CheckpointValues> ReadCheckpointValues(const std::string& dir) {
                        FindUploaded(parts, variable));
     }
   }
-  CheckpointValues result{restored.files[0].ToString(), image.job.step};
-  for (auto& [name, value] : values) result.variables.push_back({name, std::move(value)});
+  return weights;
+}
+
+absl::StatusOr<CheckpointValues> ReadCheckpointValues(const std::string& dir) {
+  ASSIGN_OR_RETURN(const CheckpointWeights weights, ReadCheckpointWeights(dir, /*output=*/""));
+  CheckpointValues result{weights.name, weights.step};
+  for (const auto& [name, value] : weights.variables) {
+    const auto* table = std::get_if<checkpoint::SortedTable>(&value);
+    ASSIGN_OR_RETURN(Variable whole,
+                     table != nullptr ? ReadWholeTable(*table) : std::get<Variable>(value));
+    result.variables.push_back({name, std::move(whole)});
+  }
   return result;
 }
 

@@ -1,13 +1,29 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/checkpoint/table_sorter.h"
 #include "sluice/variable.h"
 
 namespace sluice {
+
+struct CheckpointWeights {
+  // Of its first file.
+  std::string name;
+  uint64_t step = 0;
+  // By name. Tables wait in a scratch file, and everything else is whole and in memory.
+  std::map<std::string, std::variant<Variable, checkpoint::SortedTable>> variables;
+};
+
+// The newest good checkpoint in `dir`, without optimizer state. Changes nothing there. The scratch
+// file is where files::OpenScratchFile puts it for `output`.
+absl::StatusOr<CheckpointWeights> ReadCheckpointWeights(const std::string& dir,
+                                                        const std::string& output);
 
 struct CheckpointValues {
   // Of its first file.
@@ -17,7 +33,7 @@ struct CheckpointValues {
   std::vector<NamedVariable> variables;
 };
 
-// The newest good checkpoint in `dir`, without optimizer state. Changes nothing there.
+// As ReadCheckpointWeights, but with the tables in memory too.
 absl::StatusOr<CheckpointValues> ReadCheckpointValues(const std::string& dir);
 
 }  // namespace sluice

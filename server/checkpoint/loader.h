@@ -3,11 +3,23 @@
 #include <vector>
 
 #include "cluster/shard_map.h"
+#include "params/table_shard.h"
 #include "server/checkpoint/file_format.h"
 #include "server/image.h"
 #include "server/server_index.h"
 
 namespace sluice::checkpoint {
+
+// Receives a checkpoint's tables, one shard at a time.
+class TableSink {
+ public:
+  virtual ~TableSink() = default;
+
+  // Comes before the shards of that table.
+  virtual void AddTable(const std::string& name, const TableOptions& options) = 0;
+  // The shard's tensors fit the table's options. DATA_LOSS means that its file is damaged.
+  virtual absl::Status AddShard(const std::string& name, const ShardImage& shard) = 0;
+};
 
 // The files of a checkpoint, and the server whose share is to be taken from them. Not thread-safe.
 struct LoadSource {
@@ -30,6 +42,9 @@ struct LoadSource {
   const ShardMap old_map;
   const ShardMap map;
   size_t last_used = 0;
+  // If set, only weights are loaded: tables go here and not into the image, and dense parameters
+  // get plain SGD in place of their optimizer. What is left out is still checked for damage.
+  TableSink* table_sink = nullptr;
 };
 
 // Builds the server's state. Damage is DATA_LOSS, and is in the file `source.last_used`.
@@ -38,7 +53,7 @@ absl::StatusOr<ServerImage> LoadImage(LoadSource& source);
 // Keeps the file open, so that its uploads can be read later.
 absl::StatusOr<SavedUploads> IndexUploads(const std::string& path);
 
-// The two halves of that, each of which adds to `image`.
+// The two halves of LoadImage, each of which adds to `image`.
 absl::Status LoadParameters(LoadSource& source, ServerImage& image);
 absl::Status LoadStore(LoadSource& source, ServerImage& image);
 

@@ -37,7 +37,8 @@ struct Piece {
 template <typename Saved>
 using Pieces = std::vector<Piece<Saved>>;
 
-absl::StatusOr<DenseSnapshot> ReadDense(const FileReader& file, const v1::Dense& saved) {
+absl::StatusOr<DenseSnapshot> ReadDense(const FileReader& file, const v1::Dense& saved,
+                                        bool with_state) {
   Dims dims(saved.declaration().dims().begin(), saved.declaration().dims().end());
   ASSIGN_OR_RETURN(const auto rows, RowsOf(saved.declaration()));
   DenseSnapshot snapshot{.steps = saved.steps(), .first_row = rows.first, .height = RowCount(dims)};
@@ -46,8 +47,11 @@ absl::StatusOr<DenseSnapshot> ReadDense(const FileReader& file, const v1::Dense&
   if (!dims.empty()) dims[0] = rows.second - rows.first;
   if (snapshot.value.dims() != dims) return DataLoss("its values do not fit its declaration");
   for (const v1::Array& state : saved.state()) {
-    ASSIGN_OR_RETURN(snapshot.state.emplace_back(), file.ReadTensor(state, MemoryBudget()));
+    // State that is not wanted is read for its checksum.
+    ASSIGN_OR_RETURN(LoDTensor tensor, file.ReadTensor(state, MemoryBudget()));
+    if (with_state) snapshot.state.push_back(std::move(tensor));
   }
+  if (!with_state) snapshot.optimizer = Sgd{};
   return snapshot;
 }
 
@@ -76,7 +80,8 @@ absl::Status LoadDense(LoadSource& source, const Pieces<v1::Dense>& pieces, Serv
                     declaration.dims().end())) {
       return DataLoss("its parts were declared with different dims");
     }
-    ASSIGN_OR_RETURN(DenseSnapshot snapshot, ReadDense(file, *piece.saved));
+    ASSIGN_OR_RETURN(DenseSnapshot snapshot,
+                     ReadDense(file, *piece.saved, /*with_state=*/source.table_sink == nullptr));
     // A config gives every server a copy, of which clients train the one at home.
     snapshots.insert(piece.file == old_home ? snapshots.begin() : snapshots.end(),
                      std::move(snapshot));
@@ -93,14 +98,42 @@ absl::Status LoadDense(LoadSource& source, const Pieces<v1::Dense>& pieces, Serv
   return absl::OkStatus();
 }
 
-absl::Status LoadShard(const FileReader& file, const v1::Table::Shard& shard, Table& table) {
+absl::StatusOr<ShardImage> ReadShard(const FileReader& file, const v1::Table::Shard& shard) {
   const MemoryBudget passing;
   ShardImage image;
   ASSIGN_OR_RETURN(image.ids, file.ReadTensor(shard.ids(), passing));
   ASSIGN_OR_RETURN(image.idle, file.ReadTensor(shard.idle(), passing));
   ASSIGN_OR_RETURN(image.rows, file.ReadTensor(shard.rows(), passing));
   ASSIGN_OR_RETURN(image.candidates, file.ReadTensor(shard.candidates(), passing));
-  return table.RestoreShard(image);
+  return image;
+}
+
+// Passes each of this server's shards of a table to `use`.
+absl::Status ForEachSavedShard(LoadSource& source, const Pieces<v1::Table>& pieces,
+                               absl::FunctionRef<absl::Status(const ShardImage&)> use) {
+  for (const Piece<v1::Table>& piece : pieces) {
+    const FileReader& file = source.Use(piece.file);
+    for (const v1::Table::Shard& shard : piece.saved->shards()) {
+      if (shard.number() >= kShards) return DataLoss("it has no shard ", shard.number());
+      const int server = source.map.ServerOfShard(shard.number());
+      if (source.resharding && server != source.server.index) continue;
+      ASSIGN_OR_RETURN(const ShardImage image, ReadShard(file, shard));
+      RETURN_IF_ERROR(use(image));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PassTableToSink(LoadSource& source, const Pieces<v1::Table>& pieces,
+                             const TableOptions& options) {
+  RETURN_IF_ERROR(CheckTableOptions(options));
+  const params::TableContext context(options, source.budget);
+  const std::string& name = pieces[0].saved->declaration().name();
+  source.table_sink->AddTable(name, options);
+  return ForEachSavedShard(source, pieces, [&](const ShardImage& shard) {
+    RETURN_IF_ERROR(params::TableShard::CheckImage(shard, context));
+    return source.table_sink->AddShard(name, shard);
+  });
 }
 
 absl::Status LoadTable(LoadSource& source, const Pieces<v1::Table>& pieces, ServerImage& image) {
@@ -108,18 +141,12 @@ absl::Status LoadTable(LoadSource& source, const Pieces<v1::Table>& pieces, Serv
   const v1::Table& first = *pieces[0].saved;
   ASSIGN_OR_RETURN(TableOptions options, DecodeTable(first.declaration()));
   ASSIGN_OR_RETURN(options.optimizer, DecodeOptimizer(first.optimizer()));
+  if (source.table_sink != nullptr) return PassTableToSink(source, pieces, options);
   uint64_t steps = 0;
   for (const Piece<v1::Table>& piece : pieces) steps = std::max(steps, piece.saved->steps());
   ASSIGN_OR_RETURN(std::unique_ptr<Table> table, Table::Restore(options, steps, source.budget));
-  for (const Piece<v1::Table>& piece : pieces) {
-    const FileReader& file = source.Use(piece.file);
-    for (const v1::Table::Shard& shard : piece.saved->shards()) {
-      if (shard.number() >= kShards) return DataLoss("it has no shard ", shard.number());
-      const int server = source.map.ServerOfShard(shard.number());
-      if (source.resharding && server != source.server.index) continue;
-      RETURN_IF_ERROR(LoadShard(file, shard, *table));
-    }
-  }
+  RETURN_IF_ERROR(ForEachSavedShard(
+      source, pieces, [&](const ShardImage& shard) { return table->RestoreShard(shard); }));
   image.parameters.push_back(
       std::make_shared<DeclaredParameter>(first.declaration(), std::move(table)));
   return absl::OkStatus();

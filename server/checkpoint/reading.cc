@@ -5,7 +5,6 @@
 #include "absl/time/clock.h"
 #include "core/log.h"
 #include "core/status.h"
-#include "server/checkpoint/loader.h"
 
 namespace sluice::checkpoint {
 namespace {
@@ -21,7 +20,7 @@ absl::Time ModifiedAt(const std::string& path) {
 // After an error, `culprit` is the file that it concerns.
 absl::StatusOr<Restored> ReadFilesOnce(const Folder& folder, const FileNames& files,
                                        ServerIndex server, const MemoryBudget& budget,
-                                       FileName& culprit) {
+                                       const ImageLoader& load, FileName& culprit) {
   Restored restored{.files = files};
   FileNames needed = files;
   std::erase_if(needed, [&](const FileName& file) {
@@ -42,7 +41,7 @@ absl::StatusOr<Restored> ReadFilesOnce(const Folder& folder, const FileNames& fi
   }
   restored.written = ModifiedAt(folder.PathOf(culprit));
   LoadSource source(readers, server, budget);
-  absl::StatusOr<ServerImage> image = LoadImage(source);
+  absl::StatusOr<ServerImage> image = load(source);
   culprit = needed[source.last_used];
   RETURN_IF_ERROR(image.status());
   restored.image = *std::move(image);
@@ -54,9 +53,10 @@ absl::StatusOr<Restored> ReadFilesOnce(const Folder& folder, const FileNames& fi
 
 // Each attempt opens the files anew, which a stale handle of a file server needs.
 absl::StatusOr<Restored> ReadFiles(const Folder& folder, const FileNames& files, ServerIndex server,
-                                   const MemoryBudget& budget, FileName& culprit) {
+                                   const MemoryBudget& budget, const ImageLoader& load,
+                                   FileName& culprit) {
   for (absl::Duration pause = kFirstPauseForDisk;; pause *= 2) {
-    absl::StatusOr<Restored> restored = ReadFilesOnce(folder, files, server, budget, culprit);
+    absl::StatusOr<Restored> restored = ReadFilesOnce(folder, files, server, budget, load, culprit);
     if (!absl::IsUnavailable(restored.status())) return restored;
     if (pause > kLastPauseForDisk) {
       return FailedPrecondition(restored.status().message(),
@@ -102,7 +102,7 @@ void WarnOfIncomplete(const Folder& folder, const Catalog& catalog) {
 absl::StatusOr<Restored> ReadCheckpoint(const Folder& folder, const FileNames& files,
                                         ServerIndex server, const MemoryBudget& budget) {
   FileName culprit;
-  absl::StatusOr<Restored> restored = ReadFiles(folder, files, server, budget, culprit);
+  absl::StatusOr<Restored> restored = ReadFiles(folder, files, server, budget, LoadImage, culprit);
   if (!absl::IsDataLoss(restored.status())) return restored;
   const absl::Status damage = NameDamage(folder, culprit, restored.status());
   ASSIGN_OR_RETURN(const Catalog catalog, folder.Scan());
@@ -119,7 +119,8 @@ absl::Status CheckFormat(const Folder& folder, const Catalog& catalog) {
 }
 
 absl::StatusOr<Restored> ReadNewest(const Folder& folder, ServerIndex server,
-                                    const MemoryBudget& budget, OnDamage on_damage) {
+                                    const MemoryBudget& budget, OnDamage on_damage,
+                                    const ImageLoader& load) {
   FileNames unusable;
   FileNames damaged;
   absl::Status damage;
@@ -132,7 +133,7 @@ absl::StatusOr<Restored> ReadNewest(const Folder& folder, ServerIndex server,
     missing = catalog.MissingFromAll();
     if (files.empty()) break;
     FileName culprit;
-    absl::StatusOr<Restored> restored = ReadFiles(folder, files, server, budget, culprit);
+    absl::StatusOr<Restored> restored = ReadFiles(folder, files, server, budget, load, culprit);
     if (restored.ok() && on_damage == OnDamage::kSetAside) {
       for (const FileName& file : damaged) folder.SetAside(file).IgnoreError();
       folder.UnmarkIfComplete(catalog);
@@ -152,7 +153,7 @@ absl::StatusOr<Restored> ReadNewest(const Folder& folder, ServerIndex server,
   if (!missing || was_marked || folder.IsMarkedIncomplete()) return Restored();
   if (!missing->synchronous) missing->server = server;
   ASSIGN_OR_RETURN(const Catalog now, folder.Scan());
-  return now.HasComplete() ? ReadNewest(folder, server, budget, on_damage)
+  return now.HasComplete() ? ReadNewest(folder, server, budget, on_damage, load)
                            : HasLostFile(folder, *missing);
 }
 

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <functional>
+
 #include "absl/time/time.h"
 #include "core/memory/memory_budget.h"
 #include "server/checkpoint/folder.h"
+#include "server/checkpoint/loader.h"
 #include "server/image.h"
 
 namespace sluice::checkpoint {
@@ -20,6 +23,10 @@ struct Restored {
 // another checkpoint is there to be used instead.
 enum class OnDamage { kSetAside, kLeave };
 
+// Builds an image from a checkpoint's open files, and reports errors as LoadImage does. It is
+// called anew for each attempt.
+using ImageLoader = std::function<absl::StatusOr<ServerImage>(LoadSource&)>;
+
 // Reads the share of `server`. Damage is DATA_LOSS. An error of the disk is tried again for a few
 // seconds, and condemns nothing.
 absl::StatusOr<Restored> ReadCheckpoint(const Folder& folder, const FileNames& files,
@@ -35,6 +42,7 @@ absl::Status CheckFormat(const Folder& folder, const Catalog& catalog);
 // exist, or only ones that have lost a file.
 absl::StatusOr<Restored> ReadNewest(const Folder& folder, ServerIndex server,
                                     const MemoryBudget& budget,
-                                    OnDamage on_damage = OnDamage::kSetAside);
+                                    OnDamage on_damage = OnDamage::kSetAside,
+                                    const ImageLoader& load = LoadImage);
 
 }  // namespace sluice::checkpoint

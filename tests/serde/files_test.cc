@@ -6,7 +6,9 @@
 #include <numeric>
 #include <random>
 
+#include "serde/files/file_io.h"
 #include "serde/files/formats.h"
+#include "serde/files/safetensors_writer.h"
 #include "serde/files/tensor_file.h"
 #include "tests/serde/messages.h"
 #include "tests/support/process.h"
@@ -242,6 +244,41 @@ TEST_F(TensorFiles, ATensorOver4GiBIsWrittenInEveryFormat) {
     EXPECT_TRUE(Same(Must(copy.View(copy.records()[0])), tensor)) << name;
     fs::remove(dir_ / name);
   }
+}
+
+TEST_F(TensorFiles, StreamedTensorsGiveTheSameFileAsWholeOnes) {
+  const LoDTensor large = Ramp({300'000});
+  const LoDTensor ids = LoDTensor::FromVector<int64_t>({7, -1, 3});
+  const auto in_small_pieces = [&](const ByteSink& sink) {
+    for (int64_t i = 0; i < large.numel(); i += 100) {
+      RETURN_IF_ERROR(sink(std::as_bytes(large.span<float>().subspan(i, 100))));
+    }
+    return absl::OkStatus();
+  };
+  ASSERT_OK(
+      WriteSafetensors(dir_ / "streamed", {{"b", DType::kFloat32, large.dims(), in_small_pieces},
+                                           StreamedTensor::Of("a", large),
+                                           StreamedTensor::Of("ids", ids)}));
+  EXPECT_TRUE(ReadFile(dir_ / "streamed") ==
+              Written("whole.safetensors", {{"b", large}, {"a", large}, {"ids", ids}}));
+}
+
+TEST_F(TensorFiles, AStreamThatFailsOrEndsEarlyLeavesOnlyTheOldFile) {
+  const std::string old = Written("w.safetensors", {{"w", Ramp({2})}});
+  StreamedTensor tensor = StreamedTensor::Of("w", Ramp({2}));
+  tensor.dims = {3};
+  EXPECT_ERROR(WriteSafetensors(dir_ / "w.safetensors", {tensor}), kInternal, "gave 8 bytes");
+  tensor.produce = [](const ByteSink&) { return DataLoss("the source is gone"); };
+  EXPECT_ERROR(WriteSafetensors(dir_ / "w.safetensors", {tensor}), kDataLoss, "source is gone");
+  EXPECT_EQ(ReadFile(dir_ / "w.safetensors"), old);
+  EXPECT_EQ(std::distance(fs::directory_iterator(dir_.path()), {}), 1);
+}
+
+TEST_F(TensorFiles, AScratchFileIsBesideTheOutputAndHasNoName) {
+  const File scratch = Must(files::OpenScratchFile(dir_ / "w.safetensors"));
+  EXPECT_EQ(fs::read_symlink(Cat("/proc/self/fd/", scratch.fd())).parent_path(),
+            fs::canonical(dir_.path()));
+  EXPECT_TRUE(fs::is_empty(dir_.path()));
 }
 
 TEST(GpuTensorFiles, GpuValuesAreSaved) {
