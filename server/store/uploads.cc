@@ -82,7 +82,7 @@ Change Uploads::PrepareSettle(const SettleCommand& settle, bool& changed_a_part)
         changed_a_part |= outcome.commit() != 0 && !upload.at_home;
         if (id == outcome.upload()) upload.commit = std::max(upload.commit, outcome.commit());
         if (Keeps(outcome, id)) {
-          Supersede(upload, outcome.commit());
+          Supersede(upload, outcome);
         } else if (IsUseless(id, upload, outcome, began)) {
           Remove(id, freed);
         }
@@ -99,8 +99,10 @@ bool Uploads::IsUseless(uint64_t id, const Upload& upload, const v1::Settle::Out
   return outcome.commit() != 0 && upload.orphaned && *upload.orphaned < began;
 }
 
-void Uploads::Supersede(Upload& upload, uint64_t commit) {
-  if (upload.commit == 0) upload.commit = std::max<uint64_t>(commit, 2) - 1;
+void Uploads::Supersede(Upload& upload, const v1::Settle::Outcome& outcome) {
+  if (upload.commit == 0) upload.commit = std::max<uint64_t>(outcome.commit(), 2) - 1;
+  // A server that has lost the newer upload must go on reporting this one, or all would drop it.
+  if (outcome.upload() != 0 && !uploads_.contains(outcome.upload())) return;
   upload.superseded = true;
   LeaveMemoryIfSaved(upload);
 }
@@ -205,7 +207,7 @@ void Uploads::Free(const Listed& judged, const Outcomes& outcomes) {
       if (upload.commit == 0) upload.commit = std::max<uint64_t>(outcome.commit(), 1);
       upload.superseded = false;
     } else if (Keeps(outcome, one.id())) {
-      Supersede(upload, outcome.commit());
+      Supersede(upload, outcome);
     } else {
       Remove(one.id(), freed);
     }

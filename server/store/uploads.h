@@ -109,8 +109,9 @@ class Uploads {
 
   static bool IsUseless(uint64_t id, const Upload& upload, const v1::Settle::Outcome& outcome,
                         Clock::time_point began);
-  // Keeps the upload as an earlier version than the one with that commit.
-  static void Supersede(Upload& upload, uint64_t commit);
+  // Keeps the upload as an earlier version than the outcome's.
+  void Supersede(Upload& upload, const v1::Settle::Outcome& outcome)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   static void LeaveMemoryIfSaved(Upload& upload);
 
   void Insert(uint64_t id, Upload upload) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import re
 import signal
 import socket
 import subprocess
 import threading
+import urllib.request
 from pathlib import Path
 
 from waiting import PATIENCE, wait_until
@@ -77,6 +79,12 @@ class Site:
     def peak_resident_bytes(self, index):
         text = Path(f"/proc/{self.servers[index].process.pid}/status").read_text()
         return int(text.split("VmHWM:")[1].split()[0]) << 10
+
+    def requests(self, index, op):
+        """How many of that kind the server has answered. It needs --metrics-listen."""
+        address = re.search(r"metrics at (\S+)", self.servers[index].log())[1]
+        page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address).read()
+        return int(re.search(rf'duration_seconds_count{{op="{op}"}} (\d+)', page.decode())[1])
 
     def await_saves(self, count):
         wait_until(lambda: all(one["checkpoints"]["written"] >= count for one in self.status()))

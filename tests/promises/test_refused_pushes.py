@@ -1,8 +1,5 @@
 """A refused push changes nothing on any server, and the same client can push again."""
 
-import re
-import urllib.request
-
 import numpy as np
 import pytest
 from site_of_servers import MIB, rows_of_shard
@@ -108,14 +105,6 @@ def test_two_pushes_that_fit_only_apart_do_not_end_the_job(
     assert second.lookup("t", np.array(rows[:4]))[:, 0].tolist() == [-1, -1, -1, -0.5]
 
 
-def confirmations(server):
-    address = re.search(r"metrics at (\S+)", server.log())[1]
-    page = (
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address).read().decode()
-    )
-    return int(re.search(r'duration_seconds_count{op="confirm"} (\d+)', page)[1])
-
-
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_only_a_push_beyond_its_room_takes_a_second_round_trip(sluice, start_site, connect, mode):
     site = start_site(2, *job_flags(mode), "--metrics-listen", "127.0.0.1:0")
@@ -123,12 +112,12 @@ def test_only_a_push_beyond_its_room_takes_a_second_round_trip(sluice, start_sit
     dense = declare(sluice, client, width=64)
     for step in range(20):
         client.push(dense | {"t": ones_for(sluice, range(step * 99, step * 150 + 9), 64)})
-    assert confirmations(site.servers[0]) == 0
+    assert site.requests(0, "confirm") == 0
     large = dense | {"t": ones_for(sluice, range(40000), 64)}
     client.push(large)
-    held = confirmations(site.servers[0])
+    held = site.requests(0, "confirm")
     assert held > 0
     for _ in range(3):
         client.push(large)
-    assert confirmations(site.servers[0]) <= 2
+    assert site.requests(0, "confirm") <= 2
     assert weights(client) == {-24}

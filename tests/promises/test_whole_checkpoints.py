@@ -86,6 +86,22 @@ def test_a_variable_that_was_small_or_absent_at_the_checkpoint_is_so_again(
     assert only_value(client.get("new")) == 3
 
 
+def test_the_version_that_is_fallen_back_to_outlasts_checkpoints_and_reviews(
+    start_site, connect, folder
+):
+    site = start_site(3, "--metrics-listen", "127.0.0.1:0", folder=folder)
+    with connect(site.addresses) as client:
+        write(client, 1)
+        client.checkpoint()
+        write(client, 2)
+    site.crash(1)
+    client = connect(site.addresses)
+    for reviews in (1, 2):
+        wait_until(lambda reviews=reviews: site.requests(1, "review") >= 3 * reviews)
+        client.checkpoint()
+    assert read(client) == (1, 1)
+
+
 def test_a_follower_goes_on_from_the_version_that_it_fell_back_to(start_site, connect, folder):
     for killed in (0, 1):
         site = start_site(2, folder=folder / str(killed))
