@@ -6,12 +6,17 @@
 #include <atomic>
 #include <memory>
 
+#include "core/cgroup.h"
+
 namespace sluice {
 
 int CoreCount() {
+  static const uint64_t kQuota = CgroupLimits::Read().cores.value_or(UINT64_MAX);
   cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) return CPU_COUNT(&allowed);
-  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+  const uint64_t cores = sched_getaffinity(0, sizeof(allowed), &allowed) == 0
+                             ? CPU_COUNT(&allowed)
+                             : std::max(1U, std::thread::hardware_concurrency());
+  return static_cast<int>(std::min(cores, kQuota));
 }
 
 ThreadPool::ThreadPool(int threads) {

@@ -10,7 +10,7 @@
 
 namespace sluice {
 
-// The cores that this process may run on.
+// The cores that this process may run on, or its control group's CPU quota if that is lower.
 int CoreCount();
 
 // A fixed set of threads that start tasks in the order given. Thread-safe.
