@@ -11,6 +11,8 @@ namespace {
 
 // How many index entries are worth handing to another thread to scan.
 constexpr int64_t kScanGrain = 1 << 15;
+// A shard's object with its first lists of pages, and their copies while a snapshot exists.
+constexpr size_t kShardBookkeepingBytes = 2 * (sizeof(TableShard) + 128);
 
 }  // namespace
 
@@ -28,6 +30,8 @@ ShardArray::~ShardArray() {
 }
 
 absl::Status ShardArray::Create(int number) {
+  if (!charged_[number]) RETURN_IF_ERROR(context_->metadata.Charge(kShardBookkeepingBytes));
+  charged_[number] = true;
   const std::pmr::polymorphic_allocator<TableShard> allocator(&context_->metadata);
   auto shard = std::allocate_shared<TableShard>(allocator, number, *context_);
   RETURN_IF_ERROR(shard->Init());

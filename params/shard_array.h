@@ -97,6 +97,8 @@ class ShardArray {
   std::vector<Route> routes_;
   const uint32_t page_shift_ = RowStore::PageShiftOf(context_->stride);
   const uint32_t stride_ = context_->stride;
+  // Whether the shard has ever existed, and so has been charged for.
+  std::array<bool, kShards> charged_ = {};
   const bool is_snapshot_ = false;
   std::atomic<int64_t> rows_ = 0;
   // No shard has more rows than this.

@@ -26,6 +26,7 @@ struct TableContext {
         refuses_when_full(options.max_bytes != 0 && !evicts_when_full),
         tracks_use(options.evict_after_idle_steps > 0 || options.admit_after > 1 ||
                    evicts_when_full),
+        metadata(budget),
         index_pages(IdIndex::kSegmentEntries * sizeof(IndexEntry), budget),
         row_pages(RowStore::FullPageBytes(stride), budget) {}
 

@@ -33,6 +33,13 @@ size_t MappedSizeFor(size_t size) {
   return size + (WantsHugePages(size) ? 2 * kMiB : kSmallestPage);
 }
 
+// The memory that a block of `size` takes once its first `touched` bytes are written.
+size_t ResidentSizeFor(size_t size, size_t touched) {
+  constexpr size_t kHugePageBytes = 2 * kMiB;
+  const size_t huge = (touched + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes;
+  return (WantsHugePages(size) && huge <= size ? huge : touched) + 2 * kSmallestPage;
+}
+
 // Returns the offset in a page at which the next block starts. Offsets vary because a loop over
 // several arrays that all start at the same offset competes for one cache set, and its loads wait
 // for unrelated stores.
@@ -57,10 +64,13 @@ void UnmapPages(void* block, size_t size) {
 
 }  // namespace
 
+BlockPool::Options BlockPool::HostOptions() {
+  static const size_t kMaxIdleBytes = std::min<size_t>(kGiB, MemoryBudget::MachineBytes() / 16);
+  return {Place::Host(), kMaxIdleBytes, MapPages, UnmapPages};
+}
+
 BlockPool& BlockPool::Host() {
-  static auto* pool =
-      new BlockPool({Place::Host(), std::min<size_t>(kGiB, MemoryBudget::MachineBytes() / 16),
-                     MapPages, UnmapPages});
+  static auto* pool = new BlockPool(HostOptions());
   return *pool;
 }
 
@@ -71,50 +81,71 @@ BlockPool& BlockPool::Pinned() {
 }
 
 absl::StatusOr<Buffer> BlockPool::Acquire(size_t size) {
+  size_t spare = 0;
+  return Acquire(size, SIZE_MAX, spare);
+}
+
+absl::StatusOr<Buffer> BlockPool::Acquire(size_t size, size_t most_spare, size_t& spare) {
   if (size > PTRDIFF_MAX) return ResourceExhausted("cannot allocate ", FormatBytes(size));
-  Block block{nullptr, BlockSizeFor(std::max<size_t>(size, 1))};
+  Block block{nullptr, BlockSizeFor(std::max<size_t>(size, 1)), size};
   {
     MutexLock lock(mutex_);
-    auto fit = std::find_if(idle_.begin(), idle_.end(),
-                            [&](const Block& idle) { return idle.size == block.size; });
+    auto fit = std::find_if(idle_.begin(), idle_.end(), [&](const Block& idle) {
+      return idle.size == block.size && std::max(idle.touched, size) - size <= most_spare;
+    });
     if (fit != idle_.end()) {
-      block = *fit;
+      block = {fit->data, fit->size, std::max(fit->touched, size)};
       idle_.erase(fit);
-      usage_.idle_bytes -= block.size;
-      usage_.lent_bytes += block.size;
+      idle_bytes_ -= block.size;
+      lent_bytes_ += block.size;
     }
   }
   if (block.data == nullptr) {
     ASSIGN_OR_RETURN(block.data, options_.allocate(block.size));
     MutexLock lock(mutex_);
-    usage_.lent_bytes += block.size;
+    lent_bytes_ += block.size;
   }
+  spare = ResidentSizeFor(block.size, block.touched) - size;
   return Buffer(block.data, size, options_.place,
                 std::shared_ptr<void>(block.data, [this, block](void*) { Release(block); }));
 }
 
 BlockPool::Usage BlockPool::usage() const {
   MutexLock lock(mutex_);
-  return usage_;
+  return {lent_bytes_, idle_bytes_};
+}
+
+void BlockPool::Trim(size_t bytes) {
+  if (idle_bytes_ <= bytes) return;
+  std::list<Block> surplus;
+  {
+    MutexLock lock(mutex_);
+    TakeSurplus(bytes, surplus);
+  }
+  for (const Block& old : surplus) options_.free(old.data, old.size);
 }
 
 void BlockPool::Release(Block block) {
   std::list<Block> surplus;
   {
     MutexLock lock(mutex_);
-    usage_.lent_bytes -= block.size;
+    lent_bytes_ -= block.size;
     if (block.size > options_.max_idle_bytes) {
       surplus.push_back(block);
     } else {
       idle_.push_front(block);
-      usage_.idle_bytes += block.size;
+      idle_bytes_ += block.size;
     }
-    while (usage_.idle_bytes > options_.max_idle_bytes || idle_.size() > kMaxIdleBlocks) {
-      usage_.idle_bytes -= idle_.back().size;
-      surplus.splice(surplus.end(), idle_, std::prev(idle_.end()));
-    }
+    TakeSurplus(options_.max_idle_bytes, surplus);
   }
   for (const Block& old : surplus) options_.free(old.data, old.size);
+}
+
+void BlockPool::TakeSurplus(size_t bytes, std::list<Block>& surplus) {
+  while (idle_bytes_ > bytes || idle_.size() > kMaxIdleBlocks) {
+    idle_bytes_ -= idle_.back().size;
+    surplus.splice(surplus.end(), idle_, std::prev(idle_.end()));
+  }
 }
 
 }  // namespace sluice

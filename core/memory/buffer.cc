@@ -9,7 +9,6 @@
 namespace sluice {
 
 absl::StatusOr<Buffer> Buffer::Allocate(size_t size, Place place) {
-  constexpr size_t kSmallestPooled = 64 * kKiB;
   if (size == 0) return Buffer(nullptr, 0, place, nullptr);
   if (place.is_cuda()) {
     ASSIGN_OR_RETURN(void* data, gpu::Allocate(place.device, size));
@@ -17,7 +16,7 @@ absl::StatusOr<Buffer> Buffer::Allocate(size_t size, Place place) {
                   std::shared_ptr<void>(data, [place](void* p) { gpu::Free(place.device, p); }));
   }
   if (place.kind == Place::Kind::kPinned) return BlockPool::Pinned().Acquire(size);
-  if (size >= kSmallestPooled) return BlockPool::Host().Acquire(size);
+  if (size >= BlockPool::kSmallestHostBytes) return BlockPool::Host().Acquire(size);
   std::shared_ptr<std::byte[]> owner(new std::byte[size]);
   return Buffer(owner.get(), size, place, owner);
 }

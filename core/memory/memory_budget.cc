@@ -3,9 +3,9 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
 #include <utility>
 
+#include "core/cgroup.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -13,6 +13,15 @@ namespace sluice {
 namespace {
 
 thread_local MemoryBudget::Funds current_funds;
+
+// This thread's share of a budget's yielding_bytes(), until its funds change.
+thread_local std::shared_ptr<std::atomic<uint64_t>> yielding_count;
+thread_local uint64_t yielding_share = 0;
+
+void EndYieldingShare() {
+  if (yielding_share == 0) return;
+  *std::exchange(yielding_count, nullptr) -= std::exchange(yielding_share, 0);
+}
 
 uint64_t Surplus(uint64_t bytes, uint64_t over) { return bytes - std::min(bytes, over); }
 
@@ -35,7 +44,7 @@ void MemoryBudget::Reservation::Release() {
 }
 
 absl::Status MemoryBudget::Reservation::Grow(uint64_t bytes, uint64_t margin) {
-  RETURN_IF_ERROR(state_->Take(bytes, margin));
+  RETURN_IF_ERROR(state_->Take(bytes, margin, /*reclaims=*/margin == 0));
   state_->reserved += bytes;
   bytes_ += bytes;
   return absl::OkStatus();
@@ -48,42 +57,92 @@ uint64_t MemoryBudget::Reservation::Draw(uint64_t most) {
   return std::min(had, most);
 }
 
-MemoryBudget::Spending::Spending(Funds funds) : outer_(std::exchange(current_funds, funds)) {}
+MemoryBudget::Spending::Spending(Funds funds) : outer_(std::exchange(current_funds, funds)) {
+  EndYieldingShare();
+}
 
-MemoryBudget::Spending::~Spending() { current_funds = outer_; }
+MemoryBudget::Spending::~Spending() {
+  EndYieldingShare();
+  current_funds = outer_;
+}
 
 MemoryBudget::Funds MemoryBudget::Spending::current() { return current_funds; }
 
 uint64_t MemoryBudget::MachineBytes() {
-  uint64_t bytes = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
-  for (const char* file :
-       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (uint64_t limit = 0; std::ifstream(file) >> limit) bytes = std::min(bytes, limit);
-  }
-  return bytes;
+  const uint64_t bytes = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  return std::min(bytes, CgroupLimits::Read().memory_bytes.value_or(UINT64_MAX));
 }
 
-absl::Status MemoryBudget::State::Take(uint64_t bytes, uint64_t margin) {
-  if (bytes == 0) return absl::OkStatus();
+uint64_t MemoryBudget::State::excess_overhead() const {
+  return Surplus(overhead, kOverheadAllowance);
+}
+
+bool MemoryBudget::State::TryTake(uint64_t bytes, uint64_t margin) {
   uint64_t before = taken;
   do {
-    if (bytes > Surplus(Surplus(limit, before), margin)) {
-      return ResourceExhausted("the server needs ", FormatBytes(bytes), " more but has used ",
-                               FormatBytes(before), " of ", FormatBytes(limit),
-                               "; raise --max-memory or add servers");
-    }
+    if (bytes > Surplus(Surplus(limit, before + excess_overhead()), margin)) return false;
   } while (!taken.compare_exchange_weak(before, before + bytes));
-  return absl::OkStatus();
+  return true;
+}
+
+absl::Status MemoryBudget::State::Take(uint64_t bytes, uint64_t margin, bool reclaims) {
+  const bool yields = current_funds.yields || !reclaims;
+  if (bytes == 0 || TryTake(bytes, margin + (yields ? wanted.load() : 0))) return absl::OkStatus();
+  if (yields || !reclaim || bytes > Surplus(limit, margin)) return NoRoomFor(bytes);
+  wanted += bytes + margin;
+  reclaim([&] { return Surplus(taken + excess_overhead() + bytes + margin, limit); });
+  const bool fits = TryTake(bytes, margin);
+  wanted -= bytes + margin;
+  return fits ? absl::OkStatus() : NoRoomFor(bytes);
+}
+
+absl::Status MemoryBudget::State::NoRoomFor(uint64_t bytes) const {
+  return ResourceExhausted("the server needs ", FormatBytes(bytes), " more but has used ",
+                           FormatBytes(taken + excess_overhead()), " of ", FormatBytes(limit),
+                           "; raise --max-memory or add servers");
+}
+
+// Reserved room counts as unused, because nothing is resident in it yet.
+void MemoryBudget::State::TrimPool() {
+  pool.Trim(Surplus(limit, Surplus(taken, reserved) + excess_overhead()));
 }
 
 absl::Status MemoryBudget::Charge(uint64_t bytes, uint64_t margin) const {
+  RETURN_IF_ERROR(Count(bytes, margin));
+  state_->TrimPool();
+  return absl::OkStatus();
+}
+
+absl::Status MemoryBudget::ChargeOverhead(uint64_t bytes, uint64_t overdraft) const {
+  State& state = *state_;
+  if ((state.overhead += bytes) <= kOverheadAllowance) return absl::OkStatus();
+  const Funds funds = current_funds;
+  const auto shortfall = [&] {
+    const uint64_t count =
+        state.taken + state.excess_overhead() + (funds.yields ? state.wanted.load() : 0);
+    return std::min(Surplus(Surplus(count, state.limit), overdraft), state.excess_overhead());
+  };
+  if (shortfall() > 0 && !funds.yields && state.reclaim) state.reclaim(shortfall);
+  if (shortfall() > 0 && !funds.promised) {
+    state.overhead -= bytes;
+    return state.NoRoomFor(bytes);
+  }
+  state.TrimPool();
+  return absl::OkStatus();
+}
+
+void MemoryBudget::AddOverhead(uint64_t bytes) const {
+  if ((state_->overhead += bytes) > kOverheadAllowance) state_->TrimPool();
+}
+
+absl::Status MemoryBudget::Count(uint64_t bytes, uint64_t margin) const {
   const Funds funds = current_funds;
   const Reservation* any = funds.first != nullptr ? funds.first : funds.second;
-  if (any == nullptr || any->state_ != state_) return state_->Take(bytes, margin);
+  if (any == nullptr || any->state_ != state_) return state_->Take(bytes, margin, true);
   const uint64_t own = funds.first != nullptr ? funds.first->Draw(bytes) : 0;
   const uint64_t shared = funds.second != nullptr ? funds.second->Draw(bytes - own) : 0;
   const uint64_t rest = bytes - own - shared;
-  if (absl::Status status = state_->Take(rest, margin); !status.ok() && funds.promised) {
+  if (absl::Status status = state_->Take(rest, margin, true); !status.ok() && funds.promised) {
     state_->taken += rest;
   } else if (!status.ok()) {
     if (own != 0) funds.first->bytes_ += own;
@@ -102,25 +161,54 @@ absl::StatusOr<MemoryBudget::Lease> MemoryBudget::Hold(uint64_t bytes) const {
   return lease;
 }
 
-uint64_t MemoryBudget::used() const { return Surplus(state_->taken, state_->reserved); }
+uint64_t MemoryBudget::used() const {
+  return Surplus(state_->taken, state_->reserved) + excess_overhead();
+}
 
-uint64_t MemoryBudget::free() const { return Surplus(state_->limit, state_->taken); }
+uint64_t MemoryBudget::free() const { return Surplus(limit(), state_->taken + excess_overhead()); }
+
+uint64_t MemoryBudget::overdrawn() const {
+  return Surplus(state_->taken + excess_overhead(), limit());
+}
 
 absl::StatusOr<Buffer> MemoryBudget::Allocate(size_t size) const {
   struct Charged {
-    Charged(MemoryBudget from, Buffer bytes) : budget(std::move(from)), buffer(std::move(bytes)) {}
-    ~Charged() { budget.Refund(buffer.size()); }
+    Charged(MemoryBudget from, Buffer bytes, size_t spare_bytes)
+        : budget(std::move(from)), buffer(std::move(bytes)), spare(spare_bytes) {}
+    ~Charged() {
+      const size_t bytes = std::exchange(buffer, {}).size();
+      budget.Refund(bytes);
+      if (spare == 0) return;
+      budget.RefundOverhead(spare);
+      budget.state_->TrimPool();
+    }
 
     MemoryBudget budget;
     Buffer buffer;
+    size_t spare;  // Not 0 for a block of the budget's own pool.
   };
-  RETURN_IF_ERROR(Charge(size));
-  absl::StatusOr<Buffer> buffer = Buffer::Allocate(size);
+  RETURN_IF_ERROR(Count(size, 0));
+  // A budget without a limit is often short-lived, so it shares the process's pool.
+  const bool pooled = size >= BlockPool::kSmallestHostBytes && limit() != UINT64_MAX;
+  size_t spare = 0;
+  absl::StatusOr<Buffer> buffer =
+      pooled ? state_->pool.Acquire(
+                   size, (free() + Surplus(kOverheadAllowance, state_->overhead)) / 4, spare)
+             : Buffer::Allocate(size);
   if (!buffer.ok()) {
     Refund(size);
     return buffer;
   }
-  auto owner = std::make_shared<Charged>(*this, *std::move(buffer));
+  if (pooled) state_->overhead += spare;
+  // Only now, so that the block that this buffer can reuse is not the one to go.
+  state_->TrimPool();
+  if (pooled && current_funds.yields) {
+    if (yielding_count.get() != &state_->yielding) EndYieldingShare();
+    yielding_count = {state_, &state_->yielding};
+    yielding_share += size;
+    state_->yielding += size;
+  }
+  auto owner = std::make_shared<Charged>(*this, *std::move(buffer), spare);
   return Buffer(owner->buffer.data(), size, Place::Host(), owner);
 }
 

@@ -2,19 +2,33 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "core/memory/block_pool.h"
 #include "sluice/buffer.h"
 
 namespace sluice {
 
 // Counts bytes against a limit, so that a server refuses work before the kernel would kill it.
 // Thread-safe. Copies share one count.
+//
+// Besides data it counts overhead, such as calls, connections and network buffers. The first
+// kOverheadAllowance of that is on top of the limit, and the rest takes room from data. Freed
+// buffers are kept for reuse only while they fit in the room that nothing else uses.
 class MemoryBudget {
   struct State;
 
  public:
+  static constexpr uint64_t kOverheadAllowance = 24 * kMiB;
+
+  // Returns how many bytes must still be freed for a charge to fit.
+  using Shortfall = std::function<uint64_t()>;
+  // Tries to bring a shortfall to 0, and returns when it is or cannot be. It runs on the thread
+  // that charges, which may hold any lock.
+  using Reclaim = std::function<void(const Shortfall&)>;
+
   // Bytes that stay charged until this is destroyed, for memory that does not come from Allocate.
   class Lease {
    public:
@@ -39,7 +53,8 @@ class MemoryBudget {
     ~Reservation() { Release(); }
 
     uint64_t bytes() const { return bytes_; }
-    // Fails with RESOURCE_EXHAUSTED unless `margin` would still be free afterwards.
+    // Fails with RESOURCE_EXHAUSTED unless `margin` would still be free afterwards. With a margin,
+    // the room is taken to be optional, and nothing is reclaimed for it.
     absl::Status Grow(uint64_t bytes, uint64_t margin = 0);
     // Moves up to `bytes` here from another reservation of the same budget.
     void TakeFrom(Reservation& other, uint64_t bytes) { bytes_ += other.Draw(bytes); }
@@ -61,6 +76,9 @@ class MemoryBudget {
     // The work has been promised to succeed. So no charge fails, even if the reservations were too
     // small and the limit is passed.
     bool promised = false;
+    // The work gives way to others, as a reader's does. Its charges reclaim nothing, and leave the
+    // room that is being reclaimed.
+    bool yields = false;
   };
 
   // While it lives, this thread's charges draw on `funds`. Work that is shared with other threads
@@ -79,14 +97,25 @@ class MemoryBudget {
 
   explicit MemoryBudget(uint64_t limit = UINT64_MAX) : state_(std::make_shared<State>(limit)) {}
 
-  // Returns the size of the machine's memory, or the container's limit if that is lower.
+  // Returns the size of the machine's memory, or the limit of this process's control group if that
+  // is lower.
   static uint64_t MachineBytes();
 
-  // Counts `bytes`. If that would leave less than `margin` free, it counts nothing and fails with
-  // RESOURCE_EXHAUSTED.
+  // Call it before any other thread uses the budget.
+  void set_reclaim(Reclaim reclaim) const { state_->reclaim = std::move(reclaim); }
+
+  // Counts `bytes`. If that would leave less than `margin` free even after reclaiming, it counts
+  // nothing and fails with RESOURCE_EXHAUSTED.
   absl::Status Charge(uint64_t bytes, uint64_t margin = 0) const;
   void Refund(uint64_t bytes) const { state_->taken -= bytes; }
   absl::StatusOr<Lease> Hold(uint64_t bytes) const;
+
+  // Fails in the same way if the overhead would take the count more than `overdraft` past the
+  // limit.
+  absl::Status ChargeOverhead(uint64_t bytes, uint64_t overdraft = 0) const;
+  // For overhead that exists already, and so cannot be refused.
+  void AddOverhead(uint64_t bytes) const;
+  void RefundOverhead(uint64_t bytes) const { state_->overhead -= bytes; }
 
   // Allocates host memory that is charged until its last reference drops.
   absl::StatusOr<Buffer> Allocate(size_t size) const;
@@ -96,18 +125,39 @@ class MemoryBudget {
   // What is neither charged nor reserved.
   uint64_t free() const;
   uint64_t limit() const { return state_->limit; }
+  // How far the count is past the limit.
+  uint64_t overdrawn() const;
+  // The overhead beyond its allowance.
+  uint64_t excess_overhead() const { return state_->excess_overhead(); }
+  // What work that yields has allocated while it still runs.
+  uint64_t yielding_bytes() const { return state_->yielding; }
+  BlockPool::Usage pool_usage() const { return state_->pool.usage(); }
 
  private:
   struct State {
     explicit State(uint64_t bytes) : limit(bytes) {}
 
-    absl::Status Take(uint64_t bytes, uint64_t margin);
+    uint64_t excess_overhead() const;
+    bool TryTake(uint64_t bytes, uint64_t margin);
+    absl::Status Take(uint64_t bytes, uint64_t margin, bool reclaims);
+    absl::Status NoRoomFor(uint64_t bytes) const;
+    // Frees the idle blocks for which there is no room any more.
+    void TrimPool();
 
     const uint64_t limit;
     // Charged or reserved.
     std::atomic<uint64_t> taken = 0;
     std::atomic<uint64_t> reserved = 0;
+    std::atomic<uint64_t> overhead = 0;
+    // What the charges that are now reclaiming will take.
+    std::atomic<uint64_t> wanted = 0;
+    std::atomic<uint64_t> yielding = 0;
+    Reclaim reclaim;
+    BlockPool pool{BlockPool::HostOptions()};
   };
+
+  // As Charge, but leaves the pool alone.
+  absl::Status Count(uint64_t bytes, uint64_t margin) const;
 
   std::shared_ptr<State> state_;
 };
