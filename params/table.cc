@@ -235,6 +235,7 @@ absl::StatusOr<std::unique_ptr<Table>> Table::Restore(TableOptions options, uint
   RETURN_IF_ERROR(CheckTableOptions(options));
   std::unique_ptr<Table> table(new Table(options, steps, std::move(budget)));
   RETURN_IF_ERROR(table->shards_.context().index_pages.Reserve(kLeastTableBytes));
+  RETURN_IF_ERROR(table->shards_.context().metadata.Charge(2 * sizeof(Table) + kLeastTableBytes));
   return table;
 }
 
@@ -277,6 +278,7 @@ absl::StatusOr<SelectedRows> Table::ReadAll(uint64_t* steps) {
   const ShardGuard guard(shard_locks_, LockMode::kShared, ShardSet::All());
   if (steps != nullptr) *steps = steps_;
   std::vector<std::pair<int64_t, const float*>> sorted;
+  ASSIGN_OR_RETURN(const MemoryBudget::Lease sorting, budget_.Hold(rows() * sizeof(sorted[0])));
   sorted.reserve(rows());
   for (int number = 0; number < kShards; ++number) {
     const params::TableShard* shard = shards_[number];
@@ -288,14 +290,16 @@ absl::StatusOr<SelectedRows> Table::ReadAll(uint64_t* steps) {
   ASSIGN_OR_RETURN(LoDTensor values,
                    params::AllocateIn(budget_, DType::kFloat32, {std::ssize(sorted), width}));
   std::sort(sorted.begin(), sorted.end());
-  std::vector<int64_t> ids(sorted.size());
+  ASSIGN_OR_RETURN(const LoDTensor id_list,
+                   params::AllocateIn(budget_, DType::kInt64, {std::ssize(sorted)}));
+  const std::span<int64_t> ids = id_list.span<int64_t>();
   params::ForRowBatches(nullptr, std::ssize(sorted), width, [&](int64_t begin, int64_t end) {
     std::array<const float*, kRowBatch> batch;
     for (int64_t i = begin; i < end; ++i) std::tie(ids[i], batch[i - begin]) = sorted[i];
     params::GatherRows(std::span(batch).first(end - begin), width,
                        &values.span<float>()[begin * width]);
   });
-  return SelectedRows::Create(std::move(ids), context().options.height, std::move(values));
+  return SelectedRows::Wrap(id_list.buffer(), context().options.height, std::move(values));
 }
 
 void Table::KeepSightings() {

@@ -199,6 +199,18 @@ absl::StatusOr<bool> Variables::Collect(const CallPtr& call, const GetCommand& g
         {call, again, [this, &get](const Call& late) { return ExplainWait(get, late.timeout); }}));
     return false;
   }
+  // A request may name one variable many times, and the answer repeats its LoD for each.
+  uint64_t lod_bytes = 0;
+  for (const auto& [path, entry] : found) {
+    if (const auto* variable = std::get_if<Variable>(&entry->content)) {
+      lod_bytes += DescriptionBytes("", *variable) - DescriptionBytes("");
+    } else if (const auto* split = std::get_if<Split>(&entry->content)) {
+      lod_bytes += DescriptionBytes(**split) - DescriptionBytes("");
+    }
+  }
+  if (lod_bytes > kMiB) {
+    ASSIGN_OR_RETURN(call->reply_memory, budget_.Hold(lod_bytes));
+  }
   Reply& reply = call->reply;
   reply.values.reserve(found.size());
   for (size_t i = 0; i < found.size(); ++i) {

@@ -6,6 +6,8 @@
 #include "core/status.h"
 #include "core/tensor/shape.h"
 #include "core/text.h"
+#include "params/kernels.h"
+#include "params/sum.h"
 
 namespace sluice {
 namespace {
@@ -14,6 +16,14 @@ namespace {
 constexpr uint64_t kBytesPerProbe = 128;
 
 TrainCommand& TrainOf(const CallPtr& call) { return std::get<TrainCommand>(call->command); }
+
+absl::StatusOr<LoDTensor> ConvertRows(LoDTensor rows, DType to, const MemoryBudget& budget) {
+  if (rows.dtype() == to) return rows;
+  ASSIGN_OR_RETURN(LoDTensor converted, params::AllocateIn(budget, to, rows.dims()));
+  params::ConvertElements(rows.buffer().data(), rows.dtype(), rows.numel(),
+                          converted.buffer().data(), to);
+  return converted;
+}
 
 }  // namespace
 
@@ -195,7 +205,7 @@ absl::StatusOr<Change> ParameterService::PrepareRead(const CallPtr& call, const 
     uint64_t steps = 0;
     absl::StatusOr<LoDTensor> rows = target->parameter().ReadRows(
         ids.span<int64_t>(), with_.pool, train.read_only ? nullptr : &absent[i], &steps);
-    if (rows.ok()) rows = ConvertFloats(*rows, train.dtype);
+    if (rows.ok()) rows = ConvertRows(*std::move(rows), train.dtype, with_.budget);
     if (!rows.ok()) return Annotate(rows.status(), "look up ", Quote(name));
     reply.response.add_versions(DeclaredParameter::VersionAfter(steps));
     reply.values.push_back({name, *std::move(rows)});
