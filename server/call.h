@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "core/memory/memory_budget.h"
 #include "core/thread/mutex.h"
 #include "proto/sluice.pb.h"
 #include "server/command.h"
@@ -52,11 +53,18 @@ struct Call {
     Finish();
   }
 
+  // Whether the call is a reader's, whose memory gives way to writers.
+  bool only_reads() const { return !traits.writes && caller.rank < 0; }
+
   // Runs `task`, which is part of this call, on the thread that suits its work.
   template <typename Task>
   void RunOn(Workers& workers, Work work, Task task) const {
-    if (caller.blocking) return task();
-    workers.Run(work, [admitted = admission.lock(), task = std::move(task)] { task(); });
+    auto run = [funds = MemoryBudget::Funds{.yields = only_reads()}, task = std::move(task)] {
+      const MemoryBudget::Spending spending(funds);
+      task();
+    };
+    if (caller.blocking) return run();
+    workers.Run(work, [admitted = admission.lock(), run = std::move(run)] { run(); });
   }
 
   Caller caller;
@@ -76,6 +84,9 @@ struct Call {
   std::weak_ptr<void> admission;
   // The client has given up, so the call must not wait any more. The WaitQueue's lock guards it.
   bool cancelled = false;
+  // These keep the call's own size, and that of a large answer's head, charged to the budget.
+  std::shared_ptr<void> memory;
+  MemoryBudget::Lease reply_memory;
   Reply reply;
   ReplyCallback done;
 };

@@ -20,6 +20,11 @@ absl::Status MayOnlyRead() { return PermissionDenied("this token may only read")
 
 }  // namespace
 
+uint64_t MemoryLimitOf(const ServerOptions& options) {
+  return options.max_memory_bytes != 0 ? options.max_memory_bytes
+                                       : MemoryBudget::MachineBytes() / 5 * 4;
+}
+
 // With two or more, one long task leaves a thread for the short ones.
 int ThreadsOfEachKind(const ServerOptions& options) {
   return options.threads != 0 ? options.threads : std::clamp(CoreCount(), 2, 16);
@@ -53,8 +58,7 @@ absl::Status Engine::CheckOptions(const ServerOptions& options) {
 Engine::Engine(ServerOptions options)
     : options_(std::move(options)),
       instance_(RandomId()),
-      budget_(options_.max_memory_bytes != 0 ? options_.max_memory_bytes
-                                             : MemoryBudget::MachineBytes() / 5 * 4),
+      budget_(MemoryLimitOf(options_)),
       index_({options_.server_index, options_.server_count}),
       pool_((options_.threads != 0 ? options_.threads : CoreCount()) - 1),
       workers_(ThreadsOfEachKind(options_), backlog_),
@@ -159,13 +163,14 @@ void Engine::Disconnect(const Caller& caller, bool for_good, bool returning) {
   if (caller.rank >= 0) monitor_.ClientGone(caller.client, !returning);
 }
 
-bool Engine::Announce(const Caller& caller, const v1::Request& request, ReplyCallback done) {
+bool Engine::Announce(const Caller& caller, const v1::Request& request, ReplyCallback done,
+                      std::shared_ptr<void> memory) {
   // This refusal comes before the payload is given memory, and has to travel.
   if (caller.read_only && TraitsOf(request).writes) {
     done({MayOnlyRead()});
     return false;
   }
-  return sessions_.Announce(caller, request, std::move(done));
+  return sessions_.Announce(caller, request, std::move(done), std::move(memory));
 }
 
 void Engine::Deliver(const Caller& caller, v1::Request request,

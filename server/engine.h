@@ -69,7 +69,8 @@ class Engine {
   bool WantsReview(const Caller& caller);
   // A trainer that is `returning` closes its client, but does not leave the job.
   void Disconnect(const Caller& caller, bool for_good, bool returning = false);
-  bool Announce(const Caller& caller, const v1::Request& request, ReplyCallback done);
+  bool Announce(const Caller& caller, const v1::Request& request, ReplyCallback done,
+                std::shared_ptr<void> memory = nullptr);
   void Deliver(const Caller& caller, v1::Request request,
                absl::StatusOr<std::vector<NamedVariable>> values);
   void Forget(const Caller& caller, std::span<const uint64_t> calls);
@@ -142,6 +143,9 @@ class Engine {
   SessionTable sessions_;
   std::unique_ptr<checkpoint::CheckpointManager> checkpoints_;  // Null without a folder for them.
 };
+
+// The options' limit on memory, or else the default for this process.
+uint64_t MemoryLimitOf(const ServerOptions& options);
 
 // How many threads of each kind a server has for the network, for requests and for steps.
 int ThreadsOfEachKind(const ServerOptions& options);

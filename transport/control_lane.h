@@ -14,6 +14,7 @@ class ControlLane final : public GrpcChannel {
   class FrameListener {
    public:
     virtual ~FrameListener() = default;
+    virtual absl::StatusOr<ParsedFrame> Parse(const grpc::ByteBuffer& bytes) = 0;
     // Gets the lane's frames in order. An error breaks the lane.
     virtual absl::Status OnFrame(ControlLane& lane, ParsedFrame& parsed) = 0;
   };
@@ -26,6 +27,9 @@ class ControlLane final : public GrpcChannel {
   using LaneChannel::WriteFrame;
 
  private:
+  absl::StatusOr<ParsedFrame> Parse(const grpc::ByteBuffer& bytes) override {
+    return frames_.Parse(bytes);
+  }
   absl::Status OnFrame(ParsedFrame& parsed) override { return frames_.OnFrame(*this, parsed); }
 
   FrameListener& frames_;

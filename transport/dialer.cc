@@ -108,9 +108,11 @@ absl::StatusOr<std::unique_ptr<Dialer>> NewGrpcDialer(const Credentials& credent
   RETURN_IF_ERROR(CheckToken(token));
   ASSIGN_OR_RETURN(const auto security, ClientCredentials(credentials));
   auto queue = std::make_unique<grpc::CompletionQueue>();
-  auto new_lane = [events = queue.get(), security, token](EventLoop& loop,
-                                                          const std::string& address) {
-    return std::make_shared<GrpcClientLane>(loop, *events, NewGrpcConnection(address, security),
+  auto new_lane = [events = queue.get(), credentials, security, token](EventLoop& loop,
+                                                                       const std::string& address) {
+    // The files are read again, since a certificate may have been rotated.
+    const auto newest = ClientCredentials(credentials).value_or(security);
+    return std::make_shared<GrpcClientLane>(loop, *events, NewGrpcConnection(address, newest),
                                             token);
   };
   return std::make_unique<Dialer>(std::make_unique<GrpcEventQueue>(std::move(queue)),

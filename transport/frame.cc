@@ -1,5 +1,6 @@
 #include "transport/frame.h"
 
+#include <google/protobuf/descriptor.h>
 #include <google/protobuf/io/coded_stream.h>
 
 #include <algorithm>
@@ -51,6 +52,54 @@ grpc::Slice FrameStart(const v1::Frame& frame, const std::vector<Buffer>& data, 
   return slice;
 }
 
+// Returns an upper estimate of the memory that a message of `type` takes once parsed. Its single
+// numbers and messages go to `outline`, unless that is null.
+uint64_t OutlineMessage(SliceReader reader, const google::protobuf::Descriptor& type,
+                        google::protobuf::Message* outline) {
+  using Field = google::protobuf::FieldDescriptor;
+  constexpr uint64_t kBytesOfMessage = 128;
+  constexpr uint64_t kBytesOfString = 64;
+  constexpr uint64_t kBytesOfListedNumber = 16;
+  constexpr uint64_t kMostForgetBytes = 512 * kKiB;
+  const bool is_frame = &type == v1::Frame::descriptor();
+  uint64_t bytes = kBytesOfMessage;
+  uint64_t forget_bytes = 0;
+  while (reader.remaining() > 0) {
+    SliceReader start = reader;
+    SliceReader contents;
+    uint64_t tag = 0;
+    uint64_t size = 0;
+    if (!ReadFieldStart(reader, tag, size) || !reader.Split(size, contents)) {
+      return bytes + kMostGrowth * start.remaining();
+    }
+    if (is_frame && tag == kDataTag) continue;
+    const Field* field = type.FindFieldByNumber(static_cast<int>(tag >> 3));
+    const bool single = field != nullptr && !field->is_repeated();
+    bool kept = false;
+    if ((tag & 7) != kWireBytes) {
+      kept = single && field->cpp_type() != Field::CPPTYPE_MESSAGE &&
+             field->cpp_type() != Field::CPPTYPE_STRING;
+      bytes += kBytesOfListedNumber;
+    } else if (field != nullptr && field->type() == Field::TYPE_MESSAGE) {
+      bytes += OutlineMessage(contents, *field->message_type(),
+                              outline != nullptr && single
+                                  ? outline->GetReflection()->MutableMessage(outline, field)
+                                  : nullptr);
+    } else if (field != nullptr && field->is_packable()) {
+      kept = is_frame && (forget_bytes += size) <= kMostForgetBytes;
+      bytes += kBytesOfString + size * sizeof(uint64_t);
+    } else {
+      bytes += kBytesOfString + size;
+    }
+    if (!kept || outline == nullptr) continue;
+    std::string wire(start.remaining() - reader.remaining(), '\0');
+    start.Read(wire.data(), wire.size());
+    outline->MergeFromString(wire);
+    outline->GetReflection()->MutableUnknownFields(outline)->Clear();
+  }
+  return bytes;
+}
+
 }  // namespace
 
 grpc::ByteBuffer EncodeFrame(const v1::Frame& frame, const std::vector<Buffer>& data) {
@@ -66,7 +115,7 @@ grpc::ByteBuffer EncodeFrameWithCopy(const v1::Frame& frame, const std::vector<B
   return {&whole, 1};
 }
 
-absl::StatusOr<ParsedFrame> ParseFrame(const grpc::ByteBuffer& bytes) {
+absl::StatusOr<ParsedFrame> ParseFrame(const grpc::ByteBuffer& bytes, size_t max_head_bytes) {
   SliceReader reader(bytes);
   ParsedFrame parsed;
   // `run` trails behind at the start of the fields that are not yet copied into `head`.
@@ -74,7 +123,7 @@ absl::StatusOr<ParsedFrame> ParseFrame(const grpc::ByteBuffer& bytes) {
   SliceReader run = reader;
   auto copy_run = [&](size_t until_remaining) {
     const size_t size = run.remaining() - until_remaining;
-    if (head.size() + size > kMaxHeadBytes) return false;
+    if (head.size() + size > max_head_bytes) return false;
     head.resize(head.size() + size);
     return run.Read(head.data() + head.size() - size, size);
   };
@@ -95,10 +144,18 @@ absl::StatusOr<ParsedFrame> ParseFrame(const grpc::ByteBuffer& bytes) {
     }
   }
   if (!fits || !copy_run(0)) {
-    return ResourceExhausted("a frame's head is over ", FormatBytes(kMaxHeadBytes));
+    return ResourceExhausted("a frame's head is over ", FormatBytes(max_head_bytes));
   }
   if (!parsed.frame.ParseFromString(head)) return InvalidArgument("a frame is malformed");
+  parsed.head_bytes = head.size();
   return parsed;
+}
+
+FrameOutline OutlineFrame(const grpc::ByteBuffer& bytes) {
+  FrameOutline outline;
+  outline.parsed_bytes =
+      OutlineMessage(SliceReader(bytes), *v1::Frame::descriptor(), &outline.frame);
+  return outline;
 }
 
 }  // namespace sluice

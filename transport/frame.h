@@ -38,8 +38,27 @@ grpc::ByteBuffer EncodeFrameWithCopy(const v1::Frame& frame, const std::vector<B
 struct ParsedFrame {
   v1::Frame frame;
   SliceReader data;
+  // The size on the wire of all but the data.
+  size_t head_bytes = 0;
 };
 
-absl::StatusOr<ParsedFrame> ParseFrame(const grpc::ByteBuffer& bytes);
+// Fails with RESOURCE_EXHAUSTED, before it allocates for the head, if that is over
+// `max_head_bytes`.
+absl::StatusOr<ParsedFrame> ParseFrame(const grpc::ByteBuffer& bytes,
+                                       size_t max_head_bytes = kMaxHeadBytes);
+
+// A head up to this size is parsed without asking, and takes at most kMostGrowth times as much.
+inline constexpr size_t kShortHeadBytes = 4 * kKiB;
+inline constexpr size_t kMostGrowth = 64;
+
+// What can be learnt of a frame with a long head in little memory.
+struct FrameOutline {
+  // The frame without its strings and lists, except `forget`. That is enough to refuse a request.
+  v1::Frame frame;
+  // An upper estimate of the memory that the whole head takes once parsed.
+  uint64_t parsed_bytes = 0;
+};
+
+FrameOutline OutlineFrame(const grpc::ByteBuffer& bytes);
 
 }  // namespace sluice

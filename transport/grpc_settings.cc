@@ -2,15 +2,20 @@
 
 #include <grpc/grpc.h>
 #include <grpcpp/create_channel.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/security/server_credentials.h>
+#include <grpcpp/security/tls_credentials_options.h>
+#include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
+#include <algorithm>
 #include <array>
 #include <climits>
 #include <fstream>
 #include <sstream>
 
+#include "core/hash.h"
 #include "core/status.h"
 #include "sluice/buffer.h"
 
@@ -63,6 +68,29 @@ absl::StatusOr<Pems> ReadPems(const Credentials& credentials) {
   return pems;
 }
 
+grpc_ssl_client_certificate_request_type ClientCertificateRule(const Pems& pems) {
+  return pems.ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                         : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY;
+}
+
+// gRPC reports bad certificates only when it binds an address with fixed ones. So this starts a
+// server that has no service, on a local socket with a random name, and stops it again.
+bool GrpcAcceptsPems(const Pems& pems) {
+  grpc::SslServerCredentialsOptions options(ClientCertificateRule(pems));
+  options.pem_root_certs = pems.ca;
+  options.pem_key_cert_pairs.push_back({pems.key, pems.cert});
+  grpc::ServerBuilder builder;
+  builder.AddListeningPort(Cat("unix-abstract:sluice-", RandomId()),
+                           grpc::SslServerCredentials(options));
+  const std::unique_ptr<grpc::ServerCompletionQueue> queue = builder.AddCompletionQueue();
+  const bool started = builder.BuildAndStart() != nullptr;
+  queue->Shutdown();
+  void* tag = nullptr;
+  for (bool ok = false; queue->Next(&tag, &ok);) {
+  }
+  return started;
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ClientCredentials(
@@ -80,12 +108,20 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerCredentials(
     if (pems.ca.empty()) return grpc::InsecureServerCredentials();
     return InvalidArgument("mutual TLS needs the server's own certificate and key too");
   }
-  grpc::SslServerCredentialsOptions options(
-      pems.ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
-                      : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  options.pem_root_certs = pems.ca;
-  options.pem_key_cert_pairs.push_back({pems.key, pems.cert});
-  return grpc::SslServerCredentials(options);
+  KeepGrpcAlive();
+  if (!GrpcAcceptsPems(pems)) {
+    return Unavailable("cannot listen with TLS: the key in ", credentials.key_file,
+                       " does not fit its certificate in ", credentials.cert_file,
+                       ", or a file is damaged");
+  }
+  namespace tls = grpc::experimental;
+  tls::TlsServerCredentialsOptions options(std::make_shared<tls::FileWatcherCertificateProvider>(
+      credentials.key_file, credentials.cert_file, credentials.ca_file,
+      /*refresh_interval_sec=*/1));
+  options.watch_identity_key_cert_pairs();
+  if (!pems.ca.empty()) options.watch_root_certs();
+  options.set_cert_request_type(ClientCertificateRule(pems));
+  return tls::TlsServerCredentials(options);
 }
 
 std::shared_ptr<grpc::Channel> NewGrpcConnection(
@@ -100,14 +136,20 @@ std::shared_ptr<grpc::Channel> NewGrpcConnection(
   return grpc::CreateCustomChannel("dns:///" + address, credentials, arguments);
 }
 
-void ConfigureServer(grpc::ServerBuilder& builder) {
+void ConfigureServer(grpc::ServerBuilder& builder, absl::Duration ping_timeout) {
   KeepGrpcAlive();
   for (const Setting& setting : kSharedSettings) {
     builder.AddChannelArgument(setting.name, setting.value);
   }
   builder.SetMaxReceiveMessageSize(INT_MAX);
-  // Otherwise a second server on the same port would start, and take some of the connections.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 1000);
+  builder.AddChannelArgument(
+      GRPC_ARG_KEEPALIVE_TIMEOUT_MS,
+      static_cast<int>(std::min<int64_t>(absl::ToInt64Milliseconds(ping_timeout), INT_MAX)));
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  // gRPC gives each open reflection stream a thread.
+  constexpr int kMostGrpcThreads = 32;
+  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMostGrpcThreads));
 }
 
 }  // namespace sluice

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "sluice/options.h"
 
 namespace grpc {
@@ -22,6 +23,7 @@ inline constexpr char kTokenScheme[] = "Bearer ";
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ClientCredentials(
     const Credentials& credentials);
+// The files are read again every second, so new connections get a rotated certificate.
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerCredentials(
     const Credentials& credentials);
 
@@ -29,6 +31,8 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerCredentials(
 std::shared_ptr<grpc::Channel> NewGrpcConnection(
     const std::string& address, const std::shared_ptr<grpc::ChannelCredentials>& credentials);
 
-void ConfigureServer(grpc::ServerBuilder& builder);
+// The server pings each connection that has a call open and is idle for a second, and closes one
+// that does not answer within `ping_timeout`.
+void ConfigureServer(grpc::ServerBuilder& builder, absl::Duration ping_timeout = absl::Seconds(30));
 
 }  // namespace sluice

@@ -10,4 +10,10 @@ void* Lane::Hold(Callback done) {
   return Tag([self = shared_from_this(), done = std::move(done)](bool ok) { done(ok); });
 }
 
+std::function<void()> ServerLane::Breaker() {
+  return [weak = weak_from_this()] {
+    if (const std::shared_ptr<Lane> lane = weak.lock()) lane->Cancel();
+  };
+}
+
 }  // namespace sluice

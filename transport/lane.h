@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 
@@ -62,6 +63,15 @@ class ServerLane : public Lane {
   virtual void Finish(const absl::Status& status) = 0;
   // The client's HOST:PORT.
   virtual std::string peer() const = 0;
+  // Returns a function that breaks the lane and frees all that was written to it, even if the
+  // client has stopped reading. It does not block, and may outlive the lane.
+  virtual std::function<void()> Breaker();
+
+  // Keeps `what` for as long as the lane exists. One thread at a time may call it.
+  void Keep(std::shared_ptr<void> what) { kept_.push_back(std::move(what)); }
+
+ private:
+  std::vector<std::shared_ptr<void>> kept_;
 };
 
 }  // namespace sluice

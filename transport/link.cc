@@ -8,7 +8,8 @@ namespace sluice {
 
 Link::Link(Options options, std::shared_ptr<Handler> handler)
     : chunk_bytes_(options.chunk_bytes),
-      sender_(options.chunk_bytes, options.seal,
+      parse_(std::move(options.parse)),
+      sender_(options.chunk_bytes, options.seal, std::move(options.on_backlog),
               [this](uint64_t message, const absl::Status& why) {
                 if (const auto current = this->handler()) current->OnSendFailed(message, why);
               }),

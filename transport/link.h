@@ -52,6 +52,11 @@ class Link final : public std::enable_shared_from_this<Link>,
     bool seal = false;
     // Incoming messages that may be half-finished at once.
     size_t max_unfinished = SIZE_MAX;
+    // If set, it parses the control lane's frames in place of ParseFrame, each just before the
+    // handler gets it. A server uses that to refuse a head for which it has no memory.
+    std::function<absl::StatusOr<ParsedFrame>(const grpc::ByteBuffer&)> parse;
+    // If set, it hears of changes in the memory of the frames that wait to be written.
+    MessageSender::OnBacklog on_backlog;
   };
 
   Link(Options options, std::shared_ptr<Handler> handler);
@@ -87,12 +92,16 @@ class Link final : public std::enable_shared_from_this<Link>,
   void OnChunkReceived(Channel& channel, const Chunk& chunk, const absl::Status& status) override;
   void OnHeard() override { last_heard_ = Clock::now(); }
   void OnBroken(const absl::Status& why) override { Close(why); }
+  absl::StatusOr<ParsedFrame> Parse(const grpc::ByteBuffer& bytes) override {
+    return parse_ ? parse_(bytes) : ParseFrame(bytes);
+  }
   absl::Status OnFrame(ControlLane& lane, ParsedFrame& parsed) override;
 
   std::shared_ptr<Channel::Listener> AsListener();
   std::shared_ptr<Handler> handler();
 
   const size_t chunk_bytes_;
+  const decltype(Options::parse) parse_;
   MessageSender sender_;
   MessageReceiver receiver_;
   std::atomic<Clock::time_point> last_heard_ = Clock::now();

@@ -1,6 +1,7 @@
 #include "transport/message_sender.h"
 
 #include <span>
+#include <utility>
 
 #include "core/status.h"
 #include "core/text.h"
@@ -8,6 +9,11 @@
 
 namespace sluice {
 namespace {
+
+constexpr uint64_t kBacklogStep = 64 * kKiB;
+// Behind this much, a frame refers to its payload, since a copy would be held for long.
+constexpr uint64_t kLongBacklog = kMiB;
+constexpr uint64_t kBytesOfQueuedFrame = 512;
 
 absl::StatusOr<grpc::ByteBuffer> EncodeWithPayload(const v1::Frame& head, const Payload& payload) {
   if (!payload.on_gpu() && payload.size() < kMinSliceBytes) {
@@ -36,9 +42,12 @@ absl::StatusOr<uint64_t> MessageSender::Enqueue(v1::Frame& head, std::vector<Buf
   }
   Payload payload(std::move(blobs));
   if (payload.size() <= std::min(kMaxInlineBytes, chunk_bytes_)) {
-    ASSIGN_OR_RETURN(grpc::ByteBuffer frame, EncodeWithPayload(head, payload));
+    const bool shares = !seal_ && !payload.on_gpu() && backlog_ >= kLongBacklog &&
+                        payload.size() >= payload.blobs().size() * kMinSliceBytes;
+    ASSIGN_OR_RETURN(grpc::ByteBuffer frame, shares ? EncodeFrame(head, payload.blobs())
+                                                    : EncodeWithPayload(head, payload));
     MutexLock lock(mutex_);
-    if (!closed_) frames_.emplace_back().Swap(&frame);
+    if (!closed_) Queue(std::move(frame), shares ? payload.size() : 0);
     return 0;
   }
   auto message = std::make_shared<Outgoing>();
@@ -49,10 +58,23 @@ absl::StatusOr<uint64_t> MessageSender::Enqueue(v1::Frame& head, std::vector<Buf
   message->number = ++last_message_;
   head.set_message(message->number);
   head.set_await_seal(seal_);
-  frames_.push_back(EncodeFrame(head));
+  Queue(EncodeFrame(head));
   outgoing_.push_back(message);
   if (seal_) unsealed_[message->number] = message->chunks;
   return message->number;
+}
+
+void MessageSender::Queue(grpc::ByteBuffer&& frame, uint64_t shared_bytes) {
+  QueuedFrame& queued = frames_.emplace_back();
+  queued.memory = kBytesOfQueuedFrame + frame.Length() - shared_bytes;
+  queued.bytes.Swap(&frame);
+  SetBacklog(backlog_ + queued.memory);
+}
+
+void MessageSender::SetBacklog(uint64_t bytes) {
+  const auto steps = static_cast<int64_t>(bytes / kBacklogStep - backlog_ / kBacklogStep);
+  backlog_.store(bytes, std::memory_order_relaxed);
+  if (steps != 0 && on_backlog_) on_backlog_(steps * static_cast<int64_t>(kBacklogStep));
 }
 
 void MessageSender::Abandon(uint64_t message) {
@@ -62,7 +84,7 @@ void MessageSender::Abandon(uint64_t message) {
   if (closed_) return;
   std::erase_if(outgoing_, [&](const auto& outgoing) { return outgoing->number == message; });
   unsealed_.erase(message);
-  frames_.push_back(EncodeFrame(notice));
+  Queue(EncodeFrame(notice));
 }
 
 void MessageSender::Flush() {
@@ -101,10 +123,14 @@ void MessageSender::SendNext(Channel& channel) {
     if (is_control && !frames_.empty()) {
       if (!control_->TryReserveFrame()) return;
       frame_lane = control_.get();
-      frame.Swap(&frames_.front());
+      frame.Swap(&frames_.front().bytes);
+      SetBacklog(backlog_ - std::exchange(writing_memory_, frames_.front().memory));
       frames_.pop_front();
       more_frames = !frames_.empty();
     } else {
+      if (is_control && writing_memory_ >= kBacklogStep && channel.ready()) {
+        SetBacklog(backlog_ - std::exchange(writing_memory_, 0));
+      }
       if (outgoing_.empty() || (is_control && !channels_.empty()) || !channel.TryReserve()) return;
       message = outgoing_.front();
       index = message->taken++;
@@ -133,7 +159,7 @@ void MessageSender::OnChunkSent(const Chunk& chunk) {
     unsealed_.erase(found);
     v1::Frame seal;
     seal.set_seal(chunk.message);
-    frames_.push_back(EncodeFrame(seal));
+    Queue(EncodeFrame(seal));
   }
   Flush();
 }
@@ -144,6 +170,8 @@ void MessageSender::Close() {
   control_ = nullptr;
   channels_.clear();
   frames_.clear();
+  writing_memory_ = 0;
+  SetBacklog(0);
   outgoing_.clear();
   unsealed_.clear();
 }

@@ -19,11 +19,16 @@ namespace sluice {
 class MessageSender {
  public:
   using OnFailure = std::function<void(uint64_t message, const absl::Status& why)>;
+  // Runs under the sender's lock. The changes come in steps of 64 KiB, and add up to 0 by Close.
+  using OnBacklog = std::function<void(int64_t change)>;
 
   // See Link::Options for `seal`, and Link::Handler::OnSendFailed for `on_failure`. Whatever a
   // channel keeps alive as its listener must keep this object alive.
-  MessageSender(size_t chunk_bytes, bool seal, OnFailure on_failure)
-      : chunk_bytes_(chunk_bytes), seal_(seal), on_failure_(std::move(on_failure)) {}
+  MessageSender(size_t chunk_bytes, bool seal, OnBacklog on_backlog, OnFailure on_failure)
+      : chunk_bytes_(chunk_bytes),
+        seal_(seal),
+        on_backlog_(std::move(on_backlog)),
+        on_failure_(std::move(on_failure)) {}
 
   // Neither writes anything yet. The control lane gets no more chunks once there is a channel.
   void SetControlLane(std::shared_ptr<ControlLane> control);
@@ -51,15 +56,29 @@ class MessageSender {
     std::atomic<bool> failed = false;
   };
 
+  struct QueuedFrame {
+    grpc::ByteBuffer bytes;
+    uint64_t memory = 0;
+  };
+
+  // Takes `frame`, of which `shared_bytes` are not its own memory.
+  void Queue(grpc::ByteBuffer&& frame, uint64_t shared_bytes = 0)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void SetBacklog(uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   const size_t chunk_bytes_;
   const bool seal_;
+  const OnBacklog on_backlog_;
   const OnFailure on_failure_;
+  // The memory of `frames_` and of the frame being written. It changes under the lock.
+  std::atomic<uint64_t> backlog_ = 0;
 
   Mutex mutex_;
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   std::shared_ptr<ControlLane> control_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::shared_ptr<Channel>> channels_ ABSL_GUARDED_BY(mutex_);
-  std::deque<grpc::ByteBuffer> frames_ ABSL_GUARDED_BY(mutex_);
+  std::deque<QueuedFrame> frames_ ABSL_GUARDED_BY(mutex_);
+  uint64_t writing_memory_ ABSL_GUARDED_BY(mutex_) = 0;
   std::deque<std::shared_ptr<Outgoing>> outgoing_ ABSL_GUARDED_BY(mutex_);  // Have chunks left.
   // For each message that awaits its seal, the chunks that have not been sent.
   std::map<uint64_t, uint64_t> unsealed_ ABSL_GUARDED_BY(mutex_);

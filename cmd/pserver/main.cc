@@ -1,4 +1,5 @@
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <sys/resource.h>
 
 #include <climits>
 #include <filesystem>
@@ -8,6 +9,7 @@
 #include "cmd/flags/command.h"
 #include "cmd/flags/shared_flags.h"
 #include "cmd/flags/stop_signals.h"
+#include "cmd/pserver/heap_trimmer.h"
 #include "core/endpoint.h"
 #include "core/log.h"
 #include "core/loopback.h"
@@ -47,6 +49,14 @@ void LogMetricsAddress(const std::string& listen, int port) {
               IsLoopbackHost(host) ? "" : ", which anyone who can reach it may read"));
 }
 
+// Each client takes a descriptor for every lane, and the usual soft limit is only 1,024.
+void RaiseLimitOnFiles() {
+  rlimit files = {};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
+}
+
 class Pserver : public Command {
  public:
   void Define(FlagSet& flags) override {
@@ -67,7 +77,7 @@ class Pserver : public Command {
     flags.Add("--threads", &options_.threads,
               "For the network, and as many for each kind of work; 0 chooses by the cores");
     flags.Bytes("--max-memory", &options_.max_memory_bytes,
-                "Limit for variables, tables and uploads; 0 is 80% of the machine");
+                "Limit for all that the server holds; 0 is 80% of the machine or cgroup");
     flags.Add("--shared-memory", &options_.shared_memory, "Use it for clients on this host");
     flags.Add("--checkpoint-dir", &options_.checkpoint_dir,
               "Folder, shared by the job's servers, to save to and restore from");
@@ -111,7 +121,11 @@ class Pserver : public Command {
     const StopSignals stop;
     // With SIGXFSZ ignored, a limit on file size fails the save instead of killing the server.
     std::signal(SIGXFSZ, SIG_IGN);
+    // The reader of the log may go away.
+    std::signal(SIGPIPE, SIG_IGN);
+    RaiseLimitOnFiles();
     TuneProcessForTransfers();
+    HeapTrimmer trimmer(options_.max_memory_bytes);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     // gRPC reflection serves these schemas, and nothing else refers to them, so this keeps the
     // linker from dropping them.
@@ -123,7 +137,7 @@ class Pserver : public Command {
       LogMetricsAddress(options_.metrics_listen, server.metrics_port());
     LogInfo("listening on " + server.address());
     if (!port_file_.empty()) RETURN_IF_ERROR(WritePortFile(port_file_, server.port()));
-    while (!server.WaitForJob(absl::Milliseconds(50))) {
+    while (!server.WaitForJob(trimmer.Check())) {
       if (!stop.Wait(absl::ZeroDuration())) continue;
       LogInfo("stopping on a signal");
       break;

@@ -97,6 +97,8 @@ class FluidService::Handlers {
         done(std::move(reply));
       };
     }
+    const bool yields = method.only_reads && (call.read_only || adapter_.options().trainers == 0);
+    const MemoryBudget::Spending spending({.yields = yields});
     (this->*method.handle)(call);
   }
 
@@ -237,6 +239,12 @@ std::vector<std::string> FluidService::Methods() {
   names.reserve(Handlers::kMethods.size());
   for (const Handlers::Method& method : Handlers::kMethods) names.emplace_back(method.name);
   return names;
+}
+
+bool FluidService::OnlyReads(const std::string& method) {
+  return std::any_of(
+      Handlers::kMethods.begin(), Handlers::kMethods.end(),
+      [&](const Handlers::Method& known) { return known.only_reads && method == known.name; });
 }
 
 FluidService::FluidService(Engine& engine)

@@ -19,6 +19,9 @@ class FluidService {
   // The names of the service's methods, such as "SendVariable". All are unary.
   static std::vector<std::string> Methods();
 
+  // Whether the method changes nothing, so that a read-only token may call it.
+  static bool OnlyReads(const std::string& method);
+
   // Call the engine's StopThreads before destroying the service.
   explicit FluidService(Engine& engine);
   ~FluidService();

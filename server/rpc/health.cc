@@ -35,10 +35,7 @@ std::string AskedService(const grpc::ByteBuffer& request) {
 }  // namespace
 
 void Health::Accept(const std::string& method, const std::shared_ptr<GrpcServerLane>& lane) {
-  lane->Read([this, lane, watch = method == "Watch"](bool ok) {
-    if (!ok) return lane->Finish(InvalidArgument("no request came"));
-    Answer(watch, lane);
-  });
+  lane->ReadRequest([this, lane, watch = method == "Watch"] { Answer(watch, lane); });
 }
 
 void Health::Answer(bool watch, const std::shared_ptr<GrpcServerLane>& lane) {

@@ -3,10 +3,50 @@
 #include <grpcpp/completion_queue.h>
 
 #include "absl/strings/str_replace.h"
+#include "core/status.h"
 
 namespace sluice {
 
+GrpcServerLane::~GrpcServerLane() {
+  if (connection_ != nullptr) connection_->OnLaneEnded();
+}
+
+void GrpcServerLane::Attach(std::shared_ptr<Connection> connection) {
+  connection_ = std::move(connection);
+  connection_->OnLaneOpened();
+  auto entry = connection_->account().NewEntry();
+  entry->Add(kBytesOfLane);
+  Keep(std::move(entry));
+}
+
+void GrpcServerLane::Read(Callback done) {
+  stream_.Read(&received(), Tag([this, self = shared_from_this(), done = std::move(done)](bool ok) {
+    if (ok && connection_ != nullptr) connection_->OnDelivered(received().Length());
+    done(ok);
+  }));
+}
+
+void GrpcServerLane::ReadRequest(std::function<void()> serve) {
+  awaits_request_ = true;
+  auto refuse = std::make_shared<Connection::Refuse>(
+      [this, weak = weak_from_this()](const absl::Status& why) {
+        const std::shared_ptr<Lane> alive = weak.lock();
+        if (alive == nullptr || !awaits_request_.exchange(false)) return false;
+        Finish(why);
+        return true;
+      });
+  Read([this, refuse, serve = std::move(serve)](bool ok) {
+    if (awaits_request_.exchange(false)) ok ? serve() : Finish(InvalidArgument("no request came"));
+  });
+  connection_->AddUnreadCall(refuse);
+}
+
+std::function<void()> GrpcServerLane::Breaker() {
+  return [connection = connection_] { connection->account().Evict(); };
+}
+
 void GrpcServerLane::Write(grpc::ByteBuffer&& frame, bool more, Callback done) {
+  if (connection_ != nullptr) connection_->OnWritten(frame.Length());
   grpc::WriteOptions options;
   if (more) options.set_buffer_hint();
   stream_.Write(frame, options, Hold(std::move(done)));
@@ -21,6 +61,7 @@ void GrpcServerLane::Finish(const absl::Status& status) {
 }
 
 void GrpcServerLane::Finish(const grpc::ByteBuffer& reply) {
+  if (connection_ != nullptr) connection_->OnWritten(reply.Length());
   stream_.WriteAndFinish(reply, {}, grpc::Status::OK, Hold([](bool) {}));
 }
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "server/rpc/connection.h"
 #include "transport/event_loop.h"
 #include "transport/lane.h"
 
@@ -21,12 +22,22 @@ namespace sluice {
 class GrpcServerLane final : public ServerLane {
  public:
   using ServerLane::ServerLane;
+  ~GrpcServerLane() override;
 
-  void Read(Callback done) override { stream_.Read(&received(), Hold(std::move(done))); }
+  // Call it first. The lane is charged to the connection, and reports its messages to it.
+  void Attach(std::shared_ptr<Connection> connection);
+  Connection& connection() const { return *connection_; }
+
+  void Read(Callback done) override;
   void Write(grpc::ByteBuffer&& frame, bool more, Callback done) override;
   void Cancel() override { context_.TryCancel(); }
   void Finish(const absl::Status& status) override;
   std::string peer() const override;
+  std::function<void()> Breaker() override;
+
+  // Reads a unary call's request, and has `serve` take it from received(). If none comes, or the
+  // server runs out of memory for it, this ends the call instead.
+  void ReadRequest(std::function<void()> serve);
 
   // Ends the call well, with a last message. No write may be in flight.
   void Finish(const grpc::ByteBuffer& reply);
@@ -36,6 +47,9 @@ class GrpcServerLane final : public ServerLane {
  private:
   friend class Listener;
 
+  std::shared_ptr<Connection> connection_;
+  // Whoever clears it answers the call.
+  std::atomic<bool> awaits_request_ = false;
   grpc::ServerContext context_;
   grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> stream_{&context_};
 };

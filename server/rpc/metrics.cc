@@ -93,7 +93,7 @@ void AddRequestSamples(Telemetry& telemetry, Samples& out) {
   }
 }
 
-void AddMemorySamples(const v1::ServerStatus& status, Samples& out) {
+void AddMemorySamples(const v1::ServerStatus& status, const MemoryBudget& budget, Samples& out) {
   out.Gauge("sluice_memory_bytes", "Memory that counts against the limit.", status.memory_bytes());
   out.Gauge("sluice_memory_limit_bytes", "The memory limit.", status.memory_limit_bytes());
   for (const v1::ServerStatus::Table& table : status.tables()) {
@@ -107,7 +107,9 @@ void AddMemorySamples(const v1::ServerStatus& status, Samples& out) {
     out.Gauge("sluice_pool_bytes", help, usage.lent_bytes, {{"pool", pool}, {"state", "lent"}});
     out.Gauge("sluice_pool_bytes", help, usage.idle_bytes, {{"pool", pool}, {"state", "idle"}});
   };
-  add_pool("host", BlockPool::Host().usage());
+  const BlockPool::Usage shared = BlockPool::Host().usage();
+  const BlockPool::Usage own = budget.pool_usage();
+  add_pool("host", {shared.lent_bytes + own.lent_bytes, shared.idle_bytes + own.idle_bytes});
   add_pool("pinned", BlockPool::Pinned().usage());
 }
 
@@ -155,7 +157,7 @@ class MetricsPage {
     Samples out;
     AddServerSamples(status, out);
     AddRequestSamples(engine_.telemetry(), out);
-    AddMemorySamples(status, out);
+    AddMemorySamples(status, engine_.budget(), out);
     if (!status.trainers().empty()) AddJobSamples(status, engine_.telemetry().updates(), out);
     for (const TrainerStatus& trainer : status.trainers()) {
       if (trainer.rank() < kRanksWithMetrics) AddTrainerSamples(trainer, out);

@@ -6,6 +6,9 @@
 #include "core/endpoint.h"
 #include "core/status.h"
 #include "server/fluid/service.h"
+#include "server/rpc/acceptor.h"
+#include "server/rpc/connection_table.h"
+#include "server/rpc/fluid_call.h"
 #include "server/rpc/health.h"
 #include "server/rpc/listener.h"
 #include "server/rpc/metrics.h"
@@ -18,6 +21,9 @@ namespace {
 
 constexpr char kSluiceService[] = "sluice.v1.ParameterServer";
 constexpr char kFluidService[] = "sendrecv.SendRecvService";
+// A short heartbeat timeout is meant for trainers, and must not cut a client that pauses a moment.
+constexpr absl::Duration kShortestPingTimeout = absl::Seconds(2);
+constexpr absl::Duration kShortestSendTimeout = absl::Seconds(20);
 
 }  // namespace
 
@@ -25,17 +31,21 @@ struct Server::State {
   explicit State(ServerOptions options)
       : engine(std::move(options)),
         sessions(engine),
+        connections(engine.budget(), sessions.evictor()),
         fluid(engine),
         health({kSluiceService, kFluidService}, [this] { return engine.can_serve(); }) {}
   ~State() { Stop(absl::Seconds(1)); }
 
   absl::Status Listen();
+  // Checks the call's token, and that there is room for another call.
+  absl::StatusOr<Access> Admit(GrpcServerLane& lane);
   void AcceptSession(const std::shared_ptr<GrpcServerLane>& lane);
   void AcceptFluid(const std::string& method, const std::shared_ptr<GrpcServerLane>& lane);
   void Stop(absl::Duration grace);
 
   Engine engine;
   Sessions sessions;
+  ConnectionTable connections;
   FluidService fluid;
   Health health;
   std::unique_ptr<MetricsServer> metrics;
@@ -46,6 +56,7 @@ struct Server::State {
   std::unique_ptr<EventQueue> queue;
   std::unique_ptr<grpc::Server> server;
   std::unique_ptr<EventLoop> loop;
+  std::unique_ptr<Acceptor> acceptor;
   std::once_flag stopped;
   absl::Status last_save;
 };
@@ -58,61 +69,81 @@ absl::Status Server::State::Listen() {
     ASSIGN_OR_RETURN(metrics, MetricsServer::Start(options.metrics_listen, MetricsOf(engine)));
     metrics_port = metrics->port();
   }
+  auto listening =
+      Acceptor::Listen(endpoint, std::max(options.heartbeat_timeout, kShortestSendTimeout));
+  if (!listening.ok()) {
+    return Unavailable("cannot listen on ", options.listen,
+                       ": the port is in use, or the address is not this machine's (",
+                       listening.status().message(), ")");
+  }
+  acceptor = *std::move(listening);
+  endpoint.port = acceptor->port();
   using Lane = std::shared_ptr<GrpcServerLane>;
   listeners.emplace_back(kSluiceService, std::vector<std::string>{"Session"},
                          [this](const std::string&, const Lane& lane) { AcceptSession(lane); });
   listeners.emplace_back(
       kFluidService, FluidService::Methods(),
       [this](const std::string& method, const Lane& lane) { AcceptFluid(method, lane); });
-  listeners.emplace_back(
-      Health::kService, std::vector<std::string>{"Check", "Watch"},
-      [this](const std::string& method, const Lane& lane) { health.Accept(method, lane); });
+  listeners.emplace_back(Health::kService, std::vector<std::string>{"Check", "Watch"},
+                         [this](const std::string& method, const Lane& lane) {
+                           lane->Attach(connections.Find(lane->peer()));
+                           health.Accept(method, lane);
+                         });
 
   grpc::ServerBuilder builder;
-  ConfigureServer(builder);
-  builder.AddListeningPort(options.listen, credentials, &endpoint.port);
+  ConfigureServer(builder, std::max(options.heartbeat_timeout, kShortestPingTimeout));
+  const std::shared_ptr<grpc::experimental::ExternalConnectionAcceptor> grpc_door =
+      builder.experimental().AddExternalConnectionAcceptor(
+          grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
   for (Listener& listener : listeners) builder.RegisterService(&listener);
   std::unique_ptr<grpc::ServerCompletionQueue> owned = builder.AddCompletionQueue();
   grpc::ServerCompletionQueue& completions = *owned;
   queue = std::make_unique<GrpcEventQueue>(std::move(owned));
   loop = std::make_unique<EventLoop>(*queue);
   server = builder.BuildAndStart();
-  if (server == nullptr) {
-    return Unavailable("cannot listen on ", options.listen,
-                       ": the port is in use, the address is not this machine's, or the TLS key "
-                       "does not fit its certificate");
-  }
+  if (server == nullptr) return Unavailable("cannot start gRPC's server on ", options.listen);
   for (Listener& listener : listeners) listener.Start(*loop, completions);
   loop->Grow(ThreadsOfEachKind(options));
   sessions.WatchHeartbeats(*loop);
+  acceptor->Start([this, grpc_door](int listener, int socket) {
+    if (!connections.Add(socket)) return false;
+    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters accepted;
+    accepted.listener_fd = listener;
+    accepted.fd = socket;
+    grpc_door->HandleNewConnection(&accepted);
+    return true;
+  });
   return absl::OkStatus();
 }
 
+absl::StatusOr<Access> Server::State::Admit(GrpcServerLane& lane) {
+  lane.Attach(connections.Find(lane.peer()));
+  ASSIGN_OR_RETURN(const Access access, Authenticate(engine.options(), lane.context()));
+  const bool may_write = access == Access::kWrite;
+  lane.connection().OnAuthenticated(may_write);
+  // The lane is charged already. It evicts nobody, or readers would take turns at evicting.
+  const MemoryBudget::Spending spending({.yields = true});
+  if (engine.budget().ChargeOverhead(0, may_write ? kOverdraftOfLanes : kOverdraftOfReaders).ok()) {
+    return access;
+  }
+  return ResourceExhausted(
+      "the server has no memory for another client; raise --max-memory or add servers");
+}
+
 void Server::State::AcceptSession(const std::shared_ptr<GrpcServerLane>& lane) {
-  const absl::StatusOr<Access> access = Authenticate(engine.options(), lane->context());
+  const absl::StatusOr<Access> access = Admit(*lane);
   if (!access.ok()) return lane->Finish(access.status());
+  // The link's own account says when such a client may be evicted.
+  if (*access == Access::kWrite)
+    lane->Keep(lane->connection().account().NewEntry(/*protects=*/true));
   sessions.Accept(lane, *access);
 }
 
 void Server::State::AcceptFluid(const std::string& method,
                                 const std::shared_ptr<GrpcServerLane>& lane) {
-  const absl::StatusOr<Access> access = Authenticate(engine.options(), lane->context());
+  const absl::StatusOr<Access> access = Admit(*lane);
   if (!access.ok()) return lane->Finish(access.status());
-  lane->Read(
-      [this, method, lane, read_only = *access == Access::kRead, began = Clock::now()](bool ok) {
-        if (!ok) return lane->Finish(InvalidArgument("no request came"));
-        grpc::ByteBuffer request;
-        request.Swap(&lane->received());
-        Telemetry::Requests& counts = engine.telemetry().requests(Telemetry::kFluidKind);
-        counts.received_bytes += request.Length();
-        const absl::Duration left = absl::FromChrono(lane->context().deadline()) - absl::Now();
-        const Deadline deadline = After(std::min(left, engine.options().step_timeout));
-        fluid.Handle(method, request, {.read_only = read_only}, deadline,
-                     [lane, &counts, began](const absl::StatusOr<grpc::ByteBuffer>& reply) {
-                       counts.Count(began, reply.ok(), reply.ok() ? reply->Length() : 0);
-                       reply.ok() ? lane->Finish(*reply) : lane->Finish(reply.status());
-                     });
-      });
+  ServeFluidCall(engine, fluid, method, lane, *access);
 }
 
 void Server::State::Stop(absl::Duration grace) {
@@ -125,6 +156,7 @@ void Server::State::Stop(absl::Duration grace) {
     sessions.Drain(deadline);
     // While the port is still taken, so that no successor starts from an older checkpoint.
     last_save = engine.Close();
+    acceptor.reset();
     if (server != nullptr) server->Shutdown(absl::ToChronoTime(absl::Now() + Until(deadline)));
     engine.timer().Stop();
     loop.reset();

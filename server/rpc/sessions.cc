@@ -4,6 +4,7 @@
 
 #include "core/status.h"
 #include "core/text.h"
+#include "server/rpc/link_memory.h"
 #include "transport/channel/handshake.h"
 #include "transport/event_loop.h"
 #include "transport/messages/operations.h"
@@ -22,6 +23,12 @@ struct RequestArrival {
 namespace {
 
 constexpr size_t kMaxUnfinishedUploads = 4096;
+// Parsed. It is enough for a Hello that lists as many unfinished calls as a client may have.
+constexpr uint64_t kMostHelloBytes = 4 * kMiB;
+// gRPC keeps buffers for the next read of a connection, the more the busier that has been.
+constexpr uint64_t kBytesOfBulkReads = 256 * kKiB;
+// The network threads that may be added while others wait for evicted memory.
+constexpr int kMostStandInThreads = 8;
 
 void CountUpload(Telemetry& telemetry, const RequestArrival& arrival, uint64_t bytes) {
   if (bytes == 0) return;
@@ -39,7 +46,8 @@ void CountAnswer(Telemetry& telemetry, const RequestArrival& arrival, const absl
                              Telemetry::TrackOf(arrival.caller), std::string(status.message()));
 }
 
-void SendReply(Link& link, Telemetry& telemetry, const RequestArrival& arrival, Reply reply) {
+void SendReply(Link& link, MemoryAccount& account, Telemetry& telemetry,
+               const RequestArrival& arrival, Reply reply) {
   v1::Frame frame;
   v1::Response& response = *frame.mutable_response() = std::move(reply.response);
   response.set_call(arrival.call);
@@ -47,8 +55,9 @@ void SendReply(Link& link, Telemetry& telemetry, const RequestArrival& arrival, 
   response.set_error(std::string(reply.status.message()));
   std::vector<Buffer> blobs = EncodeValues(reply.values, *response.mutable_values());
   const uint64_t bytes = TotalBytes(blobs);
+  LinkMemory::Lend(account, blobs);
   const absl::Status queued = link.Enqueue(frame, std::move(blobs)).status();
-  if (!queued.ok()) return SendReply(link, telemetry, arrival, {queued});
+  if (!queued.ok()) return SendReply(link, account, telemetry, arrival, {queued});
   reply.values.clear();
   CountAnswer(telemetry, arrival, reply.status, bytes);
   link.Flush();
@@ -60,26 +69,30 @@ void SendReply(Link& link, Telemetry& telemetry, const RequestArrival& arrival, 
 class Sessions::LinkHandler final : public Link::Handler {
  public:
   LinkHandler(Sessions& sessions, EventLoop& loop, const Caller& caller,
-              const Version& client_version)
+              const Version& client_version, std::shared_ptr<MemoryAccount> account)
       : sessions_(sessions),
         engine_(sessions.engine_),
         loop_(loop),
         caller_(caller),
         client_version_(client_version.Name()),
-        leads_reviews_(client_version.Has(kReviews)) {}
+        leads_reviews_(client_version.Has(kReviews)),
+        memory_(engine_, caller, std::move(account)) {}
 
   void set_link(const std::shared_ptr<Link>& link) { link_ = link; }
+  LinkMemory& memory() { return memory_; }
 
   std::shared_ptr<ReceiveBuffer> OnFrame(v1::Frame& frame) override {
     if (frame.forget_size() > 0) {
       engine_.Forget(caller_, {frame.forget().data(), static_cast<size_t>(frame.forget_size())});
     }
     if (frame.has_request()) return OnRequest(std::move(*frame.mutable_request()));
+    memory_.Dismiss();
     if (frame.heartbeat()) {
       engine_.Heard(caller_);
-      frame.clear_forget();
-      frame.set_review(leads_reviews_ && engine_.WantsReview(caller_));
-      link_.lock()->Send(frame);
+      v1::Frame echo;
+      echo.set_heartbeat(true);
+      echo.set_review(leads_reviews_ && engine_.WantsReview(caller_));
+      link_.lock()->Send(std::move(echo));
     } else if (frame.has_spans()) {
       sessions_.traces_.Accept(caller_, std::move(*frame.mutable_spans()));
     } else if (frame.goodbye()) {
@@ -95,19 +108,24 @@ class Sessions::LinkHandler final : public Link::Handler {
   void OnClosed(const absl::Status&) override {
     engine_.Disconnect(caller_, said_goodbye_, returning_);
     sessions_.Remove(caller_);
+    memory_.account().Close();
   }
 
  private:
   std::shared_ptr<ReceiveBuffer> OnRequest(v1::Request head) {
     // One thread is fastest for one client's small calls, and for nothing else.
     const bool same_client = sessions_.last_client_.exchange(caller_.client) == caller_.client;
-    if (!same_client || !TraitsOf(head).frequent) loop_.UseAllThreads();
+    const OperationTraits traits = TraitsOf(head);
+    if (!same_client || !traits.frequent) loop_.UseAllThreads();
     const RequestArrival arrival = {caller_, head.call(), head.op_case(), Clock::now()};
-    auto reply = [&sessions = sessions_, link = link_, arrival](Reply result) {
+    const LinkMemory::Admission admission = memory_.Admit(head);
+    // An open link keeps its account alive.
+    auto reply = [&sessions = sessions_, &account = memory_.account(), link = link_,
+                  arrival](Reply result) {
       const std::shared_ptr<Link> open = link.lock();
       if (open == nullptr) return;
       if (result.response.has_status()) sessions.AddAddresses(*result.response.mutable_status());
-      SendReply(*open, sessions.engine_.telemetry(), arrival, std::move(result));
+      SendReply(*open, account, sessions.engine_.telemetry(), arrival, std::move(result));
     };
     if (head.has_trace()) {
       reply(sessions_.Trace(caller_, head.trace()));
@@ -117,12 +135,19 @@ class Sessions::LinkHandler final : public Link::Handler {
       reply({UnknownOperation(client_version_, sessions_.version_.Name())});
       return nullptr;
     }
-    if (!engine_.Announce(caller_, head, std::move(reply))) return nullptr;
+    if (!engine_.Announce(caller_, head, std::move(reply), admission.entry)) return nullptr;
+    if (!admission.refusal.ok()) {
+      engine_.Deliver(caller_, std::move(head), admission.refusal);
+      return nullptr;
+    }
+    const bool yields = !traits.writes && caller_.rank < 0;
     const PushReserver::Room room = engine_.RoomFor(caller_, head);
     absl::StatusOr<std::vector<Buffer>> blobs =
         AllocateBlobs(head.values(), [&](int, size_t size, bool) {
-          const MemoryBudget::Spending spending({room.get()});
-          return engine_.budget().Allocate(size);
+          const MemoryBudget::Spending spending({.first = room.get(), .yields = yields});
+          absl::StatusOr<Buffer> blob = engine_.budget().Allocate(size);
+          if (yields && blob.ok()) admission.entry->Pin(size);
+          return blob;
         });
     if (!blobs.ok()) {
       engine_.Deliver(caller_, std::move(head), blobs.status());
@@ -144,6 +169,7 @@ class Sessions::LinkHandler final : public Link::Handler {
   const Caller caller_;
   const std::string client_version_;
   const bool leads_reviews_;
+  LinkMemory memory_;
   std::weak_ptr<Link> link_;
   std::atomic<bool> said_goodbye_ = false;
   std::atomic<bool> returning_ = false;
@@ -157,7 +183,13 @@ void Sessions::Accept(const std::shared_ptr<ServerLane>& lane, Access access) {
 }
 
 absl::Status Sessions::OnHello(const std::shared_ptr<ServerLane>& lane, Access access) {
+  if (lane->received().Length() > kShortHeadBytes &&
+      OutlineFrame(lane->received()).parsed_bytes > kMostHelloBytes) {
+    return InvalidArgument("the first frame must be a Hello of at most ",
+                           FormatBytes(kMostHelloBytes));
+  }
   ASSIGN_OR_RETURN(const ParsedFrame parsed, ParseFrame(lane->received()));
+  lane->received().Clear();
   if (!parsed.frame.has_hello()) return InvalidArgument("the first frame must be a Hello");
   const v1::Hello& hello = parsed.frame.hello();
   if (hello.chunk_bytes() < kMinChunkBytes || hello.chunk_bytes() > kMaxChunkBytes) {
@@ -182,16 +214,24 @@ absl::Status Sessions::StartLink(const std::shared_ptr<ServerLane>& lane, const 
                                  const v1::Hello& hello) {
   ASSIGN_OR_RETURN(v1::Welcome welcome, engine_.Connect(caller, hello));
   version_.WriteTo(welcome);
-  auto handler = std::make_shared<LinkHandler>(*this, lane->loop(), caller, Version::Of(hello));
+  const std::shared_ptr<MemoryAccount> account = evictor_->NewAccount();
+  account->AddBreaker(lane->Breaker(), kBytesOfConnection + kBytesOfLane);
+  auto handler =
+      std::make_shared<LinkHandler>(*this, lane->loop(), caller, Version::Of(hello), account);
   auto link = std::make_shared<Link>(
-      Link::Options{.chunk_bytes = hello.chunk_bytes(), .max_unfinished = kMaxUnfinishedUploads},
+      Link::Options{
+          .chunk_bytes = hello.chunk_bytes(),
+          .max_unfinished = kMaxUnfinishedUploads,
+          .parse =
+              [handler](const grpc::ByteBuffer& bytes) { return handler->memory().Parse(bytes); },
+          .on_backlog = [account](int64_t change) { account->Adjust(change); }},
       handler);
   handler->set_link(link);
   // The Welcome leaves only once the link is listed, so the client's bulk lanes always find it.
   v1::Frame frame;
   *frame.mutable_welcome() = std::move(welcome);
   link->Enqueue(frame).IgnoreError();
-  OpenLink replaced = {caller, hello.chunk_bytes(), link, lane->peer()};
+  OpenLink replaced = {caller, hello.chunk_bytes(), link, lane->peer(), account};
   {
     MutexLock lock(mutex_);
     OpenLink& open = open_[caller.client];
@@ -214,13 +254,31 @@ absl::Status Sessions::AddChannel(const std::shared_ptr<ServerLane>& lane, const
       open.caller.read_only != caller.read_only) {
     return Unavailable("there is no such link to join");
   }
-  OfferChannel(lane, hello,
-               {.chunk_bytes = open.chunk_bytes, .shared_memory = engine_.options().shared_memory},
-               engine_.budget(),
-               [link = open.link](const absl::StatusOr<std::shared_ptr<Channel>>& channel) {
-                 if (channel.ok()) link->AddChannel(*channel);
-               });
+  // A link works without channels, so they take only room that is free.
+  const MemoryBudget::Spending spending({.yields = true});
+  const std::shared_ptr<MemoryAccount::Entry> entry = open.account->NewEntry();
+  RETURN_IF_ERROR(entry->Charge(kBytesOfBulkReads, caller.read_only ? 0 : kOverdraftOfLanes));
+  if (!open.account->AddBreaker(lane->Breaker(), kBytesOfConnection + kBytesOfLane)) {
+    return Unavailable("the link takes no more lanes");
+  }
+  lane->Keep(entry);
+  const size_t shared_bytes = OfferChannel(
+      lane, hello,
+      {.chunk_bytes = open.chunk_bytes, .shared_memory = engine_.options().shared_memory},
+      engine_.budget(),
+      [link = open.link](const absl::StatusOr<std::shared_ptr<Channel>>& channel) {
+        if (channel.ok()) link->AddChannel(*channel);
+      });
+  entry->Pin(shared_bytes);
   return absl::OkStatus();
+}
+
+void Sessions::WatchHeartbeats(EventLoop& loop) {
+  evictor_->set_on_wait([&loop, threads = ThreadsOfEachKind(engine_.options())](int waiting) {
+    if (waiting >= threads) loop.Grow(std::min(waiting + 1, threads + kMostStandInThreads));
+    loop.UseAllThreads();
+  });
+  CheckHeartbeats(loop, Clock::now());
 }
 
 void Sessions::CheckHeartbeats(EventLoop& loop, Deadline due) {
@@ -247,6 +305,7 @@ void Sessions::Drain(Deadline deadline) {
     }
   }
   for (const std::shared_ptr<Link>& link : Links()) link->Close(absl::OkStatus());
+  evictor_->set_on_wait(nullptr);
 }
 
 void Sessions::Remove(const Caller& caller) {

@@ -5,6 +5,7 @@
 
 #include "server/engine.h"
 #include "server/rpc/access.h"
+#include "server/rpc/evictor.h"
 #include "server/rpc/trace_relay.h"
 #include "transport/link.h"
 #include "transport/messages/version.h"
@@ -18,14 +19,21 @@ class Sessions {
  public:
   // `version` is what the server tells its clients.
   explicit Sessions(Engine& engine, Version version = Version::Current())
-      : engine_(engine), version_(std::move(version)), traces_(engine.telemetry().trace()) {}
+      : engine_(engine),
+        version_(std::move(version)),
+        evictor_(Evictor::For(engine.budget())),
+        traces_(engine.telemetry().trace()) {}
+
+  // Reclaims memory for the engine's budget. Other services keep their accounts in it too.
+  Evictor& evictor() { return *evictor_; }
 
   // Reads the Hello of a new lane, whose token has been checked, and serves the lane.
   void Accept(const std::shared_ptr<ServerLane>& lane, Access access);
 
   // From now until the engine's timer stops, closes the links that are silent for the heartbeat
-  // timeout, and sees to it that `loop` has a thread free to read heartbeats.
-  void WatchHeartbeats(EventLoop& loop) { CheckHeartbeats(loop, Clock::now()); }
+  // timeout, and sees to it that `loop` has a thread free to read heartbeats. Call Drain before
+  // destroying the loop.
+  void WatchHeartbeats(EventLoop& loop);
   // Asks clients to hang up once their calls are done, waits for that, and closes what is left.
   void Drain(Deadline deadline);
 
@@ -37,6 +45,7 @@ class Sessions {
     size_t chunk_bytes = 0;
     std::shared_ptr<Link> link;
     std::string address;
+    std::shared_ptr<MemoryAccount> account;
   };
 
   absl::Status OnHello(const std::shared_ptr<ServerLane>& lane, Access access);
@@ -53,6 +62,7 @@ class Sessions {
 
   Engine& engine_;
   const Version version_;
+  const std::shared_ptr<Evictor> evictor_;
   TraceRelay traces_;
   std::atomic<uint64_t> last_client_ = 0;  // Who sent the newest request.
 

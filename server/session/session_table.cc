@@ -1,5 +1,6 @@
 #include "server/session/session_table.h"
 
+#include <algorithm>
 #include <deque>
 #include <utility>
 
@@ -12,6 +13,8 @@ namespace {
 constexpr absl::Duration kReconnectGrace = absl::Seconds(2);
 // A record outlives its client's silence by this many heartbeat timeouts.
 constexpr int kTimeoutsUntilForgotten = 20;
+// With more records than this, those of lost clients that never wrote are dropped at once.
+constexpr size_t kManyRecords = 16384;
 
 }  // namespace
 
@@ -30,6 +33,7 @@ absl::StatusOr<uint64_t> SessionTable::Connect(const Caller& caller,
     record.connected = true;
     record.reported_lost = false;
     record.last_heard = Clock::now();
+    DropReads(record, caller, actions);
     DropAllBut(record, unfinished, actions);
   }
   Perform(std::move(actions));
@@ -50,12 +54,13 @@ void SessionTable::Disconnect(const Caller& caller, bool for_good) {
     record->connected = false;
     record->closed = for_good;
     record->last_heard = Clock::now();
-    if (for_good) DropAllBut(*record, {}, actions);
+    for_good ? DropAllBut(*record, {}, actions) : DropReads(*record, caller, actions);
   }
   Perform(std::move(actions));
 }
 
-bool SessionTable::Announce(const Caller& caller, const v1::Request& request, ReplyCallback done) {
+bool SessionTable::Announce(const Caller& caller, const v1::Request& request, ReplyCallback done,
+                            std::shared_ptr<void> memory) {
   Reply answer;
   {
     MutexLock lock(mutex_);
@@ -75,8 +80,10 @@ bool SessionTable::Announce(const Caller& caller, const v1::Request& request, Re
       answer.status = ResourceExhausted("this client has ", record->calls.size(),
                                         " calls in flight, which is the limit");
     } else {
-      record->calls[request.call()] = {.remember = TraitsOf(request).writes,
-                                       .done = std::move(done)};
+      const bool writes = TraitsOf(request).writes;
+      record->has_written |= writes;
+      record->calls[request.call()] = {
+          .remember = writes, .done = std::move(done), .memory = std::move(memory)};
       if (request.ordered()) record->ordered.insert(request.call());
       return true;
     }
@@ -86,9 +93,8 @@ bool SessionTable::Announce(const Caller& caller, const v1::Request& request, Re
 }
 
 void SessionTable::Deliver(const CallPtr& call) {
-  const uint64_t client = call->caller.client;
   const uint64_t id = call->id;
-  call->done = [this, client, id](Reply reply) { Complete(client, id, std::move(reply)); };
+  call->done = [this, self = call.get()](Reply reply) { Complete(*self, std::move(reply)); };
   Actions actions;
   {
     MutexLock lock(mutex_);
@@ -97,6 +103,7 @@ void SessionTable::Deliver(const CallPtr& call) {
     auto found = record->calls.find(id);
     if (found == record->calls.end() || found->second.state != Entry::State::kAnnounced) return;
     found->second.call = call;
+    call->memory = found->second.memory;
     if (record->ordered.contains(id)) {
       found->second.state = Entry::State::kQueued;
       actions.start = TakeNextOrdered(*record);
@@ -137,7 +144,9 @@ SessionTable::Losses SessionTable::Sweep(absl::Duration heartbeat_timeout) {
     const bool left = record.closed || silence > heartbeat_timeout;
     if (left && !record.reported_left) losses.left.emplace_back(client, !record.closed);
     record.reported_left = left;
-    if (record.closed || silence > kTimeoutsUntilForgotten * heartbeat_timeout) {
+    const bool dispensable =
+        lost && !record.connected && !record.has_written && records_.size() > kManyRecords;
+    if (record.closed || dispensable || silence > kTimeoutsUntilForgotten * heartbeat_timeout) {
       losses.forgotten.push_back(client);
     }
   }
@@ -180,6 +189,21 @@ void SessionTable::DropAllBut(Record& record, const std::set<uint64_t>& kept, Ac
   actions.start = TakeNextOrdered(record);
 }
 
+void SessionTable::DropReads(Record& record, const Caller& caller, Actions& actions) {
+  // A read that is sent again could otherwise fall behind a write that it came before.
+  const bool orders_a_write =
+      std::any_of(record.ordered.begin(), record.ordered.end(),
+                  [&](uint64_t call) { return record.calls.at(call).remember; });
+  if (caller.rank >= 0 || orders_a_write) return;
+  record.ordered.clear();
+  for (auto next = record.calls.begin(); next != record.calls.end();) {
+    const auto entry = next++;
+    if (entry->second.remember) continue;
+    if (entry->second.state == Entry::State::kRunning) actions.cancel.push_back(entry->second.call);
+    record.calls.erase(entry);
+  }
+}
+
 CallPtr SessionTable::TakeNextOrdered(Record& record) {
   if (record.ordered.empty()) return nullptr;
   Entry& first = record.calls.at(*record.ordered.begin());
@@ -201,15 +225,17 @@ void SessionTable::Perform(Actions actions) {
   }
 }
 
-void SessionTable::Complete(uint64_t client, uint64_t call, Reply reply) {
+void SessionTable::Complete(const Call& finished, Reply reply) {
+  const uint64_t call = finished.id;
   ReplyCallback done;
   Actions actions;
   {
     MutexLock lock(mutex_);
-    auto record = records_.find(client);
+    auto record = records_.find(finished.caller.client);
     if (record == records_.end()) return;
     auto entry = record->second.calls.find(call);
-    if (entry == record->second.calls.end()) return;
+    // After DropReads, the entry may be that of a later attempt.
+    if (entry == record->second.calls.end() || entry->second.call.get() != &finished) return;
     done = std::exchange(entry->second.done, nullptr);
     if (done && entry->second.remember) {
       entry->second.state = Entry::State::kDone;

@@ -49,8 +49,10 @@ class SessionTable {
   void Disconnect(const Caller& caller, bool for_good);
 
   // Takes note of a request's head. The reply to a write is kept for a repeat. Returns whether
-  // Deliver must follow; if not, `done` gets the first attempt's reply, or a refusal.
-  bool Announce(const Caller& caller, const v1::Request& request, ReplyCallback done);
+  // Deliver must follow; if not, `done` gets the first attempt's reply, or a refusal. `memory` is
+  // kept for as long as the call or its reply is.
+  bool Announce(const Caller& caller, const v1::Request& request, ReplyCallback done,
+                std::shared_ptr<void> memory);
   // Starts the call when its turn comes.
   void Deliver(const CallPtr& call);
   void Forget(const Caller& caller, std::span<const uint64_t> calls);
@@ -70,6 +72,7 @@ class SessionTable {
     ReplyCallback done;  // Empty once the client has lost interest.
     CallPtr call;        // While it is queued or running.
     std::unique_ptr<Reply> reply;
+    std::shared_ptr<void> memory;
   };
 
   struct Record {
@@ -77,6 +80,7 @@ class SessionTable {
     uint64_t epoch = 0;
     bool connected = false;
     bool closed = false;
+    bool has_written = false;
     bool reported_lost = false;
     bool reported_left = false;
     Clock::time_point last_heard;
@@ -94,9 +98,11 @@ class SessionTable {
   Record* Current(const Caller& caller) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   static void Drop(Record& record, uint64_t call, Actions& actions);
   static void DropAllBut(Record& record, const std::set<uint64_t>& kept, Actions& actions);
+  // A reader sends its reads again on its next link, so they need not hold memory meanwhile.
+  static void DropReads(Record& record, const Caller& caller, Actions& actions);
   static CallPtr TakeNextOrdered(Record& record);
   void Perform(Actions actions);
-  void Complete(uint64_t client, uint64_t call, Reply reply);
+  void Complete(const Call& finished, Reply reply);
 
   const Hooks hooks_;
 

@@ -63,9 +63,12 @@ void WaitQueue::Cancel(Call& call) {
     call.cancelled = true;
     const auto own = clients_.find(call.caller.client);
     if (own == clients_.end()) return;
-    const auto found = own->second.lower_bound({call.id, Key()});
-    if (found == own->second.end() || found->first != call.id) return;
-    cancelled = Remove(entries_.find(found->second)).call;
+    // Another attempt at the same call may be waiting too.
+    for (auto found = own->second.lower_bound({call.id, Key()}); cancelled == nullptr;) {
+      if (found == own->second.end() || found->first != call.id) return;
+      const auto entry = entries_.find((found++)->second);
+      if (entry->second.waiter.call.get() == &call) cancelled = Remove(entry).call;
+    }
   }
   cancelled->Finish(GaveUp());
 }

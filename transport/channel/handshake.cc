@@ -14,20 +14,22 @@ void RequestChannel(const ChannelOptions& options, v1::Hello& hello) {
   if (options.shared_memory) hello.set_host(HostId());
 }
 
-void OfferChannel(const std::shared_ptr<Lane>& lane, const v1::Hello& hello,
-                  const ChannelOptions& options, const MemoryBudget& budget, OnChannel done) {
+size_t OfferChannel(const std::shared_ptr<Lane>& lane, const v1::Hello& hello,
+                    const ChannelOptions& options, const MemoryBudget& budget, OnChannel done) {
   v1::Frame frame;
   v1::Welcome& welcome = *frame.mutable_welcome();
   std::shared_ptr<Channel> offered;
+  size_t charged = 0;
   if (options.shared_memory && hello.host() == HostId()) {
     if (auto segment = SharedSegment::Create(options.chunk_bytes, budget); segment.ok()) {
       *welcome.mutable_segment() = (*segment)->offer();
+      charged = (*segment)->size();
       offered = std::make_shared<SharedMemoryChannel>(lane, *std::move(segment));
     }
   }
   auto on_answer = [lane, options, offered, done = std::move(done)](bool ok) {
     const absl::StatusOr<ParsedFrame> answer =
-        ok ? ParseFrame(lane->received()) : Unavailable("the connection broke");
+        ok ? ParseFrame(lane->received(), kShortHeadBytes) : Unavailable("the connection broke");
     if (!answer.ok() || !answer->frame.has_mapped()) {
       lane->Cancel();
       return done(answer.ok() ? InvalidArgument("the client did not answer the offer")
@@ -39,6 +41,7 @@ void OfferChannel(const std::shared_ptr<Lane>& lane, const v1::Hello& hello,
   lane->Write(EncodeFrame(frame), false, [lane, on_answer = std::move(on_answer)](bool ok) {
     ok ? lane->Read(on_answer) : on_answer(false);
   });
+  return charged;
 }
 
 void AcceptChannel(const std::shared_ptr<Lane>& lane, const v1::Welcome& welcome,

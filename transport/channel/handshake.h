@@ -28,9 +28,10 @@ using OnChannel = std::function<void(absl::StatusOr<std::shared_ptr<Channel>>)>;
 // The client, first: makes `hello` that of a bulk lane.
 void RequestChannel(const ChannelOptions& options, v1::Hello& hello);
 
-// The server, after reading that Hello. Memory that the channel holds is charged to `budget`.
-void OfferChannel(const std::shared_ptr<Lane>& lane, const v1::Hello& hello,
-                  const ChannelOptions& options, const MemoryBudget& budget, OnChannel done);
+// The server, after reading that Hello. Memory that the channel holds is charged to `budget`,
+// and its size is returned.
+size_t OfferChannel(const std::shared_ptr<Lane>& lane, const v1::Hello& hello,
+                    const ChannelOptions& options, const MemoryBudget& budget, OnChannel done);
 
 // The client, after reading the Welcome.
 void AcceptChannel(const std::shared_ptr<Lane>& lane, const v1::Welcome& welcome,

@@ -90,7 +90,7 @@ void LaneChannel::Read() {
 
 absl::Status LaneChannel::OnRead() {
   listener_->OnHeard();
-  absl::StatusOr<ParsedFrame> parsed = ParseFrame(lane_->received());
+  absl::StatusOr<ParsedFrame> parsed = Parse(lane_->received());
   lane_->received().Clear();
   if (!parsed.ok()) return parsed.status();
   const uint64_t message = parsed->frame.chunk_of();

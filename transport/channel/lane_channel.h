@@ -40,6 +40,10 @@ class LaneChannel : public Channel, public std::enable_shared_from_this<LaneChan
 
   // These let a subclass carry frames of its own between the chunks.
 
+  // A lane that carries only chunks and credit has no use for a long head.
+  virtual absl::StatusOr<ParsedFrame> Parse(const grpc::ByteBuffer& bytes) {
+    return ParseFrame(bytes, kShortHeadBytes);
+  }
   // Sees every frame that arrives. An error breaks the channel.
   virtual absl::Status OnFrame(ParsedFrame&) { return absl::OkStatus(); }
   // Reserves the lane for one WriteFrame, whatever the window, unless a write is in flight.

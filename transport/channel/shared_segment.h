@@ -33,6 +33,7 @@ class SharedSegment {
   // What the client needs in order to Open the segment.
   v1::Segment offer() const;
   size_t slot_bytes() const { return slot_bytes_; }
+  size_t size() const { return 2 * kSlots * slot_bytes_; }
 
   // The first `size` bytes of the slot for the n-th chunk that this end sends, or receives.
   Buffer SendSlot(uint64_t n, size_t size) const { return Slot(created_, n, size); }
@@ -44,7 +45,6 @@ class SharedSegment {
  private:
   SharedSegment(int fd, size_t slot_bytes) : fd_(fd), slot_bytes_(slot_bytes) {}
 
-  size_t size() const { return 2 * kSlots * slot_bytes_; }
   absl::Status Map();
   Buffer Slot(bool from_server, uint64_t n, size_t size) const;
 
