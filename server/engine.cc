@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "server/checkpoint/manager.h"
 #include "server/config/config.h"
+#include "server/memory_limit.h"
 
 namespace sluice {
 namespace {
@@ -19,11 +20,6 @@ constexpr absl::Duration kDefaultRequestTimeout = absl::Seconds(120);
 absl::Status MayOnlyRead() { return PermissionDenied("this token may only read"); }
 
 }  // namespace
-
-uint64_t MemoryLimitOf(const ServerOptions& options) {
-  return options.max_memory_bytes != 0 ? options.max_memory_bytes
-                                       : MemoryBudget::MachineBytes() / 5 * 4;
-}
 
 // With two or more, one long task leaves a thread for the short ones.
 int ThreadsOfEachKind(const ServerOptions& options) {

@@ -144,9 +144,6 @@ class Engine {
   std::unique_ptr<checkpoint::CheckpointManager> checkpoints_;  // Null without a folder for them.
 };
 
-// The options' limit on memory, or else the default for this process.
-uint64_t MemoryLimitOf(const ServerOptions& options);
-
 // How many threads of each kind a server has for the network, for requests and for steps.
 int ThreadsOfEachKind(const ServerOptions& options);
 

@@ -26,8 +26,8 @@ struct ServerOptions {
   absl::Duration heartbeat_timeout = absl::Seconds(30);
   // 0 chooses by the number of cores.
   int threads = 0;
-  // For variables, optimizer state, tables and uploads together. 0 is 80% of the memory that the
-  // machine or the container allows.
+  // For all that the server holds, including calls and network buffers. 0 is 80% of the memory
+  // that the machine or this process's cgroup allows.
   uint64_t max_memory_bytes = 0;
   // The folder, shared by a job's servers, that checkpoints go to and are restored from. No
   // request can name a path outside it. Empty turns checkpoints off.

@@ -32,6 +32,9 @@ class Evictor {
   // not, it evicts nobody, unless told to free `what_it_can`.
   bool Evict(const MemoryBudget::Shortfall& shortfall, bool what_it_can);
 
+  // Whether some charge is waiting for evicted memory.
+  bool reclaiming() const { return waiting_ > 0; }
+
  private:
   // Evicts, and waits for the memory, which usually takes milliseconds.
   void Reclaim(const MemoryBudget::Shortfall& shortfall);

@@ -34,8 +34,11 @@ absl::StatusOr<ParsedFrame> LinkMemory::Parse(const grpc::ByteBuffer& bytes) {
   // The message is held twice: beside the bytes that it is parsed from, and then beside its
   // command.
   long_head_ = Charge(outline.frame.request(), 2 * outline.parsed_bytes);
-  if (long_head_.refusal.ok()) return ParseFrame(bytes);
-  return ParsedFrame{std::move(outline.frame)};
+  if (!long_head_.refusal.ok()) return ParsedFrame{std::move(outline.frame)};
+  long_head_.head = std::exchange(long_head_.entry, account_->NewEntry());
+  // A remembered answer has a version, and perhaps a name, for each of the head's variables.
+  long_head_.entry->Add(kBytesOfCall + outline.parsed_bytes / 8);
+  return ParseFrame(bytes);
 }
 
 LinkMemory::Admission LinkMemory::Admit(const v1::Request& request) {

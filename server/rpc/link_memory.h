@@ -18,6 +18,8 @@ class LinkMemory {
     // Holds the call's memory, or for a refused call that of its refusal.
     std::shared_ptr<MemoryAccount::Entry> entry;
     absl::Status refusal;
+    // If the head is long, this holds its memory instead, which is free once the call is answered.
+    std::shared_ptr<MemoryAccount::Entry> head;
   };
 
   LinkMemory(const Engine& engine, const Caller& caller, std::shared_ptr<MemoryAccount> account);

@@ -121,8 +121,9 @@ absl::StatusOr<Access> Server::State::Admit(GrpcServerLane& lane) {
   ASSIGN_OR_RETURN(const Access access, Authenticate(engine.options(), lane.context()));
   const bool may_write = access == Access::kWrite;
   lane.connection().OnAuthenticated(may_write);
-  // The lane is charged already. It evicts nobody, or readers would take turns at evicting.
-  const MemoryBudget::Spending spending({.yields = true});
+  // The lane is charged already. Whoever may write can evict readers to get in, but not during an
+  // eviction, since it may be one of those readers coming back for the same room.
+  const MemoryBudget::Spending spending({.yields = !may_write || sessions.evictor().reclaiming()});
   if (engine.budget().ChargeOverhead(0, may_write ? kOverdraftOfLanes : kOverdraftOfReaders).ok()) {
     return access;
   }

@@ -118,10 +118,11 @@ class Sessions::LinkHandler final : public Link::Handler {
     const OperationTraits traits = TraitsOf(head);
     if (!same_client || !traits.frequent) loop_.UseAllThreads();
     const RequestArrival arrival = {caller_, head.call(), head.op_case(), Clock::now()};
-    const LinkMemory::Admission admission = memory_.Admit(head);
+    LinkMemory::Admission admission = memory_.Admit(head);
     // An open link keeps its account alive.
-    auto reply = [&sessions = sessions_, &account = memory_.account(), link = link_,
-                  arrival](Reply result) {
+    auto reply = [&sessions = sessions_, &account = memory_.account(), link = link_, arrival,
+                  long_head = std::move(admission.head)](Reply result) mutable {
+      long_head = nullptr;
       const std::shared_ptr<Link> open = link.lock();
       if (open == nullptr) return;
       if (result.response.has_status()) sessions.AddAddresses(*result.response.mutable_status());

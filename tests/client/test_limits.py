@@ -87,7 +87,8 @@ def test_half_finished_uploads_are_bounded_and_freed(door):
     assert client.answer().response.call == 1
     assert other.ask(get={"names": ["w"]}).data == b"full"
     client.send(goodbye=True)
-    wait_until(lambda: other.status().memory_bytes == 4)
+    description = 1024 + 4 * (len("w") + 8)
+    wait_until(lambda: other.status().memory_bytes == 4 + description)
 
 
 def test_a_client_that_falls_silent_loses_the_memory_of_its_upload(start_pserver):

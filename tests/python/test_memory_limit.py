@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -216,3 +217,21 @@ def test_answers_that_a_client_does_not_read_are_bounded(limited):
     site.connect().get("end", min_version=1)
     site.check_peak()
     unread.cancel()
+
+
+def test_more_idle_clients_than_fit_do_not_fail_a_writer(limited):
+    site, done = limited(16, "--heartbeat-timeout", PATIENCE), threading.Event()
+
+    def frames(client):
+        yield field(1, bytes([8, client & 127 | 128, client >> 7]) + b"\x10\x01\x38\x40")  # Hello
+        done.wait(PATIENCE)
+
+    site.stack.callback(done.set)
+    lanes = []
+    for client in range(128, 928):
+        session = site.channel().stream_stream("/sluice.v1.ParameterServer/Session")
+        lanes.append(session(frames(client), metadata=[("authorization", f"Bearer {WRITER}")]))
+        with contextlib.suppress(grpc.RpcError):
+            next(lanes[-1])
+    site.connect(timeout=20).put("w", np.ones(12 * MIB, "u1"))
+    site.check_peak()
