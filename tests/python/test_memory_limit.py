@@ -235,3 +235,21 @@ def test_more_idle_clients_than_fit_do_not_fail_a_writer(limited):
             next(lanes[-1])
     site.connect(timeout=20).put("w", np.ones(12 * MIB, "u1"))
     site.check_peak()
+
+
+def test_a_step_takes_back_the_weights_and_rows_that_frozen_readers_hold(sluice, limited, freeze):
+    site = limited(112, "--no-shared-memory", "--trainers", 1)
+    trainer, gradient = site.connect(rank=0), np.ones(8 * MIB, "f")
+    trainer.declare("w", np.zeros(8 * MIB, "f"), sluice.SGD(lr=1))
+    trainer.declare_table("t", 1024, sluice.SGD())
+    connect = f"import sluice; client = sluice.Client('{site.server.address}')\n"
+    gets = "reads = [client.start_get(['w']) for _ in range(8)]; reads[0].wait()"
+    for _ in range(3):
+        freeze(connect + gets)
+        trainer.push({"w": gradient})
+    rows = "[client.lookup('t', range(6000), read_only=True) for _ in range(99)]"
+    lookups = f"import threading; threading.Thread(target=lambda: {rows}).start(); time.sleep(0.2)"
+    freeze(connect + lookups)
+    trainer.push({"w": gradient})
+    assert np.array_equal(trainer.get("w"), -4 * gradient)
+    site.check_peak()
