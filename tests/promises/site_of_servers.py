@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import signal
 import socket
@@ -10,7 +11,7 @@ import threading
 import urllib.request
 from pathlib import Path
 
-from waiting import PATIENCE, wait_until
+from waiting import PATIENCE
 
 MIB = 1 << 20
 
@@ -64,6 +65,7 @@ class Site:
     @contextlib.contextmanager
     def frozen(self, index):
         self.servers[index].process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.servers[index].process.pid, os.WSTOPPED)
         try:
             yield
         finally:
@@ -86,8 +88,8 @@ class Site:
         page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address).read()
         return int(re.search(rf'duration_seconds_count{{op="{op}"}} (\d+)', page.decode())[1])
 
-    def await_saves(self, count):
-        wait_until(lambda: all(one["checkpoints"]["written"] >= count for one in self.status()))
+    def saves(self):
+        return [status["checkpoints"]["written"] for status in self.status()]
 
 
 class Relay:

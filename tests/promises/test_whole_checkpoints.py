@@ -126,9 +126,9 @@ def test_parts_count_as_changes_on_every_server(start_site, connect, folder):
     client = connect(site.addresses)
     client.put("split", filled(0))
     client.checkpoint()
-    before = max(one["checkpoints"]["written"] for one in site.status())
+    before = np.array(site.saves())
     client.put("split", filled(1))
-    site.await_saves(before + 1)
+    wait_until(lambda: all(site.saves() > before))
 
 
 def test_checkpoints_beside_a_writer_are_whole(start_site, connect, folder, sluice_command):
@@ -212,7 +212,7 @@ def test_the_end_of_a_job_does_not_save_its_last_step_twice(sluice, start_site, 
     site = start_site(2, *flags, folder=folder)
     with connect(site.addresses, rank=0) as client:
         train(sluice, client, 3)
-        site.await_saves(1)
+        wait_until(lambda: all(site.saves()))
         before = {path: path.stat().st_ino for path in folder.glob("*.ckpt")}
         client.finish()
         client.wait_for_trainers()
