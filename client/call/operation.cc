@@ -192,17 +192,33 @@ void Operation::FlushServers(const RoundState& round) {
   for (const auto& [server, call] : round.open) client_.sessions[server]->Flush();
 }
 
-void Operation::Expire() {
-  std::string awaited = "an earlier call or the GPU stream";
+void Operation::WaitsFor(const OperationPtr& inner) {
   {
     MutexLock lock(state_mutex_);
-    for (size_t i = 0; round_ != nullptr && i < round_->open.size(); ++i) {
-      const auto [server, call] = round_->open[i];
-      if (call != 0) awaited = client_.sessions[server]->Describe();
-    }
+    inner_ = inner;
   }
+  AtEnd([inner](const absl::Status&) { inner->Cancel(); });
+}
+
+std::string Operation::Awaited() const {
+  OperationPtr inner;
+  {
+    MutexLock lock(state_mutex_);
+    inner = inner_.lock();
+  }
+  if (inner != nullptr && !inner->ended()) return inner->Awaited();
+  std::string awaited = "an earlier call or the GPU stream";
+  MutexLock lock(state_mutex_);
+  for (size_t i = 0; round_ != nullptr && i < round_->open.size(); ++i) {
+    const auto [server, call] = round_->open[i];
+    if (call != 0) awaited = client_.sessions[server]->Describe();
+  }
+  return awaited;
+}
+
+void Operation::Expire() {
   Fail(DeadlineExceeded(verb_, " did not finish in ", FormatSeconds(timeout_), "; it waited for ",
-                        awaited));
+                        Awaited()));
 }
 
 }  // namespace sluice

@@ -52,6 +52,10 @@ class Operation final : public internal::Completion,
   // The round's `on_error` must then end the operation.
   void set_patience(absl::Duration patience);
 
+  // This operation cannot go on before `inner` has ended, so its error for the deadline names what
+  // that waits for.
+  void WaitsFor(const std::shared_ptr<Operation>& inner);
+
   // Runs `task` on the client's timer after `delay`, unless the operation has ended by then.
   void Later(absl::Duration delay, std::function<void()> task);
 
@@ -79,6 +83,7 @@ class Operation final : public internal::Completion,
   void OnAnswer(const std::shared_ptr<RoundState>& round, size_t index, Answer answer);
   void EndRound(const std::shared_ptr<RoundState>& round);
   void FlushServers(const RoundState& round);
+  std::string Awaited() const;
   void Expire();
 
   internal::ClientState& client_;
@@ -90,6 +95,7 @@ class Operation final : public internal::Completion,
   mutable Mutex state_mutex_;
   Timer::Id expiry_ ABSL_GUARDED_BY(state_mutex_);
   absl::Duration patience_ ABSL_GUARDED_BY(state_mutex_);
+  std::weak_ptr<Operation> inner_ ABSL_GUARDED_BY(state_mutex_);
   bool ended_ ABSL_GUARDED_BY(state_mutex_) = false;
   std::shared_ptr<RoundState> round_ ABSL_GUARDED_BY(state_mutex_);
   std::vector<std::function<void(const absl::Status&)>> hooks_ ABSL_GUARDED_BY(state_mutex_);

@@ -35,7 +35,7 @@ class Reviewer : public std::enable_shared_from_this<Reviewer> {
   void Judge(const std::vector<Answer>& lists) {
     std::vector<Exchange> questions = ToEach(v1::Review::JUDGE);
     frees_ = ToEach(v1::Review::FREE);
-    // For each subject, every server's report, which is empty if it has saved no upload of that.
+    // For each subject, every server's report, which is empty if it has no upload of that.
     std::map<std::string, std::vector<v1::SavedUploads>> reports;
     for (size_t server = 0; server < lists.size(); ++server) {
       v1::Review& free = *frees_[server].request.mutable_review();
@@ -46,7 +46,9 @@ class Reviewer : public std::enable_shared_from_this<Reviewer> {
         if (!shares_folder_ && upload.home() != instances_[home]) continue;
         std::vector<v1::SavedUploads>& by_server = reports[upload.subject()];
         by_server.resize(lists.size());
-        if (upload.saved()) by_server[server].add_uploads(upload.id());
+        by_server[server].add_held(upload.id());
+        if (upload.saved()) by_server[server].add_saved(upload.id());
+        if (upload.saving()) by_server[server].add_saving(upload.id());
         if (upload.pending()) continue;
         *questions[home].request.mutable_review()->add_uploads() = upload;
         *free.add_uploads() = upload;
@@ -58,7 +60,7 @@ class Reviewer : public std::enable_shared_from_this<Reviewer> {
         for (const v1::SavedUploads& stamp : lists[server].response.saved()) {
           v1::SavedUploads& report = *question.add_saved() = stamp;
           report.set_subject(subject);
-          *report.mutable_uploads() = by_server[server].uploads();
+          report.MergeFrom(by_server[server]);
         }
       }
     }

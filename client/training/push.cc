@@ -137,16 +137,15 @@ void SendPush(const OperationPtr& operation, std::vector<Exchange> exchanges,
       std::make_shared<std::atomic<PushFate>>(held ? PushFate::kHeld : PushFate::kSent);
   const OperationPtr confirming =
       held ? Operation::Start(client, "confirming the push", operation->remaining()) : nullptr;
-  operation->AtEnd([&client, fate, confirming,
-                    refused = std::move(refused)](const absl::Status& status) {
+  operation->AtEnd([&client, fate, refused = std::move(refused)](const absl::Status& status) {
     LeaveHeld(fate, PushFate::kTakenByNone);
-    if (confirming != nullptr) confirming->Cancel();
     if (refused != nullptr) *refused = *fate == PushFate::kTakenByNone;
     const bool step_is_open = *fate == PushFate::kTakenByAll && absl::IsDeadlineExceeded(status);
     if (client.mode() == Mode::kSync && (*fate == PushFate::kSent || step_is_open)) {
       client.LoseStep(status);
     }
   });
+  if (held) operation->WaitsFor(confirming);
   // A server that has taken the push, or has saved its step on stopping, needs the others to get it
   // too. So its error does not cancel the requests to them at once.
   operation->set_patience(absl::Milliseconds(client.job.heartbeat_timeout_ms()));

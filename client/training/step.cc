@@ -104,7 +104,7 @@ absl::Status FetchLayouts(Operation& operation, const std::vector<std::string>& 
   }
   const OperationPtr asking = Operation::Start(
       client, "finding parameters", std::min(operation.remaining(), client.options.timeout));
-  operation.AtEnd([asking](const absl::Status&) { asking->Cancel(); });
+  operation.WaitsFor(asking);
   asking->Round(std::move(homes.exchanges()), [asking, &client](std::vector<Answer>& answers) {
     for (const Answer& answer : answers) {
       for (const v1::Placement& found : answer.response.placements()) {

@@ -105,11 +105,11 @@ std::string Folder::PathOfNote(Note note, ServerIndex server) const {
   return Cat(path_, "/.server", server.index, note == Note::kFinal ? ".final" : ".ended");
 }
 
-absl::Status Folder::WriteNote(Note note, const FileName& file_name) const {
+absl::Status Folder::WriteNote(Note note, const FileName& file_name, uint64_t run) const {
   const std::string path = PathOfNote(note, file_name.server);
   ASSIGN_OR_RETURN(const File partial,
                    File::Open(path + kPartialSuffix, O_WRONLY | O_CREAT | O_TRUNC));
-  const std::string text = file_name.ToString();
+  const std::string text = Cat(file_name.ToString(), ' ', run, '\n');
   return partial.ReplaceAtomically(
       path, [&](const File& file) { return file.Append(std::as_bytes(std::span(text))); });
 }
@@ -120,9 +120,12 @@ void Folder::RemoveNote(Note note, ServerIndex server) const {
 
 std::optional<FileName> Folder::ReadNote(Note note, const FileName& like) const {
   std::string text;
-  std::ifstream(PathOfNote(note, like.server)) >> text;
+  uint64_t run = 0;
+  std::ifstream(PathOfNote(note, like.server)) >> text >> run;
   const std::optional<FileName> named = FileName::Parse(text);
-  return named && named->IsSameStep(like) && named->server == like.server ? named : std::nullopt;
+  const bool fits = named && named->synchronous && like.synchronous && run == like.run &&
+                    named->number == like.number && named->server == like.server;
+  return fits ? named : std::nullopt;
 }
 
 void Folder::CompleteWithFinalFiles(const FileName& like) const {

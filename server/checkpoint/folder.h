@@ -50,10 +50,11 @@ class Folder {
   void UnmarkIfComplete(const Catalog& catalog) const;
   std::string PathOfMark() const { return path_ + "/.incomplete"; }
 
-  // Each server has at most one note of a kind.
-  absl::Status WriteNote(Note note, const FileName& file) const;
+  // Each server has at most one note of a kind. The file stands for its step in `run`, which may
+  // have begun with it.
+  absl::Status WriteNote(Note note, const FileName& file, uint64_t run) const;
   void RemoveNote(Note note, ServerIndex server) const;
-  // The file that the server's note names, if that is of the same step and run as `like`.
+  // The file that the server's note names, if that stands for the step and run of `like`.
   std::optional<FileName> ReadNote(Note note, const FileName& like) const;
 
   // Completes the newest save of the step of `like` with the final files of the servers that it

@@ -55,8 +55,14 @@ void RunSwitcher::ServeWaitingCalls() { engine_.waiting.Wake(kRunTopic); }
 void RunSwitcher::Answer(const CallPtr& call, const ResumeCommand& resume) {
   call->reply.response.clear_standing();
   const absl::Status status = engine_.job.Resume(*call, resume);
+  sluice::v1::Standing& standing = *call->reply.response.mutable_standing();
+  if (standing.fresh() && standing.run() != 0) {
+    // A server that followed the start of this run now would lose what it has saved in it.
+    const absl::StatusOr<Catalog> catalog = folder_.Scan();
+    standing.set_fresh(!catalog.ok() || catalog->LastRun() < standing.run());
+  }
   for (const FileName& name : restorer_.origin()) {
-    call->reply.response.mutable_standing()->add_files(name.ToString());
+    standing.add_files(name.ToString());
   }
   call->Finish(status);
 }

@@ -207,7 +207,8 @@ void Saver::NoteEndOfJob() {
       !engine_.job.has_ended() || folder_.ReadNote(Folder::Note::kEnded, *newest_file_)) {
     return;
   }
-  const absl::Status status = folder_.WriteNote(Folder::Note::kEnded, *newest_file_);
+  const absl::Status status =
+      folder_.WriteNote(Folder::Note::kEnded, *newest_file_, newest_file_->run);
   if (!status.ok()) LogWarning(std::string(status.message()));
 }
 
@@ -219,8 +220,10 @@ absl::Status Saver::SaveFinal(ServerIndex server) {
   }
   // Each server writes its note before it reads the others', so the last one to stop sees them all.
   const FileName final_file = *newest_file_;
-  RETURN_IF_ERROR(folder_.WriteNote(Folder::Note::kFinal, final_file));
-  folder_.CompleteWithFinalFiles(final_file);
+  FileName this_step = final_file;
+  this_step.run = std::max(final_file.run, engine_.job.run());
+  RETURN_IF_ERROR(folder_.WriteNote(Folder::Note::kFinal, final_file, this_step.run));
+  folder_.CompleteWithFinalFiles(this_step);
   return absl::OkStatus();
 }
 

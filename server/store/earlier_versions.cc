@@ -1,10 +1,34 @@
 #include "server/store/earlier_versions.h"
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
 namespace sluice {
+namespace {
+
+using UploadIds = google::protobuf::RepeatedField<uint64_t>;
+
+bool Lists(const UploadIds& ids, uint64_t id) {
+  return std::find(ids.begin(), ids.end(), id) != ids.end();
+}
+
+// `uploads` has that of each version, the newest first. Marks the versions that a server needs if
+// it comes back with `saved`: the newest of those that is whole, and the newest before it that has
+// no upload.
+void MarkNeeded(const std::vector<uint64_t>& uploads, const std::vector<bool>& whole,
+                const UploadIds& saved, std::vector<bool>& needed) {
+  bool has_unsplit = false;
+  for (size_t i = 0; i < uploads.size(); ++i) {
+    if (uploads[i] == 0) {
+      if (!std::exchange(has_unsplit, true)) needed[i] = true;
+    } else if (whole[i] && Lists(saved, uploads[i])) {
+      needed[i] = true;
+      return;
+    }
+  }
+}
+
+}  // namespace
 
 void EarlierVersions::Replace(const std::string& subject, StoredVersion replaced,
                               MemoryBudget::Lease lease, uint64_t upload,
@@ -47,30 +71,32 @@ std::vector<uint64_t> EarlierVersions::Prune(const std::string& subject, uint64_
                                              bool just_replaced) {
   History& history = histories_.at(subject);
   const ServerIndex here = index_.get();
-  const v1::SavedUploads& own = history.reports[here.index] = uploads_.Report(subject);
+  history.reports[here.index] = uploads_.Report(subject);
   // Such a version is whole without the other servers, and so is the one in this server's
   // checkpoint.
-  if (upload == 0 && own.uploads().empty()) history.versions.clear();
+  if (upload == 0 && !uploads_.IsSavedAsSplit(subject)) history.versions.clear();
 
-  std::set<uint64_t> known = {upload};
-  for (const Kept& kept : history.versions) known.insert(kept.version.upload());
-  std::set<uint64_t> needed;
-  const bool in_doubt = std::ssize(history.reports) < here.count;
-  // A server that saved no upload of the subject goes back to before it was split.
-  bool needs_unsplit = in_doubt;
+  // The current version comes first in these three.
+  std::vector<uint64_t> uploads = {upload};
+  for (const Kept& kept : history.versions) uploads.push_back(kept.version.upload());
+  std::vector<bool> whole(uploads.size(), true);
+  std::vector<bool> needed(uploads.size());
   for (const auto& [server, report] : history.reports) {
-    needed.insert(report.uploads().begin(), report.uploads().end());
-    needs_unsplit |= std::none_of(report.uploads().begin(), report.uploads().end(),
-                                  [&](uint64_t id) { return known.contains(id); });
+    for (size_t i = 0; i < uploads.size(); ++i)
+      whole[i] = whole[i] && Lists(report.held(), uploads[i]);
   }
+  for (const auto& [server, report] : history.reports) {
+    MarkNeeded(uploads, whole, report.saved(), needed);
+    if (!report.saving().empty()) MarkNeeded(uploads, whole, report.saving(), needed);
+  }
+  // After a restart, a server that has not reported yet may need any that was kept before.
+  const bool in_doubt = std::ssize(history.reports) < here.count;
   std::vector<Kept> remaining;
   std::vector<uint64_t> keep;
-  for (Kept& kept : history.versions) {
-    const uint64_t id = kept.version.upload();
-    const bool doubted = in_doubt && !(just_replaced && &kept == history.versions.data());
-    if (id != 0 ? !needed.contains(id) && !doubted : !std::exchange(needs_unsplit, false)) continue;
-    if (id != 0) keep.push_back(id);
-    remaining.push_back(std::move(kept));
+  for (size_t i = 1; i < uploads.size(); ++i) {
+    if (!needed[i] && !(in_doubt && (i > 1 || !just_replaced))) continue;
+    if (uploads[i] != 0) keep.push_back(uploads[i]);
+    remaining.push_back(std::move(history.versions[i - 1]));
   }
   history.versions = std::move(remaining);
   if (history.versions.empty() && upload == 0) histories_.erase(subject);

@@ -15,10 +15,10 @@ namespace sluice {
 // part of them. Thread-safe.
 //
 // Servers save at different moments, so one that is killed may come back without the current upload
-// of a subject. Each server therefore reports the uploads that it would come back with, and all
-// keep those, in memory and in their own checkpoints, until no report names them. Whichever servers
-// are killed, the one with the oldest checkpoint then has a version of which the others have their
-// parts.
+// of a subject. Each server therefore reports the uploads that it would come back with. For each,
+// all keep the newest of those that is still whole, in memory and in their own checkpoints.
+// Whichever servers are killed, the one with the oldest checkpoint then has a version that the
+// others have too.
 class EarlierVersions {
  public:
   // It keeps nothing unless the server takes checkpoints and is one of several.

@@ -101,8 +101,6 @@ bool Uploads::IsUseless(uint64_t id, const Upload& upload, const v1::Settle::Out
 
 void Uploads::Supersede(Upload& upload, const v1::Settle::Outcome& outcome) {
   if (upload.commit == 0) upload.commit = std::max<uint64_t>(outcome.commit(), 2) - 1;
-  // A server that has lost the newer upload must go on reporting this one, or all would drop it.
-  if (outcome.upload() != 0 && !uploads_.contains(outcome.upload())) return;
   upload.superseded = true;
   LeaveMemoryIfSaved(upload);
 }
@@ -173,7 +171,8 @@ Uploads::Listed Uploads::List() const {
     one.set_id(id);
     one.set_pending(upload.commit == 0 && !upload.abandoned);
     one.set_home(upload.home);
-    one.set_saved(upload.in_last_save || upload.in_this_save);
+    one.set_saved(upload.in_last_save != Saved::kNot);
+    one.set_saving(upload.in_this_save != Saved::kNot);
   }
   return listed;
 }
@@ -223,7 +222,11 @@ uint64_t Uploads::CommitOf(uint64_t id) const {
 void Uploads::BeginSave() {
   MutexLock lock(mutex_);
   ++save_events_;
-  for (auto& [id, upload] : uploads_) upload.in_this_save = !upload.superseded;
+  for (auto& [id, upload] : uploads_) {
+    // A home comes back without the placement of what it had not committed.
+    if (upload.at_home && upload.commit == 0) continue;
+    upload.in_this_save = upload.superseded ? Saved::kAsEarlier : Saved::kAsCurrent;
+  }
 }
 
 void Uploads::EndSave(std::optional<SavedUploads> saved) {
@@ -231,7 +234,7 @@ void Uploads::EndSave(std::optional<SavedUploads> saved) {
   ++save_events_;
   bool keeps_earlier = false;
   for (auto& [id, upload] : uploads_) {
-    const bool in_this_save = std::exchange(upload.in_this_save, false);
+    const Saved in_this_save = std::exchange(upload.in_this_save, Saved::kNot);
     if (!saved) continue;
     upload.in_last_save = in_this_save;
     keeps_earlier |= upload.superseded;
@@ -252,9 +255,21 @@ v1::SavedUploads Uploads::Report(const std::string& subject) const {
   report.set_number(save_events_);
   for (const uint64_t id : IdsOf(subject)) {
     const Upload& upload = uploads_.at(id);
-    if (upload.in_last_save || upload.in_this_save) report.add_uploads(id);
+    report.add_held(id);
+    if (upload.in_last_save != Saved::kNot) report.add_saved(id);
+    if (upload.in_this_save != Saved::kNot) report.add_saving(id);
   }
   return report;
+}
+
+bool Uploads::IsSavedAsSplit(const std::string& subject) const {
+  MutexLock lock(mutex_);
+  for (const uint64_t id : IdsOf(subject)) {
+    const Upload& upload = uploads_.at(id);
+    if (upload.in_last_save == Saved::kAsCurrent || upload.in_this_save == Saved::kAsCurrent)
+      return true;
+  }
+  return false;
 }
 
 bool Uploads::empty() const {

@@ -70,6 +70,8 @@ class Uploads {
   void EndSave(std::optional<SavedUploads> saved);
   // All of it but the server's index. With no subject, it lists no uploads.
   v1::SavedUploads Report(const std::string& subject) const;
+  // Whether a kill could bring this server back to a time when the subject had an upload.
+  bool IsSavedAsSplit(const std::string& subject) const;
 
   bool empty() const;
   // Counts the saves and restores after which a Review might free something.
@@ -80,6 +82,8 @@ class Uploads {
   void Clear();
 
  private:
+  enum class Saved : uint8_t { kNot, kAsEarlier, kAsCurrent };
+
   struct Part {
     // Null once it is only in the checkpoint.
     PartPtr staged;
@@ -99,9 +103,9 @@ class Uploads {
     bool abandoned = false;
     // When its client was found to be gone for good.
     std::optional<Clock::time_point> orphaned;
-    // Whether it was not superseded at the last good save, and at the one under way.
-    bool in_last_save = false;
-    bool in_this_save = false;
+    // What it was at the last good save, and at the one under way.
+    Saved in_last_save = Saved::kNot;
+    Saved in_this_save = Saved::kNot;
     std::map<std::string, Part> parts;
     MemoryBudget::Lease description;
   };
@@ -110,8 +114,7 @@ class Uploads {
   static bool IsUseless(uint64_t id, const Upload& upload, const v1::Settle::Outcome& outcome,
                         Clock::time_point began);
   // Keeps the upload as an earlier version than the outcome's.
-  void Supersede(Upload& upload, const v1::Settle::Outcome& outcome)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  static void Supersede(Upload& upload, const v1::Settle::Outcome& outcome);
   static void LeaveMemoryIfSaved(Upload& upload);
 
   void Insert(uint64_t id, Upload upload) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

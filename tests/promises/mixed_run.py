@@ -103,7 +103,7 @@ class MixedRun:
                 getattr(self, name)()
             self.read()
             self.check_memory()
-        except BaseException as error:
+        except (Exception, pytest.fail.Exception) as error:
             raise AssertionError("\n".join(self.log)) from error
         finally:
             self.disconnect()

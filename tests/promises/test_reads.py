@@ -108,6 +108,14 @@ def test_a_lookup_ends_at_its_clients_timeout_or_when_the_job_recovers(
         assert np.unique(waiting.result()).tolist() == [-1]
 
 
+def test_a_first_lookup_names_the_server_that_it_waited_for(sluice, start_site, connect):
+    site = start_site(1, "--trainers", 1)
+    declare(sluice, connect(site.addresses, rank=0))
+    reader = connect(site.addresses)
+    with site.frozen(0), pytest.raises(sluice.DeadlineExceededError, match=site.addresses[0]):
+        READS["lookup"](reader, timeout=0.05)
+
+
 def test_overlapping_lookups_do_not_starve_steps(sluice, start_site, connect):
     site = start_site(1, "--trainers", 1, "--threads", 4, "--heartbeat-timeout", "2s")
     trainer, reader = connect(site.addresses, rank=0), connect(site.addresses)

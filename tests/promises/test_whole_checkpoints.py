@@ -102,6 +102,52 @@ def test_the_version_that_is_fallen_back_to_outlasts_checkpoints_and_reviews(
     assert read(client) == (1, 1)
 
 
+@pytest.mark.parametrize("lost", range(3))
+@pytest.mark.parametrize("offset", [1, 2])
+def test_a_server_that_saved_a_version_which_is_lost_still_finds_a_whole_one(
+    start_site, connect, folder, lost, offset
+):
+    site, later = start_site(3, folder=folder), (lost + offset) % 3
+
+    def save_only(*indexes):
+        for index in indexes:
+            assert site.servers[index].stop() == 0
+            site.start(index)
+
+    def write_anew(value):
+        with connect(site.addresses) as client:
+            write(client, value)
+
+    write_anew(1)
+    save_only(0, 1, 2)
+    write_anew(2)
+    site.crash(lost)
+    save_only(later)
+    write_anew(3)
+    save_only(*{0, 1, 2} - {later})
+    write_anew(4)
+    site.crash(later)
+    assert read(connect(site.addresses)) == (1, 1)
+
+
+@pytest.mark.parametrize("stopped", [0, 1])
+@pytest.mark.parametrize("name", ["a", "b", "c", "d"])
+def test_a_server_that_stops_before_a_runs_first_step_loses_no_put(
+    sluice, start_site, connect, folder, stopped, name
+):
+    flags = ["--trainers", 1, "--drain-timeout", "0.1s"]
+    site = start_site(2, *flags, folder=folder)
+    with connect(site.addresses, rank=0) as client:
+        train(sluice, client, 2)
+    site.stop()
+    site = start_site(2, *flags, folder=folder)
+    with connect(site.addresses, rank=0) as client:
+        client.put(name, filled(7, 1))
+    assert site.servers[stopped].stop() == 0
+    site.start(stopped)
+    assert only_value(connect(site.addresses, rank=0).get(name)) == 7
+
+
 def test_a_follower_goes_on_from_the_version_that_it_fell_back_to(start_site, connect, folder):
     for killed in (0, 1):
         site = start_site(2, folder=folder / str(killed))
