@@ -21,11 +21,13 @@ constexpr std::chrono::microseconds kQuickCall(300);
 
 OperationPtr Operation::Start(internal::ClientState& client, const char* verb,
                               absl::Duration timeout) {
+  // Taken first, so that it comes before that of an operation which is given this one's remaining
+  // time.
+  const Deadline expiry = After(timeout + kWaitForServersReason);
   auto operation = std::make_shared<Operation>(client, verb, timeout);
   {
     MutexLock lock(operation->state_mutex_);
-    operation->expiry_ = client.timer.Schedule(After(timeout + kWaitForServersReason),
-                                               [operation] { operation->Expire(); });
+    operation->expiry_ = client.timer.Schedule(expiry, [operation] { operation->Expire(); });
   }
   if (!client.Register(operation)) operation->Fail(Cancelled("the client was closed"));
   return operation;
