@@ -15,7 +15,7 @@ constexpr absl::Duration kLongestLookAtSteps = absl::Milliseconds(200);
 }  // namespace
 
 void WholeStepReader::Retry(const OperationPtr& operation, uint64_t oldest, uint64_t newest,
-                            Again again) {
+                            const Again& again) {
   const bool stands_still = oldest == oldest_ && newest == newest_;
   const uint64_t steps_of_one_attempt = newest_ != 0 ? newest - std::min(newest, newest_) : 0;
   oldest_ = oldest;

@@ -18,7 +18,7 @@ class WholeStepReader : public std::enable_shared_from_this<WholeStepReader> {
   // For an attempt whose servers answered from these different steps. While the job moves, it reads
   // again at once, at a step that the job is about to reach. While a server stays behind, it waits.
   // It ends the operation if the job cannot go on, or at the deadline.
-  void Retry(const OperationPtr& operation, uint64_t oldest, uint64_t newest, Again again);
+  void Retry(const OperationPtr& operation, uint64_t oldest, uint64_t newest, const Again& again);
 
  private:
   void WatchServers(const OperationPtr& operation, absl::Duration pause, const Again& again);

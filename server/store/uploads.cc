@@ -38,9 +38,9 @@ absl::StatusOr<Change> Uploads::PrepareStage(const StageCommand& stage, uint64_t
                 .home = stage.home,
                 .at_home = at_home};
   ASSIGN_OR_RETURN(upload.description, budget_.Hold(DescriptionBytes(stage.subject)));
-  for (auto& [name, part] : parts) {
-    const uint64_t changed = part->changed();
-    upload.parts[name] = {std::move(part), changed};
+  for (auto& part : parts) {
+    const uint64_t changed = part.second->changed();
+    upload.parts[part.first] = {std::move(part.second), changed};
   }
   MutexLock lock(mutex_);
   if (uploads_.contains(stage.upload)) {

@@ -35,7 +35,8 @@ absl::Status Applier::ApplyStep(uint64_t step, std::map<int, Share> shares,
   for (const auto& [rank, share] : shares) samples += static_cast<double>(share.samples);
   Batch batch;
   Share reserved;
-  for (auto& [rank, share] : shares) {
+  for (auto& by_rank : shares) {
+    Share& share = by_rank.second;
     for (auto& [target, gradient] : std::exchange(share.contributions, {})) {
       if (share.samples == 0) break;
       const auto weight = static_cast<float>(static_cast<double>(share.samples) / samples);
