@@ -13,8 +13,6 @@ namespace sluice {
 namespace {
 
 constexpr absl::Duration kSweepEvery = absl::Milliseconds(100);
-// The servers of a job whose steps take longer than this agree nearly all of the time.
-constexpr absl::Duration kWaitForStepToRead = absl::Milliseconds(200);
 constexpr absl::Duration kDefaultRequestTimeout = absl::Seconds(120);
 
 absl::Status MayOnlyRead() { return PermissionDenied("this token may only read"); }
@@ -259,8 +257,7 @@ absl::Status Engine::Authorise(const Caller& caller, const OperationTraits& trai
 void Engine::Start(const CallPtr& call) {
   if (!call->reply.status.ok()) return call->Finish();
   if (call->at_step != 0) {
-    return steps_.AwaitStep(call, After(kWaitForStepToRead),
-                            [this](const CallPtr& woken) { Start(woken); });
+    return steps_.AwaitStep(call, [this](const CallPtr& woken) { Start(woken); });
   }
   call->RunOn(workers_, WorkOf(call->command, store_.size()), [this, call] { Admit(call); });
 }

@@ -17,11 +17,16 @@ constexpr absl::Duration kLongestLookAtSteps = absl::Milliseconds(200);
 void WholeStepReader::Retry(const OperationPtr& operation, uint64_t oldest, uint64_t newest,
                             const Again& again) {
   const bool stands_still = oldest == oldest_ && newest == newest_;
-  const uint64_t steps_of_one_attempt = newest_ != 0 ? newest - std::min(newest, newest_) : 0;
   oldest_ = oldest;
   newest_ = newest;
   if (stands_still) return WatchServers(operation, kFirstLookAtSteps, again);
-  again(newest + 2 * steps_of_one_attempt);
+  if (operation->remaining() <= absl::ZeroDuration()) {
+    return operation->Fail(Judge(*operation, {}, absl::ZeroDuration()));
+  }
+  // The lead grows by the steps that the last attempt came too late.
+  if (aimed_at_ != 0) lead_ = newest >= aimed_at_ ? lead_ + newest - aimed_at_ : lead_ / 2;
+  aimed_at_ = newest + lead_;
+  again(aimed_at_);
 }
 
 void WholeStepReader::WatchServers(const OperationPtr& operation, absl::Duration pause,
@@ -36,6 +41,7 @@ void WholeStepReader::WatchServers(const OperationPtr& operation, absl::Duration
           statuses, {}, [](const Answer& answer) { return answer.response.status().step(); });
       if (oldest->response.status().step() != self->oldest_ ||
           newest->response.status().step() != self->newest_) {
+        self->aimed_at_ = 0;
         return again(0);
       }
       const absl::Status verdict = self->Judge(*operation, statuses, heartbeat_timeout);

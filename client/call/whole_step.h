@@ -28,6 +28,9 @@ class WholeStepReader : public std::enable_shared_from_this<WholeStepReader> {
 
   uint64_t oldest_ = 0;
   uint64_t newest_ = 0;
+  // The step that the last attempt asked for, or 0, and how far that was ahead of the job.
+  uint64_t aimed_at_ = 0;
+  uint64_t lead_ = 0;
 };
 
 }  // namespace sluice

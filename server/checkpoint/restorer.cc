@@ -25,8 +25,8 @@ absl::Status Restorer::Open(Install install) {
   {
     MutexLock lock(mutex_);
     if (!server.known()) {
-      lock_.ClaimPrecedence();
-    } else if (const absl::Status status = TakeLock(server); locked_out_) {
+      if (engine_.options.trainers == 0) lock_.ClaimPrecedence();
+    } else if (const absl::Status status = TakeLockEarly(server); locked_out_) {
       LogWarning(Cat(status.message(), "; this server takes no write until it has the lock"));
     }
   }
@@ -82,6 +82,13 @@ absl::Status Restorer::TakeLock(ServerIndex server) {
   return status;
 }
 
+absl::Status Restorer::TakeLockEarly(ServerIndex server) {
+  RETURN_IF_ERROR(TakeLock(server));
+  // The trainers of such a server may only meet there, and save to the folder by themselves.
+  if (engine_.options.trainers > 0 && !claimed_) lock_.Release();
+  return absl::OkStatus();
+}
+
 absl::StatusOr<bool> Restorer::LockOrPark(const CallPtr& call, ServerIndex server,
                                           const WaitQueue::Resume& again) {
   const absl::Status status = TakeLock(server);
@@ -101,9 +108,9 @@ void Restorer::RetryLock() {
   if (!locked_out_) return;
   {
     MutexLock lock(mutex_);
-    if (!closed_.ok() || !TakeLock(engine_.index.get()).ok()) return;
+    if (!closed_.ok() || !TakeLockEarly(engine_.index.get()).ok()) return;
   }
-  LogInfo(Cat("this server now has the lock of ", folder_.path()));
+  LogInfo(Cat("the other process has given up its lock of ", folder_.path()));
   engine_.waiting.Wake(kRestoreTopic);
 }
 

@@ -62,6 +62,9 @@ class Restorer {
   absl::StatusOr<ServerIndex> IndexFor(const Caller& caller, bool writes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status TakeLock(ServerIndex server) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Before the first write. A store keeps the lock, and a server for trainers only sees that it is
+  // free.
+  absl::Status TakeLockEarly(ServerIndex server) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Returns false if it parked the call until the lock may be free.
   absl::StatusOr<bool> LockOrPark(const CallPtr& call, ServerIndex server,
                                   const WaitQueue::Resume& again)

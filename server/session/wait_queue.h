@@ -28,7 +28,7 @@ class WaitQueue {
     Resume resume;
     // The error at the call's deadline.
     std::function<absl::Status(const Call&)> explain;
-    // If this comes before the call's deadline, the call is resumed then.
+    // If this comes before the call's deadline, the call is resumed then, and needs no `explain`.
     Deadline look_again = Deadline::max();
   };
 

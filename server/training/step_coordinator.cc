@@ -1,5 +1,6 @@
 #include "server/training/step_coordinator.h"
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 
@@ -11,6 +12,8 @@ namespace {
 
 constexpr char kStepTopic[] = "\nstep";
 constexpr char kEndTopic[] = "\nend";
+// The servers of a job whose steps take longer than this agree nearly all of the time.
+constexpr absl::Duration kLongestStepToAwait = absl::Milliseconds(200);
 
 Work WorkOfStep(const std::map<int, Share>& shares) {
   Work work{.locks_parameters = true};
@@ -53,16 +56,17 @@ bool StepCoordinator::MayGoOn(const CallPtr& call, const WaitQueue::Resume& agai
   return status.ok();
 }
 
-void StepCoordinator::AwaitStep(const CallPtr& call, Deadline until,
-                                const WaitQueue::Resume& next) {
+void StepCoordinator::AwaitStep(const CallPtr& call, const WaitQueue::Resume& next,
+                                std::optional<uint64_t> seen) {
   {
     MutexLock lock(job_.mutex);
-    if (job_.rule.applied() < call->at_step && job_.failure.ok() && Clock::now() < until) {
-      auto again = [=, this](const CallPtr& woken) { AwaitStep(woken, until, next); };
-      auto explain = [](const Call& late) {
-        return DeadlineExceeded("step ", late.at_step, " did not end in time for the read");
-      };
-      if (waiting_.Park(kStepTopic, {call, again, explain, until}).ok()) return;
+    const uint64_t applied = job_.rule.applied();
+    // Just before the deadline the read goes ahead, so that its client can say what it waited for.
+    const Deadline until =
+        std::min(After(kLongestStepToAwait), call->deadline - std::chrono::milliseconds(1));
+    if (applied < call->at_step && applied != seen && job_.failure.ok() && Clock::now() < until) {
+      auto again = [=, this](const CallPtr& woken) { AwaitStep(woken, next, applied); };
+      if (waiting_.Park(kStepTopic, {call, again, nullptr, until}).ok()) return;
     }
   }
   call->at_step = 0;

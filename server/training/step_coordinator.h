@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "server/session/wait_queue.h"
 #include "server/training/job_state.h"
@@ -21,9 +22,10 @@ class StepCoordinator {
   // Whether the caller may read or push now: the synchronous step that it ended has applied, or it
   // is within the staleness bound. If not, the call has failed, or is parked until `again`.
   bool MayGoOn(const CallPtr& call, const WaitQueue::Resume& again);
-  // Calls `next` once the step `call->at_step` has applied, and at `until` in any case. It holds no
-  // step, so a reader cannot delay the job.
-  void AwaitStep(const CallPtr& call, Deadline until, const WaitQueue::Resume& next);
+  // Calls `next` once the step `call->at_step` has applied, or as soon as the job pauses at the
+  // step that the call has `seen`. It holds no step, so a reader cannot delay the job.
+  void AwaitStep(const CallPtr& call, const WaitQueue::Resume& next,
+                 std::optional<uint64_t> seen = {});
 
   // Takes the gradients of a call that may go on, and applies what is then due. Call it from
   // a task of the applier's workers.
