@@ -8,6 +8,7 @@ if(NOT Protobuf_FOUND)
   find_package(Protobuf REQUIRED)
 endif()
 find_package(gRPC CONFIG REQUIRED)
+find_package(ZLIB REQUIRED)
 find_path(SLUICE_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 # gRPC's headers use Abseil's mutex. In a release build of current Abseil, such as conda-forge's, it

@@ -6,5 +6,5 @@ target_link_libraries(sluice_engine PRIVATE sluice_files tomlplusplus::tomlplusp
 sluice_library(fluid FOLDERS fluid PUBLIC sluice_engine sluice_serde PRIVATE sluice_files)
 sluice_library(server FOLDERS rpc PUBLIC sluice_engine sluice_fluid sluice_transport)
 find_package(prometheus-cpp CONFIG REQUIRED)
-target_link_libraries(sluice_server PRIVATE prometheus-cpp::core absl::synchronization)
+target_link_libraries(sluice_server PRIVATE prometheus-cpp::core absl::synchronization ZLIB::ZLIB)
 target_compile_definitions(sluice_server PRIVATE SLUICE_VERSION="${PROJECT_VERSION}")

@@ -142,6 +142,8 @@ void ConfigureServer(grpc::ServerBuilder& builder, absl::Duration ping_timeout) 
     builder.AddChannelArgument(setting.name, setting.value);
   }
   builder.SetMaxReceiveMessageSize(INT_MAX);
+  // The server unpacks messages itself, within its memory limit.
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 1000);
   builder.AddChannelArgument(
       GRPC_ARG_KEEPALIVE_TIMEOUT_MS,

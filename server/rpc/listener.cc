@@ -3,7 +3,9 @@
 #include <grpcpp/completion_queue.h>
 
 #include "absl/strings/str_replace.h"
+#include "core/log.h"
 #include "core/status.h"
+#include "server/rpc/compression.h"
 
 namespace sluice {
 
@@ -21,9 +23,23 @@ void GrpcServerLane::Attach(std::shared_ptr<Connection> connection) {
 
 void GrpcServerLane::Read(Callback done) {
   stream_.Read(&received(), Tag([this, self = shared_from_this(), done = std::move(done)](bool ok) {
-    if (ok && connection_ != nullptr) connection_->OnDelivered(received().Length());
-    done(ok);
+    done(ok && TakeMessage());
   }));
+}
+
+bool GrpcServerLane::TakeMessage() {
+  if (connection_ == nullptr) return true;
+  connection_->OnDelivered(received().Length());
+  const absl::Status status = Decompress(received(), connection_->account(),
+                                         connection_->authenticated() ? INT32_MAX : kMiB);
+  if (status.ok()) return true;
+  received().Clear();
+  if (awaits_request_.exchange(false)) {
+    Finish(status);
+  } else {
+    LogWarning(Cat("closing a lane of ", peer(), ": ", status.message()));
+  }
+  return false;
 }
 
 void GrpcServerLane::ReadRequest(std::function<void()> serve) {

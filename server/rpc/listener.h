@@ -47,6 +47,9 @@ class GrpcServerLane final : public ServerLane {
  private:
   friend class Listener;
 
+  // Counts and unpacks the message that has arrived. Returns false if it cannot be used.
+  bool TakeMessage();
+
   std::shared_ptr<Connection> connection_;
   // Whoever clears it answers the call.
   std::atomic<bool> awaits_request_ = false;

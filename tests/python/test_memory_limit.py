@@ -138,6 +138,30 @@ def test_a_fluid_message_beyond_the_limit_is_not_held(limited, token, method, re
     site.check_peak()
 
 
+@pytest.mark.parametrize("compression", [grpc.Compression.Gzip, grpc.Compression.Deflate])
+def test_a_compressed_message_is_unpacked_only_within_the_limit(limited, compression):
+    site = limited(64)
+
+    def call(method, message, *metadata):
+        send = site.channel().unary_unary(method)
+        return send(message, timeout=PATIENCE, metadata=metadata, compression=compression)
+
+    def put(size):
+        values = (np.arange(size) % 7).astype("f4") if size < MIB else np.zeros(size, "f4")
+        dims = field(4, field(1, bytes(size))[1:-size])
+        message = field(1, b"w") + b"\x18\x05" + dims + field(8, values.tobytes())
+        call(FLUID + "SendVariable", message, ("authorization", f"Bearer {WRITER}"))
+        return values
+
+    values = put(100_000)
+    assert (site.connect().get("w") == values).all()
+    with pytest.raises(grpc.RpcError, match="to unpack a compressed message.*--max-memory"):
+        put(64 * MIB)
+    with pytest.raises(grpc.RpcError, match="unpacks to over 1"):
+        call("/grpc.health.v1.Health/Check", field(1, bytes(256 * MIB)))
+    site.check_peak()
+
+
 def test_waiting_reads_are_bounded_and_give_way_to_a_writer(sluice, limited):
     site = limited(64)
     reader, names = site.connect(READER), [f"{i}" + "x" * 8000 for i in range(500)]
