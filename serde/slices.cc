@@ -48,6 +48,15 @@ bool SliceReader::Consume(size_t size, Visit visit) {
 }
 
 bool SliceReader::ReadVarint(uint64_t& value) {
+  // Most numbers are tags and short lengths, which take one byte.
+  if (remaining_ > 0) {
+    const grpc::Slice& slice = (*slices_)[index_];
+    if (offset_ + 1 < slice.size() && slice.begin()[offset_] < 0x80) {
+      value = slice.begin()[offset_++];
+      --remaining_;
+      return true;
+    }
+  }
   value = 0;
   for (int shift = 0; shift < 64; shift += 7) {
     uint8_t byte = 0;

@@ -52,48 +52,54 @@ grpc::Slice FrameStart(const v1::Frame& frame, const std::vector<Buffer>& data, 
   return slice;
 }
 
-// Returns an upper estimate of the memory that a message of `type` takes once parsed. Its single
-// numbers and messages go to `outline`, unless that is null.
-uint64_t OutlineMessage(SliceReader reader, const google::protobuf::Descriptor& type,
+// Returns an upper estimate of the memory that a message of `type` takes once parsed, and moves
+// `reader` past its `message_bytes`. Its single numbers and messages go to `outline`, unless that
+// is null.
+uint64_t OutlineMessage(SliceReader& reader, size_t message_bytes,
+                        const google::protobuf::Descriptor& type,
                         google::protobuf::Message* outline) {
   using Field = google::protobuf::FieldDescriptor;
   constexpr uint64_t kBytesOfMessage = 128;
   constexpr uint64_t kBytesOfString = 64;
   constexpr uint64_t kBytesOfListedNumber = 16;
   constexpr uint64_t kMostForgetBytes = 512 * kKiB;
-  const bool is_frame = &type == v1::Frame::descriptor();
+  const bool is_frame = outline != nullptr && &type == v1::Frame::descriptor();
+  const size_t end = reader.remaining() - message_bytes;
   uint64_t bytes = kBytesOfMessage;
   uint64_t forget_bytes = 0;
-  while (reader.remaining() > 0) {
-    SliceReader start = reader;
-    SliceReader contents;
+  while (reader.remaining() > end) {
+    const size_t start = reader.remaining();
+    SliceReader field_start = outline != nullptr ? reader : SliceReader();
     uint64_t tag = 0;
     uint64_t size = 0;
-    if (!ReadFieldStart(reader, tag, size) || !reader.Split(size, contents)) {
-      return bytes + kMostGrowth * start.remaining();
+    if (!ReadFieldStart(reader, tag, size) || reader.remaining() < end ||
+        size > reader.remaining() - end) {
+      reader.Skip(reader.remaining() - std::min(end, reader.remaining()));
+      return bytes + kMostGrowth * (start - end);
     }
-    if (is_frame && tag == kDataTag) continue;
     const Field* field = type.FindFieldByNumber(static_cast<int>(tag >> 3));
-    const bool single = field != nullptr && !field->is_repeated();
+    const bool single = outline != nullptr && field != nullptr && !field->is_repeated();
+    if ((tag & 7) == kWireBytes && field != nullptr && field->type() == Field::TYPE_MESSAGE) {
+      bytes += OutlineMessage(
+          reader, size, *field->message_type(),
+          single ? outline->GetReflection()->MutableMessage(outline, field) : nullptr);
+      continue;
+    }
+    reader.Skip(size);
     bool kept = false;
     if ((tag & 7) != kWireBytes) {
       kept = single && field->cpp_type() != Field::CPPTYPE_MESSAGE &&
              field->cpp_type() != Field::CPPTYPE_STRING;
       bytes += kBytesOfListedNumber;
-    } else if (field != nullptr && field->type() == Field::TYPE_MESSAGE) {
-      bytes += OutlineMessage(contents, *field->message_type(),
-                              outline != nullptr && single
-                                  ? outline->GetReflection()->MutableMessage(outline, field)
-                                  : nullptr);
     } else if (field != nullptr && field->is_packable()) {
       kept = is_frame && (forget_bytes += size) <= kMostForgetBytes;
       bytes += kBytesOfString + size * sizeof(uint64_t);
-    } else {
+    } else if (!is_frame || tag != kDataTag) {
       bytes += kBytesOfString + size;
     }
-    if (!kept || outline == nullptr) continue;
-    std::string wire(start.remaining() - reader.remaining(), '\0');
-    start.Read(wire.data(), wire.size());
+    if (!kept) continue;
+    std::string wire(start - reader.remaining(), '\0');
+    field_start.Read(wire.data(), wire.size());
     outline->MergeFromString(wire);
     outline->GetReflection()->MutableUnknownFields(outline)->Clear();
   }
@@ -153,8 +159,9 @@ absl::StatusOr<ParsedFrame> ParseFrame(const grpc::ByteBuffer& bytes, size_t max
 
 FrameOutline OutlineFrame(const grpc::ByteBuffer& bytes) {
   FrameOutline outline;
+  SliceReader reader(bytes);
   outline.parsed_bytes =
-      OutlineMessage(SliceReader(bytes), *v1::Frame::descriptor(), &outline.frame);
+      OutlineMessage(reader, reader.remaining(), *v1::Frame::descriptor(), &outline.frame);
   return outline;
 }
 

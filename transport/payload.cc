@@ -26,17 +26,32 @@ Payload::Payload(std::vector<Buffer> blobs) : blobs_(std::move(blobs)) {
   }
 }
 
-std::vector<Buffer> Payload::Pieces(uint64_t offset, uint64_t size) const {
-  std::vector<Buffer> pieces;
+template <typename Visit>
+void Payload::ForEachPiece(uint64_t offset, uint64_t size, const Visit& visit) const {
   const uint64_t end = offset + size;
   size_t i = std::upper_bound(ends_.begin(), ends_.end(), offset) - ends_.begin();
   for (; offset < end; ++i) {
     const uint64_t stop = std::min(end, ends_[i]);
     if (stop == offset) continue;
-    pieces.push_back(blobs_[i].Slice(blobs_[i].size() - (ends_[i] - offset), stop - offset));
+    const Buffer& blob = blobs_[i];
+    visit(blob, Buffer(blob.data() + blob.size() - (ends_[i] - offset), stop - offset, blob.place(),
+                       nullptr));
     offset = stop;
   }
+}
+
+std::vector<Buffer> Payload::Pieces(uint64_t offset, uint64_t size) const {
+  std::vector<Buffer> pieces;
+  ForEachPiece(offset, size, [&](const Buffer& blob, const Buffer& piece) {
+    pieces.push_back(blob.Slice(piece.data() - blob.data(), piece.size()));
+  });
   return pieces;
+}
+
+size_t Payload::CountPieces(uint64_t offset, uint64_t size) const {
+  size_t count = 0;
+  ForEachPiece(offset, size, [&](const Buffer&, const Buffer&) { ++count; });
+  return count;
 }
 
 absl::Status Payload::Gather(uint64_t offset, const Buffer& to) const {
@@ -54,17 +69,17 @@ absl::Status Payload::Scatter(uint64_t offset, const Buffer& from) const {
 }
 
 absl::Status Payload::Scatter(uint64_t offset, uint64_t size, SliceReader& from) const {
-  const std::vector<Buffer> pieces = Pieces(offset, size);
-  if (on_gpu_ && pieces.size() > 1) {
+  if (on_gpu_ && CountPieces(offset, size) > 1) {
     // One staging buffer lets the pieces share one wait for the GPU.
     ASSIGN_OR_RETURN(const Buffer staged, Buffer::Allocate(size, Place::Pinned()));
     RETURN_IF_ERROR(from.ReadInto(staged));
     return Scatter(offset, staged);
   }
-  for (const Buffer& piece : pieces) {
-    RETURN_IF_ERROR(from.ReadInto(piece, this->size() >= kUncachedBytes));
-  }
-  return absl::OkStatus();
+  absl::Status status;
+  ForEachPiece(offset, size, [&](const Buffer&, const Buffer& piece) {
+    if (status.ok()) status = from.ReadInto(piece, this->size() >= kUncachedBytes);
+  });
+  return status;
 }
 
 absl::Status Payload::Copy(uint64_t offset, const Buffer& flat, bool into_flat) const {
@@ -91,10 +106,10 @@ absl::Status Payload::Copy(uint64_t offset, const Buffer& flat, bool into_flat) 
   };
   absl::Status status;
   std::byte* next = flat.data();
-  for (const Buffer& piece : Pieces(offset, flat.size())) {
+  ForEachPiece(offset, flat.size(), [&](const Buffer&, const Buffer& piece) {
     status.Update(copy(piece, next));
     next += piece.size();
-  }
+  });
   for (const auto& [device, stream] : used) status.Update(gpu::Synchronize(device, stream));
   return status;
 }

@@ -24,6 +24,7 @@ class Payload {
 
   // The parts of blobs that make up a range, which must be inside the payload.
   std::vector<Buffer> Pieces(uint64_t offset, uint64_t size) const;
+  size_t CountPieces(uint64_t offset, uint64_t size) const;
 
   // Copies the bytes from `offset` on into all of `to`, which is on the host.
   absl::Status Gather(uint64_t offset, const Buffer& to) const;
@@ -36,6 +37,9 @@ class Payload {
   std::vector<Buffer> Release() && { return std::move(blobs_); }
 
  private:
+  // Calls visit(blob, piece) for each part of a range. The piece has no reference to its bytes.
+  template <typename Visit>
+  void ForEachPiece(uint64_t offset, uint64_t size, const Visit& visit) const;
   absl::Status Copy(uint64_t offset, const Buffer& flat, bool into_flat) const;
 
   std::vector<Buffer> blobs_;

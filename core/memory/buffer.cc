@@ -17,8 +17,8 @@ absl::StatusOr<Buffer> Buffer::Allocate(size_t size, Place place) {
   }
   if (place.kind == Place::Kind::kPinned) return BlockPool::Pinned().Acquire(size);
   if (size >= BlockPool::kSmallestHostBytes) return BlockPool::Host().Acquire(size);
-  std::shared_ptr<std::byte[]> owner(new std::byte[size]);
-  return Buffer(owner.get(), size, place, owner);
+  auto* data = new std::byte[size];
+  return Buffer(data, size, place, std::shared_ptr<std::byte[]>(data));
 }
 
 bool Buffer::unique() const {

@@ -171,6 +171,13 @@ uint64_t MemoryBudget::overdrawn() const {
   return Surplus(state_->taken + excess_overhead(), limit());
 }
 
+absl::StatusOr<Buffer> MemoryBudget::AllocateSmall(size_t size) const {
+  ASSIGN_OR_RETURN(Lease lease, Hold(size));
+  auto* data = new std::byte[size];
+  auto release = [lease = std::move(lease)](std::byte* bytes) { delete[] bytes; };
+  return Buffer(data, size, Place::Host(), std::shared_ptr<void>(data, std::move(release)));
+}
+
 absl::StatusOr<Buffer> MemoryBudget::Allocate(size_t size) const {
   struct Charged {
     Charged(MemoryBudget from, Buffer bytes, size_t spare_bytes)
@@ -187,9 +194,10 @@ absl::StatusOr<Buffer> MemoryBudget::Allocate(size_t size) const {
     Buffer buffer;
     size_t spare;  // Not 0 for a block of the budget's own pool.
   };
+  if (size > 0 && size < BlockPool::kSmallestHostBytes) return AllocateSmall(size);
   RETURN_IF_ERROR(Count(size, 0));
   // A budget without a limit is often short-lived, so it shares the process's pool.
-  const bool pooled = size >= BlockPool::kSmallestHostBytes && limit() != UINT64_MAX;
+  const bool pooled = size > 0 && limit() != UINT64_MAX;
   size_t spare = 0;
   absl::StatusOr<Buffer> buffer =
       pooled ? state_->pool.Acquire(

@@ -158,6 +158,8 @@ class MemoryBudget {
 
   // As Charge, but leaves the pool alone.
   absl::Status Count(uint64_t bytes, uint64_t margin) const;
+  // For sizes that no pool keeps.
+  absl::StatusOr<Buffer> AllocateSmall(size_t size) const;
 
   std::shared_ptr<State> state_;
 };

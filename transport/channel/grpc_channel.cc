@@ -6,12 +6,11 @@ namespace sluice {
 
 absl::StatusOr<grpc::ByteBuffer> GrpcChannel::EncodeChunk(v1::Frame& frame, const Payload& from,
                                                           uint64_t offset, uint64_t size) {
-  std::vector<Buffer> pieces = from.Pieces(offset, size);
-  if (from.on_gpu() || (pieces.size() - 1) * kMinSliceBytes > size) {
-    ASSIGN_OR_RETURN(Buffer copy, from.CopyToHost(offset, size));
-    pieces = {std::move(copy)};
+  if (!from.on_gpu() && (from.CountPieces(offset, size) - 1) * kMinSliceBytes <= size) {
+    return EncodeFrame(frame, from.Pieces(offset, size));
   }
-  return EncodeFrame(frame, pieces);
+  ASSIGN_OR_RETURN(Buffer copy, from.CopyToHost(offset, size));
+  return EncodeFrame(frame, {std::move(copy)});
 }
 
 absl::StatusOr<uint64_t> GrpcChannel::ChunkSize(const ParsedFrame& parsed) const {
