@@ -4,6 +4,7 @@
 #include "core/status.h"
 #include "core/tensor/copy.h"
 #include "core/text.h"
+#include "transport/messages/values.h"
 
 namespace sluice {
 namespace {
@@ -62,6 +63,23 @@ absl::Status DeliverCopies(const Scope& results, const Step& step) {
   return absl::OkStatus();
 }
 
+// Finds what would refuse the reads of a step, before its gradients change the copies.
+absl::Status CheckReads(Operation& operation, const Step& step) {
+  internal::ClientState& client = operation.client();
+  RETURN_IF_ERROR(FetchLayouts(operation, ReadNames(step), /*wait=*/true));
+  const Destination destination{step.into, step.options.place, step.options.in_place};
+  for (const std::string& name : step.reads.parameters) {
+    const auto layout = client.FindLayout(name);
+    if (layout->table()) {
+      return InvalidArgument("pull ", Quote(name), ": it is a table; look up its rows by id");
+    }
+    if (!step.options.in_place) continue;
+    const auto memory = destination.ForDense(name, DType::kFloat32, DimsOf(layout->shape()));
+    RETURN_IF_ERROR(Annotate(memory.status(), "pull ", Quote(name)));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 GeoWorker::GeoWorker(internal::ClientState& client)
@@ -91,6 +109,7 @@ absl::Status GeoWorker::Run(const char* verb, std::function<absl::Status(GeoTrai
 
 absl::Status GeoWorker::Train(const OperationPtr& operation, Step& step) {
   RETURN_IF_ERROR(CopyInputs(*operation, step));
+  if (step.pushes) RETURN_IF_ERROR(CheckReads(*operation, step));
   ASSIGN_OR_RETURN(const Scope results, trainer_.Train(step));
   operation->Succeed([&](auto&) { return DeliverCopies(results, step); });
   return absl::OkStatus();

@@ -22,12 +22,6 @@ std::vector<std::string> PushedNames(const Step& step) {
   return names;
 }
 
-std::vector<std::string> ReadNames(const Step& step) {
-  std::vector<std::string> names = step.reads.parameters;
-  for (const RowLookup& lookup : step.reads.rows) names.push_back(lookup.table);
-  return names;
-}
-
 std::vector<std::string> WithoutLayout(ClientState& client, std::vector<std::string> names) {
   std::erase_if(names, [&](const std::string& name) { return client.FindLayout(name) != nullptr; });
   return names;
@@ -87,6 +81,12 @@ absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>
 }
 
 }  // namespace
+
+std::vector<std::string> ReadNames(const Step& step) {
+  std::vector<std::string> names = step.reads.parameters;
+  for (const RowLookup& lookup : step.reads.rows) names.push_back(lookup.table);
+  return names;
+}
 
 absl::Status FetchLayouts(Operation& operation, const std::vector<std::string>& names, bool wait) {
   ClientState& client = operation.client();

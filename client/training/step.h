@@ -22,6 +22,9 @@ struct Step {
   PushRefusal refused;
 };
 
+// The parameters and tables that it reads.
+std::vector<std::string> ReadNames(const Step& step);
+
 // Queues `step` behind this client's earlier training calls.
 Pending StartStep(internal::ClientState& client, Step step);
 
