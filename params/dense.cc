@@ -17,6 +17,8 @@ namespace params {
 namespace {
 
 constexpr int64_t kElementGrain = 1 << 17;
+// No push can foresee that another will make a sum necessary, so a sum takes only this much.
+constexpr int64_t kSumBytes = 8 * kMiB;
 
 bool IsDense(const Gradient& gradient) { return std::holds_alternative<LoDTensor>(gradient.value); }
 
@@ -114,13 +116,12 @@ class DenseBlock::Update final : public PreparedChange {
       ASSIGN_OR_RETURN(rows_,
                        params::MergeGradients(gradients, block_.width_, block_.budget_, pool));
       row_count_ = std::ssize(rows_.distinct.ids);
-    } else if (rule_.formula == params::Formula::kRowAdagrad) {
-      ASSIGN_OR_RETURN(const LoDTensor sum, block_.SumDensely(gradients, pool));
-      rows_.values = sum.buffer();
+    } else if (rule_.formula == params::Formula::kRowAdagrad || dense < std::ssize(gradients)) {
+      summed_.assign(gradients.begin(), gradients.end());
       row_count_ = block_.rows();
-    } else if (dense < std::ssize(gradients)) {
-      ASSIGN_OR_RETURN(const LoDTensor sum, block_.SumDensely(gradients, pool));
-      AddTerm({sum});
+      const int64_t row_bytes = block_.width_ * int64_t{sizeof(float)};
+      rows_at_once_ = std::min(row_count_, params::kSumBytes / std::max<int64_t>(1, row_bytes) + 1);
+      ASSIGN_OR_RETURN(rows_.values, block_.budget_.Allocate(rows_at_once_ * row_bytes));
     } else {
       for (const Gradient& gradient : gradients) AddTerm(gradient);
     }
@@ -130,7 +131,13 @@ class DenseBlock::Update final : public PreparedChange {
   }
 
   void Commit(ThreadPool& pool) override {
-    if (row_count_ > 0) StepRows(pool);
+    if (row_count_ > 0) CopyToTargets();
+    if (summed_.empty()) StepRows(0, row_count_, pool);
+    for (int64_t first = 0; !summed_.empty() && first < row_count_; first += rows_at_once_) {
+      const int64_t count = std::min(rows_at_once_, row_count_ - first);
+      block_.SumDensely(summed_, first, count, reinterpret_cast<float*>(rows_.values.data()), pool);
+      StepRows(first, count, pool);
+    }
     if (!terms_.empty()) StepAllElements(pool);
     for (size_t i = 0; i < written_; ++i) {
       if (auto& fresh = replacements_[i]) block_.tensors_[i] = *std::move(fresh);
@@ -168,19 +175,23 @@ class DenseBlock::Update final : public PreparedChange {
                      });
   }
 
-  void StepRows(ThreadPool& pool) const {
+  void CopyToTargets() const {
     for (size_t i = 0; i < written_; ++i) {
       const Buffer& old = block_.tensors_[i].buffer();
       if (const auto& fresh = replacements_[i]) {
         std::memcpy(fresh->buffer().data(), old.data(), old.size());
       }
     }
+  }
+
+  // Steps on `count` rows of the gradient. Without ids, those are the block's rows from `first` on.
+  void StepRows(int64_t first, int64_t count, ThreadPool& pool) const {
     const std::span<const int64_t> ids = rows_.distinct.ids;
     const int64_t width = block_.width_;
-    params::ForRowBatches(&pool, row_count_, width, [&](int64_t begin, int64_t end) {
+    params::ForRowBatches(&pool, count, width, [&](int64_t begin, int64_t end) {
       std::array<params::Arrays, params::kRowBatch> batch;
       for (int64_t i = begin; i < end; ++i) {
-        const int64_t row = ids.empty() ? i : ids[i] - block_.first_row_;
+        const int64_t row = ids.empty() ? first + i : ids[i] - block_.first_row_;
         batch[i - begin] = {target_.value + row * width, {}};
         for (size_t s = 0; s + 1 < written_; ++s) {
           batch[i - begin].state[s] = target_.state[s] + row * block_.layout_.width;
@@ -200,9 +211,12 @@ class DenseBlock::Update final : public PreparedChange {
   // The gradient of a step on every element, as terms that the kernel sums as it goes.
   std::vector<params::Term> terms_;
   std::vector<Buffer> term_buffers_;
-  // The gradient of a step that goes row by row. With no ids, it has every row in order.
+  // The gradient of a step that goes row by row. With no ids, every row moves, and this
+  // holds the sum of `summed_` for `rows_at_once_` of them at a time.
   params::MergedRows rows_;
   int64_t row_count_ = 0;
+  std::vector<Gradient> summed_;
+  int64_t rows_at_once_ = 0;
 
   // New buffers for the tensors that cannot be written in place.
   std::array<std::optional<LoDTensor>, 3> replacements_;
@@ -310,7 +324,7 @@ UpdateCost DenseBlock::CostOfUpdate(const Variable& gradient) const {
   if (const auto* sparse = std::get_if<SelectedRows>(&gradient)) {
     cost.scratch = params::ScratchBytesOfRows(sparse->rows().size(), width_);
   } else if (params::RuleFor(optimizer_, 1).formula == params::Formula::kRowAdagrad) {
-    cost.scratch = value_bytes;
+    cost.scratch = std::min<uint64_t>(value_bytes, params::kSumBytes + width_ * sizeof(float));
   }
   return cost;
 }
@@ -376,12 +390,13 @@ absl::Status DenseBlock::CheckRows(std::span<const int64_t> ids) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<LoDTensor> DenseBlock::SumDensely(std::span<const Gradient> gradients,
-                                                 ThreadPool& pool) const {
-  ASSIGN_OR_RETURN(LoDTensor sum, params::AllocateIn(budget_, DType::kFloat32, dims_));
-  const int64_t grain = std::max(RowGrain(width_), rows() / (pool.size() + 1) + 1);
-  pool.ParallelFor(rows(), grain, [&](int64_t begin, int64_t end) {
-    float* part = sum.span<float>().data() + begin * width_;
+void DenseBlock::SumDensely(std::span<const Gradient> gradients, int64_t first, int64_t count,
+                            float* sum, ThreadPool& pool) const {
+  const int64_t grain = std::max(RowGrain(width_), count / (pool.size() + 1) + 1);
+  pool.ParallelFor(count, grain, [&](int64_t from, int64_t to) {
+    float* part = sum + from * width_;
+    const int64_t begin = first + from;
+    const int64_t end = first + to;
     std::fill_n(part, (end - begin) * width_, params::kEmptySum);
     for (const Gradient& gradient : gradients) {
       const params::Term term = params::TermOf(gradient);
@@ -393,7 +408,6 @@ absl::StatusOr<LoDTensor> DenseBlock::SumDensely(std::span<const Gradient> gradi
       }
     }
   });
-  return sum;
 }
 
 }  // namespace sluice

@@ -75,8 +75,9 @@ class DenseBlock final : public Parameter {
   absl::StatusOr<LoDTensor> GatherRows(std::span<const int64_t> ids, ThreadPool& pool,
                                        std::vector<int64_t>* absent, uint64_t& steps) override;
   absl::Status CheckRows(std::span<const int64_t> ids) const;
-  // Sums dense and sparse gradients into one tensor of the block's shape.
-  absl::StatusOr<LoDTensor> SumDensely(std::span<const Gradient> gradients, ThreadPool& pool) const;
+  // Sums dense and sparse gradients for `count` of the block's rows, from its row `first` on.
+  void SumDensely(std::span<const Gradient> gradients, int64_t first, int64_t count, float* sum,
+                  ThreadPool& pool) const;
 
   const Dims dims_;
   const int64_t first_row_;

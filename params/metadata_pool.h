@@ -20,7 +20,7 @@ class MetadataPool final : public std::pmr::memory_resource {
   ~MetadataPool() override { budget_.RefundOverhead(charged_); }
 
   // Counts `bytes` as overhead for as long as the pool lives. An allocation cannot fail, so call
-  // this beforehand.
+  // this beforehand for the small objects. Lists that grow larger count by themselves.
   absl::Status Charge(size_t bytes) {
     RETURN_IF_ERROR(budget_.ChargeOverhead(bytes));
     charged_ += bytes;
@@ -28,11 +28,15 @@ class MetadataPool final : public std::pmr::memory_resource {
   }
 
  private:
+  static constexpr size_t kSmallBytes = 512;
+
   void* do_allocate(size_t bytes, size_t alignment) override {
+    if (bytes > kSmallBytes) budget_.AddOverhead(bytes);
     MutexLock lock(mutex_);
     return pool_.allocate(bytes, alignment);
   }
   void do_deallocate(void* block, size_t bytes, size_t alignment) override {
+    if (bytes > kSmallBytes) budget_.RefundOverhead(bytes);
     MutexLock lock(mutex_);
     pool_.deallocate(block, bytes, alignment);
   }

@@ -25,7 +25,18 @@ size_t RowStore::FullPageBytes(int64_t stride) {
 }
 
 RowStore::RowStore(int64_t stride, PageAllocator& allocator, MetadataPool& metadata)
-    : stride_(stride), page_shift_(PageShiftOf(stride)), pages_(allocator, metadata) {}
+    : stride_(stride),
+      page_shift_(PageShiftOf(stride)),
+      pages_(allocator, metadata),
+      free_slots_(&metadata) {}
+
+RowStore::RowStore(const RowStore& other)
+    : stride_(other.stride_),
+      page_shift_(other.page_shift_),
+      pages_(other.pages_),
+      first_unused_(other.first_unused_),
+      capacity_(other.capacity_),
+      free_slots_(other.free_slots_, other.free_slots_.get_allocator()) {}
 
 absl::Status RowStore::Allocate(uint32_t& slot) {
   if (!free_slots_.empty()) {

@@ -16,6 +16,8 @@ class RowStore {
   static size_t FullPageBytes(int64_t stride);
 
   RowStore(int64_t stride, PageAllocator& allocator, MetadataPool& metadata);
+  RowStore(const RowStore& other);
+  RowStore& operator=(const RowStore&) = delete;
 
   // Allocate and MakeWritable may move a row, but never change its slot.
   float* Row(uint32_t slot) const { return RowIn(pages(), page_shift_, stride_, slot); }
@@ -43,7 +45,7 @@ class RowStore {
   // Slots from `first_unused_` up to `capacity_` have never been handed out.
   uint32_t first_unused_ = 0;
   uint32_t capacity_ = 0;
-  std::vector<uint32_t> free_slots_;
+  std::pmr::vector<uint32_t> free_slots_;
 };
 
 }  // namespace sluice::params

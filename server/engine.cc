@@ -60,8 +60,8 @@ Engine::Engine(ServerOptions options)
       store_({budget_, commit_point_, waiting_, workers_, index_, instance_,
               !options_.checkpoint_dir.empty(), [this] { return steps_.applied(); }}),
       job_(options_),
-      applier_(options_.trainers > 0 ? ThreadsOfEachKind(options_) : 1, budget_, backlog_, pool_,
-               commit_point_, store_.variables(), telemetry_),
+      applier_(options_.trainers > 0 ? ThreadsOfEachKind(options_) : 1, options_.step_timeout,
+               budget_, backlog_, pool_, commit_point_, store_.variables(), telemetry_),
       steps_(job_, applier_, commit_point_, waiting_, telemetry_),
       monitor_(job_, steps_),
       recovery_(job_, steps_, waiting_, store_.variables()),
@@ -70,7 +70,8 @@ Engine::Engine(ServerOptions options)
                    monitor_, reserver_, waiting_}),
       rendezvous_(timer_),
       sessions_({[this](const CallPtr& call) { Start(call); },
-                 [this](Call& call) { waiting_.Cancel(call); }}) {
+                 [this](Call& call) { waiting_.Cancel(call); }},
+                budget_) {
   if (!options_.checkpoint_dir.empty()) {
     checkpoints_ = std::make_unique<checkpoint::CheckpointManager>(
         checkpoint::EngineParts{options_, budget_, index_, backlog_, waiting_, commit_point_,
@@ -194,6 +195,7 @@ absl::Status Engine::Close() {
 
 void Engine::Drain() {
   if (draining_.exchange(true)) return;
+  applier_.StopWaiting();
   sessions_.Close(Stopping());
   waiting_.Close(Stopping());
   rendezvous_.Shutdown(Stopping());

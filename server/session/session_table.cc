@@ -15,8 +15,13 @@ constexpr absl::Duration kReconnectGrace = absl::Seconds(2);
 constexpr int kTimeoutsUntilForgotten = 20;
 // With more records than this, those of lost clients that never wrote are dropped at once.
 constexpr size_t kManyRecords = 16384;
+// With its slot in a table that has just doubled. A record outlives the connection that paid for
+// it.
+constexpr uint64_t kBytesOfRecord = 512;
 
 }  // namespace
+
+SessionTable::~SessionTable() { budget_.RefundOverhead(records_.size() * kBytesOfRecord); }
 
 absl::StatusOr<uint64_t> SessionTable::Connect(const Caller& caller,
                                                const std::set<uint64_t>& unfinished) {
@@ -27,7 +32,10 @@ absl::StatusOr<uint64_t> SessionTable::Connect(const Caller& caller,
     RETURN_IF_ERROR(closed_);
     Record& record = records_[caller.client];
     if (caller.epoch <= record.epoch) return Unavailable("the client has a newer connection");
-    if (record.epoch == 0) record.first_epoch = caller.epoch;
+    if (record.epoch == 0) {
+      record.first_epoch = caller.epoch;
+      budget_.AddOverhead(kBytesOfRecord);
+    }
     first_epoch = record.first_epoch;
     record.epoch = caller.epoch;
     record.connected = true;
@@ -151,6 +159,7 @@ SessionTable::Losses SessionTable::Sweep(absl::Duration heartbeat_timeout) {
     }
   }
   for (const uint64_t client : losses.forgotten) records_.erase(client);
+  budget_.RefundOverhead(losses.forgotten.size() * kBytesOfRecord);
   return losses;
 }
 

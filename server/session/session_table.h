@@ -40,7 +40,9 @@ class SessionTable {
     size_t calls = 0;
   };
 
-  explicit SessionTable(Hooks hooks) : hooks_(std::move(hooks)) {}
+  SessionTable(Hooks hooks, MemoryBudget budget)
+      : hooks_(std::move(hooks)), budget_(std::move(budget)) {}
+  ~SessionTable();
 
   // Begins a connection, shutting out the client's earlier ones, and forgets its calls other than
   // `unfinished`. Returns the epoch with which its record began.
@@ -105,6 +107,7 @@ class SessionTable {
   void Complete(const Call& finished, Reply reply);
 
   const Hooks hooks_;
+  const MemoryBudget budget_;
 
   mutable Mutex mutex_;
   absl::flat_hash_map<uint64_t, Record> records_ ABSL_GUARDED_BY(mutex_);

@@ -40,16 +40,22 @@ void WaitQueue::Wake(const std::string& topic) {
   for (const Waiter& waiter : Take(topic)) waiter.resume(waiter.call);
 }
 
-void WaitQueue::WakeAllNames() {
+std::vector<WaitQueue::Waiter> WaitQueue::TakeIf(
+    absl::FunctionRef<bool(const std::string&, const Call&)> matches) {
   std::vector<Waiter> taken;
-  {
-    MutexLock lock(mutex_);
-    for (auto next = entries_.begin(); next != entries_.end();) {
-      const auto entry = next++;
-      if (!entry->first.first.starts_with('\n')) taken.push_back(Remove(entry));
-    }
+  MutexLock lock(mutex_);
+  for (auto next = entries_.begin(); next != entries_.end();) {
+    const auto entry = next++;
+    if (matches(entry->first.first, *entry->second.waiter.call)) taken.push_back(Remove(entry));
   }
-  for (const Waiter& waiter : taken) waiter.resume(waiter.call);
+  return taken;
+}
+
+void WaitQueue::WakeAllNames() {
+  const auto is_name = [](const std::string& topic, const Call&) {
+    return !topic.starts_with('\n');
+  };
+  for (const Waiter& waiter : TakeIf(is_name)) waiter.resume(waiter.call);
 }
 
 void WaitQueue::Fail(const std::string& topic, const absl::Status& why) {
@@ -74,15 +80,8 @@ void WaitQueue::Cancel(Call& call) {
 }
 
 void WaitQueue::Fail(const std::function<bool(const Call&)>& matches, const absl::Status& why) {
-  std::vector<Waiter> failed;
-  {
-    MutexLock lock(mutex_);
-    for (auto next = entries_.begin(); next != entries_.end();) {
-      const auto entry = next++;
-      if (matches(*entry->second.waiter.call)) failed.push_back(Remove(entry));
-    }
-  }
-  for (const Waiter& waiter : failed) waiter.call->Finish(why);
+  const auto fails = [&](const std::string&, const Call& call) { return matches(call); };
+  for (const Waiter& waiter : TakeIf(fails)) waiter.call->Finish(why);
 }
 
 void WaitQueue::Close(const absl::Status& why) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "core/thread/timer.h"
 #include "server/call.h"
 
@@ -62,6 +63,8 @@ class WaitQueue {
 
   Waiter Remove(Entries::iterator entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::vector<Waiter> Take(const std::string& topic);
+  std::vector<Waiter> TakeIf(
+      absl::FunctionRef<bool(const std::string& topic, const Call&)> matches);
   void Expire(const Key& key);
 
   Timer& timer_;

@@ -1,8 +1,10 @@
 #include "server/training/applier.h"
 
+#include <algorithm>
 #include <memory>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -19,9 +21,11 @@ void Share::Append(Share later) {
   bytes += later.bytes;
 }
 
-Applier::Applier(int threads, const MemoryBudget& budget, Backlog& backlog, ThreadPool& pool,
-                 CommitPoint& commit_point, Variables& variables, Telemetry& telemetry)
-    : pool_(pool),
+Applier::Applier(int threads, absl::Duration patience, const MemoryBudget& budget, Backlog& backlog,
+                 ThreadPool& pool, CommitPoint& commit_point, Variables& variables,
+                 Telemetry& telemetry)
+    : patience_(patience),
+      pool_(pool),
       commit_point_(commit_point),
       variables_(variables),
       telemetry_(telemetry),
@@ -70,9 +74,30 @@ absl::Status Applier::ApplyPush(UpdateKind kind, Share push, absl::FunctionRef<v
   });
 }
 
+// Values that an answer on its way still holds are copied. Reserving for that evicts readers, and a
+// trainer lets go once it has received its answer or is found to be lost.
+absl::Status Applier::CompleteFunds(const Batch& batch, MemoryBudget::Reservation& funds) {
+  constexpr uint64_t kFewBytes = 4 * kMiB;
+  for (const Deadline deadline = After(patience_);; absl::SleepFor(absl::Milliseconds(2))) {
+    uint64_t copies = 0;
+    for (const auto& [target, gradients] : batch) {
+      copies += target->parameter().CostOfUpdate(gradients[0].value).copy;
+    }
+    copies -= std::min(copies, spare_.bytes());
+    if (copies <= kFewBytes) return absl::OkStatus();
+    const absl::Status status = funds.Grow(copies);
+    if (status.ok() || stopped_ || Clock::now() >= deadline) {
+      return Annotate(status, "a trainer is still receiving the weights of the step before");
+    }
+  }
+}
+
 absl::Status Applier::Apply(CommitPoint::Extent extent, UpdateKind kind, Batch batch,
                             MemoryBudget::Reservation* funds, absl::FunctionRef<void()> count) {
   RETURN_IF_ERROR(commit_point_.Commit(extent, [&]() -> absl::StatusOr<Change> {
+    if (extent == CommitPoint::Extent::kStep && funds != nullptr) {
+      RETURN_IF_ERROR(CompleteFunds(batch, *funds));
+    }
     const MemoryBudget::Spending spending({funds, &spare_, /*promised=*/funds != nullptr});
     std::vector<std::unique_ptr<PreparedChange>> updates;
     updates.reserve(batch.size());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <vector>
 
@@ -46,8 +47,9 @@ struct Share {
 class Applier {
  public:
   // `pool` shares the work of one update with the thread that began it.
-  Applier(int threads, const MemoryBudget& budget, Backlog& backlog, ThreadPool& pool,
-          CommitPoint& commit_point, Variables& variables, Telemetry& telemetry);
+  // A step waits up to `patience` for memory that trainers are about to let go of.
+  Applier(int threads, absl::Duration patience, const MemoryBudget& budget, Backlog& backlog,
+          ThreadPool& pool, CommitPoint& commit_point, Variables& variables, Telemetry& telemetry);
 
   // Call ApplyStep and ApplyPush from a task that these run.
   Workers& workers() { return workers_; }
@@ -58,6 +60,9 @@ class Applier {
   // One push by itself, outside synchronous mode.
   absl::Status ApplyPush(UpdateKind kind, Share push, absl::FunctionRef<void()> count);
 
+  // From now on, a step fails rather than wait for memory.
+  void StopWaiting() { stopped_ = true; }
+
   // Room for the copies that updates make of what a snapshot holds.
   MemoryBudget::Reservation& spare() { return spare_; }
 
@@ -65,9 +70,13 @@ class Applier {
   // The gradients of each parameter. All who lock several parameters do so in this map's order.
   using Batch = std::map<ParameterPtr, std::vector<Gradient>>;
 
+  // Adds to `funds` what a step needs beyond what its pushes could foresee.
+  absl::Status CompleteFunds(const Batch& batch, MemoryBudget::Reservation& funds);
   absl::Status Apply(CommitPoint::Extent extent, UpdateKind kind, Batch batch,
                      MemoryBudget::Reservation* funds, absl::FunctionRef<void()> count);
 
+  const absl::Duration patience_;
+  std::atomic<bool> stopped_ = false;
   ThreadPool& pool_;
   CommitPoint& commit_point_;
   Variables& variables_;

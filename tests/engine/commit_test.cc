@@ -115,6 +115,29 @@ TEST_P(InEveryMode, APushThatOneTableHasNoMemoryForChangesNoParameterAndCanBeSav
   EXPECT_TRUE(Same(saved.variables.front().value, Filled({2}, 0)));
 }
 
+TEST(CommitPoint, AStepWaitsForATrainerToLetGoOfOldWeightsRatherThanPassTheLimit) {
+  constexpr int64_t kFloats = 6 * kMiB;
+  for (const bool lets_go : {true, false}) {
+    Engine engine({.trainers = 1,
+                   .step_timeout = lets_go ? absl::Minutes(1) : absl::Milliseconds(20),
+                   .max_memory_bytes = 16 * kMiB});
+    DirectTrainer trainer(engine);
+    trainer.Declare("w", kFloats);
+    std::optional<Variable> held = Must(trainer.Find("w").Read());
+    auto push = std::async(std::launch::async, [&] {
+      return trainer.Train({{"w", Filled({kFloats}, 1)}}, true);
+    });
+    if (lets_go) {
+      held.reset();
+      EXPECT_OK(push.get());
+    } else {
+      EXPECT_ERROR(push.get(), kResourceExhausted, "still receiving the weights", "--max-memory");
+    }
+    EXPECT_EQ(trainer.Find("w").version(), lets_go ? 2 : 1);
+    EXPECT_EQ(engine.budget().overdrawn(), 0);
+  }
+}
+
 TEST(CommitPoint, ALookupThatOneTableRefusesCreatesNoRowInTheOthers) {
   Engine engine({.trainers = 1});
   DirectTrainer trainer(engine);

@@ -13,6 +13,22 @@ TEST(Dense, SumsDenseAndSparseGradientsByWeight) {
   EXPECT_EQ(ToFloats(ValueOf(*parameter)), (std::vector<float>{-30, -40.5, -1, -1.5, -62, -82.5}));
 }
 
+TEST(Dense, ASumOfDenseAndSparseGradientsNeedsNoCopyOfTheBlock) {
+  constexpr int64_t kRows = 6000;
+  constexpr int64_t kWidth = 1024;
+  auto parameter = Must(DenseBlock::Create(Filled({kRows, kWidth}, 0), 0, kRows, Sgd{.lr = 1},
+                                           MemoryBudget(12 * kMiB)));
+  const LoDTensor dense = Noise({kRows, kWidth}, 1);
+  const Ids ids = {kRows - 1, 0, 2048, 2049};
+  ASSERT_OK(CheckAndApply(*parameter, {{dense}, {Rows(ids, Filled({4, kWidth}, 8))}}));
+  std::vector<float> expected = ToFloats(dense);
+  for (const int64_t id : ids) {
+    for (float& sum : std::span(expected).subspan(id * kWidth, kWidth)) sum += 8;
+  }
+  for (float& value : expected) value = -value;
+  EXPECT_TRUE(ToFloats(ValueOf(*parameter)) == expected);
+}
+
 TEST(Dense, SumsInTheOrderGiven) {
   // 1e8 + 1 is 1e8 in float32.
   for (const bool sparse : {false, true}) {
