@@ -117,7 +117,6 @@ std::string ListenAddressFor(const std::string& endpoint) {
   if (!parsed.ok() || IsLoopbackHost(parsed->host)) return endpoint;
   absl::StatusOr<SocketAddress> resolved = Resolve(parsed->host, parsed->port);
   if (!resolved.ok() || !IsLoopbackHost(NumericHost(resolved->get()))) return endpoint;
-  // gRPC takes this for IPv6 too.
   return HostPort{"0.0.0.0", parsed->port}.ToString();
 }
 

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "core/status.h"
+#include "sluice/buffer.h"
 
 namespace sluice {
 namespace {
@@ -106,6 +107,34 @@ absl::Status File::ReplaceAtomically(const std::string& target,
   if (status.ok()) return SyncFolderOf(target, style_);
   unlink(path_.c_str());
   return status;
+}
+
+absl::Status BufferedWriter::Append(std::span<const std::byte> bytes) {
+  constexpr size_t kLargePiece = 64 * kKiB;
+  if (bytes.size() >= kLargePiece) {
+    RETURN_IF_ERROR(Flush());
+    return Write(bytes);
+  }
+  pending_.insert(pending_.end(), bytes.begin(), bytes.end());
+  return pending_.size() >= kMiB ? Flush() : absl::OkStatus();
+}
+
+absl::Status BufferedWriter::Flush() {
+  absl::Status status = Write(pending_);
+  pending_.clear();
+  return status;
+}
+
+absl::Status BufferedWriter::Write(std::span<const std::byte> bytes) {
+  constexpr uint64_t kWriteBackBytes = 16 * kMiB;
+  RETURN_IF_ERROR(file_.Append(bytes));
+  written_ += bytes.size();
+  if (written_ - writing_back_ < kWriteBackBytes) return absl::OkStatus();
+  // Only a hint: the disk works while the rest is produced, and the last sync reports any error.
+  sync_file_range(file_.fd(), static_cast<off_t>(writing_back_),
+                  static_cast<off_t>(written_ - writing_back_), SYNC_FILE_RANGE_WRITE);
+  writing_back_ = written_;
+  return absl::OkStatus();
 }
 
 }  // namespace sluice

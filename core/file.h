@@ -4,6 +4,7 @@
 #include <functional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "core/descriptor.h"
@@ -46,6 +47,28 @@ class File {
   Descriptor descriptor_;
   std::string path_;
   ErrorStyle style_;
+};
+
+// Appends to a file in large writes, whatever the size of the pieces, and has the disk start on
+// them early. Not thread-safe.
+class BufferedWriter {
+ public:
+  explicit BufferedWriter(const File& file) : file_(file) {}
+
+  absl::Status Append(std::span<const std::byte> bytes);
+  // Call it after the last Append.
+  absl::Status Flush();
+
+  // The bytes appended so far.
+  uint64_t size() const { return written_ + pending_.size(); }
+
+ private:
+  absl::Status Write(std::span<const std::byte> bytes);
+
+  const File& file_;
+  std::vector<std::byte> pending_;
+  uint64_t written_ = 0;
+  uint64_t writing_back_ = 0;
 };
 
 // Turns errno into "cannot ACTION PATH: REASON". A missing file gives NOT_FOUND, a full disk gives

@@ -7,7 +7,6 @@
 
 #include <array>
 #include <cerrno>
-#include <cstdlib>
 #include <filesystem>
 #include <system_error>
 
@@ -53,10 +52,7 @@ std::string NewTemporaryPath(const std::filesystem::path& folder) {
 }
 
 absl::StatusOr<File> OpenUnnamedIn(const std::filesystem::path& folder) {
-  absl::StatusOr<File> file = File::Open(folder, O_RDWR | O_TMPFILE | O_EXCL);
-  if (file.ok()) return file;
-  // Some file systems, such as NFS, cannot create a file without a name.
-  file = File::Open(NewTemporaryPath(folder), O_RDWR | O_CREAT | O_EXCL);
+  absl::StatusOr<File> file = File::Open(NewTemporaryPath(folder), O_RDWR | O_CREAT | O_EXCL);
   if (file.ok()) unlink(file->path().c_str());
   return file;
 }
@@ -108,8 +104,10 @@ absl::StatusOr<File> OpenScratchFile(const std::string& output) {
     ASSIGN_OR_RETURN(const std::filesystem::path target, FollowLinks(output));
     return OpenUnnamedIn(target.parent_path());
   }
-  const char* chosen = std::getenv("TMPDIR");
-  absl::StatusOr<File> file = OpenUnnamedIn(chosen != nullptr && *chosen != '\0' ? chosen : "/tmp");
+  std::error_code error;
+  const std::filesystem::path folder = std::filesystem::temp_directory_path(error);
+  absl::StatusOr<File> file =
+      error ? NotFound("there is no temporary folder: ", error.message()) : OpenUnnamedIn(folder);
   if (file.ok()) return file;
   // A container may have no folder that can be written.
   LogWarning(

@@ -8,32 +8,7 @@
 namespace sluice {
 namespace {
 
-// Gathers small pieces, such as single rows, into large writes.
-class GatheringWriter {
- public:
-  explicit GatheringWriter(const File& file) : file_(file) {}
-
-  absl::Status Append(files::Bytes bytes) {
-    if (pending_.size() + bytes.size() > kWriteBytes) RETURN_IF_ERROR(Flush());
-    if (bytes.size() > kWriteBytes) return file_.Append(bytes);
-    pending_.append(files::TextOf(bytes));
-    return absl::OkStatus();
-  }
-
-  absl::Status Flush() {
-    absl::Status status = file_.Append(std::as_bytes(std::span(pending_)));
-    pending_.clear();
-    return status;
-  }
-
- private:
-  static constexpr size_t kWriteBytes = kMiB;
-
-  const File& file_;
-  std::string pending_;
-};
-
-absl::Status AppendElements(const StreamedTensor& tensor, GatheringWriter& writer) {
+absl::Status AppendElements(const StreamedTensor& tensor, BufferedWriter& writer) {
   ASSIGN_OR_RETURN(const uint64_t expected, ByteSize(tensor.dtype, tensor.dims));
   uint64_t produced = 0;
   RETURN_IF_ERROR(tensor.produce([&](files::Bytes bytes) {
@@ -48,7 +23,7 @@ absl::Status AppendElements(const StreamedTensor& tensor, GatheringWriter& write
 absl::Status StreamToFile(const std::string& path, const std::vector<StreamedTensor>& tensors) {
   ASSIGN_OR_RETURN(const files::SafetensorsLayout layout, files::LayOutSafetensors(tensors));
   return files::ReplaceFileWith(path, [&](const File& file) {
-    GatheringWriter writer(file);
+    BufferedWriter writer(file);
     RETURN_IF_ERROR(writer.Append(std::as_bytes(std::span(layout.header))));
     for (const size_t index : layout.order) RETURN_IF_ERROR(AppendElements(tensors[index], writer));
     return writer.Flush();

@@ -18,8 +18,6 @@ namespace {
 constexpr std::array<char, 8> kMagic = {'S', 'L', 'U', 'I', 'C', 'E', 'C', 'K'};
 // Part of the format. A block stays in the cache between its hash and its copy.
 constexpr size_t kBlockBytes = kMiB;
-constexpr size_t kGatherBytes = 64 * kKiB;
-constexpr uint64_t kWriteBackBytes = 16 * kMiB;
 
 struct FileHeader {
   std::array<char, 8> magic = kMagic;
@@ -45,7 +43,7 @@ uint32_t ChecksumOf(const FileHeader& header) {
 
 }  // namespace
 
-FileWriter::FileWriter(const File& file) : file_(file) {
+FileWriter::FileWriter(const File& file) : out_(file) {
   FileHeader header;
   header.checksum = ChecksumOf(header);
   Write(std::as_bytes(std::span(&header, 1)));
@@ -65,7 +63,7 @@ absl::StatusOr<v1::Array> FileWriter::Copy(const FileReader& from, v1::Array arr
   std::vector<std::byte> block(
       std::min<uint64_t>(kBlockBytes, std::max(array.elements().size(), array.rows().size())));
   for (v1::Blob* blob : {array.mutable_elements(), array.mutable_rows()}) {
-    const uint64_t offset = size_;
+    const uint64_t offset = out_.size();
     RETURN_IF_ERROR(from.ReadBlocks(
         *blob, [&](uint64_t) { return block.data(); },
         [this](std::span<const std::byte> bytes) { Write(bytes); }));
@@ -82,14 +80,14 @@ absl::StatusOr<uint64_t> FileWriter::Finish(const v1::Manifest& manifest) {
   const v1::Blob blob = AddBlob(std::as_bytes(std::span(bytes)));
   const FileTrailer trailer = {blob.offset(), blob.size(), blob.checksum()};
   Write(std::as_bytes(std::span(&trailer, 1)));
-  Flush(std::as_bytes(std::span(pending_)));
   RETURN_IF_ERROR(status_);
-  return size_;
+  RETURN_IF_ERROR(out_.Flush());
+  return out_.size();
 }
 
 v1::Blob FileWriter::AddBlob(std::span<const std::byte> bytes) {
   v1::Blob blob;
-  blob.set_offset(size_);
+  blob.set_offset(out_.size());
   blob.set_size(bytes.size());
   for (size_t done = 0; done < bytes.size() && ok(); done += kBlockBytes) {
     const auto block = bytes.subspan(done, std::min(kBlockBytes, bytes.size() - done));
@@ -100,23 +98,7 @@ v1::Blob FileWriter::AddBlob(std::span<const std::byte> bytes) {
 }
 
 void FileWriter::Write(std::span<const std::byte> bytes) {
-  size_ += bytes.size();
-  const bool small = bytes.size() < kGatherBytes;
-  if (small) pending_.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
-  if (small && pending_.size() < kBlockBytes) return;
-  Flush(std::as_bytes(std::span(pending_)));
-  pending_.clear();
-  if (!small) Flush(bytes);
-}
-
-void FileWriter::Flush(std::span<const std::byte> bytes) {
-  if (ok()) status_ = file_.Append(bytes);
-  flushed_ += bytes.size();
-  if (flushed_ - writing_back_ < kWriteBackBytes) return;
-  // Only a hint: the disk works while the rest is hashed, and the last sync reports any error.
-  sync_file_range(file_.fd(), static_cast<off_t>(writing_back_),
-                  static_cast<off_t>(flushed_ - writing_back_), SYNC_FILE_RANGE_WRITE);
-  writing_back_ = flushed_;
+  if (ok()) status_ = out_.Append(bytes);
 }
 
 absl::StatusOr<FileReader> FileReader::Open(const std::string& path, Checksums checksums) {

@@ -36,14 +36,9 @@ class FileWriter {
  private:
   v1::Blob AddBlob(std::span<const std::byte> bytes);
   void Write(std::span<const std::byte> bytes);
-  void Flush(std::span<const std::byte> bytes);
 
-  const File& file_;
+  BufferedWriter out_;
   absl::Status status_;
-  std::string pending_;  // Gathers small writes.
-  uint64_t size_ = 0;
-  uint64_t flushed_ = 0;
-  uint64_t writing_back_ = 0;
 };
 
 // Damage is DATA_LOSS, and its message does not name the file. Thread-safe.
