@@ -1,6 +1,7 @@
 #include "cluster/shard_map.h"
 
 #include "core/path.h"
+#include "core/status.h"
 #include "core/tensor/shape.h"
 
 namespace sluice {
@@ -26,6 +27,28 @@ LoDTensor PartOfTensor(const LoDTensor& tensor, int64_t parts, int64_t part) {
   const int64_t rows = RowCount(tensor.dims());
   return SliceRows(tensor, FirstRowOfPart(rows, parts, part),
                    FirstRowOfPart(rows, parts, part + 1));
+}
+
+absl::StatusOr<SelectedRows> RowsOnServer(const ShardMap& map, int server,
+                                          const SelectedRows& rows) {
+  const auto is_there = [&](int64_t id) { return map.ServerOfId(id) == server; };
+  Dims dims = rows.value().dims();
+  dims[0] = std::ranges::count_if(rows.rows(), is_there);
+  if (dims[0] == std::ssize(rows.rows())) return rows;
+  ASSIGN_OR_RETURN(LoDTensor values, LoDTensor::Allocate(rows.value().dtype(), dims));
+  const size_t row_bytes = RowWidth(dims) * SizeOf(values.dtype());
+  std::vector<int64_t> ids;
+  ids.reserve(dims[0]);
+  const std::byte* from = rows.value().buffer().data();
+  std::byte* to = values.buffer().data();
+  for (const int64_t id : rows.rows()) {
+    if (is_there(id)) {
+      ids.push_back(id);
+      to = std::copy_n(from, row_bytes, to);
+    }
+    from += row_bytes;
+  }
+  return SelectedRows::Create(std::move(ids), rows.height(), std::move(values));
 }
 
 }  // namespace sluice

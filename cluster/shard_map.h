@@ -7,9 +7,12 @@
 #include <string_view>
 
 #include "core/hash.h"
-#include "sluice/tensor.h"
+#include "sluice/variable.h"
 
 namespace sluice {
+
+// As ClientOptions::split_bytes, unless that is set.
+inline constexpr size_t kDefaultSplitBytes = 4 * kMiB;
 
 // Says which of a job's servers holds what. Clients route by it, and a restoring server picks its
 // share of a checkpoint by it. A server is known by its position in the job's list. Immutable.
@@ -56,5 +59,10 @@ inline int64_t FirstRowOfPart(int64_t rows, int64_t parts, int64_t part) {
 
 // Those rows of `tensor`, sharing its memory.
 LoDTensor PartOfTensor(const LoDTensor& tensor, int64_t parts, int64_t part);
+
+// Those of a table's rows that `server` holds, in order. Requires host memory, which the result
+// shares if they are all.
+absl::StatusOr<SelectedRows> RowsOnServer(const ShardMap& map, int server,
+                                          const SelectedRows& rows);
 
 }  // namespace sluice

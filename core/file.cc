@@ -1,6 +1,7 @@
 #include "core/file.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -135,6 +136,13 @@ absl::Status BufferedWriter::Write(std::span<const std::byte> bytes) {
                   static_cast<off_t>(written_ - writing_back_), SYNC_FILE_RANGE_WRITE);
   writing_back_ = written_;
   return absl::OkStatus();
+}
+
+void RaiseLimitOnFiles() {
+  rlimit files = {};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
 }
 
 }  // namespace sluice

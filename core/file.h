@@ -49,6 +49,9 @@ class File {
   ErrorStyle style_;
 };
 
+// Lets the process open as many files as its hard limit allows. The usual soft limit is only 1,024.
+void RaiseLimitOnFiles();
+
 // Appends to a file in large writes, whatever the size of the pieces, and has the disk start on
 // them early. Not thread-safe.
 class BufferedWriter {

@@ -2,6 +2,7 @@
 // What loads must train, and be saved and loaded again.
 //
 // An input is a byte for the server to load, then the servers' files with a separator after each.
+// Another separator parts a file from its bases.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -10,6 +11,7 @@
 #include <array>
 #include <cstring>
 #include <fstream>
+#include <numeric>
 
 #include "cluster/shard_map.h"
 #include "core/hash.h"
@@ -28,8 +30,10 @@ namespace {
 using checkpoint::FileReader;
 
 constexpr std::string_view kFileEnd = "\xF7\xEE\xF7";
+constexpr std::string_view kBaseFollows = "\xF7\xED\xF7";
 constexpr std::array<ServerIndex, 6> kServers = {{{0, 1}, {0, 2}, {1, 2}, {0, 3}, {1, 3}, {2, 3}}};
 constexpr size_t kMaxFiles = 3;
+constexpr size_t kMaxChain = 4;
 
 // A file that touches no disk, so that syncing it is free.
 class MemoryFile {
@@ -46,20 +50,26 @@ class MemoryFile {
   const int fd_;
 };
 
-std::string Saved(ServerImage image, ServerIndex server) {
+std::string Saved(ServerImage image, ServerIndex server, size_t bases = 0) {
   const MemoryFile file;
+  checkpoint::v1::Preamble preamble;
+  for (size_t i = 0; i < bases; ++i) preamble.add_bases()->set_name("base");
   Must(checkpoint::Snapshot(std::move(image))
-           .Write(server, Must(File::Open(file.path(), O_WRONLY))));
+           .Write(server, preamble, Must(File::Open(file.path(), O_WRONLY))));
   std::ifstream written(file.path(), std::ios::binary);
   return {std::istreambuf_iterator<char>(written), {}};
 }
 
 absl::StatusOr<ServerImage> Loaded(const std::vector<std::string_view>& files, ServerIndex server,
                                    FileReader::Checksums checksums, const MemoryBudget& budget) {
-  std::vector<FileReader> parts;
-  for (const std::string_view bytes : files) {
-    ASSIGN_OR_RETURN(FileReader part, FileReader::Open(MemoryFile(bytes).path(), checksums));
-    parts.push_back(std::move(part));
+  std::vector<checkpoint::FileChain> parts;
+  for (std::string_view bytes : files) {
+    checkpoint::FileChain& chain = parts.emplace_back();
+    do {
+      const MemoryFile file(TakeUntil(bytes, kBaseFollows));
+      ASSIGN_OR_RETURN(FileReader link, FileReader::Open(file.path(), checksums));
+      chain.push_back(std::move(link));
+    } while (!bytes.empty() && chain.size() < kMaxChain);
   }
   checkpoint::LoadSource source(parts, server, budget);
   return checkpoint::LoadImage(source);
@@ -68,7 +78,7 @@ absl::StatusOr<ServerImage> Loaded(const std::vector<std::string_view>& files, S
 // One step, with the first rows as their own gradient.
 void TrainOneStep(const DeclaredParameter& declared) {
   static ThreadPool pool(0);
-  Parameter& parameter = declared.parameter();
+  Parameter& parameter = *declared.parameter();
   const std::vector<int64_t> ids = {0, 1, 1};
   const absl::StatusOr<LoDTensor> rows = parameter.Lookup(ids, true, pool);
   if (!rows.ok()) return;
@@ -143,6 +153,27 @@ ServerImage TrainingImage(ServerIndex server, const Optimizer& optimizer) {
   return image;
 }
 
+// A table's whole file and two incremental ones, the newest first. It must be large for its changes
+// to be worth saving alone.
+std::string SavedChain(const Optimizer& optimizer) {
+  static ThreadPool pool(0);
+  const ParameterPtr table = Trained(
+      EncodeTable("emb", {.width = 512, .optimizer = optimizer, .evict_after_idle_steps = 9}), {});
+  std::vector<int64_t> ids(48);
+  std::iota(ids.begin(), ids.end(), 0);
+  Must(table->parameter()->Lookup(ids, true, pool));
+  std::string chain;
+  for (size_t bases = 0; bases < 3; ++bases) {
+    chain.insert(0, Saved({.parameters = {table}}, {0, 1}, bases) + std::string(kBaseFollows));
+    TrainOneStep(*table);
+    Must(table->table()->PrepareDeleteRows(std::span(ids).subspan(10 + bases, 2)))->Commit(pool);
+  }
+  const FileReader newest =
+      Must(FileReader::Open(MemoryFile(chain.substr(0, chain.find(kBaseFollows))).path()));
+  Require(newest.manifest().tables(0).incremental(), "the seed is incremental");
+  return chain;
+}
+
 // Two variables have a part on every server. The first is published too.
 ServerImage StoreImage(ServerIndex server) {
   ServerImage image{.commits = 2, .stored = {{"s/id", Variable(NcclId()), 1}}};
@@ -184,9 +215,12 @@ void MutateManifest(std::string& file, std::minstd_rand& random) {
 std::string MutateInput(std::string_view input, std::minstd_rand& random) {
   std::string mutated(1, static_cast<char>(TakeByte(input)));
   while (!input.empty()) {
-    std::string file(TakeUntil(input, kFileEnd));
-    if (input.empty() || random() % 2 == 0) MutateManifest(file, random);
-    mutated.append(file).append(kFileEnd);
+    std::string_view chain = TakeUntil(input, kFileEnd);
+    while (!chain.empty()) {
+      std::string file(TakeUntil(chain, kBaseFollows));
+      if ((input.empty() && chain.empty()) || random() % 2 == 0) MutateManifest(file, random);
+      mutated.append(file).append(chain.empty() ? kFileEnd : kBaseFollows);
+    }
   }
   return mutated;
 }
@@ -206,6 +240,8 @@ std::vector<std::string> Seeds() {
       }
       seeds.insert(seeds.end(), {training, store});
     }
+    if (server < 2)
+      seeds.push_back(Cat(static_cast<char>(server), SavedChain(Adagrad{.row_wise = true})));
     seeds.push_back(Cat(static_cast<char>(server),
                         "run2-step9-server0of2.ckpt\nrun2-step8-server0of2.ckpt\n",
                         "run2-step8-server1of2.ckpt\nrun1-save1-server0of1.ckpt\n",

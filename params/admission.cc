@@ -23,7 +23,49 @@ void PrefetchForWriting(const float* row, int64_t floats) {
   for (int64_t i = 0; i < std::min<int64_t>(floats, 64); i += 16) __builtin_prefetch(row + i, 1);
 }
 
+// Fails if the rows that are due cannot fit. Trying would leave the table holding all that was
+// free.
+absl::Status CheckMemory(const ShardArray& shards, std::span<const Sighting> sightings) {
+  const TableContext& context = shards.context();
+  const uint32_t admit_after = context.admit_after;
+  const int64_t due = std::count_if(sightings.begin(), sightings.end(), [&](const Sighting& one) {
+    return one.before + one.added >= admit_after;
+  });
+  const MemoryBudget& budget = context.budget;
+  const uint64_t needed = (shards.rows() + due) * context.stride * sizeof(float);
+  const uint64_t has = context.row_pages.bytes();
+  if (needed <= has || needed - has <= budget.free()) return absl::OkStatus();
+  return ResourceExhausted("the table cannot grow by ", due, " rows: the server has used ",
+                           FormatBytes(budget.limit() - budget.free()), " of ",
+                           FormatBytes(budget.limit()),
+                           "; raise --max-memory, add servers, or let the table evict");
+}
+
 }  // namespace
+
+std::vector<Sighting> SightingsOf(std::span<const int64_t> ids,
+                                  const ShardArray::Location* locations, uint32_t added) {
+  const auto lacks_row = [](const ShardArray::Location& one) { return !one.state.is_row(); };
+  const size_t count = std::count_if(locations, locations + ids.size(), lacks_row);
+  std::vector<Sighting> sightings;
+  sightings.reserve(count);
+  for (uint32_t i = 0; sightings.size() < count; ++i) {
+    if (!lacks_row(locations[i])) continue;
+    sightings.push_back({.id = ids[i],
+                         .shard = locations[i].shard,
+                         .position = i,
+                         .before = locations[i].state.sightings(),
+                         .added = added});
+  }
+  return sightings;
+}
+
+std::vector<Sighting> SightingsOf(std::span<const int64_t> ids, const ShardArray& shards,
+                                  ThreadPool* pool, uint32_t added) {
+  const auto locations = std::make_unique_for_overwrite<ShardArray::Location[]>(ids.size());
+  shards.Locate(ids, locations.get(), pool);
+  return SightingsOf(ids, locations.get(), added);
+}
 
 Admission::~Admission() {
   for (const Part& part : parts_) {
@@ -44,7 +86,7 @@ absl::Status Admission::CheckRoom(const ShardArray& shards, std::span<const Sigh
   const TableContext& context = shards.context();
   if (!shards.MayRefuse(std::ssize(sightings))) return absl::OkStatus();
   const auto is_due = [&](const Sighting& sighting) {
-    return sighting.before + sighting.added >= context.options.admit_after;
+    return sighting.before + sighting.added >= context.admit_after;
   };
   std::array<int64_t, kShards> added{};
   for (const Sighting& sighting : sightings) added[sighting.shard] += is_due(sighting);
@@ -55,7 +97,9 @@ absl::Status Admission::CheckRoom(const ShardArray& shards, std::span<const Sigh
       // The caller has locked the shards that it adds to, and perhaps no others.
       const int number = ShardOf(id);
       if (added[number] == 0 || !counted.insert(id).second) continue;
-      added[number] += shards[number] == nullptr || shards[number]->index().Find(id) == nullptr;
+      const IndexEntry* entry =
+          shards[number] != nullptr ? shards[number]->index().Find(id) : nullptr;
+      added[number] += entry == nullptr || !entry->state.is_row();
     }
   }
   for (const Sighting& sighting : sightings) {
@@ -64,7 +108,7 @@ absl::Status Admission::CheckRoom(const ShardArray& shards, std::span<const Sigh
     if (rows <= context.row_limit || !is_due(sighting)) continue;
     return ResourceExhausted("the table is full: max_bytes of ",
                              FormatBytes(context.options.max_bytes), " gives each of its ", kShards,
-                             " shards ", context.row_limit, " rows, and id ", sighting.id,
+                             " shards ", context.row_limit.load(), " rows, and id ", sighting.id,
                              " needs one more; raise max_bytes or set when_full to evict");
   }
   return absl::OkStatus();
@@ -73,6 +117,7 @@ absl::Status Admission::CheckRoom(const ShardArray& shards, std::span<const Sigh
 absl::Status Admission::Reserve(std::vector<Sighting> sightings, uint64_t steps, ThreadPool& pool) {
   if (sightings.empty()) return absl::OkStatus();
   RETURN_IF_ERROR(CheckRoom(shards_, sightings));
+  if (!MemoryBudget::Spending::current().promised) RETURN_IF_ERROR(CheckMemory(shards_, sightings));
   shards_.context().SetGrowingInBulk(sightings.size() >= kBulkSightings);
   sightings_ = std::move(sightings);
   if (sightings_.size() < kSightingGrain) {

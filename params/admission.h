@@ -9,6 +9,13 @@
 
 namespace sluice::params {
 
+// `added` sightings of each of `ids` that has no row.
+std::vector<Sighting> SightingsOf(std::span<const int64_t> ids,
+                                  const ShardArray::Location* locations, uint32_t added);
+// The same for ids that are not located yet.
+std::vector<Sighting> SightingsOf(std::span<const int64_t> ids, const ShardArray& shards,
+                                  ThreadPool* pool, uint32_t added);
+
 // The part of a table's change that sights ids without a row, and creates the rows that are due.
 // It is undone if it is destroyed before Commit. Its owner holds the exclusive locks of the ids'
 // shards until then. Many ids are handled in parallel, with each shard on one thread.

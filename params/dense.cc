@@ -51,6 +51,9 @@ absl::Status CheckPart(const LoDTensor& value, int64_t first_row, int64_t height
 
 absl::Status CheckPiece(const DenseSnapshot& piece, const DenseSnapshot& first) {
   RETURN_IF_ERROR(CheckPart(piece.value, piece.first_row, piece.height));
+  if (piece.optimizer_start > piece.steps) {
+    return InvalidArgument("its optimizer began after its last step");
+  }
   const Dims& dims = piece.value.dims();
   if (piece.steps != first.steps || piece.optimizer != first.optimizer ||
       piece.height != first.height || RowWidth(dims) != RowWidth(first.value.dims())) {
@@ -108,7 +111,8 @@ class DenseBlock::Update final : public PreparedChange {
 
   absl::Status Prepare(UpdateKind kind, std::span<const Gradient> gradients, ThreadPool& pool) {
     const bool adds = kind == UpdateKind::kAddDeltas;
-    rule_ = adds ? params::kAddRule : params::RuleFor(block_.optimizer_, block_.steps_ + 1);
+    rule_ = adds ? params::kAddRule
+                 : params::RuleFor(block_.optimizer_, block_.steps_ + 1 - block_.optimizer_start_);
     written_ = adds ? 1 : block_.tensors_.size();
     if (rule_.halted()) gradients = {};
     const auto dense = std::count_if(gradients.begin(), gradients.end(), params::IsDense);
@@ -232,6 +236,7 @@ DenseBlock::DenseBlock(const DenseSnapshot& start, MemoryBudget budget)
       layout_(params::LayoutFor(start.optimizer, width_)),
       budget_(std::move(budget)),
       optimizer_(start.optimizer),
+      optimizer_start_(start.optimizer_start),
       steps_(start.steps),
       tensors_(params::TensorsOf(start)) {}
 
@@ -241,9 +246,15 @@ absl::StatusOr<std::unique_ptr<DenseBlock>> DenseBlock::Create(LoDTensor initial
   RETURN_IF_ERROR(params::CheckPart(initial, first_row, height));
   if (!AllFinite(initial)) return InvalidArgument("the initial value holds NaN or infinity");
   RETURN_IF_ERROR(initial.SetLoD({}));
-  DenseSnapshot start{optimizer, 0, first_row, height, std::move(initial)};
-  RETURN_IF_ERROR(params::AllocateState(start, budget));
-  return std::unique_ptr<DenseBlock>(new DenseBlock(start, std::move(budget)));
+  return Adopt({optimizer, 0, first_row, height, std::move(initial)}, std::move(budget));
+}
+
+absl::StatusOr<std::unique_ptr<DenseBlock>> DenseBlock::Adopt(DenseSnapshot part,
+                                                              MemoryBudget budget) {
+  RETURN_IF_ERROR(CheckOptimizer(part.optimizer));
+  if (part.state.empty()) RETURN_IF_ERROR(params::AllocateState(part, budget));
+  RETURN_IF_ERROR(params::CheckPiece(part, part));
+  return std::unique_ptr<DenseBlock>(new DenseBlock(part, std::move(budget)));
 }
 
 absl::StatusOr<std::unique_ptr<DenseBlock>> DenseBlock::Restore(
@@ -254,6 +265,7 @@ absl::StatusOr<std::unique_ptr<DenseBlock>> DenseBlock::Restore(
   Dims dims = first.value.dims();
   if (!dims.empty()) dims[0] = end - begin;
   DenseSnapshot start{first.optimizer, first.steps, begin, first.height};
+  start.optimizer_start = first.optimizer_start;
   ASSIGN_OR_RETURN(start.value, params::AllocateIn(budget, DType::kFloat32, dims));
   RETURN_IF_ERROR(params::CheckPart(start.value, begin, start.height));
   RETURN_IF_ERROR(params::AllocateState(start, budget));
@@ -286,21 +298,35 @@ absl::StatusOr<LoDTensor> DenseBlock::Read(DType as, uint64_t* steps) {
   return halves_.emplace_back(std::move(half));
 }
 
-absl::Status DenseBlock::Assign(LoDTensor value) {
-  if (value.dtype() != DType::kFloat32 || value.dims() != dims_ || value.place().is_cuda()) {
-    return InvalidArgument("the new value must be ", FormatShape(DType::kFloat32, dims_),
-                           " in host memory");
+absl::Status DenseBlock::CheckValue(const LoDTensor& value) const {
+  if (value.dtype() == DType::kFloat32 && value.dims() == dims_ && !value.place().is_cuda()) {
+    return absl::OkStatus();
   }
+  return InvalidArgument("the new value must be ", FormatShape(DType::kFloat32, dims_),
+                         " in host memory");
+}
+
+absl::Status DenseBlock::Assign(LoDTensor value) {
+  RETURN_IF_ERROR(CheckValue(value));
   const std::unique_lock lock(mutex_);
   tensors_[0] = std::move(value);
   halves_.clear();
   return absl::OkStatus();
 }
 
+void DenseBlock::SetValue(LoDTensor value) {
+  const std::unique_lock lock(mutex_);
+  tensors_[0] = std::move(value);
+  halves_.clear();
+  ++optimizer_start_;
+  ++steps_;
+}
+
 DenseSnapshot DenseBlock::Snapshot() const {
   const std::shared_lock lock(mutex_);
-  return {optimizer_, steps_,      first_row_,
-          height_,    tensors_[0], {tensors_.begin() + 1, tensors_.end()}};
+  return {optimizer_,      steps_,      first_row_,
+          height_,         tensors_[0], {tensors_.begin() + 1, tensors_.end()},
+          optimizer_start_};
 }
 
 absl::Status DenseBlock::CheckOn(const Variable& gradient, ThreadPool* pool) const {
@@ -367,6 +393,25 @@ absl::StatusOr<std::unique_ptr<PreparedChange>> DenseBlock::PrepareUse(std::span
 void DenseBlock::SetLearningRate(double lr) {
   const std::unique_lock lock(mutex_);
   params::SetRate(optimizer_, lr);
+}
+
+Optimizer DenseBlock::optimizer() const {
+  const std::shared_lock lock(mutex_);
+  return optimizer_;
+}
+
+void DenseBlock::SetOptimizer(const Optimizer& optimizer) {
+  const std::unique_lock lock(mutex_);
+  optimizer_ = optimizer;
+}
+
+absl::StatusOr<std::unique_ptr<DenseBlock>> DenseBlock::CopyWithFreshState(
+    const Optimizer& optimizer) const {
+  DenseSnapshot part = Snapshot();
+  part.optimizer = optimizer;
+  part.optimizer_start = part.steps;
+  part.state.clear();
+  return Adopt(std::move(part), budget_);
 }
 
 // Even a step on one row copies the whole block if a reader holds the current version.

@@ -23,6 +23,8 @@ struct DenseSnapshot {
   // float32 [rows, n] each: momentum's velocity; Adagrad's accumulator; Adam's two moments; FTRL's
   // squared and linear accumulators.
   std::vector<LoDTensor> state;
+  // How many of the steps the state has had no part in.
+  uint64_t optimizer_start = 0;
 };
 
 // A range of rows of a float32 parameter. Sparse rows and lookup ids count from the start of the
@@ -41,6 +43,10 @@ class DenseBlock final : public Parameter {
                                                              int64_t begin, int64_t end,
                                                              MemoryBudget budget);
 
+  // Takes over the tensors of `part`, whose bytes are the caller's to charge to `budget`. If it has
+  // no state, that starts afresh.
+  static absl::StatusOr<std::unique_ptr<DenseBlock>> Adopt(DenseSnapshot part, MemoryBudget budget);
+
   // The current version, which never changes afterwards: while a reader holds it, the next step
   // writes to a new buffer. A half type is converted once a version for all readers. Unless `steps`
   // is null, it is set to the number of steps that this version has taken.
@@ -48,6 +54,14 @@ class DenseBlock final : public Parameter {
 
   // Takes over `value`, as Create does, in place of the weights. Keeps the optimizer's state.
   absl::Status Assign(LoDTensor value);
+  // Fails unless Assign would take `value`.
+  absl::Status CheckValue(const LoDTensor& value) const;
+  // As Assign, which must be able to take `value`. It counts as a step, so that readers see a new
+  // version, though not as one of the optimizer's.
+  void SetValue(LoDTensor value);
+
+  // A block that shares this one's values, and has the first state of another optimizer.
+  absl::StatusOr<std::unique_ptr<DenseBlock>> CopyWithFreshState(const Optimizer& optimizer) const;
 
   // Copies nothing. As with Read, the next step moves to new buffers.
   DenseSnapshot Snapshot() const;
@@ -62,6 +76,8 @@ class DenseBlock final : public Parameter {
   absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUse(std::span<const RowUse> uses,
                                                              ThreadPool& pool) override;
   void SetLearningRate(double lr) override;
+  Optimizer optimizer() const override;
+  void SetOptimizer(const Optimizer& optimizer) override;
   uint64_t BytesTouchedByUpdate(const Variable& gradient) const override;
   uint64_t steps() const override { return steps_; }
   int64_t rows() const override;
@@ -89,6 +105,7 @@ class DenseBlock final : public Parameter {
   // Guards the members below it. An update holds it exclusively from prepare to commit.
   mutable FairSharedMutex mutex_;
   Optimizer optimizer_;
+  uint64_t optimizer_start_;
   // May be read without the lock.
   std::atomic<uint64_t> steps_;
   // The value, then the optimizer's state.

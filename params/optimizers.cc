@@ -145,6 +145,13 @@ StateLayout LayoutFor(const Optimizer& optimizer, int64_t row_width) {
   return {2, row_width};
 }
 
+bool KeepsState(const Optimizer& before, const Optimizer& after) {
+  constexpr int64_t kAnyWidth = 2;
+  const StateLayout had = LayoutFor(before, kAnyWidth);
+  const StateLayout needs = LayoutFor(after, kAnyWidth);
+  return before.index() == after.index() && had.arrays == needs.arrays && had.width == needs.width;
+}
+
 void SetRate(Optimizer& optimizer, double lr) {
   std::visit([lr](auto& chosen) { chosen.lr = lr; }, optimizer);
 }

@@ -26,6 +26,9 @@ struct StateLayout {
 
 StateLayout LayoutFor(const Optimizer& optimizer, int64_t row_width);
 
+// Whether the state that `before` has built up serves `after` too.
+bool KeepsState(const Optimizer& before, const Optimizer& after);
+
 void SetRate(Optimizer& optimizer, double lr);
 
 }  // namespace sluice::params

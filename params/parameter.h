@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "core/thread/thread_pool.h"
 #include "params/gradient.h"
+#include "sluice/optimizer.h"
 
 namespace sluice {
 
@@ -112,6 +113,10 @@ class Parameter {
 
   // Requires a finite rate that is not negative.
   virtual void SetLearningRate(double lr) = 0;
+  // With the current learning rate.
+  virtual Optimizer optimizer() const = 0;
+  // Requires one that keeps the state, and that no change is being prepared meanwhile.
+  virtual void SetOptimizer(const Optimizer& optimizer) = 0;
 
   // The calls below take no lock, so they answer while a change is prepared or being committed.
 

@@ -33,6 +33,9 @@ class RowStore {
   absl::Status Allocate(uint32_t& slot);
   void Free(uint32_t slot) { free_slots_.push_back(slot); }
 
+  // No slot from this one on has ever been handed out.
+  uint32_t slots() const { return first_unused_; }
+
   absl::Status MakeWritable(uint32_t slot) { return pages_.MakeWritable(slot >> page_shift_); }
 
  private:

@@ -11,6 +11,7 @@ namespace {
 
 // How many index entries are worth handing to another thread to scan.
 constexpr int64_t kScanGrain = 1 << 15;
+constexpr size_t kPieceBytes = 4 * kMiB;
 // A shard's object with its first lists of pages, and their copies while a snapshot exists.
 constexpr size_t kShardBookkeepingBytes = 2 * (sizeof(TableShard) + 128);
 
@@ -41,7 +42,9 @@ absl::Status ShardArray::Create(int number) {
 }
 
 void ShardArray::Drop(int number) {
-  if (shards_[number] != nullptr) rows_ -= shards_[number]->rows();
+  if (shards_[number] == nullptr) return;
+  if (shards_[number]->has_log()) SpoilLogs();
+  rows_ -= shards_[number]->rows();
   shards_[number].reset();
   UpdateRoute(number);
 }
@@ -89,13 +92,13 @@ void ShardArray::Unshare(size_t number) {
   }
 }
 
-absl::Status ShardArray::MakeWritable(const ShardSet& shards) {
+absl::Status ShardArray::MakeWritable(const ShardSet& shards, bool indexes) {
   if (context_->snapshots == 0) return absl::OkStatus();
   absl::Status status;
   shards.ForEach([&](size_t number) {
     if (!status.ok() || shards_[number] == nullptr) return;
     Unshare(number);
-    if (context_->tracks_use) status = shards_[number]->MakeIndexWritable();
+    if (indexes || context_->tracks_use) status = shards_[number]->MakeIndexWritable();
   });
   return status;
 }
@@ -107,11 +110,34 @@ void ShardArray::MarkUsed(std::span<const int64_t> ids, uint64_t steps, ThreadPo
     std::array<uint8_t, kRowBatch> shards;
     Find(ids.subspan(begin, end - begin), entries.data(), shards.data());
     const auto now = static_cast<uint32_t>(steps);
-    for (IndexEntry* entry : std::span(entries).first(end - begin)) {
+    for (int64_t i = 0; i < end - begin; ++i) {
+      IndexEntry* entry = entries[i];
+      if (entry == nullptr) continue;
       // Two threads may mark one entry, if its id repeats.
-      if (entry != nullptr) std::atomic_ref(entry->last_used).store(now, std::memory_order_relaxed);
+      std::atomic_ref(entry->last_used).store(now, std::memory_order_relaxed);
+      if (entry->state.is_row()) shards_[shards[i]]->MarkChanged(entry->state.slot());
     }
   });
+}
+
+void ShardArray::MarkChanged(std::span<const Location> locations, ThreadPool& pool) {
+  if (!logs_are_whole_) return;
+  ForRowBatches(&pool, std::ssize(locations), 1, [&](int64_t begin, int64_t end) {
+    for (const Location& location : locations.subspan(begin, end - begin)) {
+      if (location.state.is_row()) shards_[location.shard]->MarkChanged(location.state.slot());
+    }
+  });
+}
+
+void ShardArray::Remove(std::span<const int64_t> ids) {
+  for (const int64_t id : ids) {
+    TableShard* shard = shards_[ShardOf(id)].get();
+    const IndexEntry* found = shard != nullptr ? shard->index().Find(id) : nullptr;
+    if (found == nullptr) continue;
+    const IndexEntry entry = *found;
+    shard->Remove(entry);
+    rows_ -= entry.state.is_row() ? 1 : 0;
+  }
 }
 
 void ShardArray::CountCommit(const ShardSet& shards) {
@@ -160,16 +186,51 @@ void ShardArray::EndStep(uint64_t steps, ThreadPool& pool) {
   most_rows_in_a_shard_ = most;
 }
 
-absl::StatusOr<ShardImage> ShardArray::Export(int number, uint64_t steps) const {
+std::optional<ShardArray::ChangeLogs> ShardArray::RestartLogs() {
+  bool whole = logs_are_whole_.exchange(true);
+  ChangeLogs logs;
+  for (size_t number = 0; number < kShards; ++number) {
+    if (shards_[number] != nullptr) logs[number] = shards_[number]->RestartLog();
+    whole &= logs[number] == nullptr || logs[number]->complete();
+  }
+  return whole ? std::optional(std::move(logs)) : std::nullopt;
+}
+
+absl::StatusOr<ShardImage> ShardArray::Export(int number, const TableOptions& options,
+                                              uint64_t steps) const {
   const TableShard* shard = shards_[number].get();
-  return shard != nullptr ? shard->Export(steps) : TableShard::EmptyImage(*context_);
+  if (shard == nullptr) return ShardImage::Allocate(0, 0, context_->stride);
+  std::vector<IndexEntry> entries;
+  shard->index().ForEach([&](const IndexEntry& entry) { entries.push_back(entry); });
+  return shard->Export(entries, options, steps);
+}
+
+absl::Status ShardArray::ExportPieces(int number, const TableOptions& options, uint64_t steps,
+                                      absl::FunctionRef<bool(const IndexEntry&)> wanted,
+                                      ShardSink sink) const {
+  const TableShard* shard = shards_[number].get();
+  if (shard == nullptr) return absl::OkStatus();
+  const size_t most_entries = kPieceBytes / (stride_ * sizeof(float) + 2 * sizeof(IndexEntry)) + 1;
+  std::vector<IndexEntry> entries;
+  absl::Status status;
+  const auto pass_on = [&] {
+    absl::StatusOr<ShardImage> piece = shard->Export(entries, options, steps);
+    status = !piece.ok() || piece->empty() ? piece.status() : sink(*std::move(piece));
+    entries.clear();
+  };
+  shard->index().ForEach([&](const IndexEntry& entry) {
+    if (!status.ok() || !wanted(entry)) return;
+    entries.push_back(entry);
+    if (entries.size() == most_entries) pass_on();
+  });
+  if (!entries.empty()) pass_on();
+  return status;
 }
 
 absl::Status ShardArray::Import(int number, const ShardImage& image, uint64_t steps) {
-  RETURN_IF_ERROR(TableShard::CheckImage(image, *context_));
-  if (image.ids.numel() == 0 && image.candidates.numel() == 0 && image.sequence == 0) {
-    return absl::OkStatus();
-  }
+  RETURN_IF_ERROR(image.Check(context_->options));
+  if (image.empty() && image.sequence == 0) return absl::OkStatus();
+  SpoilLogs();
   context_->SetGrowingInBulk(true);
   if (shards_[number] == nullptr) RETURN_IF_ERROR(Create(number));
   Unshare(number);

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -25,6 +26,8 @@ class ShardArray {
     uint32_t shard;
     IdState state;
   };
+
+  using ChangeLogs = std::array<std::shared_ptr<const ChangeLog>, kShards>;
 
   explicit ShardArray(std::shared_ptr<TableContext> context);
   ShardArray(const ShardArray& other);
@@ -53,10 +56,15 @@ class ShardArray {
   }
 
   // Must succeed before these shards are changed. Each row that is to be written must also be made
-  // writable by its shard.
-  absl::Status MakeWritable(const ShardSet& shards);
+  // writable by its shard. Changing or erasing entries takes `indexes`, which a table that tracks
+  // use always gets.
+  absl::Status MakeWritable(const ShardSet& shards, bool indexes = false);
   // Records that those of `ids` that have an entry were used in the step after `steps`.
   void MarkUsed(std::span<const int64_t> ids, uint64_t steps, ThreadPool& pool);
+  // Notes in the shards' logs that these rows are written.
+  void MarkChanged(std::span<const Location> locations, ThreadPool& pool);
+  // Removes the entries of those of `ids` that have one. Requires writable indexes.
+  void Remove(std::span<const int64_t> ids);
   // Raises the sequence numbers of these shards.
   void CountCommit(const ShardSet& shards);
 
@@ -65,7 +73,18 @@ class ShardArray {
   // Keeps the sightings and evicts in every shard, once step number `steps` has ended.
   void EndStep(uint64_t steps, ThreadPool& pool);
 
-  absl::StatusOr<ShardImage> Export(int number, uint64_t steps) const;
+  // Starts new logs of changes in all shards. Returns those before, unless they miss a change. A
+  // shard that is new since then has none.
+  std::optional<ChangeLogs> RestartLogs();
+  // For a change that the logs cannot tell.
+  void SpoilLogs() { logs_are_whole_ = false; }
+
+  // The arguments are those of TableShard's.
+  absl::StatusOr<ShardImage> Export(int number, const TableOptions& options, uint64_t steps) const;
+  // The same in pieces of a few megabytes, for the entries that `wanted` accepts.
+  absl::Status ExportPieces(int number, const TableOptions& options, uint64_t steps,
+                            absl::FunctionRef<bool(const IndexEntry&)> wanted,
+                            ShardSink sink) const;
   absl::Status Import(int number, const ShardImage& image, uint64_t steps);
 
   // The calls below need no lock.
@@ -100,6 +119,7 @@ class ShardArray {
   // Whether the shard has ever existed, and so has been charged for.
   std::array<bool, kShards> charged_ = {};
   const bool is_snapshot_ = false;
+  std::atomic<bool> logs_are_whole_ = false;
   std::atomic<int64_t> rows_ = 0;
   // No shard has more rows than this.
   std::atomic<int64_t> most_rows_in_a_shard_ = 0;

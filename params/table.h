@@ -1,15 +1,14 @@
 #pragma once
 
-#include <atomic>
 #include <memory>
 
 #include "core/memory/memory_budget.h"
-#include "core/thread/fair_shared_mutex.h"
 #include "params/parameter.h"
-#include "params/shard_array.h"
-#include "params/shard_locks.h"
+#include "params/sum.h"
 #include "params/table_options.h"
+#include "params/table_reads.h"
 #include "params/table_snapshot.h"
+#include "params/table_state.h"
 
 namespace sluice {
 
@@ -17,8 +16,8 @@ namespace sluice {
 // of steps, and routes each id to its TableShard by core/hash.h.
 //
 // Lookups only add rows and sightings, and a new row holds what the absent one read as. Rows leave
-// only at the end of a step, by rules that look at one shard alone. So neither the order of the
-// lookups within a step nor the number of servers changes anything.
+// by themselves only at the end of a step, by rules that look at one shard alone. So neither the
+// order of the lookups within a step nor the number of servers changes anything.
 //
 // A call locks all the shards of its ids at once, so a lookup sees every update whole or not at
 // all, and calls on other shards go on meanwhile. In a table that evicts or counts sightings, a
@@ -31,7 +30,8 @@ class Table final : public Parameter {
 
   // An empty table with a snapshot's options and steps, to be filled with RestoreShard.
   static absl::StatusOr<std::unique_ptr<Table>> Restore(TableOptions options, uint64_t steps,
-                                                        MemoryBudget budget);
+                                                        MemoryBudget budget,
+                                                        uint64_t optimizer_start = 0);
 
   // These three lock one shard and touch no other. They require 0 <= shard < kShards.
   //
@@ -49,6 +49,35 @@ class Table final : public Parameter {
   // a gradient does, but is no step.
   absl::Status Assign(const SelectedRows& rows, ThreadPool& pool);
 
+  // Creates or replaces the listed rows, whatever their sightings, with fresh optimizer state. That
+  // is no step. Requires that CheckNewRows passed.
+  absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareSetRows(const SelectedRows& rows,
+                                                                 ThreadPool& pool);
+  absl::Status CheckNewRows(const SelectedRows& rows, ThreadPool& pool) const;
+  // As PromiseRows, for PrepareSetRows.
+  absl::StatusOr<RowPromise> PromiseNewRows(const SelectedRows& rows, bool grow, ThreadPool& pool);
+  // Forgets the rows and sightings of those of `ids` that have any. `ids` must outlive the change.
+  absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareDeleteRows(std::span<const int64_t> ids);
+
+  // With the current optimizer.
+  TableOptions options() const;
+  // Fails if the table cannot take these options, because it has rows outside their height.
+  absl::Status CheckRowsFit(const TableOptions& options) const;
+  // Requires the same width, an optimizer that keeps the state, and that no change is being
+  // prepared meanwhile. Rows beyond a lower budget leave at the next step if the table evicts, and
+  // otherwise stay.
+  void SetOptions(const TableOptions& options);
+  // A copy with other options of the same width, whose optimizer state is fresh.
+  absl::StatusOr<std::unique_ptr<Table>> CopyWithFreshState(const TableOptions& options) const;
+
+  // bool [ids]: whether each has a row.
+  absl::StatusOr<LoDTensor> HasRows(std::span<const int64_t> ids) const {
+    return params::FindRows(state_, ids);
+  }
+  // The next rows of a scan, in about `most_bytes` at most. It locks one shard at a time.
+  absl::StatusOr<SelectedRows> Scan(ScanPosition& position, uint64_t most_bytes) const {
+    return params::ScanRows(state_, position, most_bytes);
+  }
   // The rows that exist, sorted by id. `steps` is as in ReadRows.
   absl::StatusOr<SelectedRows> ReadAll(uint64_t* steps = nullptr);
 
@@ -57,6 +86,8 @@ class Table final : public Parameter {
 
   // Shares the table's pages. While the snapshot lives, the table copies a page before changing it.
   std::unique_ptr<TableSnapshot> Snapshot() const;
+  // The same, and the snapshot knows what has changed since the last such call, if it can.
+  std::unique_ptr<TableSnapshot> SnapshotWithChanges();
 
   absl::Status CheckOn(const Variable& gradient, ThreadPool* pool) const override;
   absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUpdate(UpdateKind kind,
@@ -68,35 +99,28 @@ class Table final : public Parameter {
   absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUse(std::span<const RowUse> uses,
                                                              ThreadPool& pool) override;
   void SetLearningRate(double lr) override;
+  Optimizer optimizer() const override;
+  void SetOptimizer(const Optimizer& optimizer) override;
   uint64_t BytesTouchedByUpdate(const Variable& gradient) const override;
-  uint64_t steps() const override { return steps_; }
-  int64_t rows() const override { return shards_.rows(); }
+  uint64_t steps() const override { return state_.steps; }
+  int64_t rows() const override { return state_.shards.rows(); }
   uint64_t bytes() const override;
 
  private:
-  class Update;
-  class Use;
-
-  Table(const TableOptions& options, uint64_t steps, MemoryBudget budget);
+  Table(const TableOptions& options, uint64_t steps, uint64_t optimizer_start,
+        const MemoryBudget& budget)
+      : state_(options, steps, optimizer_start, budget) {}
 
   absl::StatusOr<LoDTensor> GatherRows(std::span<const int64_t> ids, ThreadPool& pool,
-                                       std::vector<int64_t>* absent, uint64_t& steps) override;
-  // Fails if that many new rows cannot fit. Trying would leave the table holding all that was free.
-  absl::Status CheckMemoryFor(size_t new_rows) const;
-  const params::TableContext& context() const { return shards_.context(); }
+                                       std::vector<int64_t>* absent, uint64_t& steps) override {
+    return params::LookUpRows(state_, ids, pool, absent, steps);
+  }
+  absl::StatusOr<params::MergedRows> DistinctRows(const SelectedRows& rows, ThreadPool& pool) const;
+  // Requires the lock of updates, and that of any shard.
+  TableOptions CurrentOptions() const;
+  const params::TableContext& context() const { return state_.context(); }
 
-  const MemoryBudget budget_;
-
-  // Puts updates, changes of rate and snapshots in one order, and guards the two members below it.
-  // It is taken before any shard's lock. Lookups never take it.
-  mutable FairSharedMutex update_mutex_;
-  // With the current learning rate.
-  Optimizer optimizer_;
-  // May be read without the lock.
-  std::atomic<uint64_t> steps_;
-
-  mutable params::ShardLocks shard_locks_;
-  params::ShardArray shards_;
+  params::TableState state_;
 };
 
 }  // namespace sluice

@@ -20,6 +20,12 @@ namespace params {
 // Floats in a row with its optimizer state.
 int64_t StrideOf(const TableOptions& options);
 
+// Whether the table must know when each id was last used.
+inline bool TracksUse(const TableOptions& options) {
+  return options.evict_after_idle_steps > 0 || options.admit_after > 1 ||
+         options.when_full == TableOptions::WhenFull::kEvict;
+}
+
 // How many rows, and how many ids that wait for admission, `options.max_bytes` gives each shard.
 // INT64_MAX is no limit.
 int64_t RowsPerShard(const TableOptions& options);

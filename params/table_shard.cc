@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "core/status.h"
@@ -16,22 +17,25 @@ uint32_t IdleSteps(const IndexEntry& entry, uint64_t steps) {
   return static_cast<uint32_t>(steps) - entry.last_used;
 }
 
-absl::StatusOr<ShardImage> AllocateImage(int64_t rows, int64_t candidates, int64_t stride) {
-  ShardImage image;
-  ASSIGN_OR_RETURN(image.ids, LoDTensor::Allocate(DType::kInt64, {rows}));
-  ASSIGN_OR_RETURN(image.idle, LoDTensor::Allocate(DType::kInt32, {rows}));
-  ASSIGN_OR_RETURN(image.rows, LoDTensor::Allocate(DType::kFloat32, {rows, stride}));
-  ASSIGN_OR_RETURN(image.candidates, LoDTensor::Allocate(DType::kInt64, {candidates, 3}));
-  return image;
-}
-
 }  // namespace
 
 TableShard::TableShard(int number, TableContext& context)
     : index_(number, context.hash_multiplier, context.index_pages, context.metadata),
       store_(context.stride, context.row_pages, context.metadata),
       context_(context),
-      number_(number) {}
+      number_(number),
+      open_sightings_(&context.metadata) {}
+
+TableShard::TableShard(const TableShard& other)
+    : sequence_(other.sequence_),
+      index_(other.index_),
+      store_(other.store_),
+      context_(other.context_),
+      number_(other.number_),
+      rows_(other.rows_),
+      candidates_(other.candidates_),
+      open_sightings_(other.open_sightings_, other.open_sightings_.get_allocator()),
+      log_(other.log_) {}
 
 absl::Status TableShard::Reserve(Sighting& sighting, uint64_t steps) {
   const uint32_t total = sighting.before + sighting.added;
@@ -41,11 +45,11 @@ absl::Status TableShard::Reserve(Sighting& sighting, uint64_t steps) {
     RETURN_IF_ERROR(store_.Allocate(slot));
     sighting.after = IdState::Row(slot);
   }
-  if (sighting.before > 0) {
-    index_.Find(sighting.id)->state = sighting.after;
-    return absl::OkStatus();
-  }
-  absl::Status status = index_.Insert({sighting.id, sighting.after, static_cast<uint32_t>(steps)});
+  absl::Status status =
+      sighting.before > 0
+          ? index_.MakeWritable()
+          : index_.Insert({sighting.id, sighting.after, static_cast<uint32_t>(steps)});
+  if (status.ok() && sighting.before > 0) index_.Find(sighting.id)->state = sighting.after;
   if (!status.ok() && sighting.after.is_row()) store_.Free(sighting.after.slot());
   return status;
 }
@@ -60,7 +64,8 @@ void TableShard::Commit(const Sighting& sighting) {
   ++rows_;
   float* row = Row(sighting.after.slot());
   InitialRow(context_.options, sighting.id, row);
-  std::fill(row + context_.options.width, row + context_.stride, context_.state.initial);
+  std::fill(row + context_.width, row + context_.stride, context_.initial_state);
+  MarkChanged(sighting.after.slot());
 }
 
 void TableShard::Cancel(const Sighting& sighting) {
@@ -110,52 +115,51 @@ void TableShard::EvictLeastRecent(bool rows, int64_t limit, uint64_t steps) {
 void TableShard::Remove(const IndexEntry& entry) {
   if (entry.state.is_row()) store_.Free(entry.state.slot());
   --(entry.state.is_row() ? rows_ : candidates_);
+  if (log_ != nullptr) log_->AddRemoved(entry.id);
+  if (has_open_sightings()) open_sightings_.erase(entry.id);
   index_.Erase(entry.id);
 }
 
-absl::StatusOr<ShardImage> TableShard::Export(uint64_t steps) const {
-  ASSIGN_OR_RETURN(ShardImage image, AllocateImage(rows_, candidates_, context_.stride));
+std::shared_ptr<const ChangeLog> TableShard::RestartLog() {
+  return std::exchange(log_, std::make_shared<ChangeLog>(store_.slots(), context_.metadata));
+}
+
+absl::StatusOr<ShardImage> TableShard::Export(std::span<const IndexEntry> entries,
+                                              const TableOptions& options, uint64_t steps) const {
+  const int64_t rows = std::count_if(entries.begin(), entries.end(),
+                                     [](const IndexEntry& entry) { return entry.state.is_row(); });
+  ASSIGN_OR_RETURN(ShardImage image,
+                   ShardImage::Allocate(rows, std::ssize(entries) - rows, context_.stride));
   image.sequence = sequence_;
   std::vector<const float*> sources;
-  sources.reserve(rows_);
+  sources.reserve(rows);
+  const bool tracks_use = TracksUse(options);
+  int64_t* const ids = image.ids.span<int64_t>().data();
+  uint32_t* const idle_of_rows = image.idle.span<uint32_t>().data();
   int64_t* candidate = image.candidates.span<int64_t>().data();
-  index_.ForEach([&](const IndexEntry& entry) {
-    const uint32_t idle = context_.tracks_use ? IdleSteps(entry, steps) : 0;
+  int64_t listed = 0;
+  for (const IndexEntry& entry : entries) {
+    const uint32_t idle = tracks_use ? IdleSteps(entry, steps) : 0;
     if (entry.state.is_row()) {
-      image.ids.span<int64_t>()[sources.size()] = entry.id;
-      image.idle.span<uint32_t>()[sources.size()] = idle;
+      ids[sources.size()] = entry.id;
+      idle_of_rows[sources.size()] = idle;
       sources.push_back(Row(entry.state.slot()));
-      return;
+      continue;
     }
     const auto open = open_sightings_.find(entry.id);
-    const int64_t sightings =
-        entry.state.sightings() - (open != open_sightings_.end() ? open->second : 0);
-    if (sightings == 0) return;
+    // More than that were counted only if admit_after has been lowered since.
+    const int64_t sightings = std::min<int64_t>(
+        entry.state.sightings() - (open != open_sightings_.end() ? open->second : 0),
+        options.admit_after - 1);
+    if (sightings == 0) continue;
     *candidate++ = entry.id;
     *candidate++ = sightings;
     *candidate++ = idle;
-  });
-  const int64_t listed = (candidate - image.candidates.span<int64_t>().data()) / 3;
+    ++listed;
+  }
   image.candidates = SliceRows(image.candidates, 0, listed);
   GatherRows(sources, context_.stride, image.rows.span<float>().data());
   return image;
-}
-
-absl::StatusOr<ShardImage> TableShard::EmptyImage(const TableContext& context) {
-  return AllocateImage(0, 0, context.stride);
-}
-
-absl::Status TableShard::CheckImage(const ShardImage& image, const TableContext& context) {
-  const int64_t count = image.ids.numel();
-  const auto is = [](const LoDTensor& tensor, DType dtype, const Dims& dims) {
-    return tensor.dtype() == dtype && tensor.dims() == dims;
-  };
-  if (is(image.ids, DType::kInt64, {count}) && is(image.idle, DType::kInt32, {count}) &&
-      is(image.rows, DType::kFloat32, {count, context.stride}) &&
-      is(image.candidates, DType::kInt64, {image.candidates.numel() / 3, 3})) {
-    return CheckHeight(image.ids.span<const int64_t>(), context.options.height);
-  }
-  return InvalidArgument("the shard does not fit a table with ", context.stride, " floats a row");
 }
 
 absl::Status TableShard::CheckImportedId(int64_t id) const {

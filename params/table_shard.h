@@ -1,30 +1,17 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <span>
 
 #include "absl/container/flat_hash_map.h"
+#include "params/change_log.h"
 #include "params/id_index.h"
 #include "params/row_store.h"
+#include "params/shard_image.h"
 #include "params/table_context.h"
-#include "sluice/tensor.h"
 
-namespace sluice {
-
-// All that a table knows of one shard, in no particular order.
-struct ShardImage {
-  // int64 [rows].
-  LoDTensor ids;
-  // int32 [rows]: steps since the last use. 0 in a table that neither evicts nor counts sightings.
-  LoDTensor idle;
-  // float32 [rows, n]: each row's values, then its optimizer state.
-  LoDTensor rows;
-  // int64 [ids, 3]: id, sightings and idle steps of each id that is not admitted yet.
-  LoDTensor candidates;
-  // The shard's sequence number. Checkpoints do not keep it.
-  uint64_t sequence = 0;
-};
-
-namespace params {
+namespace sluice::params {
 
 // New sightings of an id that has no row.
 struct Sighting {
@@ -50,6 +37,8 @@ class TableShard {
  public:
   // `context` must outlive the shard and its copies.
   TableShard(int number, TableContext& context);
+  TableShard(const TableShard& other);
+  TableShard& operator=(const TableShard&) = delete;
 
   // Call it before anything else.
   absl::Status Init() { return index_.Init(); }
@@ -84,13 +73,23 @@ class TableShard {
   // Removes the entries that were idle for too long, and then those over the limits.
   void Evict(uint64_t steps);
 
-  // Leaves out the sightings since the last step, because a job that resumes makes them again.
-  absl::StatusOr<ShardImage> Export(uint64_t steps) const;
-  // What a shard with no entries exports.
-  static absl::StatusOr<ShardImage> EmptyImage(const TableContext& context);
-  // Fails unless the image's tensors have the dtypes and dims that the table needs.
-  static absl::Status CheckImage(const ShardImage& image, const TableContext& context);
-  // Adds the entries of an image that CheckImage accepts. A failure may leave some of them added.
+  // Removes the id's row or sightings. Requires an entry, and a writable index.
+  void Remove(const IndexEntry& entry);
+
+  // Starts a new log of changes, and returns the one before, or null. A snapshot may share this
+  // object meanwhile, since it never looks at the log.
+  std::shared_ptr<const ChangeLog> RestartLog();
+  bool has_log() const { return log_ != nullptr; }
+  // Call it for each row that is written, or whose last use is. Thread-safe.
+  void MarkChanged(uint32_t slot) const {
+    if (log_ != nullptr) log_->Mark(slot);
+  }
+
+  // Copies these entries for a table with `options`. It leaves out the sightings since the last
+  // step, because a job that resumes makes them again.
+  absl::StatusOr<ShardImage> Export(std::span<const IndexEntry> entries,
+                                    const TableOptions& options, uint64_t steps) const;
+  // Adds the entries of an image that passes its Check. A failure may leave some of them added.
   absl::Status Import(const ShardImage& image, uint64_t steps);
 
  private:
@@ -106,19 +105,21 @@ class TableShard {
   void EvictIdle(uint64_t steps);
   // Evicts rows, or else candidates, to below `limit`.
   void EvictLeastRecent(bool rows, int64_t limit, uint64_t steps);
-  void Remove(const IndexEntry& entry);
   absl::Status CheckImportedId(int64_t id) const;
 
   uint64_t sequence_ = 0;
   IdIndex index_;
   RowStore store_;
-  const TableContext& context_;
+  TableContext& context_;
   const int number_;
   int64_t rows_ = 0;
   int64_t candidates_ = 0;
   // How many of each candidate's sightings were made since the last step.
-  absl::flat_hash_map<int64_t, uint32_t> open_sightings_;
+  absl::flat_hash_map<int64_t, uint32_t, absl::Hash<int64_t>, std::equal_to<>,
+                      std::pmr::polymorphic_allocator<std::pair<const int64_t, uint32_t>>>
+      open_sightings_;
+  // Null unless a checkpoint holds an earlier state of this shard.
+  std::shared_ptr<ChangeLog> log_;
 };
 
-}  // namespace params
-}  // namespace sluice
+}  // namespace sluice::params

@@ -108,6 +108,49 @@ absl::StatusOr<Command> DecodeSetLearningRate(v1::SetLearningRate& request) {
   return SetLearningRateCommand{request.lr(), TakeAll(request.mutable_names())};
 }
 
+absl::StatusOr<LoDTensor> OnlyTensor(NamedValues& values, DType dtype) {
+  auto* tensor = values.size() == 1 ? std::get_if<LoDTensor>(&values[0].value) : nullptr;
+  if (tensor == nullptr || tensor->dtype() != dtype) {
+    return InvalidArgument("the request needs one tensor of ", NameOf(dtype));
+  }
+  RETURN_IF_ERROR(tensor->SetLoD({}));
+  return std::move(*tensor);
+}
+
+absl::StatusOr<Command> DecodeEdit(v1::Edit& edit, NamedValues values) {
+  if (!v1::Edit::Phase_IsValid(edit.phase()) || !v1::Edit::Kind_IsValid(edit.kind())) {
+    return Unimplemented("this server does not know the edit; upgrade it");
+  }
+  EditCommand command{.phase = edit.phase(),
+                      .ticket = edit.ticket(),
+                      .kind = edit.kind(),
+                      .names = TakeAll(edit.mutable_names()),
+                      .step = edit.step()};
+  if (command.phase != v1::Edit::APPLY && command.phase != v1::Edit::RESERVE) return command;
+  for (const std::string& name : command.names) RETURN_IF_ERROR(CheckPath(name));
+  if (command.kind == v1::Edit::SET_OPTIMIZER) {
+    ASSIGN_OR_RETURN(command.optimizer, DecodeOptimizer(edit.optimizer()));
+    RETURN_IF_ERROR(CheckOptimizer(command.optimizer));
+  } else if (command.names.size() != 1) {
+    return InvalidArgument("the edit needs one name, not ", command.names.size());
+  } else if (command.kind == v1::Edit::SET_ROWS) {
+    if (values.size() != 1 || KindOf(values[0].value) != VariableKind::kSelectedRows) {
+      return InvalidArgument("the request needs its rows as selected_rows");
+    }
+    command.value = std::move(values[0].value);
+  } else if (command.kind != v1::Edit::DROP) {
+    const DType dtype = command.kind == v1::Edit::SET_VALUE ? DType::kFloat32 : DType::kInt64;
+    ASSIGN_OR_RETURN(command.value, OnlyTensor(values, dtype));
+  }
+  return command;
+}
+
+ScanCommand DecodeScan(const v1::Scan& scan) {
+  return {scan.name(),
+          {static_cast<int>(std::min<uint32_t>(scan.shard(), kShards)),
+           scan.has_after() ? std::optional(scan.after()) : std::nullopt}};
+}
+
 ResumeCommand DecodeResume(v1::Resume& resume) {
   return {.phase = resume.phase(),
           .run = resume.run(),
@@ -164,6 +207,11 @@ struct WorkEstimator {
   }
   Work operator()(const ConfirmCommand&) const { return {}; }
   Work operator()(const SetLearningRateCommand&) const { return {Names(stored_names).bytes, true}; }
+  Work operator()(const EditCommand&) const { return {Work::kUnbounded, true}; }
+  Work operator()(const ScanCommand&) const { return {Work::kUnbounded, true}; }
+  Work operator()(const FindRowsCommand& find) const {
+    return {16 * find.ids.buffer().size(), true};
+  }
   Work operator()(const FinishCommand&) const { return {0, true}; }
   Work operator()(const AwaitTrainersCommand&) const { return {}; }
   Work operator()(const MeetCommand&) const { return {}; }
@@ -216,6 +264,14 @@ absl::StatusOr<Command> DecodeCommand(v1::Request request, NamedValues values) {
       return ConfirmCommand{request.confirm().ticket(), request.confirm().commit()};
     case v1::Request::kSetLearningRate:
       return DecodeSetLearningRate(*request.mutable_set_learning_rate());
+    case v1::Request::kEdit:
+      return DecodeEdit(*request.mutable_edit(), std::move(values));
+    case v1::Request::kScan:
+      return DecodeScan(request.scan());
+    case v1::Request::kFindRows: {
+      ASSIGN_OR_RETURN(LoDTensor ids, OnlyTensor(values, DType::kInt64));
+      return FindRowsCommand{request.find_rows().name(), std::move(ids)};
+    }
     case v1::Request::kFinish:
       return FinishCommand();
     case v1::Request::kAwaitTrainers:
@@ -224,7 +280,7 @@ absl::StatusOr<Command> DecodeCommand(v1::Request request, NamedValues values) {
       return MeetCommand{std::move(*request.mutable_meet())};
     case v1::Request::kCheckpoint:
       return CheckpointCommand{request.checkpoint().phase(), request.checkpoint().step(),
-                               request.checkpoint().save()};
+                               request.checkpoint().save(), request.checkpoint().full()};
     case v1::Request::kResume:
       return DecodeResume(*request.mutable_resume());
     case v1::Request::kTrace:  // The service answers it, since it concerns the links.

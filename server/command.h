@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "params/table_reads.h"
 #include "proto/sluice.pb.h"
 #include "server/workers.h"
 #include "sluice/variable.h"
@@ -115,6 +116,8 @@ struct TrainCommand {
   std::vector<Lookup> lookups;
   bool read_only = false;
   DType dtype = DType::kFloat32;
+  // The answer to a push that named a dropped parameter, once the rest of it has been taken.
+  absl::Status dropped;
 };
 
 struct ConfirmCommand {
@@ -125,6 +128,27 @@ struct ConfirmCommand {
 struct SetLearningRateCommand {
   double lr = 0;
   std::vector<std::string> names;
+};
+
+struct EditCommand {
+  v1::Edit::Phase phase = v1::Edit::APPLY;
+  uint64_t ticket = 0;
+  v1::Edit::Kind kind = v1::Edit::SET_ROWS;
+  std::vector<std::string> names;
+  // For the kinds that take a value, it is of the type that the kind needs.
+  Variable value;
+  Optimizer optimizer;
+  uint64_t step = 0;
+};
+
+struct ScanCommand {
+  std::string name;
+  ScanPosition position;
+};
+
+struct FindRowsCommand {
+  std::string name;
+  LoDTensor ids;  // int64
 };
 
 struct FinishCommand {};
@@ -139,6 +163,7 @@ struct CheckpointCommand {
   v1::Checkpoint::Phase phase = v1::Checkpoint::SAVE;
   uint64_t step = 0;
   uint64_t save = 0;
+  bool full = false;
 };
 
 struct ResumeCommand {
@@ -151,11 +176,12 @@ struct ResumeCommand {
   std::vector<uint32_t> absent;
 };
 
-using Command = std::variant<StatusCommand, PutCommand, GetCommand, ListCommand, DeleteCommand,
-                             StageCommand, FetchCommand, SettleCommand, PublishCommand,
-                             FollowCommand, ReviewCommand, DeclareCommand, TrainCommand,
-                             ConfirmCommand, SetLearningRateCommand, FinishCommand,
-                             AwaitTrainersCommand, MeetCommand, CheckpointCommand, ResumeCommand>;
+using Command =
+    std::variant<StatusCommand, PutCommand, GetCommand, ListCommand, DeleteCommand, StageCommand,
+                 FetchCommand, SettleCommand, PublishCommand, FollowCommand, ReviewCommand,
+                 DeclareCommand, TrainCommand, ConfirmCommand, SetLearningRateCommand, EditCommand,
+                 ScanCommand, FindRowsCommand, FinishCommand, AwaitTrainersCommand, MeetCommand,
+                 CheckpointCommand, ResumeCommand>;
 
 absl::StatusOr<Command> DecodeCommand(v1::Request request, std::vector<NamedVariable> values);
 

@@ -39,6 +39,12 @@ absl::Status Engine::CheckOptions(const ServerOptions& options) {
   if (options.checkpoint_every != 0 && options.checkpoint_dir.empty()) {
     return InvalidArgument("--checkpoint-every needs --checkpoint-dir");
   }
+  if (options.serve && options.trainers == 0 && options.checkpoint_dir.empty()) {
+    return InvalidArgument("--serve needs --checkpoint-dir, or --trainers");
+  }
+  if (FollowsCheckpoints(options) && options.checkpoint_every != 0) {
+    return InvalidArgument("--serve without --trainers never saves; leave out --checkpoint-every");
+  }
   if (options.checkpoint_keep < 1) return InvalidArgument("at least 1 checkpoint must be kept");
   if (options.server_count < 0 || options.server_count > kShards || options.server_index < 0 ||
       options.server_index >= std::max(1, options.server_count)) {
@@ -67,25 +73,33 @@ Engine::Engine(ServerOptions options)
       recovery_(job_, steps_, waiting_, store_.variables()),
       reserver_(options_, budget_, pool_),
       parameters_({budget_, pool_, workers_, commit_point_, store_.variables(), applier_, steps_,
-                   monitor_, reserver_, waiting_}),
+                   monitor_, reserver_, waiting_, options_.mode}),
+      edit_gate_(waiting_, workers_),
+      edits_({{budget_, pool_, commit_point_, store_.variables(), applier_.spare()},
+              steps_,
+              edit_gate_,
+              waiting_,
+              options_.trainers > 0 && options_.mode == Mode::kSync,
+              [this] { return checkpoints_ != nullptr && checkpoints_->saver().IsDue(); }}),
       rendezvous_(timer_),
       sessions_({[this](const CallPtr& call) { Start(call); },
                  [this](Call& call) { waiting_.Cancel(call); }},
                 budget_) {
   if (!options_.checkpoint_dir.empty()) {
-    checkpoints_ = std::make_unique<checkpoint::CheckpointManager>(
-        checkpoint::EngineParts{options_, budget_, index_, backlog_, waiting_, commit_point_,
-                                store_, applier_, steps_, recovery_, telemetry_});
+    checkpoints_ = std::make_unique<checkpoint::CheckpointManager>(checkpoint::EngineParts{
+        options_, budget_, index_, backlog_, waiting_, commit_point_, store_, applier_, steps_,
+        recovery_, edit_gate_, edits_, telemetry_});
   }
   Sweep(Clock::now());
 }
 
 absl::Status Engine::Open() {
-  auto install = [this] {
-    return options_.config_file.empty() ? absl::OkStatus()
-                                        : InstallServerConfig(options_.config_file, *this);
+  auto install = [this](bool with_imports) {
+    return options_.config_file.empty()
+               ? absl::OkStatus()
+               : InstallServerConfig(options_.config_file, *this, with_imports);
   };
-  return checkpoints_ != nullptr ? checkpoints_->Open(install) : install();
+  return checkpoints_ != nullptr ? checkpoints_->Open(install) : install(true);
 }
 
 Engine::~Engine() {
@@ -120,6 +134,7 @@ absl::StatusOr<v1::Welcome> Engine::Connect(const Caller& caller, const v1::Hell
   welcome.set_known(known_since != caller.epoch);
   welcome.set_known_since(known_since);
   if (checkpoints_ != nullptr) welcome.set_checkpoint_folder(checkpoints_->folder_id());
+  welcome.set_follows_checkpoints(FollowsCheckpoints(options_));
   welcome.set_mode(static_cast<v1::Mode>(options_.mode));
   welcome.set_trainers(options_.trainers);
   welcome.set_geo_steps(options_.geo_steps);
@@ -146,7 +161,8 @@ void Engine::Heard(const Caller& caller) {
 }
 
 bool Engine::WantsReview(const Caller& caller) {
-  return index_.get() == ServerIndex{caller.server_index, caller.server_count} &&
+  return !FollowsCheckpoints(options_) &&
+         index_.get() == ServerIndex{caller.server_index, caller.server_count} &&
          store_.review().ShouldAsk(caller);
 }
 
@@ -155,6 +171,7 @@ void Engine::Disconnect(const Caller& caller, bool for_good, bool returning) {
   if (!for_good) return;
   rendezvous_.ClientLost(caller.client);
   reserver_.Release(caller.client);
+  edits_.Release(caller.client);
   if (caller.rank >= 0) monitor_.ClientGone(caller.client, !returning);
 }
 
@@ -198,6 +215,7 @@ void Engine::Drain() {
   applier_.StopWaiting();
   sessions_.Close(Stopping());
   waiting_.Close(Stopping());
+  edits_.ReleaseAll();
   rendezvous_.Shutdown(Stopping());
 }
 
@@ -207,7 +225,7 @@ void Engine::StopThreads() {
 }
 
 bool Engine::can_serve() const {
-  return checkpoints_ == nullptr || !checkpoints_->restorer().is_locked_out();
+  return checkpoints_ == nullptr || checkpoints_->restorer().can_serve();
 }
 
 v1::ServerStatus Engine::Status() const {
@@ -247,7 +265,11 @@ CallPtr Engine::NewCall(const Caller& caller, v1::Request request,
 
 absl::Status Engine::Authorise(const Caller& caller, const OperationTraits& traits) const {
   if (caller.read_only && (traits.writes || traits.needs_full_access)) return MayOnlyRead();
-  if (traits.trains && options_.trainers == 0) {
+  if (FollowsCheckpoints(options_) && !caller.own) {
+    if (traits.writes && !traits.stateless) {
+      return FailedPrecondition("this server was started with --serve, and only answers reads");
+    }
+  } else if (traits.trains && options_.trainers == 0 && !options_.serve) {
     return FailedPrecondition("this server is a plain store; start it with --trainers to train");
   }
   if (traits.needs_checkpoints && checkpoints_ == nullptr) {
@@ -289,6 +311,8 @@ void Engine::Dispatch(const CallPtr& call) {
                                service.Serve(call, command);
                              }) {
           parameters_.Serve(call, command);
+        } else if constexpr (requires(EditService & service) { service.Serve(call, command); }) {
+          edits_.Serve(call, command);
         } else {
           Serve(call, command);
         }
@@ -356,7 +380,9 @@ void Engine::Sweep(Deadline due) {
     for (const uint64_t client : losses.lost) {
       rendezvous_.ClientLost(client);
       monitor_.ClientGone(client, false);
+      edits_.Release(client);
     }
+    edits_.ReleaseExpired();
     for (const auto& [client, silent] : losses.left) {
       workers_.Post({}, [this, client = client, silent = silent] {
         store_.review().ClientLeft(client, silent);

@@ -13,6 +13,7 @@
 #include "server/session/rendezvous.h"
 #include "server/session/session_table.h"
 #include "server/store/store.h"
+#include "server/training/edit_service.h"
 #include "server/training/job_recovery.h"
 #include "server/training/parameter_service.h"
 #include "sluice/server.h"
@@ -57,6 +58,12 @@ class Engine {
     return store_.variables().FindParameter(name);
   }
 
+  // For the config file: takes that index unless the server has one, and returns the one it has.
+  ServerIndex SettleIndex(ServerIndex server) {
+    index_.Settle(server);
+    return index_.get();
+  }
+
   // Runs a request that is never sent twice, in no order with others. The engine keeps the values'
   // memory, so the caller must not change it.
   void Handle(const Caller& caller, v1::Request request, std::vector<NamedVariable> values,
@@ -87,7 +94,8 @@ class Engine {
   void StopThreads();
   bool draining() const { return draining_; }
 
-  // False while another process has the lock of its checkpoint folder.
+  // False while another process has the lock of its checkpoint folder, and while a server that
+  // follows checkpoints has none.
   bool can_serve() const;
   bool WaitForJob(absl::Duration timeout) { return monitor_.WaitForEnd(After(timeout)); }
   absl::Status job_failure() const { return monitor_.failure(); }
@@ -104,7 +112,7 @@ class Engine {
   absl::Status Authorise(const Caller& caller, const OperationTraits& traits) const;
   absl::Status CheckServerList(Call& call);
 
-  // The commands that neither the store nor the parameter service serves.
+  // The commands that neither the store nor one of the services serves.
   void Serve(const CallPtr& call, StatusCommand& command);
   void Serve(const CallPtr& call, FinishCommand& command);
   void Serve(const CallPtr& call, AwaitTrainersCommand& command);
@@ -138,6 +146,8 @@ class Engine {
   JobRecovery recovery_;
   PushReserver reserver_;
   ParameterService parameters_;
+  EditGate edit_gate_;
+  EditService edits_;
 
   Rendezvous rendezvous_;
   SessionTable sessions_;

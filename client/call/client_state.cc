@@ -79,12 +79,23 @@ void ClientState::Unregister(const OperationPtr& operation) {
 ClientState::Layout ClientState::FindLayout(const std::string& name) {
   MutexLock lock(mutex_);
   const auto found = layouts_.find(name);
-  return found != layouts_.end() ? found->second : nullptr;
+  return found != layouts_.end() ? found->second.layout : nullptr;
 }
 
 void ClientState::AddLayout(const v1::Placement& placement) {
   MutexLock lock(mutex_);
-  layouts_[placement.shape().name()] = std::make_shared<v1::Placement>(placement);
+  layouts_[placement.shape().name()] = {std::make_shared<v1::Placement>(placement), true};
+}
+
+void ClientState::DoubtLayouts() {
+  MutexLock lock(mutex_);
+  for (auto& [name, known] : layouts_) known.sure = false;
+}
+
+bool ClientState::IsSureOfLayout(const std::string& name) {
+  MutexLock lock(mutex_);
+  const auto found = layouts_.find(name);
+  return found != layouts_.end() && found->second.sure;
 }
 
 uint64_t ClientState::FollowedInstance(const std::string& scope) {

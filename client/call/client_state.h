@@ -53,6 +53,11 @@ struct ClientState {
   // A parameter's shape and placement. Null if this client has not learned them yet.
   Layout FindLayout(const std::string& name);
   void AddLayout(const v1::Placement& placement);
+  // A parameter may be dropped, and declared again in another shape. After a sign of that, no
+  // layout is sure until it has been added again. FindLayout still gives it, for the calls in
+  // flight.
+  void DoubtLayouts();
+  bool IsSureOfLayout(const std::string& name);
 
   // The instance of the server from which `scope` was last followed, or 0.
   uint64_t FollowedInstance(const std::string& scope);
@@ -83,13 +88,18 @@ struct ClientState {
   std::shared_ptr<GeoWorker> geo;  // Set by Connect, for a trainer in geo mode.
 
  private:
+  struct KnownLayout {
+    Layout layout;
+    bool sure = false;
+  };
+
   std::once_flag enlisting_;
   OperationPtr enlistment_;
   Mutex mutex_;
   CondVar idle_;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   absl::flat_hash_set<OperationPtr> operations_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_map<std::string, Layout> layouts_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, KnownLayout> layouts_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<std::string, uint64_t> followed_ ABSL_GUARDED_BY(mutex_);
   absl::Status wrong_server_list_ ABSL_GUARDED_BY(mutex_);
   absl::Status lost_step_ ABSL_GUARDED_BY(mutex_);

@@ -22,9 +22,10 @@ void AwaitSaves(const OperationPtr& operation, const std::vector<Answer>& begun)
 }
 
 // The servers that are behind apply one more step, which they have been sent or soon will be.
-void SaveHeldStep(const OperationPtr& operation, const std::vector<Answer>& held) {
+void SaveHeldStep(const OperationPtr& operation, const std::vector<Answer>& held, bool full) {
   v1::Request request;
   v1::Checkpoint& save = *request.mutable_checkpoint();
+  save.set_full(full);
   for (const Answer& answer : held) save.set_step(std::max(save.step(), answer.response.step()));
   for (const Answer& answer : held) {
     if (answer.response.step() != save.step()) continue;
@@ -34,20 +35,30 @@ void SaveHeldStep(const OperationPtr& operation, const std::vector<Answer>& held
                    [operation](std::vector<Answer>& begun) { AwaitSaves(operation, begun); });
 }
 
-}  // namespace
-
-Pending Client::Checkpoint(std::optional<absl::Duration> timeout) {
+Pending StartCheckpoint(internal::ClientState& client, std::optional<absl::Duration> timeout,
+                        bool full) {
   const OperationPtr operation =
-      Operation::Start(*state_, "the checkpoint", timeout.value_or(state_->StepTimeout()));
-  state_->training_order.Run(operation, Fence(nullptr), false, [operation] {
+      Operation::Start(client, "the checkpoint", timeout.value_or(client.StepTimeout()));
+  client.training_order.Run(operation, Fence(nullptr), false, [operation, full] {
     v1::Request request;
     request.set_ordered(true);
     request.mutable_checkpoint()->set_phase(v1::Checkpoint::HOLD);
-    operation->Round(ToAll(operation->client(), request),
-                     [operation](std::vector<Answer>& held) { SaveHeldStep(operation, held); });
+    operation->Round(
+        ToAll(operation->client(), request),
+        [operation, full](std::vector<Answer>& held) { SaveHeldStep(operation, held, full); });
     return absl::OkStatus();
   });
   return Pending(operation);
+}
+
+}  // namespace
+
+Pending Client::Checkpoint(std::optional<absl::Duration> timeout) {
+  return StartCheckpoint(*state_, timeout, /*full=*/false);
+}
+
+Pending Client::FullCheckpoint(std::optional<absl::Duration> timeout) {
+  return StartCheckpoint(*state_, timeout, /*full=*/true);
 }
 
 }  // namespace sluice

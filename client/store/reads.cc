@@ -17,6 +17,8 @@ namespace {
 using internal::ByServer;
 using internal::ClientState;
 
+constexpr absl::Duration kPauseForFollowers = absl::Milliseconds(20);
+
 // What the caller of Follow already has of a published scope. `scope` is empty for a Get.
 struct FollowState {
   std::string scope;
@@ -90,6 +92,11 @@ class VariableReader : public std::enable_shared_from_this<VariableReader> {
           const bool missing = absl::IsNotFound(failed.status);
           if (!same_as_before && (missing || absl::IsAborted(failed.status))) return self->Locate();
           if (!missing) return self->operation_->Fail(failed.status);
+          // Servers that follow checkpoints reach the next one at slightly different times.
+          if (self->operation_->client().job.follows_checkpoints() &&
+              self->operation_->remaining() > 2 * kPauseForFollowers) {
+            return self->operation_->Later(kPauseForFollowers, [self] { self->Locate(); });
+          }
           const uint64_t lost = failed.response.lost();
           if (lost != 0 && self->lost_.insert(lost).second) return self->Locate();
           self->operation_->Fail(DataLoss(

@@ -7,6 +7,7 @@
 #include "core/tensor/shape.h"
 #include "core/text.h"
 #include "params/sum.h"
+#include "transport/messages/declarations.h"
 
 namespace sluice {
 namespace {
@@ -22,6 +23,10 @@ std::span<const int64_t> ListedRows(const Variable& gradient) {
 
 void AppendIds(std::vector<int64_t>& to, std::span<const int64_t> ids) {
   to.insert(to.end(), ids.begin(), ids.end());
+}
+
+bool IsChosen(const std::vector<std::string>& names, const std::string& name) {
+  return names.empty() || std::find(names.begin(), names.end(), name) != names.end();
 }
 
 // out = (now - base) * share
@@ -40,32 +45,91 @@ void MoveMatching(std::vector<T>& from, std::vector<T>& to, const Predicate& loc
 }  // namespace
 
 void GeoTrainer::Declare(const std::string& name, const Dims& dims, const Optimizer& optimizer) {
-  dense_.try_emplace(name, DenseCopy{dims, optimizer});
+  if (const auto known = dense_.find(name); known != dense_.end() && known->second.dims == dims)
+    return;
+  Forget(name);
+  dense_.emplace(name, DenseCopy{dims, optimizer});
 }
 
 absl::Status GeoTrainer::DeclareTable(const std::string& name, const TableOptions& options) {
+  if (const auto known = tables_.find(name); known != tables_.end() &&
+                                             known->second.options.width == options.width &&
+                                             known->second.options.height == options.height) {
+    return absl::OkStatus();
+  }
   // The copy has no admission rule and no memory limit, because the servers enforce those.
   const TableOptions local{.width = options.width,
                            .height = options.height,
                            .optimizer = options.optimizer,
                            .evict_after_idle_steps = kRememberedPushes};
   ASSIGN_OR_RETURN(std::unique_ptr<Table> table, Table::Create(local, 1, MemoryBudget()));
-  tables_.try_emplace(name, TableCopy{local, std::move(table)});
+  Forget(name);
+  tables_.emplace(name, TableCopy{local, std::move(table)});
   return absl::OkStatus();
 }
 
 void GeoTrainer::SetLearningRate(double lr, const std::vector<std::string>& names) {
-  const auto chosen = [&](const std::string& name) {
-    return names.empty() || std::find(names.begin(), names.end(), name) != names.end();
-  };
   for (auto& [name, copy] : dense_) {
-    if (!chosen(name)) continue;
+    if (!IsChosen(names, name)) continue;
     params::SetRate(copy.optimizer, lr);
     if (copy.parameter) copy.parameter->SetLearningRate(lr);
   }
   for (auto& [name, copy] : tables_) {
-    if (chosen(name)) copy.table->SetLearningRate(lr);
+    if (IsChosen(names, name)) copy.table->SetLearningRate(lr);
   }
+}
+
+absl::Status GeoTrainer::SetOptimizer(const Optimizer& optimizer,
+                                      const std::vector<std::string>& names) {
+  for (auto& [name, copy] : dense_) {
+    if (!IsChosen(names, name)) continue;
+    if (copy.parameter != nullptr && !params::KeepsState(copy.optimizer, optimizer)) {
+      ASSIGN_OR_RETURN(copy.parameter, copy.parameter->CopyWithFreshState(optimizer));
+    }
+    if (copy.parameter != nullptr) copy.parameter->SetOptimizer(optimizer);
+    copy.optimizer = optimizer;
+  }
+  for (auto& [name, copy] : tables_) {
+    if (!IsChosen(names, name)) continue;
+    copy.options.optimizer = optimizer;
+    if (!params::KeepsState(copy.table->optimizer(), optimizer)) {
+      ASSIGN_OR_RETURN(copy.table, copy.table->CopyWithFreshState(copy.options));
+    }
+    copy.table->SetOptimizer(optimizer);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status GeoTrainer::AdoptOptimizer(const v1::Placement& layout) {
+  if (!layout.has_optimizer()) return absl::OkStatus();
+  const uint64_t ticket = layout.optimizer_ticket();
+  const auto [seen, first] = tickets_.try_emplace(layout.shape().name(), 0);
+  const bool is_new = std::exchange(seen->second, ticket) != ticket;
+  if (!is_new && !(first && layout.inherited())) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Optimizer optimizer, DecodeOptimizer(layout.optimizer()));
+  return SetOptimizer(optimizer, {layout.shape().name()});
+}
+
+absl::Status GeoTrainer::Flush() {
+  bool refused = false;
+  if (pushes_ > 0) return Exchange({}, refused);
+  MakeAllStale();
+  return absl::OkStatus();
+}
+
+absl::Status GeoTrainer::ForgetRows(const std::string& table, std::span<const int64_t> ids) {
+  RETURN_IF_ERROR(Flush());
+  const auto copy = tables_.find(table);
+  if (copy == tables_.end()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const auto change, copy->second.table->PrepareDeleteRows(ids));
+  if (change != nullptr) change->Commit(no_threads_);
+  return absl::OkStatus();
+}
+
+void GeoTrainer::Forget(const std::string& name) {
+  dense_.erase(name);
+  tables_.erase(name);
+  tickets_.erase(name);
 }
 
 absl::StatusOr<Scope> GeoTrainer::Train(const Step& step) {
@@ -112,8 +176,7 @@ Progress GeoTrainer::Resume(const std::string& exchanged) {
 }
 
 absl::Status GeoTrainer::Finish() {
-  bool refused = false;
-  if (pushes_ > 0) RETURN_IF_ERROR(Exchange({}, refused));
+  RETURN_IF_ERROR(Flush());
   finished_ = true;
   dense_.clear();
   tables_.clear();
@@ -226,6 +289,8 @@ absl::Status GeoTrainer::Exchange(const Needs& needs, bool& refused) {
   // After any other error some servers may have added the deltas, so they are never sent again.
   MakeAllStale();
   if (status.ok()) return InstallFetched(reads, fetched);
+  // A parameter was dropped, and the servers have taken the deltas of the others.
+  if (absl::IsNotFound(status)) return status;
   return Annotate(status, "the steps since the last geo exchange may be lost");
 }
 

@@ -26,12 +26,22 @@ class GeoTrainer {
   GeoTrainer(Remote remote, int period, int trainers)
       : remote_(std::move(remote)), period_(period), share_(1.0f / trainers) {}
 
-  // Call these once the servers have accepted the declaration. Declaring a name again changes
-  // nothing.
+  // Call these once the servers have accepted the declaration. Declaring a name again in the same
+  // shape changes nothing.
   void Declare(const std::string& name, const Dims& dims, const Optimizer& optimizer);
   absl::Status DeclareTable(const std::string& name, const TableOptions& options);
   // With no names, this sets the rate of every parameter.
   void SetLearningRate(double lr, const std::vector<std::string>& names);
+  absl::Status SetOptimizer(const Optimizer& optimizer, const std::vector<std::string>& names);
+  // Takes the optimizer that a parameter was restored with, or that a client which is no trainer
+  // has set since the last call.
+  absl::Status AdoptOptimizer(const v1::Placement& layout);
+
+  // Sends what the servers do not have yet, and makes every copy stale.
+  absl::Status Flush();
+  // These follow this trainer's own edits. Rows lose their optimizer state.
+  absl::Status ForgetRows(const std::string& table, std::span<const int64_t> ids);
+  void Forget(const std::string& name);
 
   // Requires inputs in host memory. Returns the reads, which must not be written to, and leaves
   // `step.into` alone.
@@ -41,7 +51,7 @@ class GeoTrainer {
   // local steps.
   Progress Resume(const std::string& exchanged);
 
-  // Sends what the servers do not have yet. From then on every read goes to them.
+  // Flushes. From then on every read goes to them.
   absl::Status Finish();
 
  private:
@@ -100,6 +110,8 @@ class GeoTrainer {
   ThreadPool no_threads_{0};
   std::map<std::string, DenseCopy> dense_;
   std::map<std::string, TableCopy> tables_;
+  // The Placement.optimizer_ticket that AdoptOptimizer last saw.
+  absl::flat_hash_map<std::string, uint64_t> tickets_;
   Progress progress_;
   // These count from the last exchange.
   int steps_ = 0;

@@ -110,6 +110,10 @@ absl::Status GeoWorker::Run(const char* verb, std::function<absl::Status(GeoTrai
 absl::Status GeoWorker::Train(const OperationPtr& operation, Step& step) {
   RETURN_IF_ERROR(CopyInputs(*operation, step));
   if (step.pushes) RETURN_IF_ERROR(CheckReads(*operation, step));
+  for (const NamedVariable& gradient : step.gradients) {
+    const auto layout = client_.FindLayout(gradient.name);
+    if (layout != nullptr) RETURN_IF_ERROR(trainer_.AdoptOptimizer(*layout));
+  }
   ASSIGN_OR_RETURN(const Scope results, trainer_.Train(step));
   operation->Succeed([&](auto&) { return DeliverCopies(results, step); });
   return absl::OkStatus();

@@ -30,4 +30,10 @@ class GeoWorker {
   Sequencer order_;
 };
 
+// GeoWorker::Run for a trainer in geo mode. For any other client it does nothing.
+inline absl::Status IfGeo(internal::ClientState& client, const char* verb,
+                          std::function<absl::Status(GeoTrainer&)> action) {
+  return client.geo != nullptr ? client.geo->Run(verb, std::move(action)) : absl::OkStatus();
+}
+
 }  // namespace sluice

@@ -23,8 +23,17 @@ std::vector<std::string> PushedNames(const Step& step) {
 }
 
 std::vector<std::string> WithoutLayout(ClientState& client, std::vector<std::string> names) {
-  std::erase_if(names, [&](const std::string& name) { return client.FindLayout(name) != nullptr; });
+  std::erase_if(names, [&](const std::string& name) { return client.IsSureOfLayout(name); });
   return names;
+}
+
+bool IsParameterOn(const ClientState& client, const v1::Placement& found) {
+  return found.trainable() && found.parts() > 0 && found.parts() <= client.servers();
+}
+
+bool MayComeOfOldLayout(const absl::Status& status) {
+  return absl::IsNotFound(status) || absl::IsInvalidArgument(status) ||
+         absl::IsOutOfRange(status) || absl::IsInternal(status);
 }
 
 Destination DestinationOf(const Step& step) {
@@ -53,6 +62,10 @@ absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>
   for (const RowLookup& lookup : step->reads.rows) RETURN_IF_ERROR(plan->AddLookup(lookup));
 
   auto on_answers = [operation, step, plan, torn = std::move(torn)](std::vector<Answer>& answers) {
+    for (const Answer& answer : answers) {
+      for (const v1::Placement& changed : answer.response.placements())
+        operation->client().AddLayout(changed);
+    }
     const auto [oldest, newest] = std::ranges::minmax_element(
         answers, {}, [](const Answer& answer) { return answer.response.step(); });
     if (answers.empty() || oldest->response.step() == newest->response.step()) {
@@ -99,7 +112,7 @@ absl::Status FetchLayouts(Operation& operation, const std::vector<std::string>& 
     get.set_placements_only(true);
   }
   if (homes.exchanges().empty()) return absl::OkStatus();
-  if (client.job.trainers() == 0) {
+  if (client.job.trainers() == 0 && !client.job.follows_checkpoints()) {
     return FailedPrecondition("the servers are a plain store; start them with --trainers to train");
   }
   const OperationPtr asking = Operation::Start(
@@ -108,9 +121,7 @@ absl::Status FetchLayouts(Operation& operation, const std::vector<std::string>& 
   asking->Round(std::move(homes.exchanges()), [asking, &client](std::vector<Answer>& answers) {
     for (const Answer& answer : answers) {
       for (const v1::Placement& found : answer.response.placements()) {
-        if (found.trainable() && found.parts() > 0 && found.parts() <= client.servers()) {
-          client.AddLayout(found);
-        }
+        if (IsParameterOn(client, found)) client.AddLayout(found);
       }
     }
     asking->Succeed();
@@ -122,6 +133,22 @@ absl::Status FetchLayouts(Operation& operation, const std::vector<std::string>& 
   if (unknown.empty()) return absl::OkStatus();
   return FailedPrecondition(Quote(unknown[0]), " is not a parameter declared on these ",
                             client.servers(), " servers");
+}
+
+absl::StatusOr<ClientState::Layout> LocateParameter(ClientState& client, const std::string& name) {
+  std::vector<Exchange> ask = {{client.map.HomeOf(name)}};
+  ask[0].request.mutable_get()->add_names(name);
+  ask[0].request.mutable_get()->set_placements_only(true);
+  const auto answers =
+      RunRound(client, "finding parameters", client.options.timeout, std::move(ask));
+  if (absl::IsNotFound(answers.status())) return nullptr;
+  RETURN_IF_ERROR(answers.status());
+  for (const v1::Placement& found : (*answers)[0].response.placements()) {
+    if (IsParameterOn(client, found) && found.shape().name() == name) {
+      return std::make_shared<const v1::Placement>(found);
+    }
+  }
+  return nullptr;
 }
 
 Pending StartStep(ClientState& client, Step step) {
@@ -147,12 +174,20 @@ Pending StartStep(ClientState& client, Step step) {
   const OperationPtr operation =
       Operation::Start(client, step.pushes ? "push" : "pull",
                        step.options.timeout.value_or(client.TrainingTimeout()));
+  operation->AtEnd([&client](const absl::Status& status) {
+    if (MayComeOfOldLayout(status)) client.DoubtLayouts();
+  });
   if (client.geo != nullptr && !step.skips_geo) {
     client.geo->Start(operation, std::move(fence), std::move(step));
     return Pending(operation);
   }
-  const std::vector<std::string> pushed = WithoutLayout(client, PushedNames(step));
-  const std::vector<std::string> read = WithoutLayout(client, ReadNames(step));
+  // A geo exchange names only what its trainer has declared, and must not be given up because one
+  // of those was dropped.
+  std::vector<std::string> pushed, read;
+  if (!step.skips_geo || !step.pushes) {
+    pushed = WithoutLayout(client, PushedNames(step));
+    read = WithoutLayout(client, ReadNames(step));
+  }
   client.training_order.Run(
       operation, std::move(fence), !pushed.empty() || !read.empty(),
       [operation, pushed, read, shared = std::make_shared<Step>(std::move(step))] {

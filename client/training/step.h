@@ -33,4 +33,8 @@ Pending StartStep(internal::ClientState& client, Step step);
 // `operation` ends.
 absl::Status FetchLayouts(Operation& operation, const std::vector<std::string>& names, bool wait);
 
+// Asks for a parameter's layout as it is now. Null if there is no such parameter.
+absl::StatusOr<internal::ClientState::Layout> LocateParameter(internal::ClientState& client,
+                                                              const std::string& name);
+
 }  // namespace sluice

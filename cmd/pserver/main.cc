@@ -1,5 +1,4 @@
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <sys/resource.h>
 
 #include <climits>
 #include <filesystem>
@@ -11,6 +10,7 @@
 #include "cmd/flags/stop_signals.h"
 #include "cmd/pserver/heap_trimmer.h"
 #include "core/endpoint.h"
+#include "core/file.h"
 #include "core/log.h"
 #include "core/loopback.h"
 #include "core/text.h"
@@ -49,14 +49,6 @@ void LogMetricsAddress(const std::string& listen, int port) {
               IsLoopbackHost(host) ? "" : ", which anyone who can reach it may read"));
 }
 
-// Each client takes a descriptor for every lane, and the usual soft limit is only 1,024.
-void RaiseLimitOnFiles() {
-  rlimit files = {};
-  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
-  files.rlim_cur = files.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &files);
-}
-
 class Pserver : public Command {
  public:
   void Define(FlagSet& flags) override {
@@ -84,6 +76,8 @@ class Pserver : public Command {
     flags.Add("--checkpoint-every", &options_.checkpoint_every,
               "Steps between checkpoints; for a plain store, changes");
     flags.Add("--checkpoint-keep", &options_.checkpoint_keep, "Checkpoints to keep").AtLeast(1);
+    flags.Add("--serve", &options_.serve,
+              "Answer reads from the newest checkpoint; with --trainers, outlive the job");
     flags.Custom("--server-index", "N", "0",
                  "This server's place in the list, from 0, or a pod's name that ends in -N",
                  [this](const Flag&, const std::string& text) -> absl::Status {
@@ -123,6 +117,7 @@ class Pserver : public Command {
     std::signal(SIGXFSZ, SIG_IGN);
     // The reader of the log may go away.
     std::signal(SIGPIPE, SIG_IGN);
+    // Each client takes a descriptor for every lane.
     RaiseLimitOnFiles();
     TuneProcessForTransfers();
     HeapTrimmer trimmer(options_.max_memory_bytes);
@@ -137,11 +132,14 @@ class Pserver : public Command {
       LogMetricsAddress(options_.metrics_listen, server.metrics_port());
     LogInfo("listening on " + server.address());
     if (!port_file_.empty()) RETURN_IF_ERROR(WritePortFile(port_file_, server.port()));
-    while (!server.WaitForJob(trimmer.Check())) {
-      if (!stop.Wait(absl::ZeroDuration())) continue;
-      LogInfo("stopping on a signal");
-      break;
+    bool stopped = false;
+    while (!stopped && !server.WaitForJob(trimmer.Check()))
+      stopped = stop.Wait(absl::ZeroDuration());
+    if (!stopped && options_.serve && server.JobStatus().ok()) {
+      LogInfo("the job has ended; serving until a signal comes");
+      while (!stopped) stopped = stop.Wait(trimmer.Check());
     }
+    if (stopped) LogInfo("stopping on a signal");
     return server.Stop(drain_timeout_);
   }
 

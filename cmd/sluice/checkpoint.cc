@@ -15,6 +15,7 @@ class CheckpointCommand : public Command {
     options_.timeout = absl::Seconds(10);
     AddClientFlags(flags, &options_);
     flags.Add("--save-timeout", &save_timeout_, "How long the servers may take to write it");
+    flags.Add("--full", &full_, "Write files that build on no earlier checkpoint");
     flags.Add("--json", &json_, "Print a JSON list, one entry for each server");
   }
 
@@ -27,7 +28,8 @@ class CheckpointCommand : public Command {
       ASSIGN_OR_RETURN(const std::vector<VariableInfo> variables, client.List());
       if (variables.empty()) return FailedPrecondition("the servers hold nothing to save");
     }
-    RETURN_IF_ERROR(client.Checkpoint(save_timeout_).Wait());
+    RETURN_IF_ERROR(
+        (full_ ? client.FullCheckpoint(save_timeout_) : client.Checkpoint(save_timeout_)).Wait());
     ASSIGN_OR_RETURN(const std::vector<v1::ServerStatus> statuses, FetchStatus(client));
     auto all = nlohmann::ordered_json::array();
     for (size_t i = 0; i < statuses.size(); ++i) {
@@ -45,6 +47,7 @@ class CheckpointCommand : public Command {
  private:
   ClientOptions options_;
   absl::Duration save_timeout_ = absl::Minutes(10);
+  bool full_ = false;
   bool json_ = false;
 };
 

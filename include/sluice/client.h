@@ -114,6 +114,20 @@ struct VariableInfo {
   bool trainable = false;
 };
 
+// Where a scan of a table stands. A new one is at the start.
+class ScanCursor {
+ public:
+  bool done() const { return done_; }
+
+ private:
+  friend class Client;
+
+  int server_ = 0;
+  uint32_t shard_ = 0;
+  std::optional<int64_t> after_;
+  bool done_ = false;
+};
+
 // One program's link to a job's servers. Thread-safe.
 //
 // Calls that return Pending only start the work. Leave their input tensors unchanged until they
@@ -155,12 +169,15 @@ class Client {
   // Training. Pushes and pulls take effect in the order of the calls.
 
   // Creates a float32 parameter, or joins the one that exists if shape and optimizer agree. In a
-  // synchronous job the values are rank 0's, and the other ranks wait for them.
+  // synchronous job the values are rank 0's, and the other ranks wait for them. One that was
+  // restored or imported keeps its values, and takes the settings that are declared first.
   absl::Status Declare(const std::string& name, const LoDTensor& initial,
                        const Optimizer& optimizer);
   absl::Status DeclareTable(const std::string& name, const TableOptions& options);
   // For the named parameters and tables, or for all.
   absl::Status SetLearningRate(double lr, const std::vector<std::string>& names = {});
+  // The same for all settings, as an edit. Another kind of optimizer starts with fresh state.
+  absl::Status SetOptimizer(const Optimizer& optimizer, const std::vector<std::string>& names = {});
 
   // Hands over gradients, dense or SelectedRows, named after their parameters. A push that ends a
   // synchronous step finishes when the step has applied. A push that is refused, for its names,
@@ -182,6 +199,37 @@ class Client {
   // last checkpoint is written or has failed. With no timeout, it waits while the job takes steps.
   absl::Status WaitForTrainers(std::optional<absl::Duration> timeout = {});
 
+  // Edits, which any client with the right to write can make while a job runs. One that is refused
+  // changes nothing on any server. In a synchronous job it takes effect between two steps.
+
+  // Creates or replaces rows, with fresh optimizer state. `ids` are distinct int64, and `values`
+  // float32 [ids, width].
+  absl::Status SetRows(const std::string& table, const LoDTensor& ids, const LoDTensor& values);
+  // Ids that have no row are fine.
+  absl::Status DeleteRows(const std::string& table, const LoDTensor& ids);
+  // Replaces the float32 values of a dense parameter, and keeps its optimizer state.
+  absl::Status SetParameter(const std::string& name, const LoDTensor& value);
+  // Removes a table or a dense parameter, and frees its memory.
+  absl::Status Drop(const std::string& name);
+
+  // Returns bool in host memory, with the dims of `ids`: whether each has a row.
+  absl::StatusOr<LoDTensor> HasRows(const std::string& table, const LoDTensor& ids);
+  // Returns the next rows, about 12 MiB at most and possibly none, and moves `cursor` past them
+  // unless it fails. Call it until the cursor is done. A row that exists throughout comes once and
+  // whole, but the rows of a running job are not all from one step.
+  absl::StatusOr<SelectedRows> ScanRows(const std::string& table, ScanCursor& cursor);
+
+  // Weights in a safetensors file, without optimizer state. `names` choose variables and scopes,
+  // and none choose all. Neither call holds a large table in memory.
+
+  // Returns the file's tensors. A table is NAME [rows, width] and NAME.ids [rows].
+  absl::StatusOr<std::vector<VariableInfo>> ExportWeights(
+      const std::string& path, const std::vector<std::string>& names = {});
+  // Returns the variables that it has set. A job that declares them then trains on from there. If
+  // it fails halfway, call it again.
+  absl::StatusOr<std::vector<VariableInfo>> ImportWeights(
+      const std::string& path, const std::vector<std::string>& names = {});
+
   // Recovery. When a server restarts or the job returns to a checkpoint, a trainer's calls fail
   // with ABORTED: it then connects anew, and calls Resume. Without checkpoints they fail with
   // DATA_LOSS.
@@ -191,6 +239,8 @@ class Client {
   // Finishes when every server has a checkpoint on disk. A synchronous trainer calls it between
   // steps, gets exactly that state, and may go on training at once.
   Pending Checkpoint(std::optional<absl::Duration> timeout = {});
+  // The same, with files that build on no earlier checkpoint.
+  Pending FullCheckpoint(std::optional<absl::Duration> timeout = {});
 
   Mode mode() const;
   // The number of trainers that the servers expect; 0 for a plain store.

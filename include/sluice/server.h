@@ -53,6 +53,10 @@ struct ServerOptions {
   bool shared_memory = true;
   // A TOML file of variables and tables to hold from the start.
   std::string config_file;
+  // With no trainers, the server only answers reads, from the newest checkpoint in
+  // `checkpoint_dir`. It moves to each newer one, and never writes there. With trainers, it saves
+  // when the job ends, for whoever then keeps it running.
+  bool serve = false;
 };
 
 // A parameter server inside this process. Thread-safe.
@@ -74,6 +78,9 @@ class Server {
 
   // Returns whether the job has ended: every trainer finished and left, or the job failed.
   bool WaitForJob(absl::Duration timeout);
+
+  // The job's error, if it has failed.
+  absl::Status JobStatus() const;
 
   // Refuses new calls, fails those that only wait, and lets transfers finish for up to `grace`.
   // Then takes a checkpoint, if anything changed. Returns the job's error, or the checkpoint's.

@@ -180,11 +180,12 @@ Call StartDeclareTable(const ClientHandle& self, const std::string& name, const 
   return self.Run([name, table](Client& client) { return client.DeclareTable(name, table); });
 }
 
-// Returns the call, and a function that gives its result.
-nb::tuple StartList(const ClientHandle& self, const std::string& scope) {
+// Runs `list`, which gives variables. Returns the call, and a function that gives its result.
+template <typename List>
+nb::tuple StartListing(const ClientHandle& self, List list) {
   auto listed = std::make_shared<std::vector<VariableInfo>>();
-  Call call = self.Run([listed, scope](Client& client) {
-    ASSIGN_OR_RETURN(*listed, client.List(scope));
+  Call call = self.Run([listed, list = std::move(list)](Client& client) {
+    ASSIGN_OR_RETURN(*listed, list(client));
     return absl::OkStatus();
   });
   return nb::make_tuple(
@@ -196,6 +197,70 @@ nb::tuple StartList(const ClientHandle& self, const std::string& scope) {
         }
         return rows;
       }));
+}
+
+// Runs `read`, whose value becomes the call's result under that name.
+template <typename Read>
+Call StartRead(const ClientHandle& self, const std::string& name, Read read) {
+  const Scope results;
+  return self.Run(
+      [results, name, read = std::move(read)](Client& client) {
+        ASSIGN_OR_RETURN(Variable value, read(client));
+        results.Set(name, std::move(value));
+        return absl::OkStatus();
+      },
+      results);
+}
+
+// Returns the call, and a function that gives the cursor after it.
+nb::tuple StartScan(const ClientHandle& self, const std::string& table, const ScanCursor& from) {
+  auto cursor = std::make_shared<ScanCursor>(from);
+  Call call =
+      StartRead(self, table, [=](Client& client) { return client.ScanRows(table, *cursor); });
+  return nb::make_tuple(std::move(call), nb::cpp_function([cursor] { return *cursor; }));
+}
+
+void BindEdits(nb::class_<ClientHandle>& handle) {
+  using Self = ClientHandle;
+  handle
+      .def("set_rows",
+           [](const Self& self, const std::string& table, const LoDTensor& ids,
+              const LoDTensor& values) {
+             return self.Run([=](Client& client) { return client.SetRows(table, ids, values); });
+           })
+      .def("delete_rows",
+           [](const Self& self, const std::string& table, const LoDTensor& ids) {
+             return self.Run([=](Client& client) { return client.DeleteRows(table, ids); });
+           })
+      .def("has_rows",
+           [](const Self& self, const std::string& table, const LoDTensor& ids) {
+             return StartRead(self, table,
+                              [=](Client& client) { return client.HasRows(table, ids); });
+           })
+      .def("scan_rows", &StartScan)
+      .def("set_parameter",
+           [](const Self& self, const std::string& name, const LoDTensor& value) {
+             return self.Run([=](Client& client) { return client.SetParameter(name, value); });
+           })
+      .def("set_optimizer",
+           [](const Self& self, const nb::dict& optimizer, const Names& names) {
+             return self.Run([names, rule = OptimizerOf(optimizer)](Client& client) {
+               return client.SetOptimizer(rule, names);
+             });
+           })
+      .def("drop",
+           [](const Self& self, const std::string& name) {
+             return self.Run([name](Client& client) { return client.Drop(name); });
+           })
+      .def("export_weights",
+           [](const Self& self, const std::string& path, const Names& names) {
+             return StartListing(self,
+                                 [=](Client& client) { return client.ExportWeights(path, names); });
+           })
+      .def("import_weights", [](const Self& self, const std::string& path, const Names& names) {
+        return StartListing(self,
+                            [=](Client& client) { return client.ImportWeights(path, names); });
+      });
 }
 
 // Returns the call, and a function that gives its result.
@@ -213,15 +278,21 @@ nb::tuple StartResume(const ClientHandle& self) {
 
 Call StartCheckpoint(const ClientHandle& self, const nb::dict& given) {
   const auto timeout = CallOptionsOf<PutOptions>(given).timeout;
-  return StartCall(self, {}, [&](Client& client) { return client.Checkpoint(timeout); });
+  bool full = false;
+  Options(given).Read("full", full);
+  return StartCall(self, {}, [&](Client& client) {
+    return full ? client.FullCheckpoint(timeout) : client.Checkpoint(timeout);
+  });
 }
 
 }  // namespace
 
 void BindClient(nb::module_& module) {
   using Self = ClientHandle;
-  nb::class_<Self>(module, "Client")
-      .def(nb::init<>())
+  nb::class_<ScanCursor>(module, "ScanCursor").def(nb::init<>()).def("done", &ScanCursor::done);
+  nb::class_<Self> handle(module, "Client");
+  BindEdits(handle);
+  handle.def(nb::init<>())
       .def("open", &OpenClient)
       .def("close", &Self::Close)
       .def("mode", [](const Self& self) { return static_cast<int>(self.Get()->mode()); })
@@ -232,7 +303,10 @@ void BindClient(nb::module_& module) {
       .def("train", &StartTraining)
       .def("declare", &StartDeclare)
       .def("declare_table", &StartDeclareTable)
-      .def("list", &StartList)
+      .def("list",
+           [](const Self& self, const std::string& scope) {
+             return StartListing(self, [scope](Client& client) { return client.List(scope); });
+           })
       .def("resume", &StartResume)
       .def("checkpoint", &StartCheckpoint)
       .def("delete",

@@ -65,6 +65,7 @@ Call OpenServer(Handle<Server>& handle, const nb::dict& given) {
   values.Read("checkpoint_dir", options.checkpoint_dir);
   values.Read("checkpoint_every", options.checkpoint_every);
   values.Read("checkpoint_keep", options.checkpoint_keep);
+  values.Read("serve", options.serve);
   values.Read("server_index", options.server_index);
   values.Read("server_count", options.server_count);
   values.Read("metrics_listen", options.metrics_listen);

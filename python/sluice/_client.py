@@ -5,21 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from . import _native
+from ._edits import Edits
 from ._errors import InvalidArgumentError, choose
 from ._job import MODES, Credentials, Mode, credential_options, endpoint_list, find_job
 from ._optimizers import Optimizer, optimizer_options
 from ._pending import Pending, Resource, wait
-from ._results import Progress, Snapshot, VariableInfo
-from ._variables import Array, Device, SelectedRows, Transfer, as_ids, is_torch
+from ._results import Progress, Snapshot, VariableInfo, wait_for_listing
+from ._variables import Array, Device, SelectedRows, Transfer, as_ids, is_torch, name_list, on_host
 
 
-def _name_list(names: Iterable[str]) -> list[str]:
-    if isinstance(names, str):
-        raise TypeError(f"expected several names; write [{names!r}]")
-    return list(names)
-
-
-class Client(Resource):
+class Client(Resource, Edits):
     """One program's link to a job's servers. Thread-safe. Closing it cancels the calls in flight.
 
     `servers` lists every HOST:PORT, in the same order in every client. Without it, the servers and
@@ -112,7 +107,7 @@ class Client(Resource):
         timeout: float | None = None,
     ) -> Pending[dict[str, Any]]:
         """`get` for many variables at once, in the background."""
-        names, transfer = _name_list(names), Transfer(device)
+        names, transfer = name_list(names), Transfer(device)
         outputs = transfer.outputs(out, names)
         options = transfer.options(min_version=min_version, timeout=timeout)
         call = self._handle.get(names, outputs, options)
@@ -120,12 +115,7 @@ class Client(Resource):
 
     def list(self, scope: str = "") -> builtins.list[VariableInfo]:
         """Everything in `scope` and below it, sorted by name."""
-        call, rows = self._handle.list(scope)
-        wait(call)
-        return [
-            VariableInfo(name, kind, dtype, tuple(dims), version, trainable)
-            for name, kind, dtype, dims, version, trainable in rows()
-        ]
+        return wait_for_listing(*self._handle.list(scope))
 
     def delete(self, name: str) -> None:
         wait(self._handle.delete(name))
@@ -180,9 +170,10 @@ class Client(Resource):
     def declare(self, name: str, initial: Array, optimizer: Optimizer) -> None:
         """Creates a float32 parameter, or joins the one that exists if shape and optimizer agree.
 
-        In a synchronous job the values are rank 0's.
+        In a synchronous job the values are rank 0's. One that was restored or imported keeps its
+        values, and takes the settings that are declared first.
         """
-        values = Transfer().tensor(initial.detach().cpu() if is_torch(initial) else initial)
+        values = Transfer().tensor(on_host(initial))
         wait(self._handle.declare(name, values, optimizer_options(optimizer)))
 
     def declare_table(
@@ -218,7 +209,7 @@ class Client(Resource):
 
     def set_learning_rate(self, lr: float, names: Iterable[str] | None = None) -> None:
         """For the named parameters and tables, or for all."""
-        chosen = [] if names is None else _name_list(names)
+        chosen = [] if names is None else name_list(names)
         if chosen or names is None:
             wait(self._handle.set_learning_rate(lr, chosen))
 
@@ -263,7 +254,7 @@ class Client(Resource):
         timeout: float | None = None,
     ) -> dict[str, Array]:
         """Reads dense parameters, all from one step."""
-        return self._train(None, _name_list(names), out, device, timeout=timeout)
+        return self._train(None, name_list(names), out, device, timeout=timeout)
 
     def push_pull(
         self,
@@ -281,7 +272,7 @@ class Client(Resource):
             names = (name for name, g in gradients.items() if not isinstance(g, SelectedRows))
         return self._train(
             gradients,
-            _name_list(names),
+            name_list(names),
             out,
             device,
             samples=samples,
@@ -322,13 +313,16 @@ class Client(Resource):
         wait(call)
         return Progress(*progress())
 
-    def checkpoint(self, *, timeout: float | None = None) -> None:
-        """Returns when every server has a checkpoint on disk."""
-        self.start_checkpoint(timeout=timeout).wait()
+    def checkpoint(self, *, full: bool = False, timeout: float | None = None) -> None:
+        """Returns when every server has a checkpoint on disk. A `full` one builds on no other."""
+        self.start_checkpoint(full=full, timeout=timeout).wait()
 
-    def start_checkpoint(self, *, timeout: float | None = None) -> Pending[None]:
+    def start_checkpoint(
+        self, *, full: bool = False, timeout: float | None = None
+    ) -> Pending[None]:
         """`checkpoint` in the background. Between synchronous steps, it saves that very state."""
-        return Pending(self, self._handle.checkpoint({"timeout": timeout}), lambda: None)
+        call = self._handle.checkpoint({"full": full, "timeout": timeout})
+        return Pending(self, call, lambda: None)
 
     def _train(
         self,

@@ -1,12 +1,13 @@
 """What a client's calls return, other than variables."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from . import _native
+from ._pending import wait
 from ._variables import Transfer
 
 
@@ -29,6 +30,14 @@ class VariableInfo:
     """For a table, the rows that exist and the width."""
     version: int
     trainable: bool
+
+
+def wait_for_listing(call: _native.Call, rows: Callable[[], list[Any]]) -> list[VariableInfo]:
+    wait(call)
+    return [
+        VariableInfo(name, kind, dtype, tuple(dims), version, trainable)
+        for name, kind, dtype, dims, version, trainable in rows()
+    ]
 
 
 class Snapshot(Mapping[str, Any]):

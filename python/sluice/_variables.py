@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -60,6 +60,17 @@ def as_ids(value: Array) -> Array:
     if math.prod(ids.shape) and not str(ids.dtype).removeprefix("torch.").startswith(("i", "u")):
         raise InvalidArgumentError(f"ids must be integers, not {ids.dtype}")
     return ids.long() if is_torch(ids) else ids.astype(np.int64, copy=False)
+
+
+def on_host(value: Array) -> Array:
+    """Waits for a GPU tensor's current stream."""
+    return value.detach().cpu() if is_torch(value) else value
+
+
+def name_list(names: Iterable[str]) -> list[str]:
+    if isinstance(names, str):
+        raise TypeError(f"expected several names; write [{names!r}]")
+    return list(names)
 
 
 def empty_like(array: Array, shape: Sequence[int]) -> Array:

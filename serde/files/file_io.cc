@@ -65,7 +65,7 @@ absl::StatusOr<File> OpenInMemory() {
 
 }  // namespace
 
-absl::StatusOr<Buffer> MapFile(const std::string& path) {
+absl::StatusOr<Buffer> MapFile(const std::string& path, bool* mapped) {
   ASSIGN_OR_RETURN(const File file, OpenPath(path, O_RDONLY));
   struct stat info {};
   if (fstat(file.fd(), &info) != 0) return FileErrorWithoutPath("open it");
@@ -73,8 +73,9 @@ absl::StatusOr<Buffer> MapFile(const std::string& path) {
   if (!S_ISREG(info.st_mode) || size == 0) return ReadToEnd(file);
   void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.fd(), 0);
   if (data == MAP_FAILED) return FileErrorWithoutPath("map it");
+  if (mapped != nullptr) *mapped = true;
   return Buffer(data, size, Place::Host(),
-                std::shared_ptr<void>(data, [size](void* mapped) { munmap(mapped, size); }));
+                std::shared_ptr<void>(data, [size](void* start) { munmap(start, size); }));
 }
 
 absl::Status ReplaceFile(const std::string& path, const std::vector<Buffer>& pieces) {

@@ -11,8 +11,8 @@
 namespace sluice::files {
 
 // The bytes of a file, read-only: mapped if it is a regular one, and read to its end if it is a
-// pipe.
-absl::StatusOr<Buffer> MapFile(const std::string& path);
+// pipe. Unless `mapped` is null, it is set for the first.
+absl::StatusOr<Buffer> MapFile(const std::string& path, bool* mapped = nullptr);
 
 // Writes `pieces` beside `path`, syncs them and renames, so that a reader or a crash finds the old
 // file or the new one. A link is followed, and a pipe or device is written directly.

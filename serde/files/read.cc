@@ -1,3 +1,6 @@
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "core/text.h"
@@ -85,10 +88,12 @@ absl::StatusOr<Variable> VariableOfRecord(const TensorRecord& record, LoDTensor 
 }  // namespace
 
 absl::StatusOr<TensorFile> TensorFile::Open(const std::string& path) {
-  absl::StatusOr<Buffer> bytes = files::MapFile(path);
+  bool mapped = false;
+  absl::StatusOr<Buffer> bytes = files::MapFile(path, &mapped);
   if (!bytes.ok()) return Annotate(bytes.status(), path);
   absl::StatusOr<TensorFile> file = Parse(*std::move(bytes));
   if (!file.ok()) return Annotate(file.status(), path);
+  file->mapped_ = mapped;
   return file;
 }
 
@@ -127,6 +132,13 @@ absl::StatusOr<Variable> TensorFile::View(const TensorRecord& record) const {
   ASSIGN_OR_RETURN(LoDTensor tensor,
                    LoDTensor::Wrap(record.dtype, record.dims, std::move(elements)));
   return VariableOfRecord(record, std::move(tensor));
+}
+
+void TensorFile::Unload(const TensorRecord& record) const {
+  if (!mapped_) return;
+  const size_t begin = record.elements.data() - bytes_.data();
+  const size_t into_page = begin % sysconf(_SC_PAGESIZE);
+  madvise(bytes_.data() + begin - into_page, into_page + record.elements.size(), MADV_DONTNEED);
 }
 
 absl::StatusOr<std::vector<NamedVariable>> ReadTensorFile(const std::string& path) {

@@ -48,11 +48,14 @@ class TensorFile {
   absl::StatusOr<Variable> Read(const TensorRecord& record) const;
   // Like Read, but the result is read-only, and is not copied if the file's layout allows that.
   absl::StatusOr<Variable> View(const TensorRecord& record) const;
+  // Takes the record's elements out of this process's resident memory. They stay readable.
+  void Unload(const TensorRecord& record) const;
 
  private:
   TensorFile() = default;
 
   Buffer bytes_;
+  bool mapped_ = false;
   FileFormat format_ = FileFormat::kNpy;
   std::vector<TensorRecord> records_;
 };

@@ -1,45 +1,34 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/server_index.h"
+#include "server/checkpoint/file_name.h"
 
-// Which of a folder's files make a checkpoint, by their names alone.
 namespace sluice::checkpoint {
 
-// "run3-step412-server0of2.ckpt" is one server's file of a synchronous job's checkpoint, which
-// counts once all its files exist. "run3-save17-server0of2.ckpt" stands alone, as that server's
-// 17th save.
-struct FileName {
-  // Accepts only what ToString gives, so a name that a client sends cannot lead to another path.
-  static std::optional<FileName> Parse(const std::string& text);
-  std::string ToString() const;
-
-  bool operator==(const FileName&) const = default;
-  // Whether both are saves of one step in one run of a synchronous job.
-  bool IsSameStep(const FileName& other) const {
-    return synchronous && other.synchronous && run == other.run && number == other.number &&
-           server.count == other.server.count;
-  }
-
-  uint64_t run = 0;
-  bool synchronous = false;
-  // The step, or the save.
-  uint64_t number = 0;
-  // A step that is saved once more gets new files: "run3-step412-again1-server...".
-  uint64_t again = 0;
-  ServerIndex server;
+// What a file's preamble says.
+struct Lineage {
+  uint64_t job = 0;
+  // The newest first.
+  FileNames bases;
 };
+// By the text of a file's name. A file that is not listed builds on no other.
+using Lineages = std::map<std::string, Lineage>;
 
-using FileNames = std::vector<FileName>;
-
+// Which of a folder's files make a checkpoint. A file whose base is missing makes none.
 class Catalog {
  public:
-  explicit Catalog(FileNames files);
+  struct Orphan {
+    FileName file;
+    FileName lost_base;
+  };
+
+  explicit Catalog(FileNames files, Lineages lineages = {});
 
   Catalog Without(const FileNames& unusable) const;
 
@@ -48,6 +37,12 @@ class Catalog {
   // none. Fails if a file that `server` would need is missing.
   absl::StatusOr<FileNames> Newest(ServerIndex server) const;
 
+  // The job that wrote these files of a synchronous checkpoint, or 0 if they do not say. Fails if
+  // they are from two.
+  absl::StatusOr<uint64_t> JobOf(const FileNames& files) const;
+
+  // The files that lack a base, and that no complete checkpoint is newer than.
+  std::vector<Orphan> NewerOrphans() const;
   // A file that each incomplete checkpoint newer than that one lacks.
   FileNames MissingFromNewer() const;
   // A file that the newest save lacks, if none is complete.
@@ -63,14 +58,16 @@ class Catalog {
   // The name for the next file of `server` that stands alone.
   FileName NextSave(ServerIndex server) const;
 
-  // What is older than the newest `keep` checkpoints, or can no longer become one.
+  // What none of the newest `keep` checkpoints needs, and what can no longer become one. A `keep`
+  // above 1 also keeps a checkpoint that shares no file with the newest. Each file comes before its
+  // bases.
   FileNames Obsolete(int keep) const;
 
  private:
   // The files of one step, or all of one run that stand alone: by server, the newest first.
   struct Group {
     const FileName& any() const;
-    uint64_t step() const { return any().synchronous ? any().number : 0; }
+
     // Complete checkpoints.
     size_t depth() const;
     // Requires a depth of 0.
@@ -79,8 +76,16 @@ class Catalog {
     std::vector<FileNames> by_server;
   };
 
-  // Both have the newest first.
+  const Lineage& LineageOf(const FileName& file) const;
+  // The complete checkpoints that have a newer file of that server.
+  size_t CountNewer(const FileName& file) const;
+  size_t CountToKeep(int keep) const;
+  FileNames Kept(size_t keep) const;
+
+  Lineages lineages_;
+  // These have the newest first. The groups have all files but the orphans.
   FileNames files_;
+  std::vector<Orphan> orphans_;
   std::vector<Group> groups_;
 };
 

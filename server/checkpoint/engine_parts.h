@@ -3,7 +3,17 @@
 #include "server/commit_point.h"
 #include "server/server_index.h"
 #include "server/store/store.h"
+#include "server/training/edit_service.h"
 #include "server/training/job_recovery.h"
+
+namespace sluice {
+
+// Whether the server answers reads from a folder that others save to.
+inline bool FollowsCheckpoints(const ServerOptions& options) {
+  return options.serve && options.trainers == 0;
+}
+
+}  // namespace sluice
 
 namespace sluice::checkpoint {
 
@@ -19,6 +29,8 @@ struct EngineParts {
   Applier& applier;
   StepCoordinator& steps;
   JobRecovery& job;
+  EditGate& edit_gate;
+  EditService& edits;
   Telemetry& telemetry;
 };
 

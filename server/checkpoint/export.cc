@@ -4,12 +4,39 @@
 #include <map>
 
 #include "core/status.h"
+#include "core/tensor/shape.h"
 #include "core/text.h"
+#include "serde/files/name_filter.h"
 #include "server/checkpoint/reading.h"
 #include "transport/messages/values.h"
 
 namespace sluice {
 namespace {
+
+// Sorts the chosen tables of a checkpoint.
+class SortingSink final : public checkpoint::TableSink {
+ public:
+  SortingSink(const std::string& output, NameFilter& filter) : sorter_(output), filter_(filter) {}
+
+  bool BeginTable(const std::string& name, const TableOptions& options) override {
+    sorter_.Begin(options.width, options.height);
+    return filter_.Takes(name);
+  }
+  absl::Status AddShard(const ShardImage& shard) override {
+    return sorter_.Add(shard.ids.span<const int64_t>(), shard.rows.span<const float>().data(),
+                       RowWidth(shard.rows.dims()));
+  }
+  absl::Status EndTable(const std::string& name) override {
+    ASSIGN_OR_RETURN(tables[name], sorter_.Finish());
+    return absl::OkStatus();
+  }
+
+  Weights tables;
+
+ private:
+  RowSorter sorter_;
+  NameFilter& filter_;
+};
 
 // By upload and name.
 using UploadedParts = std::map<std::pair<uint64_t, std::string_view>, const Variable*>;
@@ -39,7 +66,7 @@ ByteSink SinkInto(const LoDTensor& tensor) {
   };
 }
 
-absl::StatusOr<Variable> ReadWholeTable(const checkpoint::SortedTable& table) {
+absl::StatusOr<Variable> ReadWholeTable(const SortedRows& table) {
   ASSIGN_OR_RETURN(const LoDTensor ids, LoDTensor::Allocate(DType::kInt64, {table.rows()}));
   ASSIGN_OR_RETURN(LoDTensor values,
                    LoDTensor::Allocate(DType::kFloat32, {table.rows(), table.width()}));
@@ -51,14 +78,16 @@ absl::StatusOr<Variable> ReadWholeTable(const checkpoint::SortedTable& table) {
 }  // namespace
 
 absl::StatusOr<CheckpointWeights> ReadCheckpointWeights(const std::string& dir,
-                                                        const std::string& output) {
-  std::map<std::string, checkpoint::SortedTable> tables;
+                                                        const std::string& output,
+                                                        const std::vector<std::string>& names) {
+  NameFilter filter(names);
+  Weights values;
   const auto load_weights = [&](checkpoint::LoadSource& source) {
-    checkpoint::TableSorter sorter(output);
-    source.table_sink = &sorter;
+    SortingSink sink(output, filter);
+    source.table_sink = &sink;
     absl::StatusOr<ServerImage> image = LoadImage(source);
     source.table_sink = nullptr;
-    if (image.ok()) tables = sorter.tables();
+    values = std::move(sink.tables);
     return image;
   };
   const checkpoint::Folder folder(dir);
@@ -70,12 +99,11 @@ absl::StatusOr<CheckpointWeights> ReadCheckpointWeights(const std::string& dir,
   WarnOfIncomplete(folder, catalog);
   ServerImage& image = restored.image;
   const UploadedParts parts = IndexParts(image);
-  CheckpointWeights weights{restored.files[0].ToString(), image.job.step};
-  auto& values = weights.variables;
+
   for (const ParameterPtr& declared : image.parameters) {
     ASSIGN_OR_RETURN(values[declared->declaration().name()], declared->Read());
   }
-  for (auto& [name, table] : tables) values[name] = std::move(table);
+
   for (const StoredImage& stored : image.stored) {
     const auto* split = std::get_if<v1::Placement>(&stored.content);
     ASSIGN_OR_RETURN(values[stored.name], split != nullptr ? FindUploaded(parts, *split)
@@ -87,14 +115,16 @@ absl::StatusOr<CheckpointWeights> ReadCheckpointWeights(const std::string& dir,
                        FindUploaded(parts, variable));
     }
   }
-  return weights;
+  std::erase_if(values, [&](const auto& value) { return !filter.Takes(value.first); });
+  RETURN_IF_ERROR(Annotate(filter.CheckAllFound(), dir));
+  return CheckpointWeights{restored.files[0].ToString(), image.job.step, std::move(values)};
 }
 
 absl::StatusOr<CheckpointValues> ReadCheckpointValues(const std::string& dir) {
   ASSIGN_OR_RETURN(const CheckpointWeights weights, ReadCheckpointWeights(dir, /*output=*/""));
   CheckpointValues result{weights.name, weights.step};
   for (const auto& [name, value] : weights.variables) {
-    const auto* table = std::get_if<checkpoint::SortedTable>(&value);
+    const auto* table = std::get_if<SortedRows>(&value);
     ASSIGN_OR_RETURN(Variable whole,
                      table != nullptr ? ReadWholeTable(*table) : std::get<Variable>(value));
     result.variables.push_back({name, std::move(whole)});

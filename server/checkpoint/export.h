@@ -1,13 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/checkpoint/table_sorter.h"
+#include "serde/files/weights_writer.h"
 #include "sluice/variable.h"
 
 namespace sluice {
@@ -16,14 +14,15 @@ struct CheckpointWeights {
   // Of its first file.
   std::string name;
   uint64_t step = 0;
-  // By name. Tables wait in a scratch file, and everything else is whole and in memory.
-  std::map<std::string, std::variant<Variable, checkpoint::SortedTable>> variables;
+  // Tables wait in a scratch file, and everything else is whole and in memory.
+  Weights variables;
 };
 
 // The newest good checkpoint in `dir`, without optimizer state. Changes nothing there. The scratch
-// file is where files::OpenScratchFile puts it for `output`.
+// file is where files::OpenScratchFile puts it for `output`. `names` choose as in NameFilter.
 absl::StatusOr<CheckpointWeights> ReadCheckpointWeights(const std::string& dir,
-                                                        const std::string& output);
+                                                        const std::string& output,
+                                                        const std::vector<std::string>& names = {});
 
 struct CheckpointValues {
   // Of its first file.

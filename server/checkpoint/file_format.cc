@@ -18,12 +18,19 @@ namespace {
 constexpr std::array<char, 8> kMagic = {'S', 'L', 'U', 'I', 'C', 'E', 'C', 'K'};
 // Part of the format. A block stays in the cache between its hash and its copy.
 constexpr size_t kBlockBytes = kMiB;
+constexpr uint32_t kFirstVersionWithPreamble = 2;
 
 struct FileHeader {
   std::array<char, 8> magic = kMagic;
   uint32_t version = kFormatVersion;
   // Tells a newer version from a damaged one.
   uint32_t checksum = 0;
+};
+
+// Describes the preamble, which follows it.
+struct PreambleHeader {
+  uint64_t size;
+  uint64_t checksum;
 };
 
 // Describes the manifest.
@@ -43,10 +50,15 @@ uint32_t ChecksumOf(const FileHeader& header) {
 
 }  // namespace
 
-FileWriter::FileWriter(const File& file) : out_(file) {
+FileWriter::FileWriter(const File& file, const v1::Preamble& preamble) : out_(file) {
   FileHeader header;
   header.checksum = ChecksumOf(header);
   Write(std::as_bytes(std::span(&header, 1)));
+  const std::string text = preamble.SerializeAsString();
+  const auto bytes = std::as_bytes(std::span(text));
+  const PreambleHeader described = {bytes.size(), bytes.empty() ? 0 : HashBlock(bytes, 0)};
+  Write(std::as_bytes(std::span(&described, 1)));
+  Write(bytes);
 }
 
 v1::Array FileWriter::Add(const std::string& name, const Variable& variable) {
@@ -72,7 +84,7 @@ absl::StatusOr<v1::Array> FileWriter::Copy(const FileReader& from, v1::Array arr
   return array;
 }
 
-absl::StatusOr<uint64_t> FileWriter::Finish(const v1::Manifest& manifest) {
+absl::StatusOr<WrittenFile> FileWriter::Finish(const v1::Manifest& manifest) {
   if (manifest.ByteSizeLong() > INT32_MAX) {
     return ResourceExhausted("the variables' names, dims and LoD take more than 2 GiB");
   }
@@ -82,7 +94,7 @@ absl::StatusOr<uint64_t> FileWriter::Finish(const v1::Manifest& manifest) {
   Write(std::as_bytes(std::span(&trailer, 1)));
   RETURN_IF_ERROR(status_);
   RETURN_IF_ERROR(out_.Flush());
-  return out_.size();
+  return WrittenFile{out_.size(), blob.checksum()};
 }
 
 v1::Blob FileWriter::AddBlob(std::span<const std::byte> bytes) {
@@ -102,24 +114,44 @@ void FileWriter::Write(std::span<const std::byte> bytes) {
 }
 
 absl::StatusOr<FileReader> FileReader::Open(const std::string& path, Checksums checksums) {
-  ASSIGN_OR_RETURN(File file, File::Open(path, O_RDONLY));
-  ASSIGN_OR_RETURN(const uint64_t size, file.Size());
-  FileReader reader(std::move(file), size, checksums);
-  RETURN_IF_ERROR(reader.CheckHeader());
+  ASSIGN_OR_RETURN(FileReader reader, OpenFront(path, checksums));
   RETURN_IF_ERROR(reader.ReadManifest());
   return reader;
 }
 
-absl::Status FileReader::CheckHeader() const {
+absl::StatusOr<v1::Preamble> FileReader::ReadPreambleOf(const std::string& path) {
+  ASSIGN_OR_RETURN(FileReader reader, OpenFront(path, Checksums::kVerify));
+  return std::move(reader.preamble_);
+}
+
+absl::StatusOr<FileReader> FileReader::OpenFront(const std::string& path, Checksums checksums) {
+  ASSIGN_OR_RETURN(File file, File::Open(path, O_RDONLY));
+  ASSIGN_OR_RETURN(const uint64_t size, file.Size());
+  FileReader reader(std::move(file), size, checksums);
+  RETURN_IF_ERROR(reader.ReadHeader());
+  if (reader.version_ >= kFirstVersionWithPreamble) RETURN_IF_ERROR(reader.ReadPreamble());
+  return reader;
+}
+
+absl::Status FileReader::ReadHeader() {
   FileHeader header;
   RETURN_IF_ERROR(file_.ReadAt(0, std::as_writable_bytes(std::span(&header, 1))));
   const bool intact = checksums_ == Checksums::kIgnore || header.checksum == ChecksumOf(header);
   if (header.magic != kMagic || !intact || header.version == 0) {
     return DataLoss("it does not begin as a checkpoint does");
   }
+  version_ = header.version;
   if (header.version <= kFormatVersion) return absl::OkStatus();
   return FailedPrecondition("checkpoint ", file_.path(), " has format version ", header.version,
                             ", and this Sluice reads up to ", kFormatVersion, "; upgrade it");
+}
+
+absl::Status FileReader::ReadPreamble() {
+  PreambleHeader header = {};
+  RETURN_IF_ERROR(file_.ReadAt(sizeof(FileHeader), std::as_writable_bytes(std::span(&header, 1))));
+  if (header.size > kBlockBytes) return DataLoss("its preamble is malformed");
+  return ReadMessage(sizeof(FileHeader) + sizeof(header), header.size, header.checksum,
+                     "its preamble", preamble_);
 }
 
 absl::Status FileReader::ReadManifest() {
@@ -130,14 +162,21 @@ absl::Status FileReader::ReadManifest() {
   if (trailer.size > std::min<uint64_t>(end, INT32_MAX) || trailer.offset != end - trailer.size) {
     return DataLoss("it does not end as a checkpoint does, so it may be cut short");
   }
+  manifest_checksum_ = trailer.checksum;
+  return ReadMessage(trailer.offset, trailer.size, trailer.checksum, "its manifest", manifest_);
+}
+
+absl::Status FileReader::ReadMessage(uint64_t offset, uint64_t size, uint64_t checksum,
+                                     const char* what,
+                                     google::protobuf::MessageLite& message) const {
   v1::Blob blob;
-  blob.set_offset(trailer.offset);
-  blob.set_size(trailer.size);
-  blob.set_checksum(trailer.checksum);
+  blob.set_offset(offset);
+  blob.set_size(size);
+  blob.set_checksum(checksum);
   const absl::StatusOr<Buffer> bytes = ReadBlob(blob, MemoryBudget());
-  RETURN_IF_ERROR(Annotate(bytes.status(), "its manifest"));
-  const bool parsed = manifest_.ParseFromArray(bytes->data(), static_cast<int>(bytes->size()));
-  return parsed ? absl::OkStatus() : DataLoss("its manifest is malformed");
+  RETURN_IF_ERROR(Annotate(bytes.status(), what));
+  const bool parsed = message.ParseFromArray(bytes->data(), static_cast<int>(bytes->size()));
+  return parsed ? absl::OkStatus() : DataLoss(what, " is malformed");
 }
 
 absl::Status FileReader::ReadBlocks(const v1::Blob& blob,

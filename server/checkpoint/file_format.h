@@ -11,18 +11,23 @@
 #include "proto/checkpoint.pb.h"
 #include "sluice/variable.h"
 
-// One server's file: a header, arrays with checksums, and a manifest that describes them.
-// docs/checkpoints.md has the layout.
+// One server's file: a header, a preamble, arrays with checksums, and a manifest that describes
+// them. docs/checkpoints.md has the layout.
 namespace sluice::checkpoint {
 
-inline constexpr uint32_t kFormatVersion = 1;
+inline constexpr uint32_t kFormatVersion = 2;
 
 class FileReader;
+
+struct WrittenFile {
+  uint64_t size = 0;
+  uint64_t manifest_checksum = 0;
+};
 
 // Not thread-safe. The first error sticks, and Finish returns it.
 class FileWriter {
  public:
-  explicit FileWriter(const File& file);
+  FileWriter(const File& file, const v1::Preamble& preamble);
 
   // Requires host memory.
   v1::Array Add(const std::string& name, const Variable& variable);
@@ -30,8 +35,7 @@ class FileWriter {
   absl::StatusOr<v1::Array> Copy(const FileReader& from, v1::Array array);
   bool ok() const { return status_.ok(); }
 
-  // Writes the manifest, and returns the size of the file.
-  absl::StatusOr<uint64_t> Finish(const v1::Manifest& manifest);
+  absl::StatusOr<WrittenFile> Finish(const v1::Manifest& manifest);
 
  private:
   v1::Blob AddBlob(std::span<const std::byte> bytes);
@@ -50,6 +54,12 @@ class FileReader {
   static absl::StatusOr<FileReader> Open(const std::string& path,
                                          Checksums checksums = Checksums::kVerify);
 
+  // Reads no more of the file than that.
+  static absl::StatusOr<v1::Preamble> ReadPreambleOf(const std::string& path);
+
+  uint32_t version() const { return version_; }
+  const v1::Preamble& preamble() const { return preamble_; }
+  uint64_t manifest_checksum() const { return manifest_checksum_; }
   const v1::Manifest& manifest() const { return manifest_; }
   v1::Manifest TakeManifest() { return std::exchange(manifest_, {}); }
   uint64_t size() const { return size_; }
@@ -66,13 +76,20 @@ class FileReader {
   FileReader(File file, uint64_t size, Checksums checksums)
       : file_(std::move(file)), size_(size), checksums_(checksums) {}
 
-  absl::Status CheckHeader() const;
+  static absl::StatusOr<FileReader> OpenFront(const std::string& path, Checksums checksums);
+  absl::Status ReadHeader();
+  absl::Status ReadPreamble();
   absl::Status ReadManifest();
+  absl::Status ReadMessage(uint64_t offset, uint64_t size, uint64_t checksum, const char* what,
+                           google::protobuf::MessageLite& message) const;
   absl::StatusOr<Buffer> ReadBlob(const v1::Blob& blob, const MemoryBudget& budget) const;
 
   File file_;
   uint64_t size_;
   Checksums checksums_;
+  uint32_t version_ = 0;
+  v1::Preamble preamble_;
+  uint64_t manifest_checksum_ = 0;
   v1::Manifest manifest_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -24,13 +25,9 @@ absl::StatusOr<uint64_t> ReadFolderId(const File& file) {
   return id | 1;
 }
 
-}  // namespace
-
-absl::StatusOr<uint64_t> Folder::Prepare() const {
-  std::error_code error;
-  std::filesystem::create_directories(path_, error);
-  if (error) return FailedPrecondition("cannot create ", path_, ": ", error.message());
-  const std::string path = path_ + "/.folder-id";
+// Returns the folder's id, which is `proposed` if it had none.
+absl::StatusOr<uint64_t> SettleFolderId(const std::string& folder, uint64_t proposed) {
+  const std::string path = folder + "/.folder-id";
   // A folder that is only restored from need not be writable.
   if (const absl::StatusOr<File> file = File::Open(path, O_RDONLY); file.ok()) {
     if (absl::StatusOr<uint64_t> id = ReadFolderId(*file); id.ok()) return id;
@@ -38,10 +35,26 @@ absl::StatusOr<uint64_t> Folder::Prepare() const {
   // The first to append wins.
   ASSIGN_OR_RETURN(const File file, File::Open(path, O_RDWR | O_CREAT | O_APPEND));
   flock(file.fd(), LOCK_EX);
-  const uint64_t id = RandomId();
-  RETURN_IF_ERROR(file.Append(std::as_bytes(std::span(&id, 1))));
+  RETURN_IF_ERROR(file.Append(std::as_bytes(std::span(&proposed, 1))));
   RETURN_IF_ERROR(file.Sync());
   return ReadFolderId(file);
+}
+
+}  // namespace
+
+absl::Status Folder::Prepare() {
+  std::error_code error;
+  std::filesystem::create_directories(path_, error);
+  if (error) return FailedPrecondition("cannot create ", path_, ": ", error.message());
+  ASSIGN_OR_RETURN(id_, SettleFolderId(path_, RandomId()));
+  return absl::OkStatus();
+}
+
+absl::Status Folder::RenewId() const {
+  ASSIGN_OR_RETURN(const uint64_t id, SettleFolderId(path_, id_));
+  if (id == id_) return absl::OkStatus();
+  return FailedPrecondition(path_, " is no longer the folder that this server started on, and ",
+                            "another job uses it; put the first one back");
 }
 
 void Folder::RemovePartial(ServerIndex server) const {
@@ -53,7 +66,18 @@ void Folder::RemovePartial(ServerIndex server) const {
 
 absl::StatusOr<Catalog> Folder::Scan() const {
   ASSIGN_OR_RETURN(FileNames found, List(""));
-  return Catalog(std::move(found));
+  absl::Status reported_by_whoever_loads_the_file;
+  return Catalog(found, lineages_.Read(path_, found, reported_by_whoever_loads_the_file));
+}
+
+std::optional<absl::Time> Folder::ModifiedAt(const FileName& file_name) const {
+  struct stat info {};
+  if (stat(PathOf(file_name).c_str(), &info) != 0) return std::nullopt;
+  return absl::TimeFromTimespec(info.st_mtim);
+}
+
+bool Folder::IsSetAside(const FileName& file_name) const {
+  return !ModifiedAt(file_name) && access((PathOf(file_name) + kDamagedSuffix).c_str(), F_OK) == 0;
 }
 
 std::string Folder::FindDamaged(ServerIndex server) const {
@@ -82,10 +106,14 @@ absl::Status Folder::SetAside(const FileName& file_name) const {
 }
 
 void Folder::Prune(int keep) const {
-  const absl::StatusOr<Catalog> catalog = Scan();
-  if (!catalog.ok()) return LogWarning(std::string(catalog.status().message()));
-  UnmarkIfComplete(*catalog);
-  for (const FileName& file_name : catalog->Obsolete(keep)) {
+  const absl::StatusOr<FileNames> listed = List("");
+  if (!listed.ok()) return LogWarning(std::string(listed.status().message()));
+  absl::Status unread;
+  const Catalog catalog(*listed, lineages_.Read(path_, *listed, unread));
+  UnmarkIfComplete(catalog);
+  // A file that cannot be read now may build on any other.
+  if (!unread.ok()) return LogWarning(Cat("no old checkpoint is removed: ", unread.message()));
+  for (const FileName& file_name : catalog.Obsolete(keep)) {
     if (unlink(PathOf(file_name).c_str()) == 0 || errno == ENOENT) continue;
     LogWarning(std::string(FileError("remove", PathOf(file_name)).message()));
   }

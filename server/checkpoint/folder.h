@@ -4,8 +4,9 @@
 #include <functional>
 #include <string>
 
+#include "absl/time/time.h"
 #include "core/file.h"
-#include "server/checkpoint/catalog.h"
+#include "server/checkpoint/lineage_cache.h"
 
 namespace sluice::checkpoint {
 
@@ -26,12 +27,20 @@ class Folder {
   const std::string& path() const { return path_; }
   std::string PathOf(const FileName& file) const { return path_ + '/' + file.ToString(); }
 
-  // Creates the folder if need be. Returns a number that is the same for all who share it.
-  absl::StatusOr<uint64_t> Prepare() const;
+  // Creates the folder if need be, and learns its id. Call it before any other thread has the
+  // object.
+  absl::Status Prepare();
+  // The same for all who share the folder. It is 0 without Prepare.
+  uint64_t id() const { return id_; }
+  // For a folder that was emptied or made anew: gives it the id again, unless it has another.
+  absl::Status RenewId() const;
   // Removes what an earlier server with that index left half written. Requires its IndexLock.
   void RemovePartial(ServerIndex server) const;
 
   absl::StatusOr<Catalog> Scan() const;
+  // Nothing if the file is gone.
+  std::optional<absl::Time> ModifiedAt(const FileName& file) const;
+  bool IsSetAside(const FileName& file) const;
   // The name of a file that SetAside renamed, and that `server` would have needed. Empty if none.
   std::string FindDamaged(ServerIndex server) const;
 
@@ -67,6 +76,8 @@ class Folder {
   absl::StatusOr<FileNames> List(std::string_view suffix) const;
 
   const std::string path_;
+  uint64_t id_ = 0;
+  mutable LineageCache lineages_;
 };
 
 }  // namespace sluice::checkpoint

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
@@ -60,6 +61,13 @@ absl::Status IndexLock::TakeFile(const std::string& name, std::optional<File>& h
   NameHolder(lock);
   held.emplace(std::move(lock));
   return absl::OkStatus();
+}
+
+bool IndexLock::IsCurrent() const {
+  struct stat held {};
+  struct stat named {};
+  return index_ && fstat(index_->fd(), &held) == 0 && stat(index_->path().c_str(), &named) == 0 &&
+         held.st_dev == named.st_dev && held.st_ino == named.st_ino;
 }
 
 void IndexLock::Release() {

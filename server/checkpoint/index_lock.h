@@ -23,6 +23,9 @@ class IndexLock {
   // locks of a dead client only after a while.
   absl::Status Take(ServerIndex server);
   void Release();
+  // Whether it is held, on the file that the folder has now. It is not once that was removed, or
+  // the folder moved.
+  bool IsCurrent() const;
 
   // Whether the last Take failed because of another holder.
   bool blocked() const { return blocked_; }

@@ -41,12 +41,12 @@ absl::Status LoadJob(LoadSource& source, ServerImage& image) {
 
 }  // namespace
 
-LoadSource::LoadSource(const std::vector<FileReader>& readers, ServerIndex target,
+LoadSource::LoadSource(const std::vector<FileChain>& readers, ServerIndex target,
                        MemoryBudget memory)
     : files(readers),
       server(target),
       budget(std::move(memory)),
-      resharding(files[0].manifest().server_count() != server.count),
+      resharding(files[0][0].manifest().server_count() != server.count),
       old_map(static_cast<int>(files.size())),
       map(server.count) {}
 
@@ -54,7 +54,8 @@ absl::StatusOr<ServerImage> LoadImage(LoadSource& source) {
   ServerImage image;
   absl::Status status = LoadJob(source, image);
   if (status.ok()) status = LoadStore(source, image);
-  if (status.ok()) status = LoadParameters(source, image);
+  if (status.ok()) status = LoadDenseBlocks(source, image);
+  if (status.ok()) status = LoadTables(source, image);
   if (status.ok()) return image;
   // What a running server would refuse cannot have been in one.
   const bool malformed = absl::IsInvalidArgument(status) || absl::IsOutOfRange(status) ||

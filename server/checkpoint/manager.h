@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "server/checkpoint/follower.h"
 #include "server/checkpoint/restorer.h"
 #include "server/checkpoint/run_switcher.h"
 #include "server/checkpoint/saver.h"
@@ -9,7 +10,7 @@
 namespace sluice::checkpoint {
 
 // Owns a server's checkpoint folder, and the one thread that reads and writes its files for the
-// Saver, the Restorer and the RunSwitcher. Thread-safe.
+// Saver, the Restorer, the RunSwitcher and the Follower. Thread-safe.
 class CheckpointManager {
  public:
   explicit CheckpointManager(const EngineParts& engine);
@@ -22,7 +23,7 @@ class CheckpointManager {
   void StopThread();
 
   // The same for all servers that share the folder.
-  uint64_t folder_id() const { return folder_id_; }
+  uint64_t folder_id() const { return folder_.id(); }
   Saver& saver() { return saver_; }
   Restorer& restorer() { return restorer_; }
   RunSwitcher& runs() { return runs_; }
@@ -32,11 +33,12 @@ class CheckpointManager {
   void Work();
 
   Backlog& backlog_;
-  const Folder folder_;
-  uint64_t folder_id_ = 0;
+  const bool follows_;
+  Folder folder_;
   Saver saver_;
   Restorer restorer_;
   RunSwitcher runs_;
+  Follower follower_;
 
   Mutex mutex_;
   CondVar changed_;

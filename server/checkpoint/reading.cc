@@ -1,7 +1,5 @@
 #include "server/checkpoint/reading.h"
 
-#include <sys/stat.h>
-
 #include "absl/time/clock.h"
 #include "core/log.h"
 #include "core/status.h"
@@ -12,9 +10,9 @@ namespace {
 constexpr absl::Duration kFirstPauseForDisk = absl::Milliseconds(50);
 constexpr absl::Duration kLastPauseForDisk = absl::Seconds(2);
 
-absl::Time ModifiedAt(const std::string& path) {
-  struct stat info {};
-  return stat(path.c_str(), &info) == 0 ? absl::TimeFromTimespec(info.st_mtim) : absl::Now();
+FileName NameInChain(const FileName& file, const FileChain& chain, size_t depth) {
+  if (depth == 0) return file;
+  return FileName::Parse(chain[0].preamble().bases(depth - 1).name()).value_or(file);
 }
 
 // After an error, `culprit` is the file that it concerns.
@@ -27,22 +25,18 @@ absl::StatusOr<Restored> ReadFilesOnce(const Folder& folder, const FileNames& fi
     return file.server.count == server.count && file.server != server;
   });
   if (needed.empty()) return restored;
-  std::vector<FileReader> readers;
+  ASSIGN_OR_RETURN(const Catalog catalog, folder.Scan());
+  ASSIGN_OR_RETURN(restored.job, catalog.JobOf(files));
+  std::vector<FileChain> chains;
   for (const FileName& file : needed) {
-    culprit = file;
-    ASSIGN_OR_RETURN(FileReader reader, FileReader::Open(folder.PathOf(file)));
-    const v1::Manifest& manifest = reader.manifest();
-    if (manifest.server_count() != file.server.count ||
-        (file.synchronous && manifest.step() != file.number)) {
-      return DataLoss("its name does not fit its contents");
-    }
-    restored.bytes += reader.size();
-    readers.push_back(std::move(reader));
+    ASSIGN_OR_RETURN(FileChain chain, OpenChain(folder, file, culprit));
+    for (const FileReader& reader : chain) restored.bytes += reader.size();
+    chains.push_back(std::move(chain));
   }
-  restored.written = ModifiedAt(folder.PathOf(culprit));
-  LoadSource source(readers, server, budget);
+  restored.written = folder.ModifiedAt(needed.back()).value_or(absl::Now());
+  LoadSource source(chains, server, budget);
   absl::StatusOr<ServerImage> image = load(source);
-  culprit = needed[source.last_used];
+  culprit = NameInChain(needed[source.last_used], chains[source.last_used], source.last_depth);
   RETURN_IF_ERROR(image.status());
   restored.image = *std::move(image);
   if (folder.ReadNote(Folder::Note::kEnded, needed[0])) {
@@ -79,18 +73,54 @@ absl::Status NoGoodOneIsLeft(const Folder& folder, const absl::Status& damage) {
                   folder.path());
 }
 
-absl::Status HasLostFile(const Folder& folder, const FileName& missing) {
-  const std::string name = missing.synchronous ? folder.PathOf(missing)
-                                               : Cat("every file of server ", missing.server.index,
-                                                     ", such as ", folder.PathOf(missing));
-  return FailedPrecondition(folder.path(), " holds no complete checkpoint: it lacks ", name,
+std::string DescribeOrphan(const Folder& folder, const Catalog::Orphan& orphan) {
+  return Cat(folder.PathOf(orphan.file), " builds on ", folder.PathOf(orphan.lost_base),
+             ", which is missing");
+}
+
+absl::Status HasLostFile(const Folder& folder, const Catalog& catalog, const FileName& missing) {
+  std::string cause = Cat("it lacks ", folder.PathOf(missing));
+  if (const std::vector<Catalog::Orphan> orphans = catalog.NewerOrphans(); !orphans.empty()) {
+    cause = DescribeOrphan(folder, orphans[0]);
+  } else if (!missing.synchronous) {
+    cause = Cat("it lacks every file of server ", missing.server.index, ", such as ",
+                folder.PathOf(missing));
+  }
+  return FailedPrecondition(folder.path(), " holds no complete checkpoint: ", cause,
                             ". Copy that in, or to go on without it, create the empty file ",
                             folder.PathOfMark());
 }
 
 }  // namespace
 
+absl::StatusOr<FileChain> OpenChain(const Folder& folder, const FileName& file, FileName& culprit) {
+  culprit = file;
+  ASSIGN_OR_RETURN(FileReader newest, FileReader::Open(folder.PathOf(file)));
+  if (newest.manifest().server_count() != file.server.count ||
+      (file.synchronous && newest.manifest().step() != file.number)) {
+    return DataLoss("its name does not fit its contents");
+  }
+  const v1::Preamble preamble = newest.preamble();
+  FileChain chain;
+  chain.push_back(std::move(newest));
+  for (const v1::Preamble::Base& base : preamble.bases()) {
+    const std::optional<FileName> name = FileName::Parse(base.name());
+    culprit = name.value_or(file);
+    if (!name) return DataLoss("the name of its base is malformed");
+    ASSIGN_OR_RETURN(FileReader reader, FileReader::Open(folder.PathOf(*name)));
+    if (reader.manifest_checksum() != base.manifest_checksum()) {
+      return FailedPrecondition(folder.PathOf(file), " builds on another ", base.name(),
+                                " than the one in the folder; keep one job's files in a folder");
+    }
+    chain.push_back(std::move(reader));
+  }
+  return chain;
+}
+
 void WarnOfIncomplete(const Folder& folder, const Catalog& catalog) {
+  for (const Catalog::Orphan& orphan : catalog.NewerOrphans()) {
+    LogWarning(Cat(DescribeOrphan(folder, orphan), ", so it is not used"));
+  }
   for (const FileName& missing : catalog.MissingFromNewer()) {
     LogWarning(Cat("the checkpoint of step ", missing.number, " lacks ", folder.PathOf(missing),
                    catalog.HasComplete()
@@ -100,11 +130,13 @@ void WarnOfIncomplete(const Folder& folder, const Catalog& catalog) {
 }
 
 absl::StatusOr<Restored> ReadCheckpoint(const Folder& folder, const FileNames& files,
-                                        ServerIndex server, const MemoryBudget& budget) {
+                                        ServerIndex server, const MemoryBudget& budget,
+                                        OnDamage on_damage) {
   FileName culprit;
   absl::StatusOr<Restored> restored = ReadFiles(folder, files, server, budget, LoadImage, culprit);
   if (!absl::IsDataLoss(restored.status())) return restored;
-  const absl::Status damage = NameDamage(folder, culprit, restored.status());
+  absl::Status damage = NameDamage(folder, culprit, restored.status());
+  if (on_damage == OnDamage::kLeave) return damage;
   ASSIGN_OR_RETURN(const Catalog catalog, folder.Scan());
   if (!catalog.Without({culprit}).HasComplete()) return NoGoodOneIsLeft(folder, damage);
   RETURN_IF_ERROR(folder.SetAside(culprit));
@@ -153,8 +185,8 @@ absl::StatusOr<Restored> ReadNewest(const Folder& folder, ServerIndex server,
   if (!missing || was_marked || folder.IsMarkedIncomplete()) return Restored();
   if (!missing->synchronous) missing->server = server;
   ASSIGN_OR_RETURN(const Catalog now, folder.Scan());
-  return now.HasComplete() ? ReadNewest(folder, server, budget, on_damage, load)
-                           : HasLostFile(folder, *missing);
+  if (now.HasComplete()) return ReadNewest(folder, server, budget, on_damage, load);
+  return HasLostFile(folder, now, *missing);
 }
 
 }  // namespace sluice::checkpoint

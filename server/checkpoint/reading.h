@@ -17,6 +17,8 @@ struct Restored {
   // Of the files that were read.
   uint64_t bytes = 0;
   absl::Time written;
+  // As Catalog::JobOf.
+  uint64_t job = 0;
 };
 
 // What to do with a damaged file, besides naming it in the log. One is never set aside unless
@@ -27,10 +29,14 @@ enum class OnDamage { kSetAside, kLeave };
 // called anew for each attempt.
 using ImageLoader = std::function<absl::StatusOr<ServerImage>(LoadSource&)>;
 
+// Opens a file and its bases. After an error, `culprit` is the file that it concerns.
+absl::StatusOr<FileChain> OpenChain(const Folder& folder, const FileName& file, FileName& culprit);
+
 // Reads the share of `server`. Damage is DATA_LOSS. An error of the disk is tried again for a few
 // seconds, and condemns nothing.
 absl::StatusOr<Restored> ReadCheckpoint(const Folder& folder, const FileNames& files,
-                                        ServerIndex server, const MemoryBudget& budget);
+                                        ServerIndex server, const MemoryBudget& budget,
+                                        OnDamage on_damage = OnDamage::kSetAside);
 
 // Logs the saves that are newer than the checkpoint in use, but lack a file.
 void WarnOfIncomplete(const Folder& folder, const Catalog& catalog);

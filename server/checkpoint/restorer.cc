@@ -22,7 +22,8 @@ absl::Status StillRestoring(const Call& late) {
 absl::Status Restorer::Open(Install install) {
   install_ = std::move(install);
   ServerIndex server = engine_.index.get();
-  {
+  const bool follows = FollowsCheckpoints(engine_.options);
+  if (!follows) {
     MutexLock lock(mutex_);
     if (!server.known()) {
       if (engine_.options.trainers == 0) lock_.ClaimPrecedence();
@@ -31,7 +32,8 @@ absl::Status Restorer::Open(Install install) {
     }
   }
   ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
-  writers_ = catalog.NewestServerCount();
+  // A checkpoint may come at any time to a server that follows them, so its share always matters.
+  writers_ = std::max(catalog.NewestServerCount(), follows ? 1 : 0);
   if (!server.known() && writers_ <= 1) server = {0, 1};
   if (server.known()) return LoadNewest(server, 0);
   RETURN_IF_ERROR(CheckFormat(folder_, catalog));
@@ -153,6 +155,19 @@ void Restorer::ReleaseClaim() {
   lock_.Release();
 }
 
+absl::Status Restorer::ConfirmClaim() {
+  MutexLock lock(mutex_);
+  if (lock_.IsCurrent()) return absl::OkStatus();
+  RETURN_IF_ERROR(folder_.RenewId());
+  lock_.Release();
+  return lock_.Take(loaded_);
+}
+
+ServerIndex Restorer::loaded_index() const {
+  MutexLock lock(mutex_);
+  return empty_ ? ServerIndex() : loaded_;
+}
+
 ServerIndex Restorer::claimed_index() const {
   MutexLock lock(mutex_);
   return claimed_ && !empty_ ? loaded_ : ServerIndex();
@@ -169,6 +184,19 @@ bool Restorer::Holds(const FileNames& files) const {
   return !empty_ && origin_ == files;
 }
 
+void Restorer::LeaveDamagedCheckpoint() {
+  const FileNames files = origin();
+  if (files.size() < 2 || claimed_index().known() ||
+      std::none_of(files.begin(), files.end(),
+                   [&](const FileName& file) { return folder_.IsSetAside(file); })) {
+    return;
+  }
+  MutexLock lock(mutex_);
+  if (claimed_ || !closed_.ok()) return;
+  empty_ = true;
+  wanted_ = loaded_;
+}
+
 void Restorer::RestoreForWaitingCalls() {
   ServerIndex wanted;
   {
@@ -181,7 +209,10 @@ void Restorer::RestoreForWaitingCalls() {
 }
 
 absl::Status Restorer::LoadNewest(ServerIndex server, uint64_t run) {
-  RETURN_IF_ERROR(Load(server, run, [&] { return ReadNewest(folder_, server, engine_.budget); }));
+  const OnDamage on_damage =
+      FollowsCheckpoints(engine_.options) ? OnDamage::kLeave : OnDamage::kSetAside;
+  RETURN_IF_ERROR(
+      Load(server, run, [&] { return ReadNewest(folder_, server, engine_.budget, on_damage); }));
   // A synchronous job's other servers may still complete a save, until its trainers begin a run.
   if (engine_.options.trainers > 0 && engine_.options.mode == Mode::kSync) return absl::OkStatus();
   ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
@@ -198,6 +229,7 @@ absl::Status Restorer::Load(ServerIndex server, uint64_t run,
     while (serving_ > 0) idle_.Wait(mutex_);
   }
   engine_.job.LeaveRun();
+  engine_.edits.ReleaseAll();
   // The old state goes first, because the memory limit may not fit both.
   CommitEverything([&] { engine_.store.Clear(); });
   const absl::StatusOr<Restored> restored = read();
@@ -208,6 +240,7 @@ absl::Status Restorer::Load(ServerIndex server, uint64_t run,
     empty_ = !status.ok();
     loaded_ = server;
     origin_ = status.ok() ? restored->files : FileNames();
+    lacks_checkpoint_ = FollowsCheckpoints(engine_.options) && origin_.empty();
   }
   // If a run could not begin, another checkpoint may still do for the calls that wait.
   status.ok() || run != 0 ? engine_.waiting.Wake(kRestoreTopic)
@@ -217,9 +250,13 @@ absl::Status Restorer::Load(ServerIndex server, uint64_t run,
 }
 
 absl::Status Restorer::Replace(const Restored& restored, ServerIndex server, uint64_t run) {
-  CommitEverything([&] { engine_.job.Restore(restored.image.job); });
+  const bool follows = FollowsCheckpoints(engine_.options);
+  // A read of several servers waits until they have one step, which those of other files never do.
+  const bool has_step = !follows || (!restored.files.empty() && restored.files[0].synchronous);
+  CommitEverything([&] { engine_.job.Restore(has_step ? restored.image.job : JobImage()); });
   // The config comes before the checkpoint's variables, so that those replace its first values.
-  RETURN_IF_ERROR(install_());
+  RETURN_IF_ERROR(install_(/*with_imports=*/restored.files.empty() && !follows));
+  if (!follows) RETURN_IF_ERROR(TakeSettingsOfConfig(restored.image));
   RETURN_IF_ERROR(engine_.commit_point.Commit(CommitPoint::Extent::kEverything, [&] {
     return engine_.store.PrepareImport(restored.image);
   }));
@@ -228,6 +265,24 @@ absl::Status Restorer::Replace(const Restored& restored, ServerIndex server, uin
   if (!restored.files.empty()) {
     LogInfo(Cat("restored step ", restored.image.job.step, " from ",
                 folder_.PathOf(restored.files[server.index % restored.files.size()])));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Restorer::TakeSettingsOfConfig(const ServerImage& image) {
+  for (const ParameterPtr& restored : image.parameters) {
+    const auto configured = engine_.store.variables().FindParameter(restored->name());
+    if (!configured.ok()) continue;
+    const sluice::v1::Declare declaration = (*configured)->declaration();
+    if (const absl::Status status = restored->CheckShape(declaration); !status.ok()) {
+      LogWarning(
+          Cat("the config does not apply to ", Quote(restored->name()), ": ", status.message()));
+      continue;
+    }
+    RETURN_IF_ERROR(Annotate(
+        engine_.commit_point.Commit(CommitPoint::Extent::kStep,
+                                    [&] { return restored->PrepareRedeclare(declaration); }),
+        Quote(restored->name())));
   }
   return absl::OkStatus();
 }

@@ -14,8 +14,9 @@ namespace sluice::checkpoint {
 // Thread-safe, but the methods marked so belong to the checkpoint thread, which `wake` wakes.
 class Restorer {
  public:
-  // Puts what the server holds from its start into an empty engine.
-  using Install = std::function<absl::Status()>;
+  // Puts what the server holds from its start into an empty engine. Imports are for a server that
+  // has no checkpoint.
+  using Install = std::function<absl::Status(bool with_imports)>;
 
   Restorer(const EngineParts& engine, const Folder& folder, Saver& saver,
            std::function<void()> wake)
@@ -36,17 +37,25 @@ class Restorer {
   // Refuses calls with `why` from now on. Returns false if it did so already.
   bool Close(const absl::Status& why);
   void ReleaseClaim();
+  // Takes the lock anew if the folder was emptied or replaced. Fails if another job has it now.
+  absl::Status ConfirmClaim();
 
   // The index that this server's files may carry. Unknown until the server has claimed that index
   // in the folder, and holds its share.
   ServerIndex claimed_index() const;
-  // Whether another process holds the lock that this server needs in order to take a write.
-  bool is_locked_out() const { return locked_out_; }
+  // The index whose share the engine holds, if it holds any.
+  ServerIndex loaded_index() const;
+  // False while another process holds the lock that this server needs in order to take a write, and
+  // while a server that follows checkpoints has found none.
+  bool can_serve() const { return !locked_out_ && !lacks_checkpoint_; }
   // The checkpoint that the engine's state began with.
   FileNames origin() const;
 
   // Checkpoint thread: takes the lock if its holder has let it go.
   void RetryLock();
+  // Checkpoint thread: another server may have found its own file of the checkpoint damaged. Until
+  // this one has a write, it then goes back to the checkpoint before too.
+  void LeaveDamagedCheckpoint();
   // Checkpoint thread: restores the newest checkpoint if a parked call needs that.
   void RestoreForWaitingCalls();
   // Checkpoint thread: replaces the engine's state with what `read` gives, as `run`.
@@ -71,6 +80,7 @@ class Restorer {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Claim(ServerIndex server) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Replace(const Restored& restored, ServerIndex server, uint64_t run);
+  absl::Status TakeSettingsOfConfig(const ServerImage& image);
   void CommitEverything(absl::FunctionRef<void()> change);
 
   const EngineParts engine_;
@@ -81,6 +91,7 @@ class Restorer {
   // How many servers wrote the checkpoint that was there at the start; 0 if there was none.
   int writers_ = 0;
   std::atomic<bool> locked_out_ = false;
+  std::atomic<bool> lacks_checkpoint_ = false;
 
   mutable Mutex mutex_;
   CondVar idle_;

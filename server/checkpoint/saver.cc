@@ -40,8 +40,21 @@ void Saver::Serve(const CallPtr& call, const CheckpointCommand& command) {
         FailedPrecondition("the trainers hold state of their own, so only they can take a ",
                            "checkpoint of this job"));
   }
-  const auto request = std::make_shared<SaveRequest>(
-      SaveRequest{synchronous() ? command.step : 0, true, call->deadline, command.save});
+  AfterEdits(call, engine_.edit_gate.AdmitCheckpoint(),
+             [this, &command](const CallPtr& ready, const EditGate::Pass& pass) {
+               HoldOrRequest(ready, command, pass);
+             });
+}
+
+void Saver::AfterEdits(const CallPtr& call, const EditGate::Pass& pass, const WithPass& serve) {
+  auto again = [=, this](const CallPtr& woken) { AfterEdits(woken, pass, serve); };
+  if (engine_.edit_gate.AwaitEdits(call, again)) serve(call, pass);
+}
+
+void Saver::HoldOrRequest(const CallPtr& call, const CheckpointCommand& command,
+                          const EditGate::Pass& pass) {
+  const auto request = std::make_shared<SaveRequest>(SaveRequest{
+      synchronous() ? command.step : 0, true, call->deadline, command.save, command.full, pass});
   uint64_t reached = 0;
   {
     MutexLock lock(mutex_);
@@ -49,7 +62,7 @@ void Saver::Serve(const CallPtr& call, const CheckpointCommand& command) {
     if (synchronous()) reached = here->last_applied;
     client_holds_.erase(call->caller.client);
     if (command.phase == Phase::HOLD) {
-      client_holds_[call->caller.client] = {here, After(kLongestHold)};
+      client_holds_[call->caller.client] = {here, pass, After(kLongestHold)};
       if (IsLastNamed(reached)) call->reply.response.set_save(last_named_->again + 1);
     } else if (reached <= request->step) {
       AddRequest(request);
@@ -66,13 +79,16 @@ void Saver::Serve(const CallPtr& call, const CheckpointCommand& command) {
 }
 
 void Saver::SaveThenFinish(const CallPtr& call) {
-  const auto request =
-      std::make_shared<SaveRequest>(SaveRequest{Progress(), false, call->deadline});
-  {
-    MutexLock lock(mutex_);
-    AddRequest(request);
-  }
-  AwaitSnapshot(call, request);
+  AfterEdits(call, engine_.edit_gate.AdmitCheckpoint(),
+             [this](const CallPtr& ready, const EditGate::Pass& pass) {
+               const auto request = std::make_shared<SaveRequest>(
+                   SaveRequest{.step = Progress(), .deadline = ready->deadline, .pass = pass});
+               {
+                 MutexLock lock(mutex_);
+                 AddRequest(request);
+               }
+               AwaitSnapshot(ready, request);
+             });
 }
 
 void Saver::AddRequest(const std::shared_ptr<SaveRequest>& request) {
@@ -143,6 +159,7 @@ void Saver::AnswerRequests(uint64_t progress, uint64_t save) {
       if (request->ready) request->save = save;
       if (!request->ready && request->deadline >= now) return false;
       request->hold = nullptr;
+      request->pass = nullptr;
       return true;
     });
     UpdateNextWanted();
@@ -160,6 +177,7 @@ std::optional<uint64_t> Saver::ChooseRequests(uint64_t progress) {
   for (const std::shared_ptr<SaveRequest>& request : requests_) {
     request->ready = request->step <= progress && (!request->forced || request->again == again);
     if (request->step <= progress && !request->ready) wake_();
+    if (request->ready && request->full) chain_.Break();
   }
   return again;
 }
@@ -177,6 +195,7 @@ void Saver::Poll(ServerIndex server) {
   std::optional<uint64_t> asked;
   // Until every server has a file, no other number of servers can restore the checkpoint.
   bool wanted = server.count > 1 && std::exchange(lacks_file_, false);
+  if (engine_.options.serve && engine_.job.has_ended()) wanted |= !std::exchange(saved_end_, true);
   uint64_t last_save = 0;
   {
     MutexLock lock(mutex_);
@@ -199,7 +218,8 @@ uint64_t Saver::Changes() const {
 }
 
 bool Saver::HasChangesToSave() const {
-  return saved_ != Changes() && !engine_.job.trainers_hold_state();
+  const bool lost = newest_file_ && !folder_.ModifiedAt(*newest_file_);
+  return (lost || saved_ != Changes()) && !engine_.job.trainers_hold_state();
 }
 
 void Saver::NoteEndOfJob() {
@@ -219,6 +239,7 @@ absl::Status Saver::SaveFinal(ServerIndex server) {
     return absl::OkStatus();
   }
   // Each server writes its note before it reads the others', so the last one to stop sees them all.
+  RETURN_IF_ERROR(confirm_claim_());
   const FileName final_file = *newest_file_;
   FileName this_step = final_file;
   this_step.run = std::max(final_file.run, engine_.job.run());
@@ -267,6 +288,8 @@ void Saver::Begin(const Restored& restored, ServerIndex server) {
   saved_ = same_kind ? std::optional(Changes()) : std::nullopt;
   lacks_file_ = !synchronous() && !same_kind;
   newest_file_.reset();
+  saved_end_ = false;
+  chain_.Begin(restored.job != 0 ? restored.job : folder_.id());
   if (!fresh && restored.files[0].server.count == server.count) {
     const FileName& own = restored.files[server.index % restored.files.size()];
     if (same_kind) newest_file_ = own;
@@ -286,6 +309,7 @@ void Saver::Begin(const Restored& restored, ServerIndex server) {
   for (const std::shared_ptr<SaveRequest>& request : std::exchange(requests_, {})) {
     request->save = kNever;
     request->hold = nullptr;
+    request->pass = nullptr;
   }
   UpdateNextWanted();
   newest_ = fresh ? std::nullopt : std::optional(restored.written);
@@ -311,7 +335,8 @@ void Saver::LinkUploads(const FileName& file) {
 }
 
 absl::Status Saver::Save(ServerIndex server, std::optional<uint64_t> again) {
-  folder_.RemoveNote(Folder::Note::kFinal, server);
+  const absl::Status claim = confirm_claim_();
+  if (claim.ok()) folder_.RemoveNote(Folder::Note::kFinal, server);
   const Clock::time_point start = Clock::now();
   uint64_t save = 0;
   {
@@ -321,7 +346,8 @@ absl::Status Saver::Save(ServerIndex server, std::optional<uint64_t> again) {
   StepHold everyone_waits = engine_.steps.Hold({.last_applied = 0, .trainers_wait_at = 0});
   Moment moment;
   Snapshot snapshot = TakeSnapshot(moment);
-  const absl::StatusOr<FileName> name = ChooseName(snapshot.step(), server, again);
+  const absl::StatusOr<FileName> name =
+      claim.ok() ? ChooseName(snapshot.step(), server, again) : claim;
   const bool trains_beside = ReserveToTrainBeside(snapshot);
   AnswerRequests(moment.progress, save);
   if (trains_beside) {
@@ -339,9 +365,10 @@ absl::Status Saver::Save(ServerIndex server, std::optional<uint64_t> again) {
     LinkUploads(*name);
   } else {
     LogWarning(std::string(status.message()));
+    chain_.Break();
     engine_.store.uploads().EndSave(std::nullopt);
   }
-  folder_.Prune(engine_.options.checkpoint_keep);
+  if (claim.ok()) folder_.Prune(engine_.options.checkpoint_keep);
   {
     MutexLock lock(mutex_);
     ended_ = save;
@@ -374,12 +401,9 @@ Snapshot Saver::TakeSnapshot(Moment& moment) {
 absl::Status Saver::Write(Snapshot snapshot, const FileName& name) {
   const ScopedSpan span(engine_.telemetry.trace().IfLeased(), "write checkpoint", "checkpoints");
   const uint64_t step = snapshot.step();
-  uint64_t bytes = 0;
-  RETURN_IF_ERROR(folder_.Commit(name, [&](const File& file) {
-    ASSIGN_OR_RETURN(bytes, std::move(snapshot).Write(name.server, file));
-    return absl::OkStatus();
-  }));
-  LogInfo(Cat("saved ", folder_.PathOf(name), ", ", FormatBytes(bytes)));
+  ASSIGN_OR_RETURN(const uint64_t bytes, chain_.Write(std::move(snapshot), name));
+  LogInfo(Cat("saved ", folder_.PathOf(name), ", ", FormatBytes(bytes),
+              chain_.bases() > 0 ? Cat(", on top of ", chain_.bases(), " earlier files") : ""));
   MutexLock lock(mutex_);
   report_.set_step(step);
   report_.set_bytes(bytes);

@@ -5,9 +5,9 @@
 #include <memory>
 #include <optional>
 
+#include "server/checkpoint/chain.h"
 #include "server/checkpoint/engine_parts.h"
 #include "server/checkpoint/reading.h"
-#include "server/checkpoint/snapshot.h"
 
 namespace sluice::checkpoint {
 
@@ -17,8 +17,14 @@ namespace sluice::checkpoint {
 // Thread-safe, but the methods marked so belong to the checkpoint thread, which `wake` wakes.
 class Saver {
  public:
-  Saver(const EngineParts& engine, const Folder& folder, std::function<void()> wake)
-      : engine_(engine), folder_(folder), wake_(std::move(wake)) {}
+  // `confirm_claim` fails if the folder is no longer this server's to write to.
+  Saver(const EngineParts& engine, const Folder& folder, std::function<void()> wake,
+        std::function<absl::Status()> confirm_claim)
+      : engine_(engine),
+        folder_(folder),
+        wake_(std::move(wake)),
+        confirm_claim_(std::move(confirm_claim)),
+        chain_(folder) {}
 
   // Finishes or parks the call.
   void Serve(const CallPtr& call, const CheckpointCommand& command);
@@ -50,6 +56,9 @@ class Saver {
     Deadline deadline;
     // How often the client was told that this step has been saved. It goes into the new name.
     uint64_t again = 0;
+    // The file must not build on earlier ones.
+    bool full = false;
+    EditGate::Pass pass;
     StepHold hold;
     // The checkpoint thread found its step reached, before taking the snapshot.
     bool ready = false;
@@ -59,6 +68,7 @@ class Saver {
   // Keeps the job at its step between a client's HOLD and its SAVE.
   struct ClientHold {
     StepHold hold;
+    EditGate::Pass pass;
     Deadline until;
   };
   // Where the engine stood at a snapshot.
@@ -71,6 +81,11 @@ class Saver {
   // What --checkpoint-every counts: steps, or in a plain store, changes.
   uint64_t Progress() const;
 
+  // Calls `serve` once no edit is under way. None begins while the pass lives.
+  using WithPass = std::function<void(const CallPtr&, const EditGate::Pass&)>;
+  void AfterEdits(const CallPtr& call, const EditGate::Pass& pass, const WithPass& serve);
+  void HoldOrRequest(const CallPtr& call, const CheckpointCommand& command,
+                     const EditGate::Pass& pass);
   void AddRequest(const std::shared_ptr<SaveRequest>& request)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AwaitSnapshot(const CallPtr& call, const std::shared_ptr<SaveRequest>& request);
@@ -109,10 +124,15 @@ class Saver {
   const EngineParts engine_;
   const Folder& folder_;
   const std::function<void()> wake_;
+  const std::function<absl::Status()> confirm_claim_;
   // The lowest progress at which the schedule or a request wants a snapshot.
   std::atomic<uint64_t> next_wanted_ = kNever;
 
-  // These four belong to the checkpoint thread.
+  // These belong to the checkpoint thread.
+
+  Chain chain_;
+  // A server that outlives its job has saved at the end of that.
+  bool saved_end_ = false;
 
   // The last good save, and what Changes() was in it.
   std::optional<FileName> newest_file_;

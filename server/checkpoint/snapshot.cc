@@ -86,23 +86,42 @@ void WriteDense(const DenseSnapshot& snapshot, FileWriter& writer, v1::Dense& de
   const std::string& name = dense.declaration().name();
   *dense.mutable_optimizer() = EncodeOptimizer(snapshot.optimizer);
   dense.set_steps(snapshot.steps);
+  dense.set_optimizer_start(snapshot.optimizer_start);
   *dense.mutable_value() = writer.Add(name, snapshot.value);
   for (const LoDTensor& state : snapshot.state) *dense.add_state() = writer.Add(name, state);
 }
 
+// Nothing if the table is better saved whole.
+std::optional<uint64_t> BytesOfIncrement(const TableSnapshot& table) {
+  // Reading a file's pieces of every shard takes about as long as this many bytes of rows.
+  constexpr uint64_t kBytesOfOverhead = 32 * kKiB;
+  if (!table.knows_changes()) return std::nullopt;
+  const uint64_t bytes = table.BytesOfChanges() + kBytesOfOverhead;
+  return bytes < table.BytesOfAll() / 2 ? std::optional(bytes) : std::nullopt;
+}
+
 absl::Status WriteTable(const TableSnapshot& snapshot, FileWriter& writer, v1::Table& table) {
-  const std::string& name = table.declaration().name();
   *table.mutable_optimizer() = EncodeOptimizer(snapshot.options().optimizer);
   table.set_steps(snapshot.steps());
+  table.set_optimizer_start(snapshot.optimizer_start());
+  table.set_rows(snapshot.rows());
   for (int number = 0; number < kShards && writer.ok(); ++number) {
-    ASSIGN_OR_RETURN(const ShardImage image, snapshot.ReadShard(number));
-    if (image.ids.numel() == 0 && image.candidates.numel() == 0) continue;
-    v1::Table::Shard& shard = *table.add_shards();
-    shard.set_number(number);
-    *shard.mutable_ids() = writer.Add(name, image.ids);
-    *shard.mutable_idle() = writer.Add(name, image.idle);
-    *shard.mutable_rows() = writer.Add(name, image.rows);
-    *shard.mutable_candidates() = writer.Add(name, image.candidates);
+    RETURN_IF_ERROR(snapshot.ReadPieces(number, table.incremental(), [&](const ShardImage& piece) {
+      if (piece.empty()) return absl::OkStatus();
+      v1::Table::Shard& shard = *table.add_shards();
+      shard.set_number(number);
+      *shard.mutable_ids() = writer.Add("ids", piece.ids);
+      *shard.mutable_idle() = writer.Add("idle", piece.idle);
+      *shard.mutable_rows() = writer.Add("rows", piece.rows);
+      *shard.mutable_candidates() = writer.Add("candidates", piece.candidates);
+      return absl::OkStatus();
+    }));
+    const std::span<const int64_t> ids = snapshot.RemovedIds(number);
+    if (!table.incremental() || ids.empty()) continue;
+    v1::Table::Removed& removed = *table.add_removed();
+    removed.set_shard(number);
+    *removed.mutable_ids() =
+        writer.Add("removed", LoDTensor::FromVector<int64_t>({ids.begin(), ids.end()}));
   }
   return absl::OkStatus();
 }
@@ -111,15 +130,27 @@ absl::Status WriteTable(const TableSnapshot& snapshot, FileWriter& writer, v1::T
 
 Snapshot::Snapshot(ServerImage image) : image_(std::move(image)) {
   for (const ParameterPtr& declared : image_.parameters) {
-    const Table* table = declared->table();
+    const std::shared_ptr<Table> table = declared->table();
+    declarations_.push_back(declared->declaration());
     dense_.push_back(table == nullptr ? declared->dense()->Snapshot() : DenseSnapshot());
-    tables_.push_back(table != nullptr ? table->Snapshot() : nullptr);
+    tables_.push_back(table != nullptr ? table->SnapshotWithChanges() : nullptr);
   }
+}
+
+Snapshot::Increment Snapshot::MeasureIncrement() const {
+  Increment increment;
+  for (const std::unique_ptr<TableSnapshot>& table : tables_) {
+    const std::optional<uint64_t> changes = table ? BytesOfIncrement(*table) : std::nullopt;
+    if (!changes) continue;
+    increment.all_rows += table->BytesOfAll();
+    increment.changes += *changes;
+  }
+  return increment;
 }
 
 uint64_t Snapshot::ParameterBytes() const {
   uint64_t bytes = 0;
-  for (const ParameterPtr& declared : image_.parameters) bytes += declared->parameter().bytes();
+  for (const ParameterPtr& declared : image_.parameters) bytes += declared->parameter()->bytes();
   return bytes;
 }
 
@@ -129,17 +160,19 @@ uint64_t Snapshot::DenseValueBytes() const {
   return bytes;
 }
 
-absl::StatusOr<uint64_t> Snapshot::Write(ServerIndex server, const File& file) && {
-  FileWriter writer(file);
+absl::StatusOr<WrittenFile> Snapshot::Write(ServerIndex server, const v1::Preamble& preamble,
+                                            const File& file) && {
+  FileWriter writer(file, preamble);
   v1::Manifest manifest;
   manifest.set_server_index(server.index);
   manifest.set_server_count(server.count);
   WriteJob(image_.job, manifest);
   for (size_t i = 0; i < dense_.size(); ++i) {
-    const sluice::v1::Declare& declaration = image_.parameters[i]->declaration();
+    const sluice::v1::Declare& declaration = declarations_[i];
     if (const std::unique_ptr<TableSnapshot> snapshot = std::move(tables_[i])) {
       v1::Table& table = *manifest.add_tables();
       *table.mutable_declaration() = declaration;
+      table.set_incremental(preamble.bases_size() > 0 && BytesOfIncrement(*snapshot));
       RETURN_IF_ERROR(WriteTable(*snapshot, writer, table));
     } else {
       v1::Dense& dense = *manifest.add_dense();

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/file.h"
+#include "server/checkpoint/file_format.h"
 #include "server/image.h"
 #include "server/server_index.h"
 
@@ -14,6 +14,12 @@ namespace sluice::checkpoint {
 // memory. Not thread-safe.
 class Snapshot {
  public:
+  // The bytes of the tables that are worth saving as changes since the snapshot before.
+  struct Increment {
+    uint64_t all_rows = 0;
+    uint64_t changes = 0;
+  };
+
   // Requires that no step is applying.
   explicit Snapshot(ServerImage image);
 
@@ -23,13 +29,17 @@ class Snapshot {
   // What one trainer's dense gradients take at most.
   uint64_t DenseValueBytes() const;
 
-  // Writes the server's file, and returns its size. Lets go of each parameter as soon as it is
-  // written.
-  absl::StatusOr<uint64_t> Write(ServerIndex server, const File& file) &&;
+  Increment MeasureIncrement() const;
+
+  // Writes the server's file. If the preamble has bases, the first must be the file of the snapshot
+  // before. Lets go of each parameter as soon as it is written.
+  absl::StatusOr<WrittenFile> Write(ServerIndex server, const v1::Preamble& preamble,
+                                    const File& file) &&;
 
  private:
   ServerImage image_;
-  // For each of the image's parameters, one of the two is set.
+  // For each of the image's parameters: its declaration, and one of the other two.
+  std::vector<sluice::v1::Declare> declarations_;
   std::vector<DenseSnapshot> dense_;
   std::vector<std::unique_ptr<TableSnapshot>> tables_;
 };

@@ -92,8 +92,8 @@ class StoreLoader {
 absl::Status StoreLoader::LoadFile(size_t file) {
   const v1::Manifest& manifest = source_.Use(file).manifest();
   if (!source_.resharding) {
-    RETURN_IF_ERROR(LoadUploads(source_.files[file]));
-    RETURN_IF_ERROR(LoadEarlier(source_.files[file]));
+    RETURN_IF_ERROR(LoadUploads(source_.files[file][0]));
+    RETURN_IF_ERROR(LoadEarlier(source_.files[file][0]));
   }
   for (const v1::Stored& stored : manifest.stored()) RETURN_IF_ERROR(LoadStored(file, stored));
   for (const v1::Publication& saved : manifest.publications())
@@ -188,7 +188,7 @@ absl::Status StoreLoader::LoadStored(size_t file, v1::Stored stored) {
   const bool at_home = source_.IsHome(name);
   if (!stored.has_split()) {
     if (!at_home) return absl::OkStatus();
-    ASSIGN_OR_RETURN(Variable value, source_.files[file].Read(stored.whole(), source_.budget));
+    ASSIGN_OR_RETURN(Variable value, source_.files[file][0].Read(stored.whole(), source_.budget));
     image_.stored.push_back({name, std::move(value), stored.version()});
     return absl::OkStatus();
   }
@@ -245,7 +245,7 @@ absl::StatusOr<std::optional<Variable>> StoreLoader::Gather(const Placement& pla
       return std::nullopt;
     }
     ASSIGN_OR_RETURN(const uint64_t bytes, ElementBytes(ShapeOfRows(placement.shape(), count)));
-    if (array->elements().size() != bytes || bytes > source_.files[holder].size() ||
+    if (array->elements().size() != bytes || bytes > source_.files[holder][0].size() ||
         array->rows().size() != (sparse ? count * sizeof(int64_t) : 0)) {
       return DataLoss(Quote(shape.name()), ": its parts do not fit it");
     }
@@ -269,10 +269,10 @@ absl::StatusOr<std::optional<Variable>> StoreLoader::Gather(const Placement& pla
 
 void StoreLoader::IndexStaged() {
   for (size_t file = 0; file < source_.files.size(); ++file) {
-    for (const v1::Earlier& earlier : source_.files[file].manifest().earlier()) {
+    for (const v1::Earlier& earlier : source_.files[file][0].manifest().earlier()) {
       earlier_[{file, earlier.subject()}] = &earlier;
     }
-    for (const v1::Upload& saved : source_.files[file].manifest().uploads()) {
+    for (const v1::Upload& saved : source_.files[file][0].manifest().uploads()) {
       for (const v1::Upload::Part& staged : saved.parts()) {
         staged_[{file, saved.id(), staged.value().shape().name()}] = &staged.value();
       }

@@ -53,6 +53,8 @@ class ConfigSection {
 
   template <typename... Args>
   static absl::Status At(const toml::node& node, const absl::Status& status, const Args&... what) {
+    // Only text that is no file has a source's name, and it has no lines to speak of.
+    if (node.source().path != nullptr) return status;
     return Annotate(status, "line ", node.source().begin.line, what...);
   }
 
@@ -87,6 +89,15 @@ class ConfigSection {
       return "a list of whole numbers";
     }
     for (const toml::node& item : *array) out.push_back(item.value_or(int64_t{0}));
+    return "";
+  }
+
+  static std::string_view Convert(const toml::node& node, std::vector<std::string>& out) {
+    const toml::array* array = node.as_array();
+    if (array == nullptr || !array->is_homogeneous<std::string>()) {
+      return "a list of one or more strings in quotes";
+    }
+    for (const toml::node& item : *array) out.push_back(item.value_or(std::string()));
     return "";
   }
 
@@ -190,10 +201,12 @@ class ConfigReader {
     const toml::node* optimizers = section.Take("optimizers");
     const toml::node* variables = section.Take("variables");
     const toml::node* tables = section.Take("tables");
+    const toml::node* imports = section.Take("imports");
     RETURN_IF_ERROR(section.Finish());
     if (optimizers != nullptr) RETURN_IF_ERROR(ReadOptimizers(*optimizers));
     RETURN_IF_ERROR(ReadEntries(variables, "variables", &ConfigReader::ReadVariable));
     RETURN_IF_ERROR(ReadEntries(tables, "tables", &ConfigReader::ReadTable));
+    RETURN_IF_ERROR(ReadEntries(imports, "imports", &ConfigReader::ReadImport));
     return std::move(config_);
   }
 
@@ -330,6 +343,19 @@ class ConfigReader {
     return absl::OkStatus();
   }
 
+  absl::Status ReadImport(const toml::table& table) {
+    ConfigSection section(table);
+    ServerConfig::ImportEntry entry;
+    section.Read("file", entry.file);
+    section.Read("names", entry.names);
+    RETURN_IF_ERROR(section.Finish());
+    if (entry.file.empty())
+      return ConfigSection::At(table, InvalidArgument("an import needs a file"));
+    entry.file = folder_ / entry.file;
+    config_.imports.push_back(std::move(entry));
+    return absl::OkStatus();
+  }
+
   const std::filesystem::path folder_;
   uint64_t bytes_left_;
   std::map<std::string, Optimizer> optimizers_;
@@ -354,6 +380,19 @@ absl::StatusOr<ServerConfig> ParseConfigFile(const std::string& path, uint64_t m
 }
 
 }  // namespace
+
+absl::StatusOr<Optimizer> ParseOptimizerWords(const std::string& type,
+                                              const std::vector<std::string>& settings) {
+  std::string text = Cat("type = ", toml::value(type));
+  try {
+    for (const std::string& setting : settings) text += '\n' + setting;
+    return ParseOptimizer(toml::parse(text, std::string_view("words")));
+  } catch (const toml::parse_error& error) {
+    const size_t word = std::clamp<size_t>(error.source().begin.line, 2, settings.size() + 1) - 2;
+    return InvalidArgument(Quote(settings.at(word)),
+                           " is not a new KEY=VALUE, such as lr=0.01: ", error.description());
+  }
+}
 
 absl::StatusOr<ServerConfig> ReadServerConfig(const std::string& path, uint64_t max_bytes) {
   absl::StatusOr<ServerConfig> config = ParseConfigFile(path, max_bytes);

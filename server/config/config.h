@@ -27,6 +27,12 @@ struct ServerConfig {
     TableOptions options;
   };
 
+  struct ImportEntry {
+    std::string file;
+    std::vector<std::string> names;
+  };
+
+  std::vector<ImportEntry> imports;
   std::vector<VariableEntry> variables;
   std::vector<TableEntry> tables;
 };
@@ -35,7 +41,12 @@ struct ServerConfig {
 // names the file, the line and the key. `max_bytes` bounds the constants together.
 absl::StatusOr<ServerConfig> ReadServerConfig(const std::string& path, uint64_t max_bytes);
 
-// Reads the file, and puts or declares all of it in `engine`.
-absl::Status InstallServerConfig(const std::string& path, Engine& engine);
+// An optimizer from its type and KEY=VALUE settings, which are those of the file.
+absl::StatusOr<Optimizer> ParseOptimizerWords(const std::string& type,
+                                              const std::vector<std::string>& settings);
+
+// Reads the file, and puts or declares all of it in `engine`. Only with `with_imports` are the
+// imported files opened.
+absl::Status InstallServerConfig(const std::string& path, Engine& engine, bool with_imports);
 
 }  // namespace sluice

@@ -3,15 +3,13 @@
 
 #include "core/status.h"
 #include "core/text.h"
-#include "server/config/config.h"
-#include "server/engine.h"
+#include "server/config/installing.h"
 #include "transport/messages/declarations.h"
 
 namespace sluice {
 namespace {
 
-// Copies `tensor` to memory that counts against the budget.
-absl::StatusOr<LoDTensor> ChargedCopy(const LoDTensor& tensor, const MemoryBudget& budget) {
+absl::StatusOr<LoDTensor> ChargedTensor(const LoDTensor& tensor, const MemoryBudget& budget) {
   ASSIGN_OR_RETURN(const Buffer memory, budget.Allocate(tensor.buffer().size()));
   std::copy_n(tensor.buffer().data(), memory.size(), memory.data());
   ASSIGN_OR_RETURN(LoDTensor copy, LoDTensor::Wrap(tensor.dtype(), tensor.dims(), memory));
@@ -19,28 +17,12 @@ absl::StatusOr<LoDTensor> ChargedCopy(const LoDTensor& tensor, const MemoryBudge
   return copy;
 }
 
-absl::Status AskEngine(Engine& engine, v1::Request request, std::vector<NamedVariable> values) {
-  const auto answered = std::make_shared<std::promise<absl::Status>>();
-  engine.Handle({.own = true, .blocking = true}, std::move(request), std::move(values),
-                [answered](const Reply& reply) { answered->set_value(reply.status); });
-  return answered->get_future().get();
-}
-
 absl::Status InstallVariable(Engine& engine, ServerConfig::VariableEntry entry) {
-  if (const auto* sparse = std::get_if<SelectedRows>(&entry.value)) {
-    ASSIGN_OR_RETURN(LoDTensor value, ChargedCopy(sparse->value(), engine.budget()));
-    ASSIGN_OR_RETURN(entry.value,
-                     SelectedRows::Wrap(sparse->rows_buffer(), sparse->height(), std::move(value)));
-  } else {
-    ASSIGN_OR_RETURN(entry.value, ChargedCopy(std::get<LoDTensor>(entry.value), engine.budget()));
-  }
+  ASSIGN_OR_RETURN(entry.value, ChargedCopy(entry.value, engine.budget()));
   v1::Request request;
   if (entry.optimizer) {
     const Dims& dims = std::get<LoDTensor>(entry.value).dims();
-    v1::Declare& declare = *request.mutable_declare();
-    declare.set_name(entry.name);
-    declare.mutable_dims()->Add(dims.begin(), dims.end());
-    *declare.mutable_optimizer() = EncodeOptimizer(*entry.optimizer);
+    *request.mutable_declare() = EncodeDense(entry.name, dims, *entry.optimizer);
   } else {
     request.mutable_put();
   }
@@ -51,8 +33,27 @@ absl::Status InstallVariable(Engine& engine, ServerConfig::VariableEntry entry) 
 
 }  // namespace
 
-absl::Status InstallServerConfig(const std::string& path, Engine& engine) {
+absl::StatusOr<Variable> ChargedCopy(const Variable& value, const MemoryBudget& budget) {
+  const auto* sparse = std::get_if<SelectedRows>(&value);
+  if (sparse == nullptr) return ChargedTensor(std::get<LoDTensor>(value), budget);
+  ASSIGN_OR_RETURN(LoDTensor values, ChargedTensor(sparse->value(), budget));
+  return SelectedRows::Create({sparse->rows().begin(), sparse->rows().end()}, sparse->height(),
+                              std::move(values));
+}
+
+absl::Status AskEngine(Engine& engine, v1::Request request, std::vector<NamedVariable> values) {
+  const auto answered = std::make_shared<std::promise<absl::Status>>();
+  engine.Handle({.own = true, .blocking = true}, std::move(request), std::move(values),
+                [answered](const Reply& reply) { answered->set_value(reply.status); });
+  return answered->get_future().get();
+}
+
+absl::Status InstallServerConfig(const std::string& path, Engine& engine, bool with_imports) {
   ASSIGN_OR_RETURN(ServerConfig config, ReadServerConfig(path, engine.budget().limit()));
+  for (const ServerConfig::ImportEntry& entry : config.imports) {
+    if (with_imports)
+      RETURN_IF_ERROR(Annotate(InstallImport(engine, entry), "config ", Quote(path)));
+  }
   for (ServerConfig::VariableEntry& entry : config.variables) {
     const std::string name = Quote(entry.name);
     RETURN_IF_ERROR(

@@ -44,12 +44,12 @@ void Telemetry::Report(const Variables& variables, v1::ServerStatus& status) con
     status.set_sent_bytes(status.sent_bytes() + kind.sent_bytes);
   }
   for (const ParameterPtr& declared : variables.Parameters()) {
-    if (declared->table() == nullptr) continue;
+    if (!declared->is_table()) continue;
     if (status.tables_size() == kMostTables) break;
     v1::ServerStatus::Table& table = *status.add_tables();
     table.set_name(declared->declaration().name());
-    table.set_rows(declared->parameter().rows());
-    table.set_bytes(declared->parameter().bytes());
+    table.set_rows(declared->parameter()->rows());
+    table.set_bytes(declared->parameter()->bytes());
   }
 }
 

@@ -188,6 +188,8 @@ int Server::metrics_port() const { return state_->metrics_port; }
 
 bool Server::WaitForJob(absl::Duration timeout) { return state_->engine.WaitForJob(timeout); }
 
+absl::Status Server::JobStatus() const { return state_->engine.job_failure(); }
+
 absl::Status Server::Stop(absl::Duration grace) {
   state_->Stop(grace);
   absl::Status status = state_->engine.job_failure();

@@ -1,8 +1,10 @@
 #include "server/store/declared_parameter.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "cluster/shard_map.h"
+#include "core/log.h"
 #include "core/status.h"
 #include "core/tensor/shape.h"
 #include "core/text.h"
@@ -44,7 +46,11 @@ absl::StatusOr<std::unique_ptr<Parameter>> CreateDense(const v1::Declare& declar
 
 std::string DescribeDeclaration(const v1::Declare& declaration) {
   const absl::StatusOr<Optimizer> optimizer = DecodeOptimizer(declaration.optimizer());
-  const std::string rule = optimizer.ok() ? Describe(*optimizer) : "an unknown optimizer";
+  std::string rule = optimizer.ok() ? Describe(*optimizer) : "an unknown optimizer";
+  if (declaration.imported()) rule = "imported values";
+  if (declaration.imported() && declaration.has_table()) {
+    return Cat("a table of width ", declaration.table().width(), " with ", rule);
+  }
   if (declaration.has_table()) {
     return Cat("a table {", declaration.table().ShortDebugString(), "} with ", rule);
   }
@@ -52,7 +58,29 @@ std::string DescribeDeclaration(const v1::Declare& declaration) {
              " parts with ", rule);
 }
 
+bool HasSameSettings(const v1::Declare& a, const v1::Declare& b) {
+  return DecodeTable(a) == DecodeTable(b) && a.imported() == b.imported();
+}
+
+absl::Status ExistsAs(const v1::Declare& own, const v1::Declare& other, const char* way_out = "") {
+  return AlreadyExists("it exists as ", DescribeDeclaration(own), ", not as ",
+                       DescribeDeclaration(other), way_out);
+}
+
 }  // namespace
+
+DeclaredParameter::DeclaredParameter(v1::Declare declaration, std::unique_ptr<Parameter> parameter,
+                                     bool inherited)
+    : name_(declaration.name()),
+      is_table_(declaration.has_table()),
+      inherited_(inherited),
+      parts_(std::max(1U, declaration.parts())),
+      row_width_(is_table_ ? declaration.table().width() : RowWidth(DeclaredDims(declaration))),
+      height_(is_table_ ? declaration.table().height() : RowCount(DeclaredDims(declaration))),
+      awaits_declaration_(inherited),
+      imported_(declaration.imported()),
+      declaration_(std::move(declaration)),
+      parameter_(std::move(parameter)) {}
 
 absl::StatusOr<ParameterPtr> DeclaredParameter::Create(v1::Declare declaration,
                                                        std::vector<NamedVariable> values,
@@ -64,30 +92,99 @@ absl::StatusOr<ParameterPtr> DeclaredParameter::Create(v1::Declare declaration,
   } else {
     ASSIGN_OR_RETURN(parameter, CreateDense(declaration, std::move(values), budget));
   }
-  return std::make_shared<DeclaredParameter>(std::move(declaration), std::move(parameter));
+  const bool imported = declaration.imported();
+  return std::make_shared<DeclaredParameter>(std::move(declaration), std::move(parameter),
+                                             imported);
 }
 
-int64_t DeclaredParameter::row_width() const {
-  return declaration_.has_table() ? declaration_.table().width()
-                                  : RowWidth(DeclaredDims(declaration_));
+v1::Declare DeclaredParameter::declaration() const {
+  MutexLock lock(mutex_);
+  return declaration_;
+}
+
+std::shared_ptr<Parameter> DeclaredParameter::parameter() const {
+  MutexLock lock(mutex_);
+  return parameter_;
+}
+
+absl::Status DeclaredParameter::CheckShape(const v1::Declare& other) const {
+  const v1::Declare own = declaration();
+  // An exported file does not say what height a table had.
+  const bool any_height = own.imported() || other.imported();
+  const bool same = is_table_ == other.has_table() &&
+                    own.table().width() == other.table().width() &&
+                    (any_height || own.table().height() == other.table().height()) &&
+                    DeclaredDims(own) == DeclaredDims(other) && own.part() == other.part() &&
+                    parts_ == std::max(1U, other.parts());
+  if (same) return absl::OkStatus();
+  return ExistsAs(own, other,
+                  awaits_declaration_ ? "; its shape cannot change, so drop it first" : "");
 }
 
 absl::Status DeclaredParameter::CheckSame(const v1::Declare& other) const {
-  const bool same = DecodeTable(declaration_) == DecodeTable(other) &&
-                    declaration_.has_table() == other.has_table() &&
-                    DeclaredDims(declaration_) == DeclaredDims(other) &&
-                    declaration_.part() == other.part() &&
-                    std::max(1U, declaration_.parts()) == std::max(1U, other.parts());
-  if (same) return absl::OkStatus();
-  return AlreadyExists("it exists as ", DescribeDeclaration(declaration_), ", not as ",
-                       DescribeDeclaration(other));
+  RETURN_IF_ERROR(CheckShape(other));
+  const v1::Declare own = declaration();
+  return HasSameSettings(own, other) ? absl::OkStatus() : ExistsAs(own, other);
+}
+
+absl::StatusOr<Change> DeclaredParameter::PrepareRedeclare(const v1::Declare& other) {
+  if (!awaits_declaration_ || HasSameSettings(declaration(), other)) {
+    awaits_declaration_ = false;
+    return Change();
+  }
+  ASSIGN_OR_RETURN(const TableOptions settings, DecodeTable(other));
+  ASSIGN_OR_RETURN(Change change, PrepareSettings(settings));
+  return [this, other, change = std::move(change)]() mutable {
+    change();
+    if (!imported_) LogInfo(Cat(Quote(name_), " goes on as ", DescribeDeclaration(other)));
+    if (is_table_) height_ = other.table().height();
+    MutexLock lock(mutex_);
+    declaration_ = other;
+    awaits_declaration_ = imported_ = false;
+  };
+}
+
+absl::StatusOr<Change> DeclaredParameter::PrepareSetOptimizer(const Optimizer& optimizer,
+                                                              uint64_t ticket) {
+  TableOptions settings = is_table_ ? table()->options() : TableOptions();
+  settings.optimizer = optimizer;
+  ASSIGN_OR_RETURN(Change change, PrepareSettings(settings));
+  return [this, ticket, change = std::move(change)]() mutable {
+    change();
+    if (ticket != 0) optimizer_ticket_ = ticket;
+  };
+}
+
+absl::StatusOr<Change> DeclaredParameter::PrepareSettings(const TableOptions& settings) {
+  const Optimizer before = parameter()->optimizer();
+  RETURN_IF_ERROR(is_table_ ? CheckTableOptions(settings) : CheckOptimizer(settings.optimizer));
+  if (is_table_) RETURN_IF_ERROR(table()->CheckRowsFit(settings));
+  if (params::KeepsState(before, settings.optimizer)) {
+    return [this, settings] {
+      is_table_ ? table()->SetOptions(settings) : parameter()->SetOptimizer(settings.optimizer);
+    };
+  }
+  absl::StatusOr<std::shared_ptr<Parameter>> fresh;
+  if (is_table_) {
+    fresh = table()->CopyWithFreshState(settings);
+  } else {
+    fresh = dense()->CopyWithFreshState(settings.optimizer);
+  }
+  RETURN_IF_ERROR(Annotate(fresh.status(), "to copy it for ", Describe(settings.optimizer)));
+  // The change keeps the old object, which is thus freed after the commit point's locks.
+  return [this, before, after = settings.optimizer, other = *std::move(fresh)]() mutable {
+    if (!imported_) {
+      LogWarning(Cat(Quote(name_), " starts with fresh optimizer state, since that of ",
+                     Describe(before), " does not serve ", Describe(after)));
+    }
+    MutexLock lock(mutex_);
+    parameter_.swap(other);
+  };
 }
 
 absl::Status DeclaredParameter::CheckIds(std::span<const int64_t> ids) const {
-  const bool is_table = declaration_.has_table();
-  const int64_t height =
-      is_table ? declaration_.table().height() : RowCount(DeclaredDims(declaration_));
-  if (is_table && height == 0) return absl::OkStatus();
+  const int64_t height = height_;
+  if (is_table_ && height == 0) return absl::OkStatus();
   for (const int64_t id : ids) {
     if (id < 0 || id >= height) return OutOfRange("row ", id, " is outside height ", height);
   }
@@ -96,9 +193,11 @@ absl::Status DeclaredParameter::CheckIds(std::span<const int64_t> ids) const {
 
 v1::Placement DeclaredParameter::Locate() const {
   v1::Placement placement;
-  placement.set_version(version());
+  MutexLock lock(mutex_);
+  placement.set_version(VersionAfter(parameter_->steps()));
   placement.set_trainable(true);
-  placement.set_parts(std::max(1U, declaration_.parts()));
+  placement.set_inherited(inherited_);
+  placement.set_parts(parts_);
   v1::Value& shape = *placement.mutable_shape();
   shape.set_name(declaration_.name());
   shape.set_dtype(static_cast<int>(DType::kFloat32));
@@ -117,8 +216,15 @@ v1::Placement DeclaredParameter::Locate() const {
   return placement;
 }
 
+v1::Placement DeclaredParameter::LocateWithOptimizer() const {
+  v1::Placement placement = Locate();
+  placement.set_optimizer_ticket(optimizer_ticket_);
+  if (!imported_) *placement.mutable_optimizer() = EncodeOptimizer(parameter()->optimizer());
+  return placement;
+}
+
 absl::StatusOr<Variable> DeclaredParameter::Read(uint64_t* steps) const {
-  if (table() != nullptr) return table()->ReadAll(steps);
+  if (is_table_) return table()->ReadAll(steps);
   return dense()->Read(DType::kFloat32, steps);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/hash.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "server/store/description_bytes.h"
@@ -18,8 +19,9 @@ constexpr char kUpdateTopic[] = "\nupdate";
 std::string TopicOf(std::string_view path) { return std::string(LeafOf(path)); }
 
 absl::Status IsParameter(const char* verb, const std::string& name) {
-  return FailedPrecondition(verb, " ", Quote(name),
-                            ": it is a declared parameter, which only gradients change");
+  return FailedPrecondition(
+      verb, " ", Quote(name),
+      ": it is a declared parameter, which gradients and edits change; drop it to free the name");
 }
 
 }  // namespace
@@ -45,6 +47,11 @@ v1::Placement Variables::Entry::Locate(const std::string& name) const {
 uint64_t Variables::Entry::upload() const {
   const auto* split = std::get_if<Split>(&content);
   return split != nullptr ? (*split)->upload() : 0;
+}
+
+bool Variables::Entry::is_parameter() const {
+  const auto* parameter = std::get_if<ParameterPtr>(&content);
+  return parameter != nullptr && !((*parameter)->imported() && (*parameter)->whole());
 }
 
 absl::StatusOr<Variables::Entry> Variables::NewEntry(const std::string& name,
@@ -81,7 +88,7 @@ void Variables::Supersede(const std::string& name, Entry& replaced, uint64_t upl
 
 absl::StatusOr<Change> Variables::PreparePut(PutCommand& put, v1::Response& response) {
   struct Write {
-    const std::string* name;
+    const std::string* name = nullptr;
     // After the commit, this is the entry that was replaced.
     Entry entry;
     // Null for a new name.
@@ -90,8 +97,12 @@ absl::StatusOr<Change> Variables::PreparePut(PutCommand& put, v1::Response& resp
   std::vector<Write> writes;
   writes.reserve(put.values.size() + put.staged.size());
   for (NamedVariable& value : put.values) {
-    ASSIGN_OR_RETURN(Entry entry, NewEntry(value.name, std::move(value.value)));
-    writes.push_back({&value.name, std::move(entry)});
+    // A call may have very many of these, so each is made in its place.
+    Write& write = writes.emplace_back();
+    write.name = &value.name;
+    ASSIGN_OR_RETURN(write.entry.description,
+                     budget_.Hold(DescriptionBytes(value.name, value.value)));
+    std::get<Variable>(write.entry.content) = std::move(value.value);
   }
   for (const v1::Placement& staged : put.staged) {
     ASSIGN_OR_RETURN(Entry entry, NewEntry(staged));
@@ -102,7 +113,7 @@ absl::StatusOr<Change> Variables::PreparePut(PutCommand& put, v1::Response& resp
     const auto found = entries_.find(*write.name);
     if (found == entries_.end()) continue;
     write.slot = &found->second;
-    if (std::holds_alternative<ParameterPtr>(write.slot->content)) {
+    if (write.slot->is_parameter()) {
       return IsParameter("put", *write.name);
     }
   }
@@ -126,7 +137,7 @@ absl::StatusOr<Change> Variables::PrepareDelete(const DeleteCommand& command,
   const auto range = command.scope ? ScopeRange(entries_, name) : entries_.equal_range(name);
   if (!command.scope && range.first == range.second) return NotFound("no variable ", Quote(name));
   for (auto next = range.first; next != range.second; ++next) {
-    if (std::holds_alternative<ParameterPtr>(next->second.content)) {
+    if (next->second.is_parameter()) {
       return IsParameter("delete", next->first);
     }
   }
@@ -150,10 +161,33 @@ absl::StatusOr<Change> Variables::PrepareAdd(ParameterPtr parameter) {
   };
 }
 
+Change Variables::PrepareDrop(const std::string& name) {
+  return [this, name, removed = PathMap<Entry>::node_type()]() mutable {
+    constexpr size_t kMostRemembered = 1024;
+    MutexLock lock(mutex_);
+    removed = entries_.extract(name);
+    size_ = entries_.size();
+    if (dropped_.size() == kMostRemembered) dropped_.pop_front();
+    dropped_.push_back(HashBytes(name));
+  };
+}
+
+absl::Status Variables::CheckNotDropped(const std::string& name) const {
+  MutexLock lock(mutex_);
+  return CheckNotDroppedLocked(name);
+}
+
+absl::Status Variables::CheckNotDroppedLocked(const std::string& name) const {
+  const bool dropped =
+      std::find(dropped_.begin(), dropped_.end(), HashBytes(name)) != dropped_.end();
+  return dropped ? NotFound(Quote(name), " was dropped") : absl::OkStatus();
+}
+
 void Variables::Set(const std::string& name, Entry entry) {
-  const auto* parameter = std::get_if<ParameterPtr>(&entry.content);
-  if (parameter != nullptr && (*parameter)->declaration().table().admit_after() > 1)
-    counts_sightings_ = true;
+  if (const auto* parameter = std::get_if<ParameterPtr>(&entry.content)) {
+    NoteDeclaration((*parameter)->declaration());
+    std::erase(dropped_, HashBytes(name));
+  }
   entries_[name] = std::move(entry);
   size_ = entries_.size();
 }
@@ -193,6 +227,7 @@ absl::StatusOr<bool> Variables::Collect(const CallPtr& call, const GetCommand& g
     const bool exists = entry != nullptr;
     if (exists && entry->Version() >= get.min_version) continue;
     if (get.min_version == 0) return NotFound("no variable ", Quote(name));
+    if (!exists && get.placements_only) RETURN_IF_ERROR(CheckNotDroppedLocked(name));
     const bool declared = exists && std::holds_alternative<ParameterPtr>(entry->content);
     RETURN_IF_ERROR(waiting_.Park(
         declared ? kUpdateTopic : TopicOf(name),
@@ -331,6 +366,7 @@ void Variables::Clear() {
   PathMap<Entry> freed_after_the_lock;
   MutexLock lock(mutex_);
   freed_after_the_lock.swap(entries_);
+  dropped_.clear();
   size_ = 0;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <list>
 #include <memory>
 #include <string>
@@ -32,6 +33,8 @@ class Variables {
   absl::StatusOr<Change> PrepareDelete(const DeleteCommand& command, v1::Response& response);
   // Changes nothing if the name is taken.
   absl::StatusOr<Change> PrepareAdd(ParameterPtr parameter);
+  // Requires a name that holds a parameter.
+  Change PrepareDrop(const std::string& name);
 
   // Fills the call's reply with all that it asks for but the values of `parameters`. If a variable
   // is not there yet, parks the call instead, and returns false.
@@ -45,6 +48,9 @@ class Variables {
   absl::StatusOr<ParameterPtr> FindParameter(const std::string& name,
                                              const WaitQueue::Waiter* waiter = nullptr);
   std::vector<ParameterPtr> Parameters() const;
+  // NOT_FOUND if the name held a parameter that was dropped lately, so that nobody should wait for
+  // its declaration.
+  absl::Status CheckNotDropped(const std::string& name) const;
 
   // After a commit, these wake the calls that wait for that name, or for a parameter's next
   // version.
@@ -54,6 +60,9 @@ class Variables {
   size_t size() const { return size_; }
   // Whether a table creates a row only after several lookups of its id.
   bool counts_sightings() const { return counts_sightings_; }
+  void NoteDeclaration(const v1::Declare& declaration) {
+    if (declaration.table().admit_after() > 1) counts_sightings_ = true;
+  }
 
   void Export(ServerImage& image) const;
   // Replaces what has the same names.
@@ -67,6 +76,9 @@ class Variables {
     uint64_t Version() const;
     v1::Placement Locate(const std::string& name) const;
     uint64_t upload() const;
+    // Whether only dropping it frees the name. What was imported whole and never declared may
+    // have been a stored variable before its export.
+    bool is_parameter() const;
 
     std::variant<Variable, Split, ParameterPtr> content;
     // 0 in an entry that was only just made for a new name.
@@ -86,6 +98,8 @@ class Variables {
   const Entry* FindReadable(const std::string& name, const GetCommand& get,
                             const std::string*& path, std::list<Entry>& spare) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckNotDroppedLocked(const std::string& name) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status ExplainWait(const GetCommand& get, absl::Duration waited) const;
 
   const MemoryBudget budget_;
@@ -96,6 +110,8 @@ class Variables {
 
   mutable Mutex mutex_;
   PathMap<Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  // The hashes of the names, the newest last.
+  std::deque<uint64_t> dropped_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace sluice

@@ -54,7 +54,7 @@ absl::Status Applier::ApplyStep(uint64_t step, std::map<int, Share> shares,
               // The step's lookups of a table count even if the step pushed nothing to it.
               if (variables_.counts_sightings()) {
                 for (const ParameterPtr& parameter : variables_.Parameters()) {
-                  if (Table* table = parameter->table()) table->KeepSightings();
+                  if (const auto table = parameter->table()) table->KeepSightings();
                 }
               }
               telemetry_.Applied(began, step);
@@ -81,7 +81,7 @@ absl::Status Applier::CompleteFunds(const Batch& batch, MemoryBudget::Reservatio
   for (const Deadline deadline = After(patience_);; absl::SleepFor(absl::Milliseconds(2))) {
     uint64_t copies = 0;
     for (const auto& [target, gradients] : batch) {
-      copies += target->parameter().CostOfUpdate(gradients[0].value).copy;
+      copies += target->parameter()->CostOfUpdate(gradients[0].value).copy;
     }
     copies -= std::min(copies, spare_.bytes());
     if (copies <= kFewBytes) return absl::OkStatus();
@@ -102,7 +102,7 @@ absl::Status Applier::Apply(CommitPoint::Extent extent, UpdateKind kind, Batch b
     std::vector<std::unique_ptr<PreparedChange>> updates;
     updates.reserve(batch.size());
     for (auto& [target, gradients] : batch) {
-      auto update = target->parameter().PrepareUpdate(kind, gradients, pool_);
+      auto update = target->parameter()->PrepareUpdate(kind, gradients, pool_);
       if (!update.ok()) return Annotate(update.status(), "update ", Quote(target->name()));
       updates.push_back(*std::move(update));
       gradients.clear();

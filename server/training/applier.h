@@ -21,7 +21,7 @@ struct Contribution {
 struct Share {
   struct Promise {
     // Keeps the table alive for `rows`.
-    ParameterPtr target;
+    std::shared_ptr<Parameter> table;
     RowPromise rows;
   };
 

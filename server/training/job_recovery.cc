@@ -22,6 +22,8 @@ absl::Status JobRecovery::Resume(Call& call, const ResumeCommand& resume) {
     trainer->run = job_.run;
     trainers_hold_state_ |= resume.local_state;
   } else if (resume.phase == v1::Resume::REPLAY && !job_.rule.synchronous()) {
+    // The servers may have placed a newcomer differently, but none has a step of it to skip.
+    if (trainer->newcomer) trainer->work.steps = resume.steps;
     trainer->replay_steps = trainer->work.steps - std::min(trainer->work.steps, resume.steps);
     trainer->replay_pushes = trainer->work.open_pushes;
   }

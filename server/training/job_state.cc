@@ -33,6 +33,10 @@ absl::StatusOr<Membership::Trainer*> JobState::AdmitInAnyRun(const Caller& calle
 }
 
 absl::Status JobState::ExplainWait(absl::Duration waited) const {
+  if (rule.held() && options.checkpoint_dir.empty()) {
+    return DeadlineExceeded("the step has waited ", FormatSeconds(waited),
+                            " for a client that is editing a parameter");
+  }
   if (rule.held()) {
     return DeadlineExceeded("the step has waited ", FormatSeconds(waited),
                             " for a checkpoint; check the disk of ", options.checkpoint_dir);

@@ -32,13 +32,30 @@ Membership::Trainer& Membership::Entry(int rank) {
   return entry->second;
 }
 
+void Membership::PlaceNewcomer(Trainer& newcomer) {
+  const TrainerImage* slowest = nullptr;
+  for (const auto& [rank, other] : trainers_) {
+    if (other.newcomer || !other.active() || &other == &newcomer) continue;
+    if (slowest == nullptr || other.work.steps < slowest->steps) slowest = &other.work;
+  }
+  if (slowest == nullptr || slowest->steps == 0) return;
+  newcomer.newcomer = true;
+  newcomer.work.steps = slowest->steps;
+  // A geo trainer's steps here are exchanges, and its position begins with its own steps.
+  if (rule_.mode() == Mode::kGeo) {
+    newcomer.work.position = slowest->position.substr(0, slowest->position.find(' ') + 1);
+  }
+}
+
 absl::StatusOr<Membership::Trainer*> Membership::Admit(const Caller& caller, bool& replaced) {
   if (caller.rank < 0) return FailedPrecondition("this client has no rank, so it cannot train");
   if (caller.rank >= (rule_.synchronous() ? expected_ : kMaxTrainers)) {
     return InvalidArgument("rank ", caller.rank, " is too high for a job of ", expected_,
                            " trainers; ranks count from 0, and --trainers sets their number");
   }
+  const bool known = trainers_.contains(caller.rank);
   Trainer& trainer = Entry(caller.rank);
+  if (!known) PlaceNewcomer(trainer);
   std::vector<uint64_t>& earlier = trainer.earlier_clients;
   if (std::find(earlier.begin(), earlier.end(), caller.client) != earlier.end()) {
     return PermissionDenied("a newer process has joined as trainer ", caller.rank,
@@ -78,6 +95,7 @@ void Membership::EndStep(Trainer& trainer, const std::string& position) {
   ++trainer.work.steps;
   trainer.work.open_pushes = 0;
   trainer.stepped = true;
+  trainer.newcomer = false;
   ++total_steps_;
   restored_after_end_ = false;
   trainer.held_up += WaitedForAlone(trainer);
@@ -121,6 +139,7 @@ JobImage Membership::Export() const {
   const bool ended = restored_after_end_ || (all_done() && (!sync || rule_.fastest() <= applied));
   JobImage job{.step = sync ? applied : mean_steps()};
   for (const auto& [rank, trainer] : trainers_) {
+    if (trainer.newcomer && trainer.work.open_pushes == 0) continue;
     TrainerImage& image = job.trainers.emplace_back(trainer.work);
     const uint64_t steps = rule_.trainer(rank).steps;
     // All servers of a synchronous job must save the same thing. Only a trainer that finished
@@ -141,21 +160,30 @@ void Membership::Restore(const JobImage& job) {
   restored_after_end_ =
       !job.trainers.empty() && std::all_of(job.trainers.begin(), job.trainers.end(),
                                            [](const auto& one) { return one.finished; });
-  for (auto& [rank, trainer] : trainers_) trainer.work = {.rank = rank};
+  for (auto& [rank, trainer] : trainers_) {
+    trainer.work = {.rank = rank, .steps = sync ? job.step : 0};
+    trainer.newcomer = !job.trainers.empty();
+  }
   for (const TrainerImage& image : job.trainers) {
     if (image.rank >= (sync ? expected_ : kMaxTrainers)) continue;
     Trainer& trainer = Entry(image.rank);
     trainer.work = image;
+    trainer.newcomer = false;
     trainer.awaited = !trainer.present;
     trainer.last_heard = Clock::now();
+  }
+  for (auto& [rank, trainer] : trainers_) {
+    trainer.finished = trainer.work.finished && !restored_after_end_ && (sync || !trainer.present);
+    // Nobody waits for a rank that the job no longer counts on.
+    trainer.left = rank >= expected_ && !trainer.present;
+    trainer.stepped = trainer.repeats = false;
+    trainer.waiting_since.reset();
   }
   total_steps_ = finished_ = 0;
   std::map<int, StepRule::Trainer> progress;
   for (auto& [rank, trainer] : trainers_) {
-    trainer.finished = trainer.work.finished && !restored_after_end_ && (sync || !trainer.present);
-    trainer.left = trainer.stepped = trainer.repeats = false;
-    trainer.waiting_since.reset();
-    total_steps_ += trainer.work.steps;
+    if (!sync && trainer.newcomer) PlaceNewcomer(trainer);
+    if (rank < expected_) total_steps_ += trainer.work.steps;
     finished_ += trainer.finished;
     // A synchronous trainer is saved as finished only if it stopped before the last step.
     const uint64_t sync_steps = job.step - (trainer.finished && job.step > 0);

@@ -41,6 +41,8 @@ class Membership {
 
     // What this rank has pushed, through all of its clients.
     TrainerImage work;
+    // It has pushed nothing yet, and `work.steps` only says where the others stood when it came.
+    bool newcomer = false;
     std::string previous_position;
     // The run that its current client has entered, or 0.
     uint64_t run = 0;
@@ -91,6 +93,8 @@ class Membership {
 
  private:
   Trainer& Entry(int rank);
+  // Outside synchronous mode, has it start where the slowest of the others that are at work stands.
+  void PlaceNewcomer(Trainer& newcomer);
   // How long all who wait now have been waiting, if that is for `trainer` alone.
   absl::Duration WaitedForAlone(const Trainer& trainer) const;
   bool OnlyAwaitedAreLeft() const;

@@ -17,6 +17,11 @@ constexpr uint64_t kBytesPerProbe = 128;
 
 TrainCommand& TrainOf(const CallPtr& call) { return std::get<TrainCommand>(call->command); }
 
+absl::Status NotDeclaredYet(const char* verb, const std::string& name) {
+  return FailedPrecondition(verb, Quote(name),
+                            ": it was imported and has no optimizer yet; declare it first");
+}
+
 absl::StatusOr<LoDTensor> ConvertRows(LoDTensor rows, DType to, const MemoryBudget& budget) {
   if (rows.dtype() == to) return rows;
   ASSIGN_OR_RETURN(LoDTensor converted, params::AllocateIn(budget, to, rows.dims()));
@@ -28,9 +33,23 @@ absl::StatusOr<LoDTensor> ConvertRows(LoDTensor rows, DType to, const MemoryBudg
 }  // namespace
 
 void ParameterService::Serve(const CallPtr& call, DeclareCommand& declare) {
-  const absl::StatusOr<bool> done = DeclareOrJoin(call, declare);
-  if (done.ok() && !*done) return;
-  call->Finish(Annotate(done.status(), "declare ", Quote(declare.declaration.name())));
+  const std::string& name = declare.declaration.name();
+  // Taking other settings may copy a whole table, and reading the optimizer waits for an update.
+  const ParameterPtr known = with_.variables.FindParameter(name).value_or(nullptr);
+  const Work work = {known != nullptr && known->awaits_declaration() ? Work::kUnbounded : 0,
+                     known != nullptr};
+  call->RunOn(with_.workers, work, [this, call, &declare, &name] {
+    const absl::StatusOr<bool> done = DeclareOrJoin(call, declare);
+    if (!done.ok() || *done) call->Finish(Annotate(done.status(), "declare ", Quote(name)));
+  });
+}
+
+absl::Status ParameterService::Redeclare(DeclaredParameter& inherited,
+                                         const v1::Declare& declaration) {
+  RETURN_IF_ERROR(inherited.CheckShape(declaration));
+  with_.variables.NoteDeclaration(declaration);
+  return with_.commit_point.Commit(CommitPoint::Extent::kStep,
+                                   [&] { return inherited.PrepareRedeclare(declaration); });
 }
 
 absl::StatusOr<bool> ParameterService::DeclareOrJoin(const CallPtr& call, DeclareCommand& declare) {
@@ -59,23 +78,45 @@ absl::StatusOr<bool> ParameterService::DeclareOrJoin(const CallPtr& call, Declar
   }
   RETURN_IF_ERROR(found.status());
   if (*found == nullptr) return false;
-  RETURN_IF_ERROR((*found)->CheckSame(declaration));
-  *call->reply.response.add_placements() = (*found)->Locate();
+  DeclaredParameter& parameter = **found;
+  if (declaration.imported()) {
+    RETURN_IF_ERROR(parameter.CheckShape(declaration));
+  } else {
+    if (parameter.awaits_declaration()) RETURN_IF_ERROR(Redeclare(parameter, declaration));
+    RETURN_IF_ERROR(parameter.CheckSame(declaration));
+  }
+  *call->reply.response.add_placements() = parameter.LocateWithOptimizer();
   call->reply.response.set_room(with_.reserver.Grant(call->caller, call->room));
   return true;
 }
 
 void ParameterService::Serve(const CallPtr& call, TrainCommand& train) {
   const absl::StatusOr<TargetsPtr> targets = Resolve(call, train);
+  if (absl::IsNotFound(targets.status()) && train.pushes && LeaveOutDropped(train)) {
+    return Serve(call, train);
+  }
   if (!targets.ok()) return call->Finish(targets.status());
   if (*targets == nullptr) return;
   if (!train.pushes) return StartRead(call, *targets);
   Work work{.locks_parameters = true};
   for (size_t i = 0; i < train.gradients.size(); ++i) {
     work.bytes +=
-        (*targets)->gradients[i]->parameter().BytesTouchedByUpdate(train.gradients[i].value);
+        (*targets)->gradients[i]->parameter()->BytesTouchedByUpdate(train.gradients[i].value);
   }
   StartPush(call, *targets, work, nullptr);
+}
+
+bool ParameterService::LeaveOutDropped(TrainCommand& train) const {
+  const auto is_dropped = [&](const std::string& name) {
+    const absl::Status status = with_.variables.CheckNotDropped(name);
+    train.dropped.Update(status);
+    return !status.ok();
+  };
+  const auto names_dropped = [&](const auto& part) { return is_dropped(part.name); };
+  const size_t left_out = std::erase_if(train.gradients, names_dropped) +
+                          std::erase_if(train.lookups, names_dropped) +
+                          std::erase_if(train.pulls, is_dropped);
+  return left_out > 0;
 }
 
 absl::StatusOr<ParameterService::TargetsPtr> ParameterService::Resolve(const CallPtr& call,
@@ -86,11 +127,13 @@ absl::StatusOr<ParameterService::TargetsPtr> ParameterService::Resolve(const Cal
     ASSIGN_OR_RETURN(ParameterPtr target,
                      FindTarget(call, "push ", gradient.name, call->caller.server_count > 1));
     if (target == nullptr) return nullptr;
+    if (target->imported()) return NotDeclaredYet("push ", gradient.name);
     targets->gradients.push_back(std::move(target));
   }
   for (const auto& [name, ids] : train.lookups) {
     ASSIGN_OR_RETURN(ParameterPtr target, FindTarget(call, "look up ", name, true));
     if (target == nullptr) return nullptr;
+    if (target->imported() && !train.read_only) return NotDeclaredYet("look up ", name);
     if (absl::Status status = target->CheckIds(ids.span<int64_t>()); !status.ok()) {
       return Annotate(status, "look up ", Quote(name));
     }
@@ -99,7 +142,7 @@ absl::StatusOr<ParameterService::TargetsPtr> ParameterService::Resolve(const Cal
   for (const std::string& name : train.pulls) {
     ASSIGN_OR_RETURN(ParameterPtr target, FindTarget(call, "pull ", name, true));
     if (target == nullptr) return nullptr;
-    if (target->dense() == nullptr) {
+    if (target->is_table()) {
       return InvalidArgument("pull ", Quote(name), ": it is a table; look up its rows by id");
     }
     targets->pulls.push_back(std::move(target));
@@ -110,6 +153,7 @@ absl::StatusOr<ParameterService::TargetsPtr> ParameterService::Resolve(const Cal
 absl::StatusOr<ParameterPtr> ParameterService::FindTarget(const CallPtr& call, const char* verb,
                                                           const std::string& name, bool waits) {
   absl::StatusOr<ParameterPtr> found = with_.variables.FindParameter(name);
+  if (absl::IsNotFound(found.status())) RETURN_IF_ERROR(with_.variables.CheckNotDropped(name));
   if (absl::IsNotFound(found.status()) && waits) {
     auto again = [this](const CallPtr& woken) {
       woken->RunOn(with_.workers, WorkOf(woken->command, 0),
@@ -147,6 +191,11 @@ void ParameterService::Push(const CallPtr& call, const TargetsPtr& targets, Shar
   const absl::Status status = with_.steps.Push(call->caller, TrainOf(call), std::move(share));
   if (!status.ok()) return call->Finish(status);
   call->reply.response.set_pushed(true);
+  // In geo mode the trainer runs the optimizers, so it has to learn what others have set.
+  for (const ParameterPtr& target : targets->gradients) {
+    if (with_.mode != Mode::kGeo || target->optimizer_ticket() == 0) continue;
+    *call->reply.response.add_placements() = target->LocateWithOptimizer();
+  }
   call->reply.response.set_room(with_.reserver.Grant(call->caller, call->room));
   StartRead(call, targets);
 }
@@ -157,7 +206,7 @@ absl::StatusOr<Share> ParameterService::Reserve(const Caller& caller, TrainComma
   share.contributions.reserve(train.gradients.size());
   for (size_t i = 0; i < train.gradients.size(); ++i) {
     auto& [name, gradient] = train.gradients[i];
-    const absl::Status status = targets.gradients[i]->parameter().CheckOn(gradient, &with_.pool);
+    const absl::Status status = targets.gradients[i]->parameter()->CheckOn(gradient, &with_.pool);
     if (!status.ok()) return Annotate(status, "push ", Quote(name));
     share.contributions.push_back({targets.gradients[i], std::move(gradient)});
   }
@@ -169,10 +218,11 @@ void ParameterService::StartRead(const CallPtr& call, const TargetsPtr& targets)
   auto again = [this, targets](const CallPtr& woken) { StartRead(woken, targets); };
   if (!with_.steps.MayGoOn(call, again)) return;
   const TrainCommand& train = TrainOf(call);
+  if (!train.dropped.ok()) return call->Finish(train.dropped);
   Work work{.locks_parameters = true};
   // A float32 pull shares the parameter's memory, and only another type is converted.
   for (const ParameterPtr& pulled : targets->pulls) {
-    if (train.dtype != DType::kFloat32) work.bytes += pulled->parameter().bytes();
+    if (train.dtype != DType::kFloat32) work.bytes += pulled->parameter()->bytes();
   }
   for (size_t i = 0; i < train.lookups.size(); ++i) {
     const uint64_t row_bytes = targets->lookups[i]->row_width() * sizeof(float);
@@ -203,7 +253,7 @@ absl::StatusOr<Change> ParameterService::PrepareRead(const CallPtr& call, const 
     const auto& [name, ids] = train.lookups[i];
     const ParameterPtr& target = targets.lookups[i];
     uint64_t steps = 0;
-    absl::StatusOr<LoDTensor> rows = target->parameter().ReadRows(
+    absl::StatusOr<LoDTensor> rows = target->parameter()->ReadRows(
         ids.span<int64_t>(), with_.pool, train.read_only ? nullptr : &absent[i], &steps);
     if (rows.ok()) rows = ConvertRows(*std::move(rows), train.dtype, with_.budget);
     if (!rows.ok()) return Annotate(rows.status(), "look up ", Quote(name));
@@ -213,7 +263,7 @@ absl::StatusOr<Change> ParameterService::PrepareRead(const CallPtr& call, const 
   }
   std::vector<std::unique_ptr<PreparedChange>> records;
   for (const auto& [target, lookups] : uses) {
-    auto record = target->parameter().PrepareUse(lookups, with_.pool);
+    auto record = target->parameter()->PrepareUse(lookups, with_.pool);
     if (!record.ok()) return Annotate(record.status(), "look up ", Quote(target->name()));
     if (*record != nullptr) records.push_back(*std::move(record));
   }
@@ -237,7 +287,7 @@ void ParameterService::Serve(const CallPtr& call, SetLearningRateCommand& comman
           targets.push_back(*std::move(found));
         }
         return [targets = std::move(targets), lr = command.lr] {
-          for (const ParameterPtr& target : targets) target->parameter().SetLearningRate(lr);
+          for (const ParameterPtr& target : targets) target->parameter()->SetLearningRate(lr);
         };
       }));
 }

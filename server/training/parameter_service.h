@@ -25,6 +25,7 @@ class ParameterService {
     JobMonitor& monitor;
     PushReserver& reserver;
     WaitQueue& waiting;
+    Mode mode;
   };
 
   explicit ParameterService(const Dependencies& dependencies)
@@ -44,9 +45,14 @@ class ParameterService {
   };
   using TargetsPtr = std::shared_ptr<const Targets>;
 
+  absl::Status Redeclare(DeclaredParameter& inherited, const v1::Declare& declaration);
+
   // These return false or null if they parked the call until a parameter is declared.
   absl::StatusOr<bool> DeclareOrJoin(const CallPtr& call, DeclareCommand& declare);
   absl::StatusOr<TargetsPtr> Resolve(const CallPtr& call, const TrainCommand& train);
+  // Other servers take their parts of a push that its client sent without knowing of a drop, so
+  // this one must take the rest of its own. Returns whether there was anything to leave out.
+  bool LeaveOutDropped(TrainCommand& train) const;
   absl::StatusOr<ParameterPtr> FindTarget(const CallPtr& call, const char* verb,
                                           const std::string& name, bool waits);
 

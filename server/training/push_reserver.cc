@@ -21,7 +21,7 @@ absl::Status PushReserver::Reserve(const Caller& caller, Share& share) {
   uint64_t growth = 0;
   uint64_t payload = 0;
   for (const auto& [target, gradient] : share.contributions) {
-    const UpdateCost cost = target->parameter().CostOfUpdate(gradient);
+    const UpdateCost cost = target->parameter()->CostOfUpdate(gradient);
     // Until a synchronous step is due, the other trainers' last answers still hold the values.
     needed += cost.scratch + (options_.mode != Mode::kSync ? cost.copy : 0);
     growth += cost.growth;
@@ -35,9 +35,11 @@ absl::Status PushReserver::Reserve(const Caller& caller, Share& share) {
   const bool assumes_new_rows =
       growth == 0 || funds.Grow(needed + growth - funds.bytes(), plenty).ok();
   for (const auto& [target, gradient] : share.contributions) {
-    auto promise = target->parameter().PromiseRows(gradient, !assumes_new_rows, pool_);
+    if (!target->is_table()) continue;
+    const std::shared_ptr<Parameter> table = target->parameter();
+    auto promise = table->PromiseRows(gradient, !assumes_new_rows, pool_);
     if (!promise.ok()) return Annotate(promise.status(), "push ", Quote(target->name()));
-    if (*promise != nullptr) share.promises.push_back({target, *std::move(promise)});
+    if (*promise != nullptr) share.promises.push_back({table, *std::move(promise)});
   }
   return Annotate(funds.Grow(needed - std::min(needed, funds.bytes())), "push");
 }

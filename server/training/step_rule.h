@@ -60,6 +60,7 @@ class StepRule {
   // Whether the applied steps have reached some hold's limit.
   bool at_limit() const;
 
+  Mode mode() const { return mode_; }
   bool synchronous() const { return mode_ == Mode::kSync; }
   bool applying() const { return applying_; }
   // Synchronous steps applied; 0 in the other modes.

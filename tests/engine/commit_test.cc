@@ -107,7 +107,7 @@ TEST_P(InEveryMode, APushThatOneTableHasNoMemoryForChangesNoParameterAndCanBeSav
   for (const NamedVariable& gradient : all) {
     EXPECT_EQ(trainer.Find(gradient.name).version(), 1) << gradient.name;
     EXPECT_TRUE(trainer.Find(gradient.name).dense() != nullptr ||
-                trainer.Find(gradient.name).parameter().rows() == 0);
+                trainer.Find(gradient.name).parameter()->rows() == 0);
   }
   ASSERT_OK(engine.Close());
   const CheckpointValues saved = Must(ReadCheckpointValues(folder.path()));
@@ -148,11 +148,11 @@ TEST(CommitPoint, ALookupThatOneTableRefusesCreatesNoRowInTheOthers) {
   }
   EXPECT_ERROR(trainer.Train(lookups, false), kResourceExhausted, "t4", "full");
   for (const NamedVariable& lookup : lookups) {
-    EXPECT_EQ(trainer.Find(lookup.name).parameter().rows(), 0) << lookup.name;
+    EXPECT_EQ(trainer.Find(lookup.name).parameter()->rows(), 0) << lookup.name;
   }
   lookups.erase(lookups.begin() + 4);
   ASSERT_OK(trainer.Train(lookups, false));
-  EXPECT_EQ(trainer.Find("t8").parameter().rows(), 1000);
+  EXPECT_EQ(trainer.Find("t8").parameter()->rows(), 1000);
 }
 
 TEST(Restorer, WaitsForACallThatIsQueuedForAWorker) {

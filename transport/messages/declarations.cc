@@ -51,6 +51,14 @@ absl::StatusOr<Optimizer> DecodeOptimizer(const v1::Optimizer& m) {
   }
 }
 
+v1::Declare EncodeDense(const std::string& name, const Dims& dims, const Optimizer& optimizer) {
+  v1::Declare declare;
+  declare.set_name(name);
+  declare.mutable_dims()->Add(dims.begin(), dims.end());
+  *declare.mutable_optimizer() = EncodeOptimizer(optimizer);
+  return declare;
+}
+
 v1::Declare EncodeTable(const std::string& name, const TableOptions& options) {
   v1::Declare message;
   message.set_name(name);

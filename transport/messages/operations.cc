@@ -24,7 +24,15 @@ OperationTraits TraitsOf(const v1::Request& request) {
     case v1::Request::kSetLearningRate:
       return {.writes = true};
     case v1::Request::kDeclare:
+      if (request.declare().imported()) {
+        return {.writes = true, .server_list = kDefines, .capability = kEdits};
+      }
       return {.writes = true, .trains = true, .ends_with_job = true, .server_list = kDefines};
+    case v1::Request::kEdit:
+      return {.writes = true, .ends_with_job = true, .server_list = kWhole, .capability = kEdits};
+    case v1::Request::kScan:
+    case v1::Request::kFindRows:
+      return {.repeatable = true, .server_list = kWhole, .capability = kEdits};
     case v1::Request::kTrain: {
       const v1::Train& train = request.train();
       return {.writes = !train.read_only() || train.gradients() > 0 || train.end_step(),

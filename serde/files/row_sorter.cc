@@ -1,17 +1,16 @@
-#include "server/checkpoint/table_sorter.h"
+#include "serde/files/row_sorter.h"
 
 #include <algorithm>
 #include <functional>
+#include <optional>
 #include <queue>
 #include <utility>
 
-#include "core/hash.h"
 #include "core/status.h"
-#include "core/tensor/shape.h"
 #include "core/text.h"
 #include "serde/files/file_io.h"
 
-namespace sluice::checkpoint {
+namespace sluice {
 namespace {
 
 // How much of each run a merge holds at a time.
@@ -32,7 +31,7 @@ absl::Status ReadScratch(const File& scratch, uint64_t offset, std::vector<T>& o
 }  // namespace
 
 // Walks through one run, and reads it in batches.
-class SortedTable::RunReader {
+class SortedRows::RunReader {
  public:
   // With a `row_bytes` of 0, it reads only the ids.
   RunReader(const File& scratch, const Run& run, size_t row_bytes)
@@ -49,7 +48,7 @@ class SortedTable::RunReader {
 
   int64_t id() const { return ids_[in_batch_]; }
   std::span<const std::byte> values() const {
-    return {&values_[in_batch_ * row_bytes_], row_bytes_};
+    return std::span(values_).subspan(in_batch_ * row_bytes_, row_bytes_);
   }
 
  private:
@@ -73,7 +72,7 @@ class SortedTable::RunReader {
   std::vector<std::byte> values_;
 };
 
-absl::Status SortedTable::Merge(bool values, const ByteSink& sink) const {
+absl::Status SortedRows::Merge(bool values, const ByteSink& sink) const {
   // The id at which a reader stands, and that reader's index.
   using Head = std::pair<int64_t, size_t>;
   std::priority_queue<Head, std::vector<Head>, std::greater<>> heads;
@@ -96,69 +95,75 @@ absl::Status SortedTable::Merge(bool values, const ByteSink& sink) const {
   return absl::OkStatus();
 }
 
-void TableSorter::AddTable(const std::string& name, const TableOptions& options) {
-  SortedTable& table = tables_[name];
-  table.width_ = options.width;
-  table.height_ = options.height;
-}
-
-absl::Status TableSorter::AddShard(const std::string& name, const ShardImage& shard) {
-  const auto saved_ids = shard.ids.span<const int64_t>();
-  if (saved_ids.empty()) return absl::OkStatus();
-  const int number = ShardOf(saved_ids[0]);
-  std::vector<std::pair<int64_t, const float*>> rows;
-  rows.reserve(saved_ids.size());
-  const float* row = shard.rows.span<const float>().data();
-  const int64_t stride = RowWidth(shard.rows.dims());
-  for (const int64_t id : saved_ids) {
-    if (ShardOf(id) != number) return DataLoss("id ", id, " is not in shard ", number);
-    rows.emplace_back(id, std::exchange(row, row + stride));
-  }
-  std::sort(rows.begin(), rows.end(),
-            [](const auto& a, const auto& b) { return a.first < b.first; });
-
-  SortedTable& table = tables_.at(name);
-  std::vector<int64_t> ids(rows.size());
-  std::vector<float> values(rows.size() * table.width_);
-  for (size_t i = 0; i < rows.size(); ++i) {
-    ids[i] = rows[i].first;
-    std::copy_n(rows[i].second, table.width_, &values[i * table.width_]);
-  }
-  RETURN_IF_ERROR(CheckDistinct(table, ids));
-  const SortedTable::Run run{number, scratch_size_, ids.size()};
-  RETURN_IF_ERROR(AsScratchError(Spill(std::as_bytes(std::span(ids)))));
-  RETURN_IF_ERROR(AsScratchError(Spill(std::as_bytes(std::span(values)))));
-  table.runs_.push_back(run);
-  table.rows_ += std::ssize(ids);
-  table.scratch_ = scratch_;
-  return absl::OkStatus();
-}
-
-absl::Status TableSorter::CheckDistinct(const SortedTable& table, const std::vector<int64_t>& ids) {
-  const auto repeated = [](int64_t id) { return DataLoss("id ", id, " is saved twice"); };
-  if (const auto twice = std::adjacent_find(ids.begin(), ids.end()); twice != ids.end()) {
-    return repeated(*twice);
-  }
-  // Two files hold the same shard only if clients disagreed about the list of servers.
-  const int shard = ShardOf(ids[0]);
-  for (const SortedTable::Run& run : table.runs_) {
-    if (run.shard != shard) continue;
-    std::vector<int64_t> earlier(run.rows);
-    RETURN_IF_ERROR(ReadScratch(*table.scratch_, run.offset, earlier));
-    for (const int64_t id : earlier) {
-      if (std::binary_search(ids.begin(), ids.end(), id)) return repeated(id);
-    }
+absl::Status SortedRows::ReadIds(const ByteSink& sink) const {
+  std::vector<int64_t> ids;
+  for (int64_t first = 0; first < rows_; first += std::ssize(ids)) {
+    ids.resize(std::min<size_t>(rows_ - first, kRunBatchBytes));
+    RETURN_IF_ERROR(ReadScratch(*scratch_, offset_of_ids_ + first * sizeof(int64_t), ids));
+    RETURN_IF_ERROR(sink(std::as_bytes(std::span(ids))));
   }
   return absl::OkStatus();
 }
 
-absl::Status TableSorter::Spill(std::span<const std::byte> bytes) {
+void RowSorter::Begin(int64_t width, int64_t height) {
+  table_ = SortedRows();
+  table_.width_ = width;
+  table_.height_ = height;
+  order_.clear();
+  values_.clear();
+}
+
+absl::Status RowSorter::Add(std::span<const int64_t> ids, const float* values, int64_t stride) {
+  const size_t row_bytes = sizeof(order_[0]) + table_.width_ * sizeof(float);
+  const size_t rows_of_run = std::max<size_t>(1, run_bytes_ / row_bytes);
+  for (const int64_t id : ids) {
+    order_.emplace_back(id, order_.size());
+    values_.insert(values_.end(), values, values + table_.width_);
+    values += stride;
+    if (order_.size() == rows_of_run) RETURN_IF_ERROR(SpillRun());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RowSorter::SpillRun() {
+  if (order_.empty()) return absl::OkStatus();
+  std::ranges::sort(order_, {}, &std::pair<int64_t, size_t>::first);
+  table_.runs_.push_back({scratch_size_, order_.size()});
+  table_.rows_ += std::ssize(order_);
+  for (const auto& [id, row] : order_) RETURN_IF_ERROR(Spill(std::as_bytes(std::span(&id, 1))));
+  const size_t width = table_.width_;
+  for (const auto& [id, row] : order_) {
+    RETURN_IF_ERROR(Spill(std::as_bytes(std::span(values_).subspan(row * width, width))));
+  }
+  order_.clear();
+  values_.clear();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<SortedRows> RowSorter::Finish() {
+  RETURN_IF_ERROR(SpillRun());
+  if (table_.runs_.empty()) return table_;
+  RETURN_IF_ERROR(AsScratchError(writer_->Flush()));
+  table_.scratch_ = scratch_;
+  table_.offset_of_ids_ = scratch_size_;
+  std::optional<int64_t> last;
+  RETURN_IF_ERROR(table_.Merge(/*values=*/false, [&](std::span<const std::byte> bytes) {
+    const int64_t id = *reinterpret_cast<const int64_t*>(bytes.data());
+    return std::exchange(last, id) == id ? DataLoss("id ", id, " is there twice") : Spill(bytes);
+  }));
+  RETURN_IF_ERROR(AsScratchError(writer_->Flush()));
+  return table_;
+}
+
+absl::Status RowSorter::Spill(std::span<const std::byte> bytes) {
   if (scratch_ == nullptr) {
-    ASSIGN_OR_RETURN(File opened, files::OpenScratchFile(output_));
-    scratch_ = std::make_shared<const File>(std::move(opened));
+    absl::StatusOr<File> opened = files::OpenScratchFile(output_);
+    RETURN_IF_ERROR(AsScratchError(opened.status()));
+    scratch_ = std::make_shared<const File>(*std::move(opened));
+    writer_ = std::make_unique<BufferedWriter>(*scratch_);
   }
   scratch_size_ += bytes.size();
-  return scratch_->Append(bytes);
+  return AsScratchError(writer_->Append(bytes));
 }
 
-}  // namespace sluice::checkpoint
+}  // namespace sluice

@@ -1,0 +1,161 @@
+#include "server/training/edit_service.h"
+
+#include <utility>
+
+#include "core/status.h"
+#include "core/text.h"
+
+namespace sluice {
+namespace {
+
+constexpr char kReachTopic[] = "\nreach";
+// An edit waits for one step at most, and for the snapshot of that.
+constexpr absl::Duration kLookForStepEvery = absl::Milliseconds(1);
+constexpr uint64_t kScanBytes = 12 * kMiB;
+constexpr size_t kMostReservedEdits = 4096;
+
+absl::Status GivenUp() {
+  return Aborted("the server has given the edit up: it restarted, or lost sight of this client");
+}
+
+}  // namespace
+
+void EditService::Serve(const CallPtr& call, EditCommand& command) {
+  const Key key = {call->caller.client, command.ticket};
+  switch (command.phase) {
+    case v1::Edit::APPLY:
+      return call->Finish(Apply(*call, command));
+    case v1::Edit::RESERVE:
+      return call->Finish(Reserve(*call, command));
+    case v1::Edit::REACH:
+      return Reach(call, command);
+    case v1::Edit::COMMIT:
+      return call->Finish(Commit(key));
+    default:
+      Cancel(key, call->deadline);
+      return call->Finish();
+  }
+}
+
+absl::Status EditService::Apply(Call& call, EditCommand& command) {
+  ASSIGN_OR_RETURN(const auto edit, Edit::Check(with_.edits, std::move(command), call.caller));
+  return edit->Commit();
+}
+
+absl::Status EditService::Reserve(Call& call, EditCommand& command) {
+  const Key key = {call.caller.client, command.ticket};
+  Reserved reserved = {.until = call.deadline, .memory = call.memory};
+  ASSIGN_OR_RETURN(reserved.edit, Edit::Check(with_.edits, std::move(command), call.caller));
+  RETURN_IF_ERROR(reserved.edit->Reserve());
+  v1::Response& response = call.reply.response;
+  for (const ParameterPtr& target : reserved.edit->targets()) {
+    *response.add_placements() = target->Locate();
+  }
+  if (with_.holds_steps) {
+    reserved.pass = with_.gate.AdmitEdit();
+    response.set_busy(reserved.pass == nullptr);
+    if (response.busy()) return Unavailable("the servers are still agreeing on a checkpoint");
+    reserved.hold = with_.steps.HoldAtCurrentStep();
+    response.set_step(reserved.hold->last_applied);
+  }
+  MutexLock lock(mutex_);
+  if (reserved_.size() >= kMostReservedEdits) {
+    return ResourceExhausted(reserved_.size(), " edits are under way, which is the server's limit");
+  }
+  return reserved_.try_emplace(key, std::move(reserved)).second ? absl::OkStatus() : GivenUp();
+}
+
+void EditService::Reach(const CallPtr& call, const EditCommand& command) {
+  absl::Status status;
+  {
+    MutexLock lock(mutex_);
+    const auto found = reserved_.find({call->caller.client, command.ticket});
+    if (found == reserved_.end() || found->second.hold == nullptr) {
+      status = GivenUp();
+    } else if (found->second.hold->last_applied < command.step) {
+      found->second.hold = with_.steps.Hold({.last_applied = command.step});
+    }
+  }
+  if (status.ok() && (with_.steps.applied() < command.step || with_.save_is_due())) {
+    auto again = [this, &command](const CallPtr& woken) { Reach(woken, command); };
+    auto explain = [step = command.step](const Call& late) {
+      return DeadlineExceeded("step ", step, " was not applied and saved in ",
+                              FormatSeconds(late.timeout), "; `sluice status` shows why");
+    };
+    status = with_.waiting.Park(kReachTopic, {call, again, explain, After(kLookForStepEvery)});
+    if (status.ok()) return;
+  }
+  call->Finish(status);
+}
+
+absl::Status EditService::Commit(const Key& key) {
+  ReservedEdits::node_type taken;
+  {
+    MutexLock lock(mutex_);
+    taken = reserved_.extract(key);
+  }
+  return taken && taken.mapped().edit != nullptr ? taken.mapped().edit->Commit() : GivenUp();
+}
+
+void EditService::Cancel(const Key& key, Deadline until) {
+  ReservedEdits::node_type freed_after_the_lock;
+  MutexLock lock(mutex_);
+  freed_after_the_lock = reserved_.extract(key);
+  // Its RESERVE may still be on its way.
+  if (!freed_after_the_lock && reserved_.size() < kMostReservedEdits / 2) {
+    reserved_[key].until = std::min(until, After(absl::Seconds(10)));
+  }
+}
+
+void EditService::ReleaseIf(absl::FunctionRef<bool(const Key&, const Reserved&)> matches) {
+  ReservedEdits freed_after_the_lock;
+  MutexLock lock(mutex_);
+  for (auto next = reserved_.begin(); next != reserved_.end();) {
+    const auto entry = next++;
+    if (matches(entry->first, entry->second)) freed_after_the_lock.insert(reserved_.extract(entry));
+  }
+}
+
+void EditService::Release(uint64_t client) {
+  ReleaseIf([client](const Key& key, const Reserved&) { return key.first == client; });
+}
+
+void EditService::ReleaseExpired() {
+  ReleaseIf([now = Clock::now()](const Key&, const Reserved& edit) { return edit.until < now; });
+}
+
+void EditService::ReleaseAll() {
+  ReleaseIf([](const Key&, const Reserved&) { return true; });
+}
+
+absl::StatusOr<std::shared_ptr<Table>> EditService::FindTable(const std::string& name) const {
+  ASSIGN_OR_RETURN(const ParameterPtr found, with_.edits.variables.FindParameter(name));
+  if (!found->is_table()) return InvalidArgument("it is a dense parameter, not a table");
+  return found->table();
+}
+
+void EditService::Serve(const CallPtr& call, ScanCommand& scan) {
+  const absl::Status status = [&] {
+    ASSIGN_OR_RETURN(const std::shared_ptr<Table> table, FindTable(scan.name));
+    ASSIGN_OR_RETURN(SelectedRows rows, table->Scan(scan.position, kScanBytes));
+    call->reply.values.push_back({scan.name, std::move(rows)});
+    if (scan.position.done()) return absl::OkStatus();
+    v1::Scan& next = *call->reply.response.mutable_next();
+    next.set_shard(scan.position.shard);
+    if (scan.position.after) next.set_after(*scan.position.after);
+    return absl::OkStatus();
+  }();
+  call->Finish(Annotate(status, "scan ", Quote(scan.name)));
+}
+
+void EditService::Serve(const CallPtr& call, FindRowsCommand& find) {
+  const absl::Status status = [&] {
+    ASSIGN_OR_RETURN(const std::shared_ptr<Table> table, FindTable(find.name));
+    ASSIGN_OR_RETURN(LoDTensor found, table->HasRows(find.ids.span<const int64_t>()));
+    call->reply.values.push_back({find.name, std::move(found)});
+    return absl::OkStatus();
+  }();
+  call->Finish(Annotate(status, "find rows of ", Quote(find.name)));
+}
+
+}  // namespace sluice
