@@ -21,10 +21,10 @@ set(collective_uses ${cluster_uses} cluster/ transport/ client/ ${client_headers
 set(executor_uses ${tensors} core/ params/ client/ ${client_headers} collective/
   sluice/communicator.h sluice/executor.h sluice/program.h)
 # The trainer moves data only through the public API. Beyond that it may use core's small utilities,
-# the layers and optimizers of executor/ops/, which are not installed, and client/status.h, because
-# no public call tells whether the servers take checkpoints.
+# the layers and optimizers of executor/ops/, which are not installed, and two headers for what no
+# public call does: to tell whether the servers take checkpoints, and to read a checkpoint folder.
 set(trainer_uses sluice/ serde/files/ executor/ops/ client/status.h core/hash.h core/log.h
-  core/resume_scope.h core/status.h core/text.h core/thread/)
+  core/resume_scope.h core/status.h core/text.h core/thread/ server/checkpoint/export.h)
 set(include_uses sluice/)
 
 # The engine stays free of gRPC, so that it can be tested and fuzzed without a network. These are

@@ -18,7 +18,7 @@ using data::Dataset;
 
 enum Reader : char { kTrainAndTest, kSchemaAndTest, kJobVariables, kReaders };
 
-// Stands between the two files of an input.
+// Stands between the two files of an input. The second is both a test file and more training data.
 constexpr std::string_view kNextFile = "\f\f";
 
 template <typename T, size_t kCount>
@@ -35,7 +35,7 @@ data::ReadOptions TakeOptions(std::string_view& input) {
   const std::array<std::vector<std::string>, 4> columns = {{{}, {"0"}, {"a"}, {"1", "b"}}};
   return {.format = Pick(input, std::array{Format::kAuto, Format::kCsv, Format::kLibsvm}),
           .label = Pick(input, std::array{"", "0", "y", "7"}),
-          .positive = Pick(input, std::array{"", "1", "yes", "b"}),
+          .positive = Pick(input, std::array{"", "1", "yes", "b", "1,b"}),
           .negatives = Pick(input, columns),
           .categorical = Pick(input, columns),
           .ignore = Pick(input, columns),
@@ -71,7 +71,10 @@ void ReadTestFile(const data::Schema& schema, std::string_view text,
 
 void ReadDataFiles(std::string_view input) {
   const data::ReadOptions options = TakeOptions(input);
-  const auto train = Dataset::Parse("train", std::string(TakeUntil(input, kNextFile)), options);
+  const std::string first(TakeUntil(input, kNextFile));
+  const auto both = Dataset::ParseAll({{"first", first}, {"second", std::string(input)}}, options);
+  if (both.ok()) ReadEveryRow(*both);
+  const auto train = Dataset::Parse("train", first, options);
   if (!train.ok()) return;
   ReadEveryRow(*train);
   const data::Schema& schema = train->schema();

@@ -11,12 +11,23 @@
 namespace sluice::trainer {
 namespace {
 
+// Unlike a list flag, this splits nothing, because a path may hold commas and spaces.
+void AddFiles(FlagSet& flags, const std::string& name, std::vector<std::string>* paths,
+              const std::string& help) {
+  const auto add = [paths](const Flag&, const std::string& path) {
+    if (path.empty()) return InvalidArgument("the file's name is empty");
+    paths->push_back(path);
+    return absl::OkStatus();
+  };
+  flags.Custom(name, "FILE", "", help, add).arity = Flag::Arity::kMany;
+}
+
 class TrainerCommand : public Command {
  public:
   void Define(FlagSet& flags) override {
-    flags.Add("--train", &options_.train, "The training file (default: a generated click log)")
-        .Takes("FILE");
-    flags.Add("--test", &options_.test, "The file to score").Takes("FILE");
+    AddFiles(flags, "--train", &options_.train,
+             "A training file; repeat it for more (default: a generated click log)");
+    AddFiles(flags, "--test", &options_.test, "A file to score; repeat it for more");
     data::AddReadFlags(flags, &options_.read);
     DefineModel(flags);
     DefinePlacement(flags);
@@ -26,6 +37,7 @@ class TrainerCommand : public Command {
 
   absl::Status Run(FlagSet& flags) override {
     if (flags.Given("--lr")) options_.lr = lr_;
+    if (flags.Given("--embedding-dim")) options_.embedding_dim = embedding_dim_;
     if (flags.Given("--hidden")) options_.hidden = hidden_;
     RETURN_IF_ERROR(TakeCheckpointDefaults(flags));
     if (options_.share_gpu) PrepareProcessToShareGpu();
@@ -39,7 +51,11 @@ class TrainerCommand : public Command {
 
  private:
   void DefineModel(FlagSet& flags) {
-    flags.Add("--embedding-dim", &options_.embedding_dim, "The size of an id's vector").AtLeast(1);
+    flags
+        .Add("--start-from", &options_.start_from,
+             "Trains on from this file of --save, or from this checkpoint folder")
+        .Takes("PATH");
+    flags.Add("--embedding-dim", &embedding_dim_, "The size of an id's vector").AtLeast(1);
     flags.Add("--hidden", &hidden_, "The widths of the hidden layers (default: 64,32)").AtLeast(1);
     flags.Choice("--optimizer", &options_.optimizer,
                  {{"sgd", OptimizerKind::kSgd},
@@ -48,7 +64,7 @@ class TrainerCommand : public Command {
                  "For every parameter");
     flags.Add("--lr", &lr_, "The learning rate (default: sgd 0.1, adagrad 0.03, adam 0.003)")
         .initial.clear();
-    flags.Add("--epochs", &options_.epochs, "Passes over the training file").AtLeast(1);
+    flags.Add("--epochs", &options_.epochs, "Passes over the training files").AtLeast(1);
     flags.Add("--steps", &options_.steps, "Steps to take, in place of --epochs").AtLeast(0);
     flags.Add("--batch", &options_.batch, "Rows for each trainer in each step").AtLeast(1);
     flags.Add("--seed", &options_.seed, "For the first weights and the order of the rows");
@@ -117,6 +133,7 @@ class TrainerCommand : public Command {
 
   Options options_;
   double lr_ = 0;
+  int64_t embedding_dim_ = kDefaultEmbeddingDim;
   std::vector<int64_t> hidden_;
   int failure_status_ = 1;
 };

@@ -13,7 +13,8 @@ inline void AddReadFlags(FlagSet& flags, ReadOptions* options) {
                 {"libsvm", Format::kLibsvm}},
                "The format of the data files");
   flags.Add("--label", &options->label, "The label column's name, or index from 0 (default: last)");
-  flags.Add("--positive", &options->positive, "The label value that counts as 1");
+  flags.Add("--positive", &options->positive,
+            "The label value that counts as 1, or several as A,B");
   flags.Add("--negative", &options->negatives, "The label values that count as 0, if several");
   flags.Add("--categorical", &options->categorical, "Columns whose numbers are categories");
   flags.Add("--ignore", &options->ignore, "Columns to leave out");

@@ -1,1 +1,1 @@
-sluice_test(data sluice_trainer_data)
+sluice_test(data sluice_trainer_data ZLIB::ZLIB)

@@ -97,7 +97,7 @@ TEST(BatchReader, RefusesBadOptions) {
 TEST(BatchReader, NoticesAFileThatChanges) {
   const test::TempDir folder;
   test::WriteFile(folder / "a.csv", SortedByLabel(100));
-  BatchReader reader = Must(BatchReader::Create(Must(Dataset::Open(folder / "a.csv")), {}));
+  BatchReader reader = Must(BatchReader::Create(Must(Dataset::Open({folder / "a.csv"})), {}));
   test::WriteFile(folder / "a.csv", SortedByLabel(50));
   EXPECT_ERROR(reader.Read(0, 0), kDataLoss, "a.csv", "changed");
   test::WriteFile(folder / "a.csv", std::string(5000, 'x'));
@@ -127,9 +127,9 @@ TEST(ClickLog, IsOneFixedStreamWithBothClasses) {
 TEST(Adult, ReadsBothFiles) {
   if (!std::filesystem::exists(test::DataFile("adult"))) GTEST_SKIP() << "no Adult data";
   const ReadOptions options = {.positive = ">50K"};
-  const Dataset train = Must(Dataset::Open(test::DataFile("adult/adult.data"), options));
+  const Dataset train = Must(Dataset::Open({test::DataFile("adult/adult.data")}, options));
   const Dataset held_out =
-      Must(Dataset::OpenLike(train.schema(), test::DataFile("adult/adult.test"), options));
+      Must(Dataset::OpenLike(train.schema(), {test::DataFile("adult/adult.test")}, options));
   EXPECT_EQ(train.schema().Describe(), "6 numeric and 8 categorical columns");
   EXPECT_EQ(train.positive_rows(), 7841);
   EXPECT_EQ(held_out.positive_rows(), 3846);

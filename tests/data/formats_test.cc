@@ -48,7 +48,8 @@ std::string InUtf16(const std::string& text) {
 TEST(Table, LearnsKindsAndStatistics) {
   const Dataset dataset = Must(ParseTable(kTable));
   EXPECT_EQ(dataset.Describe(),
-            "t.csv: 6 rows, 2 labelled \">50k\"; 2 numeric and 1 categorical columns; a header");
+            "t.csv: 6 rows, 2 labelled \">50k\" in column \"class\"; 2 numeric and 1 categorical "
+            "columns; a header");
   const std::vector<Row> rows = EpochRows(dataset);
   EXPECT_FLOAT_EQ(rows[1].dense[0], (50 - 38.2) / std::sqrt(55.76));
   EXPECT_EQ(rows[2].dense[0], 0);
@@ -122,7 +123,7 @@ TEST(Table, ErrorsNameFileLineAndCause) {
   const std::vector<std::vector<std::string>> cases = {
       {"", "t.csv", "empty"},
       {kHeader, "t.csv", "no data rows"},
-      {"\x1F\x8B\x08", "t.csv", "gzip"},
+      {"\x28\xB5\x2F\xFD", "t.csv", "zstd"},
       {"1\n0\n1\n", "t.csv", "delimiter"},
       {InLatin1(kTable), "t.csv:2:", "--encoding"},
       {InUtf16(kTable).substr(2), "t.csv", "UTF-16"},
@@ -144,8 +145,8 @@ TEST(Table, ErrorsNameFileLineAndCause) {
     EXPECT_ERROR(ParseTable(bad[0]), kInvalidArgument, bad[1], bad[2]) << bad[0];
   }
   EXPECT_ERROR(ParseTable(kTable, {}), kInvalidArgument, "--positive");
-  EXPECT_ERROR(Dataset::Open("/absent.csv"), kNotFound, "/absent.csv");
-  EXPECT_ERROR(Dataset::Open(test::TempDir().path()), kInvalidArgument, "folder");
+  EXPECT_ERROR(Dataset::Open({"/absent.csv"}), kNotFound, "/absent.csv");
+  EXPECT_ERROR(Dataset::Open({test::TempDir().path()}), kInvalidArgument, "folder");
 }
 
 TEST(Table, FlagsSettleWhatIsAmbiguous) {
@@ -185,6 +186,39 @@ TEST(Table, FindsTheLabelByNameOrIndex) {
   }
   EXPECT_ERROR(ParseTable(text, {.label = "click"}), kInvalidArgument, "Clicked, color");
   EXPECT_ERROR(ParseTable(text, {.label = "2"}), kInvalidArgument, "counts from 0");
+}
+
+TEST(Table, NamesTheColumnThatItTookAsTheLabel) {
+  EXPECT_THAT(Must(ParseTable("1,a,0\n0,a,1\n", {})).Describe(), testing::HasSubstr("in column 2"));
+  for (const char* rows : {"1,x\n0,\n", "1,x\n0,y\n", "1,x\n0,y\n1,z\n", "1,x\n0,x\n"}) {
+    EXPECT_ERROR(ParseTable(Cat("label,advert\n", rows), {}), kInvalidArgument, "column \"advert\"",
+                 "--label")
+        << rows;
+  }
+}
+
+TEST(Table, SeveralLabelsMayCountAsOne) {
+  const std::string ratings = "film,stars\na,1\nb,2\nc,4\nd,5\ne,5.0\n";
+  const Dataset dataset = Must(ParseTable(ratings, {.positive = "5, 4", .negatives = {"1", "2"}}));
+  std::vector<float> labels;
+  for (const Row& row : EpochRows(dataset)) labels.push_back(row.label);
+  EXPECT_THAT(labels, testing::ElementsAre(0, 0, 1, 1, 1));
+  EXPECT_EQ(dataset.positive_rows(), 3);
+  EXPECT_TRUE(Must(Schema::FromJson(dataset.schema().ToJson())) == dataset.schema());
+  EXPECT_EQ(Must(ParseTable(ratings, {.positive = "2,4,5"})).positive_rows(), 4);
+  EXPECT_ERROR(ParseTable(ratings, {.positive = "4,5"}), kInvalidArgument,
+               "t.csv:3:", "--negative");
+  EXPECT_ERROR(ParseTable(ratings, {.positive = "1,2,4,5"}), kInvalidArgument, "both classes");
+  EXPECT_ERROR(ParseTable(ratings, {.positive = "4,5", .negatives = {"1", "2", "4"}}),
+               kInvalidArgument, "\"4\" is both");
+  // With a decimal comma, "4,5" would be this value.
+  EXPECT_ERROR(ParseTable(ratings + "f,4.5\n", {.positive = "4,5", .negatives = {"1", "2"}}),
+               kInvalidArgument, "t.csv:7:", "\"4.5\"");
+}
+
+TEST(Table, OneLabelMayHoldAComma) {
+  const std::string text = "a;y\n1;yes, twice\n2;yes\n3;yes\n";
+  EXPECT_EQ(Must(ParseTable(text, {.positive = "yes, twice"})).positive_rows(), 1);
 }
 
 TEST(Table, ASparseFirstRowIsNotATitle) {
@@ -282,6 +316,13 @@ TEST(Libsvm, OtherSpellingsGiveTheCleanResult) {
 TEST(Libsvm, ErrorsNameTheLine) {
   for (const char* bad : {"1 2:x", "1 2", "1 -2:1", "1 2:", "1 2:1 2:3", "2:1", "0 2:1"}) {
     EXPECT_ERROR(Dataset::Parse("s", kSparse + bad), kInvalidArgument, "s:5:") << bad;
+  }
+}
+
+TEST(Libsvm, RowWeightsAreRefusedAsWhatTheyAre) {
+  for (const char* text :
+       {"0:0.5 1:2\n1:2 3:1\n", "1:0.5 1:2\n0:2 3:1\n", "-1:0.5 1:2\n+1:2 3:1\n"}) {
+    EXPECT_ERROR(Dataset::Parse("s", text), kInvalidArgument, "s:1:", "LABEL:WEIGHT") << text;
   }
 }
 

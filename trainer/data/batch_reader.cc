@@ -7,8 +7,8 @@
 #include "trainer/data/dataset_state.h"
 #include "trainer/data/row_format.h"
 
-// An epoch's order comes from two shuffles. The file's blocks are shuffled and dealt into windows
-// of equal size, so that each window draws on the whole file. Then the rows of a window are
+// An epoch's order comes from two shuffles. The blocks of rows are shuffled and dealt into windows
+// of equal size, so that each window draws on all of every file. Then the rows of a window are
 // shuffled in memory. Every rank reads every window, but parses only its own rows.
 namespace sluice::data {
 namespace {
@@ -24,7 +24,7 @@ void ShuffleBySeed(std::vector<T>& items, uint64_t seed) {
 }
 
 int64_t CountWindows(const DatasetState& data, int64_t window_rows) {
-  const uint64_t row_bytes = data.file.end() / data.index.rows() + 1;
+  const uint64_t row_bytes = data.bytes() / data.index.rows() + 1;
   while (window_rows > 1 && window_rows > kMaxWindowBytes / row_bytes) window_rows /= 2;
   const int64_t window_blocks = std::max<int64_t>(window_rows / data.index.block_rows(), 1);
   return (static_cast<int64_t>(data.index.offsets().size()) - 1) / window_blocks + 1;
@@ -55,14 +55,17 @@ absl::StatusOr<Batch> ToBatch(Features features, const Schema& schema, int64_t i
 struct BatchReader::State {
   struct Extent {
     size_t offset;
-    size_t size;
+    uint32_t size;
+    uint32_t file;
   };
 
   int64_t FirstBlockOf(int64_t number) const {
     return number * static_cast<int64_t>(blocks.size()) / windows;
   }
   uint64_t EpochSeed() const { return Mix(Mix(options.seed) + *epoch); }
-  absl::Status Changed() const { return DataLoss(data->file.name(), ": changed while in use"); }
+  absl::Status Changed(size_t file) const {
+    return DataLoss(data->files[file].text.name(), ": changed while in use");
+  }
 
   void StartEpoch(int64_t number) {
     epoch = number;
@@ -81,18 +84,35 @@ struct BatchReader::State {
     }
   }
 
-  absl::Status AppendBlock(uint32_t block) {
-    const std::vector<uint64_t>& offsets = data->index.offsets();
-    const uint64_t end = block + 1 < offsets.size() ? offsets[block + 1] : data->file.end();
-    RecordReader reader(data->file, data->layout.delimiter, {offsets[block]}, end);
-    const size_t expected = rows.size() + data->index.RowsIn(block);
+  // Appends the rows of one file that lie between two offsets of the index.
+  absl::Status AppendRows(uint32_t number, uint64_t begin, uint64_t end) {
+    const SourceFile& file = data->files[number];
+    const uint64_t from = std::max(begin, file.base + file.layout.start.offset) - file.base;
+    RecordReader reader(file.text, file.layout.delimiter, {from},
+                        std::min(end - file.base, file.text.end()));
     for (Record record;;) {
       const absl::StatusOr<bool> found = reader.Next(record);
-      if (absl::IsDataLoss(found.status())) return found.status();
-      if (!found.value_or(false)) return rows.size() == expected ? absl::OkStatus() : Changed();
-      rows.push_back({text.size(), record.text.size()});
+      if (!found.ok()) return absl::IsDataLoss(found.status()) ? found.status() : Changed(number);
+      if (!*found) return absl::OkStatus();
+      rows.push_back({text.size(), static_cast<uint32_t>(record.text.size()), number});
       text += record.text;
     }
+  }
+
+  // A block may begin in one file and end in another.
+  absl::Status AppendBlock(uint32_t block) {
+    const std::vector<uint64_t>& offsets = data->index.offsets();
+    const std::vector<SourceFile>& files = data->files;
+    const uint64_t begin = offsets[block];
+    const uint64_t end = block + 1 < offsets.size() ? offsets[block + 1] : data->bytes();
+    const auto after = std::partition_point(
+        files.begin(), files.end(), [&](const SourceFile& file) { return file.base <= begin; });
+    const auto first = static_cast<uint32_t>(after - files.begin() - 1);
+    const size_t expected = rows.size() + data->index.RowsIn(block);
+    for (uint32_t file = first; file < files.size() && files[file].base < end; ++file) {
+      RETURN_IF_ERROR(AppendRows(file, begin, end));
+    }
+    return rows.size() == expected ? absl::OkStatus() : Changed(first);
   }
 
   absl::Status LoadWindow(int64_t number) {
@@ -114,14 +134,15 @@ struct BatchReader::State {
       RETURN_IF_ERROR(LoadWindow(after - window_starts.begin() - 1));
     }
     const Extent row = rows[place - window_starts[window]];
-    const bool encoded = encoder->Encode({text.data() + row.offset, row.size}, out).ok();
-    return encoded ? absl::OkStatus() : Changed();
+    const bool encoded = encoders[row.file]->Encode({text.data() + row.offset, row.size}, out).ok();
+    return encoded ? absl::OkStatus() : Changed(row.file);
   }
 
   std::shared_ptr<const DatasetState> data;
   BatchOptions options;
   int64_t windows = 0;
-  std::unique_ptr<RowEncoder> encoder;
+  // One for each file.
+  std::vector<std::unique_ptr<RowEncoder>> encoders;
 
   std::optional<int64_t> epoch;
   // The epoch's blocks, window by window, and the place of each window's first row.
@@ -145,7 +166,9 @@ absl::StatusOr<BatchReader> BatchReader::Create(Dataset dataset, BatchOptions op
   state->data = std::move(dataset.state_);
   state->options = options;
   state->windows = CountWindows(*state->data, options.window_rows);
-  state->encoder = MakeEncoder(state->data->schema, state->data->layout);
+  for (const SourceFile& file : state->data->files) {
+    state->encoders.push_back(MakeEncoder(state->data->schema, file.layout));
+  }
   return BatchReader(std::move(state));
 }
 

@@ -14,12 +14,12 @@ struct BatchOptions {
   int64_t batch = 128;
   int rank = 0;
   int world = 1;
-  // False keeps the file's order, for scoring.
+  // False keeps the files' order, for scoring.
   bool shuffle = true;
   uint64_t seed = 0;
   // Ids fall in [0, id_space). 0 allows any non-negative int64.
   int64_t id_space = 0;
-  // About this many rows, from all over the file, are held and shuffled at a time. Fewer if they
+  // About this many rows, from all over the files, are held and shuffled at a time. Fewer if they
   // would pass 64 MiB.
   int64_t window_rows = 65536;
 };

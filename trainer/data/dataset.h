@@ -19,7 +19,8 @@ struct ReadOptions {
   Format format = Format::kAuto;
   // A column's name, or its index from 0. By default the last column.
   std::string label;
-  // The label value that counts as 1. Not needed for 0/1, -1/+1, no/yes or false/true.
+  // The label value that counts as 1, or several with commas. Not needed for 0/1, -1/+1, no/yes or
+  // false/true.
   std::string positive;
   // The values that count as 0. Needed only when there are several.
   std::vector<std::string> negatives;
@@ -44,23 +45,37 @@ enum class Labels { kRequired, kOptional };
 class TextFile;
 struct DatasetState;
 
-// A file whose every row has been checked, with an index of bounded size. It holds no rows.
-// Immutable; copies share the file. Errors name the file, the line and the cause.
+// The rows of one or more files, in order. Every row has been checked, and the index is of bounded
+// size. It holds no rows. Immutable; copies share the files. Errors name the file, the line and the
+// cause.
 class Dataset {
  public:
-  // Learns the schema from the file.
-  static absl::StatusOr<Dataset> Open(const std::string& path, const ReadOptions& options = {});
-  // Reads a test file by a training file's schema. A label that the schema lacks is an error.
-  static absl::StatusOr<Dataset> OpenLike(const Schema& schema, const std::string& path,
+  struct Text {
+    // Stands for the file in errors.
+    std::string name;
+    std::string bytes;
+  };
+
+  // Learns the schema from all the files. The first decides which columns there are.
+  static absl::StatusOr<Dataset> Open(const std::vector<std::string>& paths,
+                                      const ReadOptions& options = {});
+  // Reads files by the schema of earlier training. A label that the schema lacks is an error.
+  static absl::StatusOr<Dataset> OpenLike(const Schema& schema,
+                                          const std::vector<std::string>& paths,
                                           const ReadOptions& options = {},
                                           Labels labels = Labels::kRequired);
 
-  // Does the same for a file's bytes in memory. `name` stands for the file in errors.
+  // These do the same for text in memory.
+  static absl::StatusOr<Dataset> ParseAll(std::vector<Text> texts, const ReadOptions& options = {});
   static absl::StatusOr<Dataset> Parse(std::string name, std::string bytes,
                                        const ReadOptions& options = {});
   static absl::StatusOr<Dataset> ParseLike(const Schema& schema, std::string name,
                                            std::string bytes, const ReadOptions& options = {},
                                            Labels labels = Labels::kRequired);
+
+  // After OpenLike: fails if --label, --positive, --negative, --categorical or --ignore asks for
+  // something other than what the schema has fixed.
+  absl::Status CheckFlagsFitSchema(const ReadOptions& options) const;
 
   const std::string& name() const;
   const Schema& schema() const;
@@ -69,7 +84,8 @@ class Dataset {
   int64_t positive_rows() const;
   // Returns a hash of the rows' text, in order.
   uint64_t hash() const;
-  // One line for the user, with what was found from the file and which lines were skipped.
+  // Tells the user what was found and which lines were skipped: in one line, and one more for each
+  // of several files.
   std::string Describe() const;
 
  private:
@@ -77,7 +93,7 @@ class Dataset {
 
   explicit Dataset(std::shared_ptr<const DatasetState> state) : state_(std::move(state)) {}
 
-  static absl::StatusOr<Dataset> Load(absl::StatusOr<TextFile> file, const Schema* schema,
+  static absl::StatusOr<Dataset> Load(std::vector<TextFile> texts, const Schema* schema,
                                       const ReadOptions& options, Labels labels);
 
   std::shared_ptr<const DatasetState> state_;

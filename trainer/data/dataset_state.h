@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "trainer/data/layout.h"
@@ -36,9 +37,20 @@ class BlockIndex {
   std::vector<uint64_t> offsets_;
 };
 
-struct DatasetState {
-  TextFile file;
+struct SourceFile {
+  TextFile text;
   Layout layout;
+  // The offsets of a BlockIndex run through all files in turn. This is where this file's begin.
+  uint64_t base = 0;
+  int64_t rows = 0;
+};
+
+struct DatasetState {
+  uint64_t bytes() const { return files.back().base + files.back().text.end(); }
+
+  std::string name;
+  // At least one.
+  std::vector<SourceFile> files;
   Schema schema;
   BlockIndex index;
   int64_t positive_rows = 0;

@@ -27,16 +27,53 @@ std::string_view TakeWord(std::string_view& text) {
   return word;
 }
 
+bool IsTwoNumbers(std::string_view word) {
+  const size_t colon = word.find(':');
+  return colon != std::string_view::npos && ParsePlainNumber(word.substr(0, colon)) &&
+         ParsePlainNumber(word.substr(colon + 1));
+}
+
 struct SparseRow {
   absl::Status Parse(std::string_view text) {
     text = text.substr(0, text.find('#'));
-    std::string_view word = TakeWord(text);
-    label = word.find(':') == std::string_view::npos ? word : "";
-    if (!label.empty()) word = TakeWord(text);
+    first_word = TakeWord(text);
+    label = first_word.find(':') == std::string_view::npos ? first_word : "";
     pairs.clear();
-    for (; !word.empty(); word = TakeWord(text)) {
+    if (label.empty() && IsTwoNumbers(first_word)) return ParseUnlabelled(text);
+    if (label.empty()) RETURN_IF_ERROR(AddPairs(first_word));
+    RETURN_IF_ERROR(AddPairs(text));
+    return SortPairs();
+  }
+
+  absl::Status RequireLabel() const {
+    if (!label.empty()) return absl::OkStatus();
+    return InvalidArgument("the label is missing", WeightAdvice());
+  }
+
+  // Some programs begin a row with LABEL:WEIGHT, which looks like a pair.
+  std::string WeightAdvice() const {
+    if (!IsTwoNumbers(first_word)) return "";
+    return Cat("; if ", Quote(first_word),
+               " is LABEL:WEIGHT, remove the weights, because every row counts the same");
+  }
+
+  // The first word is read last, so that a row that begins with -1:0.5 still shows its pairs to
+  // LooksLikeLibsvm.
+  absl::Status ParseUnlabelled(std::string_view rest) {
+    RETURN_IF_ERROR(AddPairs(rest));
+    absl::Status status = AddPair(first_word);
+    if (status.ok()) status = SortPairs();
+    return status.ok() ? status : InvalidArgument(status.message(), WeightAdvice());
+  }
+
+  absl::Status AddPairs(std::string_view text) {
+    for (std::string_view word = TakeWord(text); !word.empty(); word = TakeWord(text)) {
       if (!word.starts_with("qid:")) RETURN_IF_ERROR(AddPair(word));
     }
+    return absl::OkStatus();
+  }
+
+  absl::Status SortPairs() {
     const auto before = [](SparsePair a, SparsePair b) { return a.index < b.index; };
     if (!std::is_sorted(pairs.begin(), pairs.end(), before)) {
       std::sort(pairs.begin(), pairs.end(), before);
@@ -61,6 +98,7 @@ struct SparseRow {
     return InvalidArgument(Quote(word), " is not INDEX:VALUE");
   }
 
+  std::string_view first_word;
   // Empty if the row has none.
   std::string_view label;
   // Ascending, without zeros.
@@ -69,8 +107,14 @@ struct SparseRow {
 
 class LibsvmLearner final : public SchemaLearner {
  public:
+  absl::Status StartFile(const TextFile& file, Layout& /*layout*/) override {
+    file_ = &file;
+    return absl::OkStatus();
+  }
+
   absl::Status Add(const Record& record, LabelTally& labels) override {
     RETURN_IF_ERROR(row_.Parse(record.text));
+    RETURN_IF_ERROR(row_.RequireLabel());
     ++rows_;
     if (!row_.pairs.empty()) {
       has_pairs_ = true;
@@ -81,11 +125,11 @@ class LibsvmLearner final : public SchemaLearner {
       while (numbers_.size() <= pair.index) numbers_.emplace_back(kMaxDenseIndices);
       numbers_[pair.index].Add(pair.value);
     }
-    return labels.Add(row_.label, record.at.line);
+    return labels.Add(row_.label, *file_, record.at.line);
   }
 
-  absl::StatusOr<std::vector<Column>> Finish(const TextFile& file) override {
-    if (!has_pairs_) return InvalidArgument(file.name(), " has no INDEX:VALUE pairs");
+  absl::StatusOr<std::vector<Column>> Finish(const std::string& name) override {
+    if (!has_pairs_) return InvalidArgument(name, " has no INDEX:VALUE pairs");
     std::vector<Column> columns;
     for (size_t i = 0; few_indices_ && i < numbers_.size(); ++i) {
       columns.push_back(numbers_[i].ToColumn(rows_ - numbers_[i].count()));
@@ -93,7 +137,10 @@ class LibsvmLearner final : public SchemaLearner {
     return columns;
   }
 
+  std::string DescribeLabel() const override { return ""; }
+
  private:
+  const TextFile* file_ = nullptr;
   SparseRow row_;
   int64_t rows_ = 0;
   bool has_pairs_ = false;
@@ -113,6 +160,7 @@ class LibsvmEncoder final : public RowEncoder {
     RETURN_IF_ERROR(row_.Parse(record));
     float label = 0;
     if (has_labels_) {
+      RETURN_IF_ERROR(row_.RequireLabel());
       ASSIGN_OR_RETURN(label, EncodeLabel(schema_, row_.label));
     } else if (!row_.label.empty()) {
       return InvalidArgument("this row has a label, but the first has none");
@@ -172,11 +220,16 @@ absl::StatusOr<Layout> DetectLibsvm(const TextFile& file) {
   return Layout{.format = Format::kLibsvm, .start = record.at, .has_labels = !row.label.empty()};
 }
 
-absl::StatusOr<std::unique_ptr<SchemaLearner>> MakeLibsvmLearner(const ReadOptions& options) {
+absl::Status CheckLibsvmFlags(const ReadOptions& options) {
   if ((!options.label.empty() && options.label != "0") || !options.categorical.empty() ||
       !options.ignore.empty()) {
     return InvalidArgument("a LIBSVM file has no columns for --label, --categorical or --ignore");
   }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<SchemaLearner>> MakeLibsvmLearner(const ReadOptions& options) {
+  RETURN_IF_ERROR(CheckLibsvmFlags(options));
   return std::unique_ptr<SchemaLearner>(std::make_unique<LibsvmLearner>());
 }
 

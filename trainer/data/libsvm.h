@@ -8,6 +8,8 @@ namespace sluice::data {
 
 bool LooksLikeLibsvm(const TextFile& file);
 absl::StatusOr<Layout> DetectLibsvm(const TextFile& file);
+// Refuses the flags that name columns.
+absl::Status CheckLibsvmFlags(const ReadOptions& options);
 
 absl::StatusOr<std::unique_ptr<SchemaLearner>> MakeLibsvmLearner(const ReadOptions& options);
 std::unique_ptr<RowEncoder> MakeLibsvmEncoder(const Schema& schema, const Layout& layout);

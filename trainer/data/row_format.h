@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/hash.h"
+#include "trainer/data/label_tally.h"
 #include "trainer/data/layout.h"
 #include "trainer/data/statistics.h"
 
@@ -13,14 +14,20 @@
 // out the file and the line, which callers add.
 namespace sluice::data {
 
-// Learns a schema by seeing every row of a training file once.
+// Learns a schema by seeing every row of the training files once.
 class SchemaLearner {
  public:
   virtual ~SchemaLearner() = default;
 
+  // Comes before the rows of each file, and sets the layout's `cell_of`. The first file decides
+  // which columns there are. Both arguments must outlive the learner.
+  virtual absl::Status StartFile(const TextFile& file, Layout& layout) = 0;
   virtual absl::Status Add(const Record& record, LabelTally& labels) = 0;
-  // Returns the columns. Unlike other errors here, its errors already name the file.
-  virtual absl::StatusOr<std::vector<Column>> Finish(const TextFile& file) = 0;
+  // Returns the columns. Unlike other errors here, its errors already name a file, or else `name`.
+  virtual absl::StatusOr<std::vector<Column>> Finish(const std::string& name) = 0;
+
+  // Tells the user where the labels were looked for. Empty if there was no choice.
+  virtual std::string DescribeLabel() const = 0;
 };
 
 // The contents of a Batch, as they grow.

@@ -42,9 +42,12 @@ bool IsKnownLabel(std::string_view cell, const ReadOptions& options, const Schem
   const std::string label = CanonicalLabel(cell);
   // A single letter, such as "y", is as likely to be a column's name as a label.
   if (label.size() > 1 && UsualMeaning(label).has_value()) return true;
-  if (schema == nullptr) return label == CanonicalLabel(options.positive);
-  return label == schema->positive ||
-         std::count(schema->negatives.begin(), schema->negatives.end(), label) > 0;
+  const auto among = [&](const std::vector<std::string>& labels) {
+    return std::find(labels.begin(), labels.end(), label) != labels.end();
+  };
+  if (label == CanonicalLabel(options.positive) || among(SplitLabels(options.positive)))
+    return true;
+  return schema != nullptr && (among(schema->positives) || among(schema->negatives));
 }
 
 bool HasTwoValues(Sample rows, size_t cell) {

@@ -18,7 +18,7 @@ NLOHMANN_JSON_SERIALIZE_ENUM(ColumnKind, {{ColumnKind::kIgnored, "ignored"},
                                           {ColumnKind::kLabel, "label"}})
 // NOLINTEND(performance-unnecessary-value-param)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Column, name, kind, mean, deviation, bounds)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Schema, format, columns, positive, negatives)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Schema, format, columns, negatives)
 
 namespace {
 
@@ -36,7 +36,7 @@ bool IsUsable(const Schema& schema) {
       return false;
     }
   }
-  if (schema.positive.empty() || schema.negatives.empty()) return false;
+  if (schema.positives.front().empty() || schema.negatives.empty()) return false;
   if (schema.format == Format::kLibsvm) {
     return CountKind(schema, ColumnKind::kNumber) == schema.columns.size();
   }
@@ -55,6 +55,11 @@ int64_t Schema::slots() const {
   return CountKind(*this, ColumnKind::kNumber) + CountKind(*this, ColumnKind::kCategory);
 }
 
+size_t Schema::label_column() const {
+  const auto is_label = [](const Column& column) { return column.kind == ColumnKind::kLabel; };
+  return std::find_if(columns.begin(), columns.end(), is_label) - columns.begin();
+}
+
 std::string Schema::Describe() const {
   if (format == Format::kLibsvm) {
     return columns.empty() ? "sparse LIBSVM features"
@@ -66,8 +71,13 @@ std::string Schema::Describe() const {
              ignored > 0 ? Cat(", ", ignored, " left out") : "");
 }
 
+// Checkpoints hold a hash of this text, so a key that release 1 lacks is written only where needed.
 std::string Schema::ToJson() const {
   nlohmann::json json = *this;
+  json["positive"] = positives.front();
+  if (positives.size() > 1) {
+    json["other_positives"] = std::vector(positives.begin() + 1, positives.end());
+  }
   json["version"] = kSchemaVersion;
   return json.dump();
 }
@@ -80,6 +90,8 @@ absl::StatusOr<Schema> Schema::FromJson(std::string_view json) {
                                 kSchemaVersion);
     }
     Schema schema = parsed.get<Schema>();
+    schema.positives = parsed.value("other_positives", std::vector<std::string>());
+    schema.positives.insert(schema.positives.begin(), parsed.at("positive").get<std::string>());
     if (IsUsable(schema)) return schema;
     return DataLoss("the data schema is damaged: its columns and labels do not fit together");
   } catch (const nlohmann::json::exception& error) {

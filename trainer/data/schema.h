@@ -27,7 +27,7 @@ struct Column {
   std::vector<double> bounds;
 };
 
-// How rows become features, learnt from the training file. A model is only good with its schema.
+// How rows become features, learnt from the training files. A model is only good with its schema.
 struct Schema {
   bool operator==(const Schema&) const = default;
 
@@ -35,6 +35,8 @@ struct Schema {
   int64_t dense_width() const;
   // The id sequences in each row. At least 1.
   int64_t slots() const;
+  // The index in `columns` of the label. Only for CSV.
+  size_t label_column() const;
   // Such as "6 numeric and 8 categorical columns".
   std::string Describe() const;
 
@@ -46,8 +48,8 @@ struct Schema {
   // CSV: the file's columns. LIBSVM: a number column for each index from 0 if the indices are few,
   // and otherwise none.
   std::vector<Column> columns;
-  // The label values of the training file, in the form that CanonicalLabel gives.
-  std::string positive;
+  // The label values of the training files, in the form that CanonicalLabel gives.
+  std::vector<std::string> positives;
   std::vector<std::string> negatives;
 };
 

@@ -1,11 +1,14 @@
 #include "trainer/data/text_file.h"
 
+#include <fcntl.h>
 #include <iconv.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <zlib.h>
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <cstring>
 #include <string_view>
 
@@ -28,14 +31,18 @@ constexpr std::array<Signature, 5> kByteOrderMarks = {{{"\xEF\xBB\xBF", "UTF-8"}
                                                        {"\xFF\xFE", "UTF-16LE"},
                                                        {"\xFE\xFF", "UTF-16BE"}}};
 
-constexpr std::array<Signature, 7> kBinaryFormats = {
-    {{"\x1F\x8B", "compressed with gzip; unpack it first"},
-     {"BZh91AY", "compressed with bzip2; unpack it first"},
+constexpr std::array<Signature, 6> kBinaryFormats = {
+    {{"BZh91AY", "compressed with bzip2; unpack it first"},
      {"\xFD\x37zXZ", "compressed with xz; unpack it first"},
      {"\x28\xB5\x2F\xFD", "compressed with zstd; unpack it first"},
      {"PK\x03\x04", "a zip archive or a spreadsheet; unpack it, or save it as CSV"},
      {"\xD0\xCF\x11\xE0", "a spreadsheet; save it as CSV"},
      {"PAR1\x15", "a Parquet file; save it as CSV"}}};
+
+std::string TemporaryFolder() {
+  const char* folder = std::getenv("TMPDIR");
+  return folder != nullptr && *folder != '\0' ? folder : "/tmp";
+}
 
 }  // namespace
 
@@ -52,6 +59,7 @@ absl::StatusOr<TextFile> TextFile::Open(const std::string& path, const std::stri
   text.file_.reset(std::fopen(path.c_str(), "rbe"));
   if (!text.file_) return PermissionDenied(path, ": ", std::strerror(errno));
   text.end_ = about.st_size;
+  RETURN_IF_ERROR(text.Unpack());
   RETURN_IF_ERROR(text.Decode(encoding));
   return text;
 }
@@ -85,6 +93,48 @@ absl::Status TextFile::Read(uint64_t offset, size_t size, std::string& out) cons
   return absl::OkStatus();
 }
 
+TextFile::File TextFile::OpenTemporary() {
+  std::string path = TemporaryFolder() + "/sluice-text-XXXXXX";
+  const int descriptor = mkostemp(path.data(), O_CLOEXEC);
+  if (descriptor < 0) return nullptr;
+  unlink(path.c_str());
+  File file(fdopen(descriptor, "w+b"));
+  if (!file) close(descriptor);
+  return file;
+}
+
+absl::Status TextFile::CannotWriteCopy() const {
+  const char* cause = std::strerror(errno);
+  return ResourceExhausted(name_, ": cannot write a copy as plain UTF-8 in ", TemporaryFolder(),
+                           ": ", cause, "; set TMPDIR to a folder with room");
+}
+
+absl::Status TextFile::SwitchTo(File copy) {
+  if (std::fflush(copy.get()) != 0) return CannotWriteCopy();
+  begin_ = 0;
+  end_ = ftello(copy.get());
+  file_ = std::move(copy);
+  bytes_ = {};
+  return absl::OkStatus();
+}
+
+absl::Status TextFile::Unpack() {
+  const std::unique_ptr<gzFile_s, decltype(&gzclose)> packed(gzopen(name_.c_str(), "rbe"), gzclose);
+  if (!packed) return PermissionDenied(name_, ": ", std::strerror(errno));
+  // What zlib would pass through unchanged needs no copy.
+  if (gzdirect(packed.get()) != 0) return absl::OkStatus();
+  File copy = OpenTemporary();
+  if (!copy) return CannotWriteCopy();
+  std::string piece(1 << 18, '\0');
+  while (const size_t got = gzfread(piece.data(), 1, piece.size(), packed.get())) {
+    if (std::fwrite(piece.data(), 1, got, copy.get()) != got) return CannotWriteCopy();
+  }
+  int code = Z_OK;
+  const char* cause = gzerror(packed.get(), &code);  // It begins with the path.
+  if (code != Z_OK) return DataLoss(cause, "; the gzip file is cut short or damaged");
+  return SwitchTo(std::move(copy));
+}
+
 absl::Status TextFile::Decode(std::string encoding) {
   std::string head;
   RETURN_IF_ERROR(Read(0, std::min<uint64_t>(end_, 1024), head));
@@ -110,14 +160,10 @@ absl::Status TextFile::Convert(const std::string& encoding) {
     return InvalidArgument("--encoding ", Quote(encoding), " is unknown; `iconv -l` lists them");
   }
   const absl::Cleanup close_converter = [converter] { iconv_close(converter); };
-  const auto no_copy = [this] {
-    return ResourceExhausted(name_, ": cannot write a UTF-8 copy: ", std::strerror(errno));
-  };
-  std::unique_ptr<std::FILE, Closer> copy(std::tmpfile());
-  if (!copy) return no_copy();
+  File copy = OpenTemporary();
+  if (!copy) return CannotWriteCopy();
   std::string input;
   std::string output(1 << 18, '\0');
-  uint64_t written = 0;
   for (uint64_t offset = begin_; offset < end_;) {
     input.clear();
     RETURN_IF_ERROR(Read(offset, std::min<uint64_t>(end_ - offset, 1 << 16), input));
@@ -132,15 +178,9 @@ absl::Status TextFile::Convert(const std::string& encoding) {
     }
     offset += input.size() - left;
     const size_t made = output.size() - room;
-    if (std::fwrite(output.data(), 1, made, copy.get()) != made) return no_copy();
-    written += made;
+    if (std::fwrite(output.data(), 1, made, copy.get()) != made) return CannotWriteCopy();
   }
-  if (std::fflush(copy.get()) != 0) return no_copy();
-  file_ = std::move(copy);
-  bytes_ = {};
-  begin_ = 0;
-  end_ = written;
-  return absl::OkStatus();
+  return SwitchTo(std::move(copy));
 }
 
 }  // namespace sluice::data

@@ -9,8 +9,8 @@
 
 namespace sluice::data {
 
-// Text as UTF-8, readable at any offset. Text in another encoding is converted once, into a
-// temporary file. Reads are thread-safe.
+// Text as UTF-8, readable at any offset. A file that is gzipped, or in another encoding, is
+// converted once, into a temporary file. Reads are thread-safe.
 class TextFile {
  public:
   // A byte-order mark overrides `encoding`.
@@ -30,13 +30,21 @@ class TextFile {
   struct Closer {
     void operator()(std::FILE* file) const { std::fclose(file); }
   };
+  using File = std::unique_ptr<std::FILE, Closer>;
 
+  // Returns a file with no name in TMPDIR, or null with errno set.
+  static File OpenTemporary();
+
+  absl::Status Unpack();
   absl::Status Decode(std::string encoding);
   absl::Status Convert(const std::string& encoding);
+  absl::Status CannotWriteCopy() const;
+  // Reads from `copy` from now on, which has just been written.
+  absl::Status SwitchTo(File copy);
 
   std::string name_;
   // The text is in `file_` if there is one, and otherwise in `bytes_`.
-  std::unique_ptr<std::FILE, Closer> file_;
+  File file_;
   std::string bytes_;
   uint64_t begin_ = 0;
   uint64_t end_ = 0;

@@ -4,8 +4,10 @@
 #include <array>
 #include <charconv>
 #include <cmath>
+#include <set>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/time.h"
 #include "trainer/data/records.h"
 
@@ -118,6 +120,14 @@ std::string CanonicalLabel(std::string_view cell) {
   if (!number) return NameKey(cell);
   std::array<char, 32> text{};
   return {text.data(), std::to_chars(text.data(), text.data() + text.size(), *number + 0.0).ptr};
+}
+
+std::vector<std::string> SplitLabels(const std::string& list) {
+  const std::vector<std::string> parts = absl::StrSplit(list, ',');
+  std::set<std::string> labels;
+  for (const std::string& part : parts) labels.insert(CanonicalLabel(part));
+  labels.erase("");
+  return {labels.begin(), labels.end()};
 }
 
 std::optional<bool> UsualMeaning(std::string_view label) {

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 // What the text of one cell means.
 namespace sluice::data {
@@ -33,6 +34,8 @@ struct Notation {
 // Returns one spelling for labels that mean the same, such as ">50K" and ">50k.", or "1", "+1" and
 // "1.0".
 std::string CanonicalLabel(std::string_view cell);
+// Returns the canonical labels of a list with commas, sorted and without repeats.
+std::vector<std::string> SplitLabels(const std::string& list);
 // Whether a canonical label such as "1", "-1", "yes" or "false" means yes or no by itself.
 std::optional<bool> UsualMeaning(std::string_view label);
 

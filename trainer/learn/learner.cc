@@ -35,6 +35,7 @@ absl::Status Learner::Join() {
     ASSIGN_OR_RETURN(
         table_, ops::LocalTable::Create(LocalTableOptions(model_.architecture, setup_.optimizer),
                                         setup_.places));
+    if (setup_.starts_trained) RETURN_IF_ERROR(ImportWeights(model_.table, *table_));
   } else {
     ASSIGN_OR_RETURN(servers_, PserverClient::Join(setup_, model_));
     checkpoints_ = servers_->checkpoints;

@@ -7,6 +7,7 @@
 #include "core/log.h"
 #include "core/resume_scope.h"
 #include "core/status.h"
+#include "trainer/learn/model_file.h"
 #include "trainer/learn/position.h"
 
 namespace sluice::trainer {
@@ -87,6 +88,9 @@ absl::StatusOr<bool> LocalCheckpointer::AgreeToStop(int64_t steps, bool wanted,
 absl::Status LocalCheckpointer::BeginSave(int64_t steps) {
   ASSIGN_OR_RETURN(std::vector<NamedVariable> variables, state_.Capture());
   variables.push_back({SavedPositionName(), TensorOfText(EncodePosition(steps, setup_.settings))});
+  for (NamedVariable& variable : ArchitectureForCheckpoints(state_.model.architecture)) {
+    variables.push_back(std::move(variable));
+  }
   RETURN_IF_ERROR(store_->Put(std::move(variables)).Wait());
   saving_ = store_->Checkpoint();
   return absl::OkStatus();

@@ -96,4 +96,15 @@ absl::Status LocalState::Restore(const Scope& saved) const {
   return table->Import(rows);
 }
 
+absl::Status ImportWeights(const SelectedRows& weights, ops::LocalTable& table) {
+  const Dims& dims = weights.value().dims();
+  ASSIGN_OR_RETURN(const SelectedRows before, table.Export(true));
+  ASSIGN_OR_RETURN(LoDTensor whole,
+                   LoDTensor::Zeros(DType::kFloat32, {dims[0], before.value().dims()[1]}));
+  CopyColumnsOnHost(weights.value(), 0, dims[1], whole, 0);
+  ASSIGN_OR_RETURN(const SelectedRows rows,
+                   SelectedRows::Wrap(weights.rows_buffer(), 0, std::move(whole)));
+  return table.Import(rows);
+}
+
 }  // namespace sluice::trainer

@@ -24,4 +24,7 @@ struct LocalState {
   ops::LocalTable* table;
 };
 
+// Makes `table` hold the rows of `weights`, with fresh optimizer state.
+absl::Status ImportWeights(const SelectedRows& weights, ops::LocalTable& table);
+
 }  // namespace sluice::trainer

@@ -4,10 +4,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/hash.h"
+#include "core/resume_scope.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "serde/files/file_io.h"
 #include "serde/files/tensor_file.h"
+#include "server/checkpoint/export.h"
 
 namespace sluice::trainer {
 namespace {
@@ -20,20 +22,53 @@ constexpr size_t kFixedSettings = 3;
 // This uint8 tensor holds the schema as JSON text.
 constexpr const char* kSchema = "schema";
 
+// Checkpoints hold those two under this prefix.
+std::string CheckpointPrefix() { return Cat(kResumeScope, "model."); }
+
 std::string_view BytesOf(const LoDTensor& tensor) {
   return {tensor.span<char>().data(), tensor.buffer().size()};
 }
 
+LoDTensor IdsOfTable(const SelectedRows& table) {
+  return LoDTensor::FromVector(std::vector<int64_t>(table.rows().begin(), table.rows().end()));
+}
+
 std::vector<NamedVariable> SortedWeights(const Model& model) {
-  const std::span<const int64_t> ids = model.table.rows();
-  std::vector<NamedVariable> weights = {
-      {kTable, model.table.value()},
-      {kTableIds, LoDTensor::FromVector(std::vector<int64_t>(ids.begin(), ids.end()))}};
+  std::vector<NamedVariable> weights = {{kTable, model.table.value()},
+                                        {kTableIds, IdsOfTable(model.table)}};
   for (const Parameter& parameter : model.dense)
     weights.push_back({parameter.name, parameter.value});
   std::sort(weights.begin(), weights.end(),
             [](const NamedVariable& a, const NamedVariable& b) { return a.name < b.name; });
   return weights;
+}
+
+std::vector<NamedVariable> ArchitectureTensors(const Architecture& architecture,
+                                               const std::string& prefix) {
+  std::vector<int64_t> settings = architecture.hidden;
+  settings.insert(settings.begin(), {kModelFormat, static_cast<int64_t>(architecture.seed),
+                                     architecture.embedding_dim});
+  const std::string json = architecture.schema.ToJson();
+  return {
+      {prefix + kSettings, LoDTensor::FromVector(std::move(settings))},
+      {prefix + kSchema, LoDTensor::FromVector(std::vector<uint8_t>(json.begin(), json.end()))}};
+}
+
+// Gives a checkpoint's variables the names and forms that they have in a model file.
+std::vector<NamedVariable> AsInModelFile(std::vector<NamedVariable> checkpoint) {
+  const std::string prefix = CheckpointPrefix();
+  std::vector<NamedVariable> file;
+  for (NamedVariable& variable : checkpoint) {
+    if (variable.name.starts_with(prefix)) variable.name.erase(0, prefix.size());
+    const auto* table = std::get_if<SelectedRows>(&variable.value);
+    if (table == nullptr || variable.name != kTable) {
+      file.push_back(std::move(variable));
+      continue;
+    }
+    file.push_back({kTable, table->value()});
+    file.push_back({kTableIds, IdsOfTable(*table)});
+  }
+  return file;
 }
 
 absl::StatusOr<LoDTensor> SavedTensor(const std::vector<NamedVariable>& file,
@@ -92,14 +127,10 @@ std::string Digest(const Model& model) {
 }
 
 absl::Status SaveModel(const Model& model, const std::string& path) {
-  const Architecture& architecture = model.architecture;
-  std::vector<int64_t> settings = architecture.hidden;
-  settings.insert(settings.begin(), {kModelFormat, static_cast<int64_t>(architecture.seed),
-                                     architecture.embedding_dim});
-  const std::string json = architecture.schema.ToJson();
   std::vector<NamedVariable> file = SortedWeights(model);
-  file.push_back({kSettings, LoDTensor::FromVector(std::move(settings))});
-  file.push_back({kSchema, LoDTensor::FromVector(std::vector<uint8_t>(json.begin(), json.end()))});
+  for (NamedVariable& tensor : ArchitectureTensors(model.architecture, "")) {
+    file.push_back(std::move(tensor));
+  }
   return WriteTensorFile(path, file, FileFormat::kSafetensors);
 }
 
@@ -107,6 +138,24 @@ absl::StatusOr<Model> LoadModel(const std::string& path) {
   ASSIGN_OR_RETURN(const std::vector<NamedVariable> file, ReadTensorFile(path));
   absl::StatusOr<Model> model = SavedModel(file);
   if (!model.ok()) return Annotate(model.status(), path);
+  return model;
+}
+
+std::vector<NamedVariable> ArchitectureForCheckpoints(const Architecture& architecture) {
+  return ArchitectureTensors(architecture, CheckpointPrefix());
+}
+
+absl::StatusOr<Model> LoadCheckpointModel(const std::string& dir) {
+  ASSIGN_OR_RETURN(CheckpointValues checkpoint, ReadCheckpointValues(dir));
+  const std::vector<NamedVariable> file = AsInModelFile(std::move(checkpoint.variables));
+  if (!SavedTensor(file, kSchema, DType::kUInt8).ok()) {
+    return FailedPrecondition(dir, ": ", checkpoint.name,
+                              " does not say how rows become features, ",
+                              "because release 1 or another program wrote it; run that trainer's ",
+                              "command again with --save FILE, and start from that file");
+  }
+  absl::StatusOr<Model> model = SavedModel(file);
+  if (!model.ok()) return Annotate(model.status(), dir, ": ", checkpoint.name);
   return model;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "trainer/learn/model.h"
@@ -13,6 +14,11 @@ std::string Digest(const Model& model);
 // A model is saved as a safetensors file, which holds all that scoring needs.
 absl::Status SaveModel(const Model& model, const std::string& path);
 absl::StatusOr<Model> LoadModel(const std::string& path);
+
+// The variables that a checkpoint needs, besides the weights, for LoadCheckpointModel to read it.
+std::vector<NamedVariable> ArchitectureForCheckpoints(const Architecture& architecture);
+// Reads the newest good checkpoint of a job of any strategy, and changes nothing in `dir`.
+absl::StatusOr<Model> LoadCheckpointModel(const std::string& dir);
 
 // Replaces the file whole or not at all.
 absl::Status WriteText(const std::string& path, std::string text);

@@ -19,6 +19,8 @@ enum class Strategy {
 
 enum class OptimizerKind { kSgd, kAdagrad, kAdam };
 
+inline constexpr int64_t kDefaultEmbeddingDim = 8;
+
 struct CheckpointOptions {
   std::string dir;
   int64_t every = 0;
@@ -35,12 +37,13 @@ struct Options {
     return lr.value_or(optimizer == OptimizerKind::kAdam ? 0.003 : 0.03);
   }
 
-  std::string train;
-  std::string test;
+  std::vector<std::string> train;
+  std::vector<std::string> test;
   data::ReadOptions read;
 
-  int64_t embedding_dim = 8;
-  std::vector<int64_t> hidden = {64, 32};
+  std::string start_from;
+  std::optional<int64_t> embedding_dim;
+  std::optional<std::vector<int64_t>> hidden;
   OptimizerKind optimizer = OptimizerKind::kAdagrad;
   std::optional<double> lr;
   int64_t epochs = 3;

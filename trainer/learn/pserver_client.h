@@ -11,6 +11,7 @@ namespace sluice::trainer {
 // A trainer's client of the job's pservers, with what it learned on joining.
 struct PserverClient {
   // Connects, finds the step from which this rank resumes, and declares what lives on the servers.
+  // Before a job's first step, the servers get the rows that `initial` has.
   static absl::StatusOr<PserverClient> Join(const Setup& setup, const Model& initial);
 
   Client client;

@@ -12,11 +12,11 @@
 #include "core/log.h"
 #include "core/status.h"
 #include "core/thread/thread_pool.h"
-#include "trainer/data/click_log.h"
 #include "trainer/learn/loop.h"
 #include "trainer/learn/model_file.h"
 #include "trainer/learn/position.h"
 #include "trainer/learn/report.h"
+#include "trainer/learn/starting_point.h"
 
 namespace sluice::trainer {
 namespace {
@@ -28,8 +28,11 @@ absl::Status CheckOutputPath(const std::string& path, const Options& options) {
   if (path.empty()) return absl::OkStatus();
   std::error_code ignored;
   if (fs::is_directory(path, ignored)) return InvalidArgument("cannot write ", path, ": a folder");
-  for (const std::string* input : {&options.train, &options.test, &options.load}) {
-    if (fs::is_regular_file(path, ignored) && fs::equivalent(path, *input, ignored)) {
+  std::vector<std::string> inputs = {options.load, options.start_from};
+  inputs.insert(inputs.end(), options.train.begin(), options.train.end());
+  inputs.insert(inputs.end(), options.test.begin(), options.test.end());
+  for (const std::string& input : inputs) {
+    if (fs::is_regular_file(path, ignored) && fs::equivalent(path, input, ignored)) {
       return InvalidArgument("will not write over ", path, ", which is also an input");
     }
   }
@@ -41,7 +44,11 @@ absl::Status CheckOutputPath(const std::string& path, const Options& options) {
 
 absl::Status CheckTrainerOptions(const Options& options, const Job& job) {
   if (!options.load.empty() && !options.train.empty()) {
-    return InvalidArgument("--load scores a saved model, and does not go with --train");
+    return InvalidArgument("--load scores a saved model, and does not go with --train; ",
+                           "to train it further, give it to --start-from");
+  }
+  if (!options.start_from.empty() && options.train.empty()) {
+    return InvalidArgument("--start-from needs data to train on: give --train");
   }
   if (!options.load.empty() && options.test.empty()) {
     return InvalidArgument("--load needs a file to score: give --test");
@@ -132,23 +139,6 @@ LoopOptions ChooseLoop(const Options& options, std::ostream* progress) {
           .progress = progress};
 }
 
-struct Datasets {
-  data::Dataset train;
-  std::optional<data::Dataset> test;  // On rank 0.
-};
-
-absl::StatusOr<Datasets> OpenDatasets(const Options& options, const Job& job) {
-  if (options.train.empty()) {
-    ASSIGN_OR_RETURN(data::ClickLog log, data::OpenClickLog());
-    return Datasets{std::move(log.train), std::move(log.test)};
-  }
-  ASSIGN_OR_RETURN(data::Dataset train, data::Dataset::Open(options.train, options.read));
-  if (options.test.empty() || job.rank != 0) return Datasets{std::move(train)};
-  ASSIGN_OR_RETURN(data::Dataset test,
-                   data::Dataset::OpenLike(train.schema(), options.test, options.read));
-  return Datasets{std::move(train), std::move(test)};
-}
-
 absl::Status ScoreAndReport(const Options& options, const Model& model,
                             const data::Dataset& dataset, Place place, Report report,
                             std::ostream& out) {
@@ -181,7 +171,7 @@ absl::Status ScoreSavedModel(const Options& options, const Job& job, std::ostrea
 }
 
 // From wherever the job stands to the last file that rank 0 writes.
-absl::Status TrainAndScore(const Options& options, const Datasets& datasets, Learner& learner,
+absl::Status TrainAndScore(const Options& options, const StartingPoint& start, Learner& learner,
                            std::ostream& out) {
   RETURN_IF_ERROR(learner.Join());
   const bool first = learner.setup().job.rank == 0;
@@ -192,15 +182,15 @@ absl::Status TrainAndScore(const Options& options, const Datasets& datasets, Lea
   const bool traces = first && !options.trace.empty();
   if (traces) executor.StartTrace();
   ASSIGN_OR_RETURN(const LoopResult result,
-                   Train(learner, datasets.train, ChooseLoop(options, first ? &out : nullptr)));
+                   Train(learner, start.train, ChooseLoop(options, first ? &out : nullptr)));
   if (traces) RETURN_IF_ERROR(WriteText(options.trace, executor.StopTrace()));
   ASSIGN_OR_RETURN(const std::optional<Model> model, learner.Finish());
   if (model.has_value()) {
-    if (!datasets.test) out << "no --test file, so the score is on the training rows\n";
-    RETURN_IF_ERROR(ScoreAndReport(options, *model, datasets.test.value_or(datasets.train),
+    if (!start.test) out << "no --test file, so the score is on the training rows\n";
+    RETURN_IF_ERROR(ScoreAndReport(options, *model, start.test.value_or(start.train),
                                    learner.setup().places.front(),
-                                   {.train_rows = datasets.train.rows(),
-                                    .test_rows = datasets.test ? datasets.test->rows() : 0,
+                                   {.train_rows = start.train.rows(),
+                                    .test_rows = start.test ? start.test->rows() : 0,
                                     .steps = result.steps,
                                     .samples_per_second = result.samples_per_second},
                                    out));
@@ -210,15 +200,12 @@ absl::Status TrainAndScore(const Options& options, const Datasets& datasets, Lea
 
 // Starts over with a new learner whenever the job returns to a checkpoint.
 absl::Status TrainThroughCrashes(const Options& options, const Setup& setup,
-                                 const Datasets& datasets, StopRequest& stop, std::ostream& out) {
+                                 const StartingPoint& start, StopRequest& stop, std::ostream& out) {
   constexpr int kMostTriesWithoutAStep = 10;
-  ASSIGN_OR_RETURN(
-      const Model initial,
-      InitialModel({datasets.train.schema(), options.embedding_dim, options.hidden, options.seed}));
   for (int tries = 0;; ++tries) {
     absl::SleepFor(tries * absl::Milliseconds(20));
-    Learner learner(setup, initial, stop);
-    absl::Status status = learner.Diagnose(TrainAndScore(options, datasets, learner, out));
+    Learner learner(setup, start.model, stop);
+    absl::Status status = learner.Diagnose(TrainAndScore(options, start, learner, out));
     if (learner.has_stepped()) tries = 0;
     if (!absl::IsAborted(status) || stop.signal() != 0 || tries == kMostTriesWithoutAStep) {
       return status;
@@ -238,16 +225,19 @@ absl::Status RunTrainer(const Options& options, StopRequest& stop, std::ostream&
   if (!options.load.empty()) return ScoreSavedModel(options, job, out);
 
   ASSIGN_OR_RETURN(Setup setup, ChooseSetup(options, job));
-  ASSIGN_OR_RETURN(const Datasets datasets, OpenDatasets(options, job));
-  const data::Dataset& train = datasets.train;
+  ASSIGN_OR_RETURN(const StartingPoint start, StartingPoint::Open(options, job.rank == 0));
   if (job.rank == 0) {
     if (options.train.empty()) out << "no --train file, so the data is generated\n";
-    out << train.Describe() << '\n';
-    if (datasets.test) out << datasets.test->Describe() << '\n';
+    if (!options.start_from.empty()) {
+      out << "starting from " << options.start_from << ": weights " << start.earlier_digest << '\n';
+    }
+    out << start.train.Describe() << '\n';
+    if (start.test) out << start.test->Describe() << '\n';
     out << std::flush;
   }
-  setup.settings = DescribeSettings(options, setup.strategy, job.world, train);
-  return TrainThroughCrashes(options, setup, datasets, stop, out);
+  setup.settings = DescribeSettings(options, setup.strategy, job.world, start);
+  setup.starts_trained = !options.start_from.empty();
+  return TrainThroughCrashes(options, setup, start, stop, out);
 }
 
 }  // namespace sluice::trainer

@@ -21,6 +21,8 @@ struct Setup {
   std::string interface;
   bool insecure = false;
   CheckpointOptions checkpoints;
+  // Whether the job begins with the weights of an earlier one.
+  bool starts_trained = false;
   // The text that DescribeSettings returns.
   std::string settings;
 };
