@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <mutex>
 #include <shared_mutex>
 #include <utility>
@@ -72,8 +73,9 @@ absl::StatusOr<params::MergedRows> Table::DistinctRows(const SelectedRows& rows,
   ASSIGN_OR_RETURN(
       params::MergedRows merged,
       params::MergeGradients(std::array{Gradient{rows}}, context().width, context().budget, pool));
-  if (merged.distinct.has_repeats()) return InvalidArgument("a row is assigned twice");
-  return merged;
+  if (!merged.distinct.has_repeats()) return merged;
+  const auto repeat = std::ranges::mismatch(rows.rows(), merged.distinct.ids).in1;
+  return InvalidArgument("row ", *repeat, " is assigned twice");
 }
 
 absl::Status Table::Assign(const SelectedRows& rows, ThreadPool& pool) {
@@ -87,7 +89,10 @@ absl::Status Table::Assign(const SelectedRows& rows, ThreadPool& pool) {
 
 absl::Status Table::CheckNewRows(const SelectedRows& rows, ThreadPool& pool) const {
   RETURN_IF_ERROR(params::CheckHeight(rows.rows(), context().height));
-  return params::CheckSparse(rows, context().width, &pool);
+  RETURN_IF_ERROR(params::CheckSparse(rows, context().width, &pool));
+  const bool ascending =
+      std::ranges::adjacent_find(rows.rows(), std::greater_equal()) == rows.rows().end();
+  return ascending ? absl::OkStatus() : DistinctRows(rows, pool).status();
 }
 
 absl::StatusOr<RowPromise> Table::PromiseNewRows(const SelectedRows& rows, bool grow,

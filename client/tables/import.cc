@@ -1,7 +1,9 @@
 // Client::ImportWeights.
 
+#include <algorithm>
 #include <map>
 
+#include "client/status.h"
 #include "client/training/declaring.h"
 #include "core/status.h"
 #include "core/tensor/shape.h"
@@ -75,6 +77,18 @@ absl::Status ImportEntry(Client& client, const WeightsReader& reader, const Impo
   return client.SetParameter(entry.name, value);
 }
 
+// A server that restarts before the job's first save would otherwise come back without the import.
+// A job that is under way saves it as it does any edit.
+absl::Status SaveUnlessTraining(Client& client) {
+  if (!internal::ClientState::Of(client).has_checkpoints()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::vector<v1::ServerStatus> statuses, FetchStatus(client));
+  using Trainer = v1::ServerStatus::Trainer;
+  const bool training = std::ranges::any_of(statuses[0].trainers(), [](const Trainer& trainer) {
+    return trainer.state() == Trainer::WORKING || trainer.state() == Trainer::WAITING;
+  });
+  return training ? absl::OkStatus() : client.Checkpoint().Wait();
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<VariableInfo>> Client::ImportWeights(
@@ -96,10 +110,7 @@ absl::StatusOr<std::vector<VariableInfo>> Client::ImportWeights(
     const absl::Status status = ImportEntry(*this, reader, entry, existing[entry.name]);
     RETURN_IF_ERROR(Annotate(status, "the import of ", path, " stopped at ", Quote(entry.name)));
   }
-  // A server that restarted before the job's first save would otherwise come back without them.
-  if (state_->has_checkpoints() && !state_->options.rank) {
-    RETURN_IF_ERROR(Annotate(Checkpoint().Wait(), path, " was imported, but not saved"));
-  }
+  RETURN_IF_ERROR(Annotate(SaveUnlessTraining(*this), path, " was imported, but not saved"));
   return imported;
 }
 

@@ -33,7 +33,7 @@ bool IsParameterOn(const ClientState& client, const v1::Placement& found) {
 
 bool MayComeOfOldLayout(const absl::Status& status) {
   return absl::IsNotFound(status) || absl::IsInvalidArgument(status) ||
-         absl::IsOutOfRange(status) || absl::IsInternal(status);
+         absl::IsOutOfRange(status) || absl::IsDataLoss(status);
 }
 
 Destination DestinationOf(const Step& step) {

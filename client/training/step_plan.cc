@@ -145,7 +145,9 @@ std::vector<Exchange> StepPlan::Requests(const v1::Train& settings) {
     exchange.memory_for = [slots = std::move(slots_[exchange.server])](
                               const v1::Value&, int index, size_t size) -> absl::StatusOr<Buffer> {
       if (index < slots.size() && slots[index].size() == size) return slots[index];
-      return DataLoss("the server's parameter has another shape than was declared");
+      return DataLoss(
+          "the server's parameter has another shape than this client knew, so it was dropped and "
+          "declared again; repeat the call");
     };
   }
   return std::move(requests_.exchanges());

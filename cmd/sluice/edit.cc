@@ -1,4 +1,5 @@
 // The commands that edit parameters and look at rows.
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <iostream>
@@ -29,6 +30,11 @@ absl::StatusOr<LoDTensor> ReadOnlyTensor(const std::string& path) {
 // NumPy saves float64 unless it is told otherwise.
 absl::StatusOr<LoDTensor> ReadFloats(const std::string& path) {
   ASSIGN_OR_RETURN(const LoDTensor tensor, ReadOnlyTensor(path));
+  if (tensor.dtype() == DType::kFloat64) {
+    ASSIGN_OR_RETURN(LoDTensor rounded, LoDTensor::Allocate(DType::kFloat32, tensor.dims()));
+    std::ranges::copy(tensor.span<const double>(), rounded.span<float>().begin());
+    return rounded;
+  }
   absl::StatusOr<LoDTensor> floats = ConvertFloats(tensor, DType::kFloat32);
   RETURN_IF_ERROR(Annotate(floats.status(), path));
   return floats;

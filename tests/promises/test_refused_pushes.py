@@ -2,16 +2,12 @@
 
 import numpy as np
 import pytest
+from jobs import MODES, job_flags, ones_for
 from site_of_servers import MIB, rows_of_shard
 
-MODES = ["sync", "async", "ssp", "geo"]
 NAMES = [f"w{i}" for i in range(6)]
 # Each shard of a table of width 4 then has room for 4 rows.
 FOUR_ROWS_A_SHARD = 256 * 44 * 4
-
-
-def job_flags(mode, trainers=1):
-    return ["--trainers", trainers, "--mode", mode, *(["--geo-steps", 1] if mode == "geo" else [])]
 
 
 def declare(sluice, client, width=4, **table):
@@ -19,10 +15,6 @@ def declare(sluice, client, width=4, **table):
         client.declare(name, np.zeros(2, np.float32), sluice.SGD(lr=1))
     client.declare_table("t", width, sluice.SGD(lr=1), init_scale=0, **table)
     return {name: np.ones(2, np.float32) for name in NAMES}
-
-
-def ones_for(sluice, rows, width=4):
-    return sluice.SelectedRows(np.array(rows), np.ones((len(rows), width), np.float32))
 
 
 def weights(client):
