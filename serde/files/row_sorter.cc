@@ -95,16 +95,6 @@ absl::Status SortedRows::Merge(bool values, const ByteSink& sink) const {
   return absl::OkStatus();
 }
 
-absl::Status SortedRows::ReadIds(const ByteSink& sink) const {
-  std::vector<int64_t> ids;
-  for (int64_t first = 0; first < rows_; first += std::ssize(ids)) {
-    ids.resize(std::min<size_t>(rows_ - first, kRunBatchBytes));
-    RETURN_IF_ERROR(ReadScratch(*scratch_, offset_of_ids_ + first * sizeof(int64_t), ids));
-    RETURN_IF_ERROR(sink(std::as_bytes(std::span(ids))));
-  }
-  return absl::OkStatus();
-}
-
 void RowSorter::Begin(int64_t width, int64_t height) {
   table_ = SortedRows();
   table_.width_ = width;
@@ -116,6 +106,8 @@ void RowSorter::Begin(int64_t width, int64_t height) {
 absl::Status RowSorter::Add(std::span<const int64_t> ids, const float* values, int64_t stride) {
   const size_t row_bytes = sizeof(order_[0]) + table_.width_ * sizeof(float);
   const size_t rows_of_run = std::max<size_t>(1, run_bytes_ / row_bytes);
+  order_.reserve(rows_of_run);
+  values_.reserve(rows_of_run * table_.width_);
   for (const int64_t id : ids) {
     order_.emplace_back(id, order_.size());
     values_.insert(values_.end(), values, values + table_.width_);
@@ -145,13 +137,13 @@ absl::StatusOr<SortedRows> RowSorter::Finish() {
   if (table_.runs_.empty()) return table_;
   RETURN_IF_ERROR(AsScratchError(writer_->Flush()));
   table_.scratch_ = scratch_;
-  table_.offset_of_ids_ = scratch_size_;
+
   std::optional<int64_t> last;
   RETURN_IF_ERROR(table_.Merge(/*values=*/false, [&](std::span<const std::byte> bytes) {
     const int64_t id = *reinterpret_cast<const int64_t*>(bytes.data());
-    return std::exchange(last, id) == id ? DataLoss("id ", id, " is there twice") : Spill(bytes);
+    return std::exchange(last, id) == id ? DataLoss("id ", id, " is there twice")
+                                         : absl::OkStatus();
   }));
-  RETURN_IF_ERROR(AsScratchError(writer_->Flush()));
   return table_;
 }
 

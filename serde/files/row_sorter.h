@@ -22,7 +22,7 @@ class SortedRows {
   int64_t height() const { return height_; }
 
   // Passes the int64 ids to `sink`, in ascending order.
-  absl::Status ReadIds(const ByteSink& sink) const;
+  absl::Status ReadIds(const ByteSink& sink) const { return Merge(/*values=*/false, sink); }
   // Passes the float32 rows to `sink`, in the same order.
   absl::Status ReadValues(const ByteSink& sink) const { return Merge(/*values=*/true, sink); }
 
@@ -41,7 +41,7 @@ class SortedRows {
   int64_t width_ = 0;
   int64_t height_ = 0;
   std::vector<Run> runs_;
-  uint64_t offset_of_ids_ = 0;
+
   // Null if there are no runs.
   std::shared_ptr<const File> scratch_;
 };
@@ -51,7 +51,7 @@ class SortedRows {
 class RowSorter {
  public:
   // The first run opens a scratch file, as files::OpenScratchFile does for `output`.
-  explicit RowSorter(std::string output, size_t run_bytes = 32 * kMiB)
+  explicit RowSorter(std::string output, size_t run_bytes = 16 * kMiB)
       : output_(std::move(output)), run_bytes_(run_bytes) {}
 
   void Begin(int64_t width, int64_t height);

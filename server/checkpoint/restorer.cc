@@ -184,6 +184,11 @@ bool Restorer::Holds(const FileNames& files) const {
   return !empty_ && origin_ == files;
 }
 
+void Restorer::Adopt(const FileNames& files) {
+  MutexLock lock(mutex_);
+  origin_ = files;
+}
+
 void Restorer::LeaveDamagedCheckpoint() {
   const FileNames files = origin();
   if (files.size() < 2 || claimed_index().known() ||

@@ -64,6 +64,8 @@ class Restorer {
   absl::Status LoadNewest(ServerIndex server, uint64_t run);
   // Whether the engine still holds just `files`, with no run begun.
   bool Holds(const FileNames& files) const;
+  // Makes `files` the origin. The engine's state must have come of theirs.
+  void Adopt(const FileNames& files);
 
  private:
   // Returns false if it parked the call.

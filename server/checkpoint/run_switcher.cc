@@ -78,13 +78,20 @@ absl::Status RunSwitcher::Switch(const ResumeCommand& resume) {
   return SaveBeforeLeaving(resume, server);
 }
 
+// A checkpoint from before the first trainer came is no reason to undo what was changed after it.
+bool RunSwitcher::CanKeepState(const FileNames& files) {
+  if (engine_.job.run() == 0 && !files.empty() && saver_.HasJustSaved(files[0]))
+    restorer_.Adopt(files);
+  return restorer_.Holds(files);
+}
+
 absl::Status RunSwitcher::BeginRun(const ResumeCommand& resume, ServerIndex server) {
   const uint64_t current = engine_.job.run();
   if (current != resume.run) return absl::OkStatus();
   ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
   const uint64_t run = std::max({catalog.LastRun(), resume.above, current}) + 1;
   ASSIGN_OR_RETURN(const FileNames newest, catalog.Newest(server));
-  if (restorer_.Holds(newest)) {
+  if (CanKeepState(newest)) {
     // The folder also has no checkpoint once the only one has lost a file. ReadNewest tells the two
     // apart, so that the job does not silently start from nothing.
     if (newest.empty()) RETURN_IF_ERROR(ReadNewest(folder_, server, engine_.budget).status());
@@ -105,7 +112,7 @@ absl::Status RunSwitcher::FollowRun(const ResumeCommand& resume, ServerIndex ser
     ASSIGN_OR_RETURN(files, catalog.Newest(server));
     if (!files.empty() && files[0].synchronous) files.clear();
   }
-  if (!restorer_.Holds(files)) {
+  if (!CanKeepState(files)) {
     return restorer_.Load(server, resume.run,
                           [&] { return ReadCheckpoint(folder_, files, server, engine_.budget); });
   }

@@ -28,6 +28,8 @@ class RunSwitcher {
  private:
   void Answer(const CallPtr& call, const ResumeCommand& resume);
   absl::Status Switch(const ResumeCommand& resume);
+  // Whether a run from `files` can begin with what the engine holds.
+  bool CanKeepState(const FileNames& files);
   absl::Status BeginRun(const ResumeCommand& resume, ServerIndex server);
   absl::Status FollowRun(const ResumeCommand& resume, ServerIndex server);
   absl::Status SaveBeforeLeaving(const ResumeCommand& resume, ServerIndex server);

@@ -288,6 +288,7 @@ void Saver::Begin(const Restored& restored, ServerIndex server) {
   saved_ = same_kind ? std::optional(Changes()) : std::nullopt;
   lacks_file_ = !synchronous() && !same_kind;
   newest_file_.reset();
+  wrote_ = false;
   saved_end_ = false;
   chain_.Begin(restored.job != 0 ? restored.job : folder_.id());
   if (!fresh && restored.files[0].server.count == server.count) {
@@ -362,6 +363,7 @@ absl::Status Saver::Save(ServerIndex server, std::optional<uint64_t> again) {
   if (status.ok()) {
     saved_ = moment.changes;
     newest_file_ = *name;
+    wrote_ = true;
     LinkUploads(*name);
   } else {
     LogWarning(std::string(status.message()));

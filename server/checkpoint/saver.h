@@ -42,6 +42,11 @@ class Saver {
   // Checkpoint thread: the name that a synchronous job's save would have now, if nobody asked for
   // it.
   FileName NameOfNextSave(const Catalog& catalog, ServerIndex server) const;
+  // Checkpoint thread: whether this process has saved the step and run of `file` since Begin, and
+  // no other since.
+  bool HasJustSaved(const FileName& file) const {
+    return wrote_ && newest_file_ && newest_file_->IsSameStep(file);
+  }
   // Checkpoint thread: the engine now holds `restored`.
   void Begin(const Restored& restored, ServerIndex server);
 
@@ -137,6 +142,8 @@ class Saver {
   // The last good save, and what Changes() was in it.
   std::optional<FileName> newest_file_;
   std::optional<uint64_t> saved_;
+  // That file was written and not restored.
+  bool wrote_ = false;
   // This server has no file yet in the folder's newest checkpoint.
   bool lacks_file_ = false;
   // A plain store that restores a job's checkpoint carries the job's progress into its own.

@@ -31,8 +31,8 @@ def undisturbed(bin_dir, flags, tmp_path_factory):
     """The report of a job that takes no checkpoints, by strategy, further flags and Plan."""
 
     @functools.cache
-    def run(strategy="ps", *more, **shape):
-        plan = Plan([*flags, *more], strategy, servers=1, every=None, **shape)
+    def run(strategy="ps", *more, instead=None, **shape):
+        plan = Plan([*(instead or flags), *more], strategy, servers=1, every=None, **shape)
         job = SingleLaunch(bin_dir, tmp_path_factory.mktemp("undisturbed"), None, plan)
         try:
             return job.finish()
@@ -47,9 +47,9 @@ def start_job(bin_dir, flags, tmp_path, tmp_path_factory):
     """Starts a job under a supervisor. The jobs of a test share their checkpoint folder."""
     started = []
 
-    def start(supervisor, *more, checkpoints=tmp_path / "checkpoints", **plan):
-        folder = tmp_path_factory.mktemp("job")
-        started.append(supervisor(bin_dir, folder, checkpoints, Plan([*flags, *more], **plan)))
+    def start(supervisor, *more, checkpoints=tmp_path / "checkpoints", instead=None, **shape):
+        plan = Plan([*(instead or flags), *more], **shape)
+        started.append(supervisor(bin_dir, tmp_path_factory.mktemp("job"), checkpoints, plan))
         return started[-1]
 
     yield start

@@ -1,6 +1,7 @@
 """SIGKILL at random moments. SLUICE_CHAOS_SEEDS=100 runs more seeds, and -s shows what they hit."""
 
 import collections
+import contextlib
 import os
 import random
 import re
@@ -47,9 +48,23 @@ class Killer:
         self.kill()
 
     def in_a_save(self):
+        self.job.until_logged(f"epoch {self.draw.randint(1, 5)}/")
+        self.in_a_file("save", lambda partial: partial.exists())
+
+    def in_a_fold(self):
+        """In a full save of a server whose last one built on others."""
+
+        def is_fold(partial):
+            step = int(re.search(r"step(\d+)", partial.name)[1])
+            before = partial.with_name(partial.stem.replace(f"step{step}", f"step{step - 1}"))
+            return names_a_base(before) and names_a_base(partial) is False
+
+        self.job.until_logged("on top of")
+        self.in_a_file("fold", is_fold)
+
+    def in_a_file(self, phase, is_wanted):
         """Freezes a process whose file is half written, so that it stays so until the kill."""
         job = self.job
-        job.until_logged(f"epoch {self.draw.randint(1, 5)}/")
         # With no server, rank 0 writes.
         names = job.plan.names[: max(job.plan.servers, 1)]
         writers = [job.pid(name) for name in names]
@@ -60,9 +75,9 @@ class Killer:
             index = int(re.search(r"server(\d+)of", partial.name)[1])
             os.kill(writers[index], signal.SIGSTOP)
             job.until(lambda pid=writers[index]: is_frozen(pid), pause=0.0001)
-            caught = partial.exists()
+            caught = is_wanted(partial)
             if caught:
-                self.kill("save", self.draw.choice([names[index], None]))
+                self.kill(phase, self.draw.choice([names[index], None]))
             job.signal(names[index], signal.SIGCONT)
             if caught:
                 return
@@ -90,6 +105,14 @@ class Killer:
         self.hits.append((name.split()[0], phase or self.phase()))
         self.logged = len(self.job.log())
         print("killed", name, "in", self.hits[-1][1])
+
+
+def names_a_base(file):
+    """Whether the preamble of a checkpoint's file does. None if that is not written."""
+    with contextlib.suppress(FileNotFoundError):
+        if start := file.read_bytes()[:96]:
+            return b".ckpt" in start
+    return None
 
 
 def is_frozen(pid):
@@ -128,3 +151,42 @@ def test_a_kill_in_the_middle_of_a_save_changes_no_bit(start_job, undisturbed, t
         if killer.hits[0][1] == "save":
             return
     pytest.fail("no kill fell in a save")
+
+
+@pytest.fixture(scope="module")
+def wide_rows(tmp_path_factory):
+    """Flags for a table of which a step changes so little that most saves are incremental."""
+    folder = tmp_path_factory.mktemp("many-users")
+    rows = (f"u{row},{row % 7 / 7:.2f},{int(row % 7 > 2)}\n" for row in range(1920))
+    (folder / "train").write_text("user,price,clicked\n" + "".join(rows))
+    return [
+        "--train",
+        folder / "train",
+        "--optimizer",
+        "adam",
+        "--hidden",
+        "8",
+        "--batch",
+        "8",
+        "--epochs",
+        "1",
+        "--embedding-dim",
+        "64",
+    ]
+
+
+@pytest.mark.parametrize("seed", range(max(2, SEEDS // 5)))
+def test_a_kill_while_a_chain_is_folded_changes_no_bit(
+    start_job, undisturbed, wide_rows, tmp_path, seed
+):
+    for attempt in range(20):
+        folder = tmp_path / str(attempt)
+        supervisor = (Kubelet, Launcher)[seed % 2]
+        job = start_job(supervisor, every=1, checkpoints=folder, instead=wide_rows)
+        killer = Killer(job, seed)
+        killer.in_a_fold()
+        killer.soon_after()
+        assert_same_result(job.finish(), undisturbed(instead=tuple(wide_rows)))
+        if killer.hits[0][1] == "fold":
+            return
+    pytest.fail("no kill fell in a fold")

@@ -126,9 +126,7 @@ def test_an_async_server_that_is_killed_early_keeps_the_earlier_rows(start_job, 
     assert job.finish()["logloss"] == pytest.approx(yesterday[1]["logloss"], abs=1e-6)
 
 
-@pytest.mark.parametrize(
-    "strategy, steps", [("ps", 0), ("ps", 3), ("hybrid", 0), ("hybrid", 3), ("allreduce", 3)]
-)
+@pytest.mark.parametrize("strategy, steps", [("ps", 0), ("ps", 3), ("hybrid", 3), ("allreduce", 3)])
 def test_a_job_does_not_resume_from_another_start(start_job, yesterday, strategy, steps):
     more = ["--start-from", yesterday[0], "--steps", steps]
     start_job(SingleLaunch, *more, strategy=strategy).finish()

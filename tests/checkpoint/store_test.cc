@@ -1,9 +1,11 @@
 #include <cstring>
+#include <numeric>
 
 #include "core/hash.h"
 #include "core/memory/memory_budget.h"
 #include "server/checkpoint/export.h"
 #include "server/checkpoint/reading.h"
+#include "server/checkpoint/summary.h"
 #include "tests/checkpoint/site.h"
 #include "tests/support/sanitizer.h"
 
@@ -165,12 +167,12 @@ TEST(Format, ANewerOneIsRefusedAndLeftAlone) {
   PutValue(folder, 2);
   const std::string path = folder / "run1-save2-server0of1.ckpt";
   std::string bytes = ReadFile(path);
-  bytes[8] = 2;
+  bytes[8] = 3;
   const auto checksum = static_cast<uint32_t>(HashBytes(bytes.substr(0, 12)));
   std::memcpy(&bytes[12], &checksum, sizeof(checksum));
   WriteFile(path, bytes);
   EXPECT_ERROR(Server::Start({.checkpoint_dir = folder.path()}), kFailedPrecondition, path,
-               "format version 2", "upgrade");
+               "format version 3", "upgrade");
   EXPECT_EQ(ReadFile(path), bytes);
 }
 
@@ -209,6 +211,46 @@ TEST(Format, VersionOneOpensAndTrainsOn) {
   for (Client* one : {&expected, &client}) StepFixtureJob(*one, 4);
   for (const char* name : {"dense", "table"}) {
     EXPECT_TRUE(Same(Must(GetOne(client, name)), Must(GetOne(expected, name)))) << name;
+  }
+}
+
+// The job in fixtures/format2, at its step `step`. Its second and third saves are incremental.
+void StepChainJob(Client& client, int64_t step) {
+  ASSERT_OK(client.Declare("dense", Ramp({6, 4}), Adam{.lr = 0.5}));
+  ASSERT_OK(client.DeclareTable("table", {.width = 256,
+                                          .optimizer = Adagrad{.lr = 0.5, .row_wise = true},
+                                          .evict_after_idle_steps = 3}));
+  std::vector<int64_t> all(400);
+  std::iota(all.begin(), all.end(), 0);
+  if (step == 1) ASSERT_OK(client.SetRows("table", LoDTensor::FromVector(all), Ramp({400, 256})));
+  ASSERT_OK(client.DeleteRows("table", LoDTensor::FromVector<int64_t>({step, 400 + step})));
+  const SelectedRows rows =
+      Must(SelectedRows::Create({0, step - 1, 401 + step}, 0, Ramp({3, 256}, step)));
+  ASSERT_OK(
+      client
+          .Push({{"dense", Ramp({6, 4}, step)}, {"table", rows}}, {.position = Cat("batch ", step)})
+          .Wait());
+}
+
+TEST(Format, VersionTwoOpensThroughItsChainAndTrainsOn) {
+  const TempDir fresh, fixture;
+  const Site reference(fresh, 1, {.trainers = 1});
+  Client expected = reference.Connect({.rank = 0});
+  for (int step = 1; step <= 3; ++step) {
+    StepChainJob(expected, step);
+    ASSERT_OK(expected.Checkpoint().Wait());
+  }
+
+  std::filesystem::copy(SLUICE_FIXTURES "/format2", fixture.path());
+  EXPECT_EQ(Must(SummarizeCheckpoint(fixture.path())).files[0].bases.size(), 2);
+  const Site site(fixture, 2, {.trainers = 1});
+  Client client = site.Connect({.rank = 0});
+  EXPECT_EQ(Must(client.Resume()).position, "batch 3");
+  for (int step = 4; step <= 6; ++step) {
+    for (const char* name : {"dense", "table"}) {
+      EXPECT_TRUE(Same(Must(GetOne(client, name)), Must(GetOne(expected, name)))) << name;
+    }
+    for (Client* one : {&expected, &client}) StepChainJob(*one, step);
   }
 }
 

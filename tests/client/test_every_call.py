@@ -36,7 +36,16 @@ READING_FLUID_METHODS = {
     "PrefetchVariable",
     "GetMonomerVariable",
 }
-READING_OPS = {"get", "list", "fetch", "follow", "await_trainers", "get_status"}
+READING_OPS = {
+    "get",
+    "list",
+    "fetch",
+    "follow",
+    "await_trainers",
+    "get_status",
+    "scan",
+    "find_rows",
+}
 DENIED = "PERMISSION_DENIED: .*(may only read|read-only token)"
 
 

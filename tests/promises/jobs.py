@@ -38,7 +38,11 @@ def write_safetensors(path, tensors):
     header, data = {}, b""
     for name, array in tensors.items():
         span = [len(data), len(data) + array.nbytes]
-        header[name] = {"dtype": CODES[array.dtype.name], "shape": array.shape, "data_offsets": span}
+        header[name] = {
+            "dtype": CODES[array.dtype.name],
+            "shape": array.shape,
+            "data_offsets": span,
+        }
         data += array.tobytes()
     text = json.dumps(header).encode()
     path.write_bytes(struct.pack("<Q", len(text)) + text + data)

@@ -10,6 +10,7 @@ import time
 
 import numpy as np
 import pytest
+from jobs import scanned
 from site_of_servers import MIB, rows_of_shard
 from waiting import wait_until
 
@@ -26,6 +27,8 @@ DENSE = {"split": (48, 32), **{f"w{i}": (3,) for i in range(4)}}
 TABLE_ROWS = 300
 STORED = ["a", "b", "run/c", "run/d"]
 SCOPE = "run/model"
+# The rows of a table that only edits change.
+EDITED = [f"row {row}" for row in range(6)]
 
 OPERATIONS = {
     "step": 8,
@@ -84,7 +87,7 @@ class MixedRun:
         self.site = start_site(servers, *flags, folder=folder, placed=self.random.random() < 0.7)
         self.links = [relay(address) for address in self.site.addresses]
         self.log = [f"seed {seed}: {servers} servers with {flags}"]
-        self.histories = {name: History() for name in [*STORED, SCOPE]}
+        self.histories = {name: History() for name in [*STORED, SCOPE, *EDITED]}
         self.tag, self.steps = 0, 0
         self.published = np.zeros((64, 64), np.float32)
         self.full_shard = rows_of_shard(self.random.randrange(256), 5)
@@ -129,6 +132,7 @@ class MixedRun:
             for name, shape in DENSE.items():
                 trainer.declare(name, np.zeros(shape, np.float32), sgd)
             trainer.declare_table("table", 4, sgd, init_scale=0)
+            trainer.declare_table("edited", 4, sgd)
             trainer.declare_table("full", 4, sgd, init_scale=0, max_bytes=256 * 44 * 4)
         for step in range(min(progress, default=self.steps), self.steps):
             self.finish(
@@ -225,7 +229,11 @@ class MixedRun:
     def next_write(self):
         """Returns a function that makes a random write, and notes it in the model."""
         self.tag += 1
-        kind = self.random.choices(["put", "publish", "delete", "drop"], [6, 4, 1, 0.5])[0]
+        kinds = {"put": 6, "publish": 4, "delete": 1, "drop": 0.5}
+        if self.trainers:
+            kinds |= {"set rows": 3, "delete rows": 1}
+        kind = self.random.choices(list(kinds), list(kinds.values()))[0]
+        ids = range(len(EDITED))
         name = self.random.choice(STORED)
         if kind == "put":
             value = np.full((self.random.choice([1, 2, 64, 1024]), 64), self.tag, np.float32)
@@ -235,6 +243,12 @@ class MixedRun:
             self.published[self.random.sample(range(64), 3)] = self.tag
             values = {"w": self.published, f"b{self.tag % 2}": np.full(3, self.tag, np.float32)}
             changes, call = {SCOPE: values}, lambda: self.writer.publish(SCOPE, values)
+        elif kind == "set rows":
+            rows = np.full((len(ids), 4), self.tag, np.float32)
+            changes = {one: {"": rows[0]} for one in EDITED}
+            call = lambda: self.writer.set_rows("edited", ids, rows)  # noqa: E731
+        elif kind == "delete rows":
+            changes, call = dict.fromkeys(EDITED), lambda: self.writer.delete_rows("edited", ids)
         elif kind == "delete":
             changes, call = {name: None}, lambda: self.delete(name)
         else:
@@ -312,6 +326,16 @@ class MixedRun:
             self.followed = None
         history.check(SCOPE, self.followed and dict(self.followed))
         self.check_weights()
+        if self.trainers:
+            self.check_edited_rows()
+
+    def check_edited_rows(self):
+        """Outside `sync`, each server returns to its own save, so a kill may part an edit."""
+        ids, rows = scanned(self.reader, "edited")
+        for row, name in enumerate(EDITED):
+            self.histories[name].check(name, {"": rows[ids.index(row)]} if row in ids else None)
+        if self.mode == "sync" and ids:
+            assert len(ids) == len(EDITED) and len(np.unique(rows)) == 1, (ids, rows)
 
     def checkpoint(self):
         saved = {name: history.current for name, history in self.histories.items()}

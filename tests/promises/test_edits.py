@@ -102,7 +102,9 @@ def test_a_geo_trainers_own_edit_comes_after_its_unsent_steps(sluice, start_site
     assert (ids, rows[:, 0].tolist()) == ([1, 3], [7, -1])
 
 
-def test_a_synchronous_edit_falls_between_the_same_two_steps_on_every_server(sluice, start_site, connect):
+def test_a_synchronous_edit_falls_between_the_same_two_steps_on_every_server(
+    sluice, start_site, connect
+):
     site = start_site(3, *job_flags("sync", 2))
     trainers = [connect(site.addresses, rank=rank) for rank in range(2)]
     editor, ids = connect(site.addresses), list(range(60))
@@ -125,7 +127,9 @@ def test_a_synchronous_edit_falls_between_the_same_two_steps_on_every_server(slu
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
-def test_a_scan_of_a_changing_table_gives_each_lasting_row_once_and_whole(sluice, start_site, connect, mode):
+def test_a_scan_of_a_changing_table_gives_each_lasting_row_once_and_whole(
+    sluice, start_site, connect, mode
+):
     site = start_site(2, *job_flags(mode))
     trainer, editor = connect(site.addresses, rank=0), connect(site.addresses)
     trainer.declare_table("t", 1024, sluice.SGD(lr=1), init_scale=0)
@@ -268,8 +272,17 @@ def test_an_editor_that_is_cut_off_does_not_hold_the_job(sluice, start_job, rela
 def test_a_read_only_token_can_only_scan_and_ask(sluice, start_site, connect, tmp_path):
     for name in ("write", "read"):
         (tmp_path / name).write_text(f"the-token-to-{name}")
-    site = start_site(2, *job_flags("sync"), "--token-file", tmp_path / "write", "--read-token-file", tmp_path / "read")
-    owner = connect(site.addresses, rank=0, credentials=sluice.Credentials(token="the-token-to-write"))
+    site = start_site(
+        2,
+        *job_flags("sync"),
+        "--token-file",
+        tmp_path / "write",
+        "--read-token-file",
+        tmp_path / "read",
+    )
+    owner = connect(
+        site.addresses, rank=0, credentials=sluice.Credentials(token="the-token-to-write")
+    )
     reader = connect(site.addresses, credentials=sluice.Credentials(token="the-token-to-read"))
     owner.declare_table("t", 4, sluice.SGD())
     owner.declare("b", np.zeros(2, np.float32), sluice.SGD())

@@ -27,15 +27,25 @@ def train_one_step(sluice, trainer):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("servers, split_bytes", [(1, 4096), (3, 4096), (2, 1 << 30)])
-def test_a_job_trains_on_from_an_import(sluice, start_site, connect, weights, mode, servers, split_bytes):
+def test_a_job_trains_on_from_an_import(
+    sluice, start_site, connect, weights, mode, servers, split_bytes
+):
     site = start_site(servers, *job_flags(mode))
     imported = connect(site.addresses, split_bytes=split_bytes).import_weights(weights)
-    assert [(info.name, info.trainable) for info in imported] == [("m/t", True), ("m/w", True), ("n", False)]
-    train_one_step(sluice, connect(site.addresses, rank=0, split_bytes=(1 << 30) + 4096 - split_bytes))
+    assert [(info.name, info.trainable) for info in imported] == [
+        ("m/t", True),
+        ("m/w", True),
+        ("n", False),
+    ]
+    train_one_step(
+        sluice, connect(site.addresses, rank=0, split_bytes=(1 << 30) + 4096 - split_bytes)
+    )
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
-def test_an_import_outlives_a_kill_before_the_job_starts(sluice, start_site, connect, weights, folder, mode):
+def test_an_import_outlives_a_kill_before_the_job_starts(
+    sluice, start_site, connect, weights, folder, mode
+):
     site = start_site(2, *job_flags(mode), folder=folder)
     connect(site.addresses).import_weights(weights)
     site.crash(1)
@@ -43,7 +53,9 @@ def test_an_import_outlives_a_kill_before_the_job_starts(sluice, start_site, con
 
 
 @pytest.mark.parametrize("local_state", [False, True])
-def test_an_import_replaces_the_values_of_a_running_job(sluice, start_site, connect, weights, folder, local_state):
+def test_an_import_replaces_the_values_of_a_running_job(
+    sluice, start_site, connect, weights, folder, local_state
+):
     site = start_site(2, *job_flags("sync"), folder=folder)
     trainer = connect(site.addresses, rank=0, local_state=local_state)
     trainer.declare_table("m/t", 4, sluice.SGD(lr=1), init_scale=0)
@@ -54,7 +66,9 @@ def test_an_import_replaces_the_values_of_a_running_job(sluice, start_site, conn
     assert np.array_equal(trainer.pull(["m/w"])["m/w"], DENSE)
 
 
-def test_every_kind_of_variable_comes_back_as_the_same_file(sluice, start_site, connect, weights, sluice_command, tmp_path):
+def test_every_kind_of_variable_comes_back_as_the_same_file(
+    sluice, start_site, connect, weights, sluice_command, tmp_path
+):
     first, second = start_site(2), start_site(3)
     client = connect(first.addresses)
     client.import_weights(weights)
@@ -66,7 +80,9 @@ def test_every_kind_of_variable_comes_back_as_the_same_file(sluice, start_site, 
     client.publish("policy", {"w": DENSE})
     client.export_weights(tmp_path / "a.safetensors")
     for command, name in [("import", "a"), ("import", "a"), ("export", "b")]:
-        result = sluice_command(command, tmp_path / f"{name}.safetensors", "--servers", ",".join(second.addresses))
+        result = sluice_command(
+            command, tmp_path / f"{name}.safetensors", "--servers", ",".join(second.addresses)
+        )
         assert result.returncode == 0, result.stderr
     assert (tmp_path / "a.safetensors").read_bytes() == (tmp_path / "b.safetensors").read_bytes()
     assert connect(second.addresses).get("sequences").lod == [[0, 1, 2], [0, 1, 3]]
@@ -83,7 +99,9 @@ def test_a_table_of_many_batches_is_exported_in_the_order_of_its_ids(start_site,
     assert np.array_equal(exported["t"], rows_for(np.sort(ids), 256))
 
 
-def test_names_choose_variables_and_scopes(sluice, start_site, connect, weights, folder, sluice_command, tmp_path):
+def test_names_choose_variables_and_scopes(
+    sluice, start_site, connect, weights, folder, sluice_command, tmp_path
+):
     client, out = connect(start_site(2, folder=folder).addresses), tmp_path / "out.safetensors"
     with pytest.raises(sluice.NotFoundError, match='"m/x"'):
         client.import_weights(weights, ["n", "m/x"])
@@ -91,7 +109,9 @@ def test_names_choose_variables_and_scopes(sluice, start_site, connect, weights,
     assert [info.name for info in client.import_weights(weights, ["m/"])] == ["m/t", "m/w"]
     client.export_weights(out, ["m/t"])
     assert set(read_safetensors(out)) == {"m/t", "m/t.ids"}
-    assert sluice_command("export", out, "--checkpoint-dir", folder, "--names", "m/w").returncode == 0
+    assert (
+        sluice_command("export", out, "--checkpoint-dir", folder, "--names", "m/w").returncode == 0
+    )
     assert set(read_safetensors(out)) == {"m/w"}
     assert '"n"' in sluice_command("export", out, "--checkpoint-dir", folder, "--names", "n").stderr
 
@@ -107,7 +127,9 @@ def test_names_choose_variables_and_scopes(sluice, start_site, connect, weights,
         ('"z//"', {"z//": DENSE}),
     ],
 )
-def test_a_file_that_does_not_fit_changes_nothing(sluice, start_site, connect, tmp_path, cause, changes):
+def test_a_file_that_does_not_fit_changes_nothing(
+    sluice, start_site, connect, tmp_path, cause, changes
+):
     client = connect(start_site(2, *job_flags("sync")).addresses)
     client.declare_table("z", 3, sluice.SGD())
     path = write_safetensors(tmp_path / "bad.safetensors", {"a": DENSE} | WEIGHTS | changes)
@@ -116,7 +138,9 @@ def test_a_file_that_does_not_fit_changes_nothing(sluice, start_site, connect, t
     assert [info.name for info in client.list()] == ["z"]
 
 
-def test_an_imported_parameter_keeps_its_shape_and_needs_a_declaration(sluice, start_site, connect, weights):
+def test_an_imported_parameter_keeps_its_shape_and_needs_a_declaration(
+    sluice, start_site, connect, weights
+):
     trainer = connect(start_site(2, *job_flags("sync")).addresses, rank=0)
     trainer.import_weights(weights)
     for cause, call in [
@@ -131,7 +155,9 @@ def test_an_imported_parameter_keeps_its_shape_and_needs_a_declaration(sluice, s
 
 
 @pytest.mark.parametrize("servers", [1, 3])
-def test_the_config_file_imports_until_there_is_a_checkpoint(sluice, start_site, connect, weights, folder, servers):
+def test_the_config_file_imports_until_there_is_a_checkpoint(
+    sluice, start_site, connect, weights, folder, servers
+):
     config = weights.parent / "pserver.toml"
     config.write_text(f'[[imports]]\nfile = "{weights.name}"\nnames = ["m"]\n')
     site = start_site(servers, *job_flags("sync"), "--config", config, folder=folder)
@@ -145,15 +171,41 @@ def test_the_config_file_imports_until_there_is_a_checkpoint(sluice, start_site,
     assert scanned(connect(site.addresses, rank=0), "m/t")[0] == IDS[1:]
 
 
-def test_inspect_describes_a_checkpoint(sluice, start_site, connect, weights, folder, sluice_command):
+def test_inspect_describes_a_checkpoint(
+    sluice, start_site, connect, weights, folder, sluice_command
+):
     trainer = connect(start_site(2, *job_flags("sync"), folder=folder).addresses, rank=0)
     trainer.import_weights(weights)
     train_one_step(sluice, trainer)
     trainer.checkpoint()
     whole = json.loads(sluice_command("inspect", folder, "--json").stdout)
-    assert (whole["step"], whole["servers"], [file["format"] for file in whole["files"]]) == (1, 2, [2, 2])
+    assert (whole["step"], whole["servers"], [file["format"] for file in whole["files"]]) == (
+        1,
+        2,
+        [2, 2],
+    )
     assert whole["trainers"] == [{"rank": 0, "steps": 1, "finished": False}]
-    assert {one["name"]: one["dims"] for one in whole["variables"]} == {"m/t": [140, 4], "m/w": [64, 32], "n": [3]}
+    assert {one["name"]: one["dims"] for one in whole["variables"]} == {
+        "m/t": [140, 4],
+        "m/w": [64, 32],
+        "n": [3],
+    }
     text = sluice_command("inspect", folder / whole["files"][1]["name"]).stdout
     assert "checkpoint of step 1 on 2 servers" in text and "adagrad" in text.lower()
     assert "no complete checkpoint" in sluice_command("inspect", weights.parent).stderr
+
+
+@pytest.mark.parametrize("servers", [1, 3])
+def test_what_changes_between_a_checkpoint_and_the_first_trainer_stays(
+    start_site, connect, weights, folder, servers
+):
+    site = start_site(servers, *job_flags("sync"), folder=folder)
+    client = connect(site.addresses)
+    client.import_weights(weights)
+    client.delete_rows("m/t", IDS[10:])
+    client.put("n", np.arange(5))
+    trainer = connect(site.addresses, rank=0)
+    assert scanned(trainer, "m/t")[0] == IDS[:10] and len(trainer.get("n")) == 5
+    trainer.checkpoint()
+    site.crash(0)
+    assert scanned(connect(site.addresses, rank=0), "m/t")[0] == IDS[:10]

@@ -48,7 +48,9 @@ class Job:
 @pytest.fixture
 def start_job(sluice, start_site, connect, folder):
     def start(mode="sync", *flags, servers=2, folder=folder, **table):
-        site = start_site(servers, *job_flags(mode), "--drain-timeout", "0.3s", *flags, folder=folder)
+        site = start_site(
+            servers, *job_flags(mode), "--drain-timeout", "0.3s", *flags, folder=folder
+        )
         return Job(sluice, connect, site, **table)
 
     return start
@@ -73,7 +75,9 @@ def test_a_save_writes_the_changes_and_a_long_chain_is_folded(start_job, newest,
 
 
 @pytest.mark.parametrize("servers", [1, 2, 3])
-@pytest.mark.parametrize("table", [{}, {"admit_after": 2, "evict_after_idle_steps": 9}], ids=["plain", "ageing"])
+@pytest.mark.parametrize(
+    "table", [{}, {"admit_after": 2, "evict_after_idle_steps": 9}], ids=["plain", "ageing"]
+)
 def test_a_chain_restores_rows_state_and_age(start_job, newest, servers, table):
     expected = start_job(folder=None, **table).run_to(12, save=False)
     job = start_job(**table)
@@ -84,12 +88,21 @@ def test_a_chain_restores_rows_state_and_age(start_job, newest, servers, table):
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
-def test_an_export_of_a_chain_equals_that_of_the_servers(start_job, sluice_command, folder, tmp_path, mode):
+def test_an_export_of_a_chain_equals_that_of_the_servers(
+    start_job, sluice_command, folder, tmp_path, mode
+):
     job = start_job(mode)
     job.run_to(5)
     job.trainer.export_weights(tmp_path / "live.safetensors")
-    assert sluice_command("export", tmp_path / "saved.safetensors", "--checkpoint-dir", folder).returncode == 0
-    assert (tmp_path / "live.safetensors").read_bytes() == (tmp_path / "saved.safetensors").read_bytes()
+    assert (
+        sluice_command(
+            "export", tmp_path / "saved.safetensors", "--checkpoint-dir", folder
+        ).returncode
+        == 0
+    )
+    assert (tmp_path / "live.safetensors").read_bytes() == (
+        tmp_path / "saved.safetensors"
+    ).read_bytes()
 
 
 def test_a_table_that_is_replaced_or_changes_its_optimizer_is_saved_whole(sluice, start_job):
@@ -135,7 +148,9 @@ def test_kills_while_a_chain_is_folded_change_no_bit(sluice, start_job, newest, 
 
 
 @pytest.mark.parametrize("harm", ["damaged", "removed"])
-def test_a_harmed_base_returns_the_job_to_a_checkpoint_that_does_not_need_it(start_job, newest, folder, harm):
+def test_a_harmed_base_returns_the_job_to_a_checkpoint_that_does_not_need_it(
+    start_job, newest, folder, harm
+):
     job = start_job("sync", "--checkpoint-keep", 2)
     job.run_to(2)
     job.step(save=False)
@@ -155,7 +170,9 @@ def test_a_harmed_base_returns_the_job_to_a_checkpoint_that_does_not_need_it(sta
     assert job.run_to(7) == expected
 
 
-def test_a_lost_base_with_no_other_checkpoint_is_refused_by_name(start_job, newest, folder, sluice_command, tmp_path):
+def test_a_lost_base_with_no_other_checkpoint_is_refused_by_name(
+    start_job, newest, folder, sluice_command, tmp_path
+):
     job = start_job(servers=1)
     job.run_to(3)
     job.site.kill(0)
@@ -178,7 +195,9 @@ def test_a_base_that_is_removed_under_a_running_job_is_not_built_on(start_job, n
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
-def test_an_erased_id_has_left_the_folder_after_as_many_full_saves_as_are_kept(start_job, folder, sluice_command, tmp_path, mode):
+def test_an_erased_id_has_left_the_folder_after_as_many_full_saves_as_are_kept(
+    start_job, folder, sluice_command, tmp_path, mode
+):
     job = start_job(mode, "--checkpoint-keep", 2)
     secret = 0x1122334455667788
     job.trainer.set_rows("t", [secret], np.ones((1, WIDTH)))

@@ -30,7 +30,9 @@ def restart(start_site, connect, folder):
     def again(site, mode, servers=2, trainers=1):
         if site is not None:
             site.stop()
-        site = start_site(servers, *job_flags(mode, trainers), "--drain-timeout", "0.3s", folder=folder)
+        site = start_site(
+            servers, *job_flags(mode, trainers), "--drain-timeout", "0.3s", folder=folder
+        )
         return site, connect(site.addresses, rank=0)
 
     return again
@@ -127,7 +129,11 @@ def test_a_new_rank_starts_at_the_slowest_unfinished_one(sluice, restart, connec
     trainers[2].finish()
     site, first = restart(site, mode, trainers=4)
     resumed = [first.resume(), *(connect(site.addresses, rank=r).resume() for r in (1, 3))]
-    assert resumed == [sluice.Progress(3, b"0"), sluice.Progress(steps[1], b"1"), sluice.Progress(steps[1], b"")]
+    assert resumed == [
+        sluice.Progress(3, b"0"),
+        sluice.Progress(steps[1], b"1"),
+        sluice.Progress(steps[1], b""),
+    ]
 
 
 @every_mode

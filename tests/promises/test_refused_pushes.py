@@ -113,3 +113,15 @@ def test_only_a_push_beyond_its_room_takes_a_second_round_trip(sluice, start_sit
         client.push(large)
     assert site.requests(0, "confirm") <= 2
     assert weights(client) == {-24}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_push_whose_read_is_refused_is_not_taken(sluice, start_site, connect, mode):
+    client = connect(start_site(2, *job_flags(mode)).addresses, rank=0)
+    dense = declare(sluice, client)
+    with pytest.raises(sluice.InvalidArgumentError, match="it is a table"):
+        client.push_pull(dense, ["t"])
+    with pytest.raises(sluice.InvalidArgumentError, match='"w0"'):
+        client.push_pull(dense, ["w0"], out={"w0": np.zeros(3, np.float32)})
+    client.push(dense)
+    assert weights(client) == {-1}

@@ -37,7 +37,9 @@ def contents(folder):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("servers, placed", [(1, False), (2, True), (3, False)])
-def test_it_answers_reads_and_never_writes(sluice, start_training, start_site, connect, folder, mode, servers, placed):
+def test_it_answers_reads_and_never_writes(
+    sluice, start_training, start_site, connect, folder, mode, servers, placed
+):
     site, _, step = start_training(mode)
     step()
     site.stop()
@@ -61,7 +63,9 @@ def test_it_answers_reads_and_never_writes(sluice, start_training, start_site, c
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
 @pytest.mark.parametrize("servers", [1, 2, 3])
-def test_it_moves_to_each_newer_checkpoint_without_a_failed_read(start_training, start_site, connect, folder, mode, servers):
+def test_it_moves_to_each_newer_checkpoint_without_a_failed_read(
+    start_training, start_site, connect, folder, mode, servers
+):
     _, trainer, step = start_training(mode, "--checkpoint-keep", 1)
     step()
     reader = connect(start_site(servers, "--serve", folder=folder).addresses)
@@ -114,7 +118,9 @@ def test_a_damaged_newer_checkpoint_is_left_alone(start_training, start_site, co
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_with_trainers_it_outlives_the_job(sluice, start_training, connect, folder, sluice_command, mode):
+def test_with_trainers_it_outlives_the_job(
+    sluice, start_training, connect, folder, sluice_command, mode
+):
     site, trainer, _ = start_training(mode, "--serve")
     trainer.push({"t": ones_for(sluice, IDS)})
     trainer.finish()

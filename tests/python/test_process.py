@@ -145,6 +145,17 @@ def test_recommender_example_under_torchrun(run, torch, free_port, tmp_path):
     assert len(accuracies) == 2 and min(accuracies) > 0.95
 
 
+def test_next_day_example(run, bin_dir, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(bin_dir), prepend=":")
+    output = run("examples/next_day.py", tmp_path)
+    days = re.findall(r"day \d: (\d+) users, error (\S+)", output)
+    assert [users for users, _ in days] == ["500", "499"]
+    assert 0 < float(days[0][1]) < 0.05 and float(days[1][1]) < float(days[0][1]) / 10
+    assert "17\tno\n18\tyes\n" in output
+    exported = (tmp_path / "day2.safetensors").read_bytes()[-499 * (8 + 32) :][: 499 * 8]
+    assert list(memoryview(exported).cast("q")) == [user for user in range(500) if user != 17]
+
+
 def test_follow_weights_example(run, torch):
     output = run("examples/follow_weights.py", launch="--trainers 2")
     assert "[trainer 1] version 5: error 0.0000" in output

@@ -82,6 +82,9 @@ def train(client, first):
         client.declare(name, ramp(rows, 0) / 8, optimizer)
     for name, options in TABLES.items():
         client.declare_table(name, 3, **options)
+    if first > 0 and client.mode == "geo":
+        # Release 1 wrongly returns to the declared rate here, and its results are the reference.
+        client.set_learning_rate(0.1, ["adam", "admitting"])
     for step in range(first, first + STEPS):
         if step == 2 and client.rank == 0:
             client.set_learning_rate(0.03, ["adam", "admitting"])
