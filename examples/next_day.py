@@ -44,7 +44,9 @@ def train(servers: str, rank: int, day: int) -> None:
 
 def run_trainers(servers: str, count: int, day: int) -> None:
     commands = [[sys.executable, __file__, servers, str(rank), str(day)] for rank in range(count)]
-    if any([trainer.wait() for trainer in list(map(subprocess.Popen, commands))]):
+    trainers = [subprocess.Popen(command) for command in commands]
+    statuses = [trainer.wait() for trainer in trainers]
+    if any(statuses):
         sys.exit("a trainer failed")
 
 

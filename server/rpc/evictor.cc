@@ -1,6 +1,7 @@
 #include "server/rpc/evictor.h"
 
 #include <algorithm>
+#include <optional>
 #include <thread>
 #include <utility>
 
@@ -9,6 +10,8 @@ namespace {
 
 // Memory that has not come back this long after an eviction is held by something else.
 constexpr std::chrono::seconds kEvictionTakesAtMost(2);
+// What a connection itself counts comes back a little after its account has gone.
+constexpr std::chrono::milliseconds kClosingTakesAtMost(250);
 
 }  // namespace
 
@@ -79,10 +82,19 @@ bool Evictor::Evict(const MemoryBudget::Shortfall& shortfall, bool what_it_can) 
 }
 
 void Evictor::Reclaim(const MemoryBudget::Shortfall& shortfall) {
-  const auto deadline = std::chrono::steady_clock::now() + kEvictionTakesAtMost;
+  auto progress_at = std::chrono::steady_clock::now();
+  std::optional<std::chrono::steady_clock::time_point> hope_at;
   ++waiting_;
-  while (Evict(shortfall, /*what_it_can=*/false) && shortfall() > 0 &&
-         std::chrono::steady_clock::now() < deadline) {
+  for (uint64_t least = UINT64_MAX;;) {
+    const bool coming = Evict(shortfall, /*what_it_can=*/false);
+    const uint64_t missing = shortfall();
+    const auto now = std::chrono::steady_clock::now();
+    if (coming) hope_at = now;
+    if (missing < least) progress_at = now;
+    least = std::min(least, missing);
+    if (missing == 0 || !hope_at || now - *hope_at > kClosingTakesAtMost ||
+        now - progress_at > kEvictionTakesAtMost)
+      break;
     {
       MutexLock lock(mutex_);
       if (on_wait_) on_wait_(waiting_);
