@@ -51,7 +51,7 @@ absl::Status CheckPart(const LoDTensor& value, int64_t first_row, int64_t height
 
 absl::Status CheckPiece(const DenseSnapshot& piece, const DenseSnapshot& first) {
   RETURN_IF_ERROR(CheckPart(piece.value, piece.first_row, piece.height));
-  if (piece.optimizer_start > piece.steps) {
+  if (StepsOfOptimizer(piece.steps, piece.optimizer_start) < 0) {
     return InvalidArgument("its optimizer began after its last step");
   }
   const Dims& dims = piece.value.dims();
@@ -298,7 +298,12 @@ absl::StatusOr<LoDTensor> DenseBlock::Read(DType as, uint64_t* steps) {
   return halves_.emplace_back(std::move(half));
 }
 
-absl::Status DenseBlock::CheckValue(const LoDTensor& value) const {
+absl::Status DenseBlock::CheckValue(const LoDTensor& value, uint32_t array) const {
+  RETURN_IF_ERROR(params::CheckArray(layout_, array));
+  if (const Dims dims = {rows(), layout_.width}; array > 0) {
+    if (value.dtype() == DType::kFloat32 && value.dims() == dims) return absl::OkStatus();
+    return InvalidArgument("its optimizer's state must be ", FormatShape(DType::kFloat32, dims));
+  }
   if (value.dtype() == DType::kFloat32 && value.dims() == dims_ && !value.place().is_cuda()) {
     return absl::OkStatus();
   }
@@ -314,9 +319,14 @@ absl::Status DenseBlock::Assign(LoDTensor value) {
   return absl::OkStatus();
 }
 
-void DenseBlock::SetValue(LoDTensor value) {
+int64_t DenseBlock::optimizer_steps() const {
+  const std::shared_lock lock(mutex_);
+  return StepsOfOptimizer(steps_, optimizer_start_);
+}
+
+void DenseBlock::SetValue(LoDTensor value, uint32_t array) {
   const std::unique_lock lock(mutex_);
-  tensors_[0] = std::move(value);
+  tensors_[array] = std::move(value);
   halves_.clear();
   ++optimizer_start_;
   ++steps_;
@@ -406,10 +416,10 @@ void DenseBlock::SetOptimizer(const Optimizer& optimizer) {
 }
 
 absl::StatusOr<std::unique_ptr<DenseBlock>> DenseBlock::CopyWithFreshState(
-    const Optimizer& optimizer) const {
+    const Optimizer& optimizer, uint64_t steps) const {
   DenseSnapshot part = Snapshot();
   part.optimizer = optimizer;
-  part.optimizer_start = part.steps;
+  part.optimizer_start = part.steps - steps;
   part.state.clear();
   return Adopt(std::move(part), budget_);
 }

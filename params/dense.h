@@ -54,14 +54,16 @@ class DenseBlock final : public Parameter {
 
   // Takes over `value`, as Create does, in place of the weights. Keeps the optimizer's state.
   absl::Status Assign(LoDTensor value);
-  // Fails unless Assign would take `value`.
-  absl::Status CheckValue(const LoDTensor& value) const;
-  // As Assign, which must be able to take `value`. It counts as a step, so that readers see a new
+  // Fails unless `value` fits the weights, or with an `array` from 1 on, that one of the state.
+  absl::Status CheckValue(const LoDTensor& value, uint32_t array = 0) const;
+  // As Assign, and requires that CheckValue passed. It counts as a step, so that readers see a new
   // version, though not as one of the optimizer's.
-  void SetValue(LoDTensor value);
+  void SetValue(LoDTensor value, uint32_t array = 0);
 
-  // A block that shares this one's values, and has the first state of another optimizer.
-  absl::StatusOr<std::unique_ptr<DenseBlock>> CopyWithFreshState(const Optimizer& optimizer) const;
+  // A block that shares this one's values, and has the first state of another optimizer, which
+  // counts as having taken `steps`.
+  absl::StatusOr<std::unique_ptr<DenseBlock>> CopyWithFreshState(const Optimizer& optimizer,
+                                                                 uint64_t steps = 0) const;
 
   // Copies nothing. As with Read, the next step moves to new buffers.
   DenseSnapshot Snapshot() const;
@@ -77,6 +79,7 @@ class DenseBlock final : public Parameter {
                                                              ThreadPool& pool) override;
   void SetLearningRate(double lr) override;
   Optimizer optimizer() const override;
+  int64_t optimizer_steps() const override;
   void SetOptimizer(const Optimizer& optimizer) override;
   uint64_t BytesTouchedByUpdate(const Variable& gradient) const override;
   uint64_t steps() const override { return steps_; }

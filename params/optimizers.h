@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
+#include "core/status.h"
 #include "params/rule.h"
 #include "sluice/optimizer.h"
 
@@ -25,9 +27,20 @@ struct StateLayout {
 };
 
 StateLayout LayoutFor(const Optimizer& optimizer, int64_t row_width);
+// Array 0 is a parameter's values, and those of its optimizer's state follow.
+inline absl::Status CheckArray(const StateLayout& layout, uint32_t array) {
+  if (array <= layout.arrays) return absl::OkStatus();
+  return FailedPrecondition("its optimizer keeps ", layout.arrays, " arrays of state, not ", array);
+}
 
 // Whether the state that `before` has built up serves `after` too.
 bool KeepsState(const Optimizer& before, const Optimizer& after);
+// The same if a restart at that step may be asked for, which changes nothing where there is no
+// state.
+inline bool KeepsStateAt(const Optimizer& before, const Optimizer& after,
+                         std::optional<uint64_t> restart_at) {
+  return KeepsState(before, after) && (!restart_at || LayoutFor(after, 1).arrays == 0);
+}
 
 void SetRate(Optimizer& optimizer, double lr);
 

@@ -59,6 +59,12 @@ struct UpdateCost {
   uint64_t copy = 0;
 };
 
+// How many steps an optimizer's state has taken. `start` wraps around if that is more than the
+// parameter has, and a negative result means that the two do not belong together.
+inline int64_t StepsOfOptimizer(uint64_t steps, uint64_t start) {
+  return static_cast<int64_t>(steps - start);
+}
+
 // One server's part of a dense parameter or of a table. Thread-safe.
 //
 // No result depends on the processor, the number of threads or the split over servers. Errors do
@@ -115,6 +121,7 @@ class Parameter {
   virtual void SetLearningRate(double lr) = 0;
   // With the current learning rate.
   virtual Optimizer optimizer() const = 0;
+  virtual int64_t optimizer_steps() const = 0;
   // Requires one that keeps the state, and that no change is being prepared meanwhile.
   virtual void SetOptimizer(const Optimizer& optimizer) = 0;
 

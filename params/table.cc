@@ -9,6 +9,7 @@
 
 #include "core/status.h"
 #include "core/tensor/merge_rows.h"
+#include "core/tensor/shape.h"
 #include "params/admission.h"
 #include "params/table_changes.h"
 #include "params/update_cost.h"
@@ -35,11 +36,12 @@ absl::StatusOr<std::unique_ptr<Table>> Table::Create(TableOptions options, int s
 }
 
 absl::StatusOr<std::unique_ptr<Table>> Table::Restore(TableOptions options, uint64_t steps,
-                                                      MemoryBudget budget,
+                                                      const MemoryBudget& budget,
                                                       uint64_t optimizer_start) {
   RETURN_IF_ERROR(CheckTableOptions(options));
-  if (optimizer_start > steps) return InvalidArgument("its optimizer began after its last step");
-  std::unique_ptr<Table> table(new Table(options, steps, optimizer_start, std::move(budget)));
+  if (StepsOfOptimizer(steps, optimizer_start) < 0)
+    return InvalidArgument("its optimizer began after its last step");
+  std::unique_ptr<Table> table(new Table(options, steps, optimizer_start, budget));
   params::TableContext& context = table->state_.context();
   RETURN_IF_ERROR(context.index_pages.Reserve(kLeastTableBytes));
   RETURN_IF_ERROR(context.metadata.Charge(2 * sizeof(Table) + kLeastTableBytes));
@@ -70,9 +72,9 @@ absl::Status Table::RestoreShard(const ShardImage& image) {
 
 absl::StatusOr<params::MergedRows> Table::DistinctRows(const SelectedRows& rows,
                                                        ThreadPool& pool) const {
-  ASSIGN_OR_RETURN(
-      params::MergedRows merged,
-      params::MergeGradients(std::array{Gradient{rows}}, context().width, context().budget, pool));
+  ASSIGN_OR_RETURN(params::MergedRows merged,
+                   params::MergeGradients(std::array{Gradient{rows}}, RowWidth(rows.value().dims()),
+                                          context().budget, pool));
   if (!merged.distinct.has_repeats()) return merged;
   const auto repeat = std::ranges::mismatch(rows.rows(), merged.distinct.ids).in1;
   return InvalidArgument("row ", *repeat, " is assigned twice");
@@ -87,9 +89,11 @@ absl::Status Table::Assign(const SelectedRows& rows, ThreadPool& pool) {
   return absl::OkStatus();
 }
 
-absl::Status Table::CheckNewRows(const SelectedRows& rows, ThreadPool& pool) const {
+absl::Status Table::CheckNewRows(const SelectedRows& rows, ThreadPool& pool, uint32_t array) const {
+  RETURN_IF_ERROR(context().CheckArray(array));
   RETURN_IF_ERROR(params::CheckHeight(rows.rows(), context().height));
-  RETURN_IF_ERROR(params::CheckSparse(rows, context().width, &pool));
+  if (!AllFinite(rows.value())) return InvalidArgument("the values hold NaN or infinity");
+  RETURN_IF_ERROR(params::CheckSparse(rows, context().WidthOf(array), &pool));
   const bool ascending =
       std::ranges::adjacent_find(rows.rows(), std::greater_equal()) == rows.rows().end();
   return ascending ? absl::OkStatus() : DistinctRows(rows, pool).status();
@@ -100,10 +104,11 @@ absl::StatusOr<RowPromise> Table::PromiseNewRows(const SelectedRows& rows, bool 
   return params::PromiseRows(state_, rows.rows_buffer(), grow, pool);
 }
 
-absl::StatusOr<std::unique_ptr<PreparedChange>> Table::PrepareSetRows(const SelectedRows& rows,
-                                                                      ThreadPool& pool) {
+absl::StatusOr<std::unique_ptr<PreparedChange>> Table::PrepareSetRows(
+    const SelectedRows& rows, ThreadPool& pool, std::optional<uint32_t> array) {
   ASSIGN_OR_RETURN(params::MergedRows distinct, DistinctRows(rows, pool));
-  return PrepareWrite(state_, RowWrite::kReplaceRows, std::move(distinct), pool);
+  return PrepareWrite(state_, array ? RowWrite::kReplaceArray : RowWrite::kReplaceRows,
+                      std::move(distinct), pool, array.value_or(0));
 }
 
 absl::StatusOr<std::unique_ptr<PreparedChange>> Table::PrepareDeleteRows(
@@ -159,12 +164,13 @@ void Table::SetOptions(const TableOptions& options) {
   state_.optimizer = options.optimizer;
 }
 
-absl::StatusOr<std::unique_ptr<Table>> Table::CopyWithFreshState(
-    const TableOptions& options) const {
+absl::StatusOr<std::unique_ptr<Table>> Table::CopyWithFreshState(const TableOptions& options,
+                                                                 uint64_t optimizer_steps) const {
   const std::shared_lock update_lock(state_.update_mutex);
   const ShardGuard guard(state_.locks, LockMode::kShared, ShardSet::All());
   const uint64_t steps = state_.steps;
-  ASSIGN_OR_RETURN(std::unique_ptr<Table> copy, Restore(options, steps, context().budget, steps));
+  ASSIGN_OR_RETURN(std::unique_ptr<Table> copy,
+                   Restore(options, steps, context().budget, steps - optimizer_steps));
   for (int number = 0; number < kShards; ++number) {
     RETURN_IF_ERROR(state_.shards.ExportPieces(
         number, options, steps, [](const params::IndexEntry&) { return true; },

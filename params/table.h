@@ -30,7 +30,7 @@ class Table final : public Parameter {
 
   // An empty table with a snapshot's options and steps, to be filled with RestoreShard.
   static absl::StatusOr<std::unique_ptr<Table>> Restore(TableOptions options, uint64_t steps,
-                                                        MemoryBudget budget,
+                                                        const MemoryBudget& budget,
                                                         uint64_t optimizer_start = 0);
 
   // These three lock one shard and touch no other. They require 0 <= shard < kShards.
@@ -49,11 +49,12 @@ class Table final : public Parameter {
   // a gradient does, but is no step.
   absl::Status Assign(const SelectedRows& rows, ThreadPool& pool);
 
-  // Creates or replaces the listed rows, whatever their sightings, with fresh optimizer state. That
-  // is no step. Requires that CheckNewRows passed.
-  absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareSetRows(const SelectedRows& rows,
-                                                                 ThreadPool& pool);
-  absl::Status CheckNewRows(const SelectedRows& rows, ThreadPool& pool) const;
+  // Creates or replaces the listed rows, whatever their sightings, with fresh optimizer state. With
+  // an `array`, it replaces only that: 0 is the values, and those of the state follow. Neither is a
+  // step. Requires that CheckNewRows passed.
+  absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareSetRows(
+      const SelectedRows& rows, ThreadPool& pool, std::optional<uint32_t> array = {});
+  absl::Status CheckNewRows(const SelectedRows& rows, ThreadPool& pool, uint32_t array = 0) const;
   // As PromiseRows, for PrepareSetRows.
   absl::StatusOr<RowPromise> PromiseNewRows(const SelectedRows& rows, bool grow, ThreadPool& pool);
   // Forgets the rows and sightings of those of `ids` that have any. `ids` must outlive the change.
@@ -67,16 +68,19 @@ class Table final : public Parameter {
   // prepared meanwhile. Rows beyond a lower budget leave at the next step if the table evicts, and
   // otherwise stay.
   void SetOptions(const TableOptions& options);
-  // A copy with other options of the same width, whose optimizer state is fresh.
-  absl::StatusOr<std::unique_ptr<Table>> CopyWithFreshState(const TableOptions& options) const;
+  // A copy with other options of the same width, whose optimizer state is fresh and counts as
+  // having taken `optimizer_steps`.
+  absl::StatusOr<std::unique_ptr<Table>> CopyWithFreshState(const TableOptions& options,
+                                                            uint64_t optimizer_steps = 0) const;
 
   // bool [ids]: whether each has a row.
   absl::StatusOr<LoDTensor> HasRows(std::span<const int64_t> ids) const {
     return params::FindRows(state_, ids);
   }
   // The next rows of a scan, in about `most_bytes` at most. It locks one shard at a time.
-  absl::StatusOr<SelectedRows> Scan(ScanPosition& position, uint64_t most_bytes) const {
-    return params::ScanRows(state_, position, most_bytes);
+  absl::StatusOr<SelectedRows> Scan(ScanPosition& position, uint64_t most_bytes,
+                                    uint32_t array = 0) const {
+    return params::ScanRows(state_, position, most_bytes, array);
   }
   // The rows that exist, sorted by id. `steps` is as in ReadRows.
   absl::StatusOr<SelectedRows> ReadAll(uint64_t* steps = nullptr);
@@ -100,6 +104,9 @@ class Table final : public Parameter {
                                                              ThreadPool& pool) override;
   void SetLearningRate(double lr) override;
   Optimizer optimizer() const override;
+  int64_t optimizer_steps() const override {
+    return StepsOfOptimizer(state_.steps, state_.optimizer_start);
+  }
   void SetOptimizer(const Optimizer& optimizer) override;
   uint64_t BytesTouchedByUpdate(const Variable& gradient) const override;
   uint64_t steps() const override { return state_.steps; }

@@ -40,10 +40,11 @@ std::vector<uint32_t> CountListsOfEachId(std::span<const std::span<const int64_t
 // new.
 class WriteOfRows final : public PreparedChange {
  public:
-  WriteOfRows(TableState& table, RowWrite write, MergedRows rows)
+  WriteOfRows(TableState& table, RowWrite write, uint32_t array, MergedRows rows)
       : table_(table),
         shards_(table.shards),
         write_(write),
+        array_(array),
         rows_(std::move(rows)),
         update_lock_(table.update_mutex),
         guard_(table.locks, kExclusive,
@@ -64,7 +65,8 @@ class WriteOfRows final : public PreparedChange {
       }
     }
     // Where admission takes several sightings, only lookups count, and the gradient is dropped.
-    if (context.admit_after > 1 && write_ != RowWrite::kReplaceRows) return absl::OkStatus();
+    const bool creates = write_ == RowWrite::kReplaceRows || write_ == RowWrite::kReplaceArray;
+    if (context.admit_after > 1 && !creates) return absl::OkStatus();
     RETURN_IF_ERROR(
         admission_.Reserve(SightingsOf(ids, locations(), context.admit_after), table_.steps, pool));
     admission_.ForEach(
@@ -122,11 +124,13 @@ class WriteOfRows final : public PreparedChange {
 
   void Assign(ThreadPool& pool) const {
     const TableContext& context = table_.context();
-    const int64_t width = context.width;
+    const int64_t width = context.WidthOf(array_);
+    const int64_t offset = context.OffsetOf(array_);
     ForRowBatches(&pool, std::ssize(rows_.distinct.ids), width, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
         if (!locations()[i].state.is_row()) continue;
-        float* state = std::copy_n(rows_.row(i, width), width, shards_.Row(locations()[i]));
+        float* state =
+            std::copy_n(rows_.row(i, width), width, shards_.Row(locations()[i]) + offset);
         if (write_ != RowWrite::kReplaceRows) continue;
         std::fill_n(state, context.stride - width, context.initial_state);
       }
@@ -136,6 +140,7 @@ class WriteOfRows final : public PreparedChange {
   TableState& table_;
   ShardArray& shards_;
   const RowWrite write_;
+  const uint32_t array_;
   const MergedRows rows_;
   // A Location for each of the rows.
   Buffer locations_;
@@ -204,8 +209,9 @@ class RemovalOfRows final : public PreparedChange {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareWrite(TableState& table, RowWrite write,
-                                                             MergedRows rows, ThreadPool& pool) {
-  auto change = std::make_unique<WriteOfRows>(table, write, std::move(rows));
+                                                             MergedRows rows, ThreadPool& pool,
+                                                             uint32_t array) {
+  auto change = std::make_unique<WriteOfRows>(table, write, array, std::move(rows));
   RETURN_IF_ERROR(change->Prepare(pool));
   return change;
 }

@@ -20,10 +20,13 @@ enum class RowWrite {
   kAssignValues,
   // The rows are created whatever their sightings, and their optimizer state starts afresh.
   kReplaceRows,
+  // The rows are created likewise, and only one of their arrays is replaced.
+  kReplaceArray,
 };
 
 absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareWrite(TableState& table, RowWrite write,
-                                                             MergedRows rows, ThreadPool& pool);
+                                                             MergedRows rows, ThreadPool& pool,
+                                                             uint32_t array = 0);
 
 // As Parameter::PrepareUse.
 absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUse(TableState& table,

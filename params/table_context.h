@@ -40,6 +40,17 @@ struct TableContext {
     tracks_use = TracksUse(options);
   }
 
+  // Where an array lies in a row. Array 0 is the values, and those of the optimizer's state follow.
+  int64_t OffsetOf(uint32_t array) const {
+    return array == 0 ? 0 : width + (array - 1) * state_width;
+  }
+  int64_t WidthOf(uint32_t array) const { return array == 0 ? width : state_width; }
+  absl::Status CheckArray(uint32_t array) const {
+    StateLayout layout;
+    layout.arrays = stride == width ? 0 : static_cast<int>((stride - width) / state_width);
+    return params::CheckArray(layout, array);
+  }
+
   void SetGrowingInBulk(bool bulk) {
     index_pages.set_growing_in_bulk(bulk);
     row_pages.set_growing_in_bulk(bulk);

@@ -48,6 +48,7 @@ int64_t CandidatesPerShard(const TableOptions& options) {
 }  // namespace params
 
 void InitialRow(const TableOptions& options, int64_t id, float* out) {
+  if (id == options.padding_id) return std::fill(out, out + options.width, 0.0F);
   constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
   params::FillUniform(Mix(Mix(options.seed + kGoldenRatio) ^ id), options.init_scale, options.width,
                       out);

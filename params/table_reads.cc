@@ -16,12 +16,14 @@ using FoundRow = std::pair<int64_t, const float*>;
 // Takes rows as they are found, up to a number that is fixed beforehand.
 class RowCollector {
  public:
-  static absl::StatusOr<RowCollector> Create(const TableContext& context, int64_t most_rows) {
+  static absl::StatusOr<RowCollector> Create(const TableContext& context, int64_t most_rows,
+                                             uint32_t array = 0) {
     RowCollector rows;
+    rows.offset_ = context.OffsetOf(array);
     rows.height_ = context.height;
     ASSIGN_OR_RETURN(rows.ids_, AllocateIn(context.budget, DType::kInt64, {most_rows}));
-    ASSIGN_OR_RETURN(rows.values_,
-                     AllocateIn(context.budget, DType::kFloat32, {most_rows, context.width}));
+    ASSIGN_OR_RETURN(rows.values_, AllocateIn(context.budget, DType::kFloat32,
+                                              {most_rows, context.WidthOf(array)}));
     return rows;
   }
 
@@ -34,7 +36,10 @@ class RowCollector {
     float* values = values_.span<float>().data() + count_ * width;
     ForRowBatches(nullptr, std::ssize(found), width, [&](int64_t begin, int64_t end) {
       std::array<const float*, kRowBatch> batch;
-      for (int64_t i = begin; i < end; ++i) std::tie(ids[i], batch[i - begin]) = found[i];
+      for (int64_t i = begin; i < end; ++i) {
+        ids[i] = found[i].first;
+        batch[i - begin] = found[i].second + offset_;
+      }
       GatherRows(std::span(batch).first(end - begin), width, values + begin * width);
     });
     count_ += std::ssize(found);
@@ -48,6 +53,7 @@ class RowCollector {
  private:
   LoDTensor ids_;
   LoDTensor values_;
+  int64_t offset_ = 0;
   int64_t height_ = 0;
   int64_t count_ = 0;
 };
@@ -152,15 +158,16 @@ absl::StatusOr<SelectedRows> ReadAllRows(const TableState& table, uint64_t& step
 }
 
 absl::StatusOr<SelectedRows> ScanRows(const TableState& table, ScanPosition& position,
-                                      uint64_t most_bytes) {
+                                      uint64_t most_bytes, uint32_t array) {
   const TableContext& context = table.context();
+  RETURN_IF_ERROR(context.CheckArray(array));
   const uint64_t row_bytes = sizeof(int64_t) + context.width * sizeof(float) + 2 * sizeof(FoundRow);
   // A full server answers in smaller batches.
   const int64_t fitting = std::min(most_bytes, context.budget.free() / 4) / row_bytes;
   const int64_t most_rows = std::clamp<int64_t>(fitting, 1, table.shards.rows() + 1);
   ASSIGN_OR_RETURN(const MemoryBudget::Lease sorting,
                    context.budget.Hold(2 * most_rows * sizeof(FoundRow)));
-  ASSIGN_OR_RETURN(RowCollector rows, RowCollector::Create(context, most_rows));
+  ASSIGN_OR_RETURN(RowCollector rows, RowCollector::Create(context, most_rows, array));
   std::vector<FoundRow> found;
   found.reserve(2 * most_rows);
   while (!position.done() && rows.room() > 0) {

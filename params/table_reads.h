@@ -29,7 +29,7 @@ absl::StatusOr<LoDTensor> LookUpRows(const TableState& table, std::span<const in
 absl::StatusOr<LoDTensor> FindRows(const TableState& table, std::span<const int64_t> ids);
 absl::StatusOr<SelectedRows> ReadAllRows(const TableState& table, uint64_t& steps);
 absl::StatusOr<SelectedRows> ScanRows(const TableState& table, ScanPosition& position,
-                                      uint64_t most_bytes);
+                                      uint64_t most_bytes, uint32_t array);
 
 }  // namespace params
 }  // namespace sluice

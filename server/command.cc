@@ -76,11 +76,13 @@ absl::StatusOr<Command> DecodeTrain(v1::Train& train, NamedValues values) {
   if (train.position().size() > 2 * kMaxPositionBytes) {
     return InvalidArgument("a position of ", train.position().size(), " bytes is too long");
   }
-  TrainCommand command{.pushes = train.gradients() > 0 || train.end_step(),
+  TrainCommand command{.pushes = train.gradients() > 0 || train.end_step() ||
+                                 train.withdraws() != v1::Train::NOTHING,
                        .end_step = train.end_step(),
                        .samples = train.samples(),
                        .position = std::move(*train.mutable_position()),
                        .ticket = train.ticket(),
+                       .withdraws = train.withdraws(),
                        .pulls = TakeAll(train.mutable_pull()),
                        .read_only = train.read_only()};
   if (train.has_dtype()) {
@@ -117,6 +119,9 @@ absl::StatusOr<LoDTensor> OnlyTensor(NamedValues& values, DType dtype) {
   return std::move(*tensor);
 }
 
+// Far beyond any job, and far from overflow.
+constexpr uint64_t kMostOptimizerSteps = uint64_t{1} << 60;
+
 absl::StatusOr<Command> DecodeEdit(v1::Edit& edit, NamedValues values) {
   if (!v1::Edit::Phase_IsValid(edit.phase()) || !v1::Edit::Kind_IsValid(edit.kind())) {
     return Unimplemented("this server does not know the edit; upgrade it");
@@ -126,6 +131,10 @@ absl::StatusOr<Command> DecodeEdit(v1::Edit& edit, NamedValues values) {
                       .kind = edit.kind(),
                       .names = TakeAll(edit.mutable_names()),
                       .step = edit.step()};
+  if (edit.has_array()) command.array = edit.array();
+  if (edit.has_restart_at()) command.restart_at = edit.restart_at();
+  if (edit.restart_at() > kMostOptimizerSteps)
+    return InvalidArgument("no optimizer has taken ", edit.restart_at(), " steps");
   if (command.phase != v1::Edit::APPLY && command.phase != v1::Edit::RESERVE) return command;
   for (const std::string& name : command.names) RETURN_IF_ERROR(CheckPath(name));
   if (command.kind == v1::Edit::SET_OPTIMIZER) {
@@ -133,6 +142,13 @@ absl::StatusOr<Command> DecodeEdit(v1::Edit& edit, NamedValues values) {
     RETURN_IF_ERROR(CheckOptimizer(command.optimizer));
   } else if (command.names.size() != 1) {
     return InvalidArgument("the edit needs one name, not ", command.names.size());
+  } else if (command.kind == v1::Edit::DECLARE) {
+    command.declaration = std::move(*edit.mutable_declaration());
+    if (command.declaration.name() != command.names[0] || command.declaration.imported()) {
+      return InvalidArgument("the edit needs a job's declaration of ", Quote(command.names[0]));
+    }
+    ASSIGN_OR_RETURN(command.optimizer, DecodeOptimizer(command.declaration.optimizer()));
+    RETURN_IF_ERROR(CheckOptimizer(command.optimizer));
   } else if (command.kind == v1::Edit::SET_ROWS) {
     if (values.size() != 1 || KindOf(values[0].value) != VariableKind::kSelectedRows) {
       return InvalidArgument("the request needs its rows as selected_rows");
@@ -148,7 +164,8 @@ absl::StatusOr<Command> DecodeEdit(v1::Edit& edit, NamedValues values) {
 ScanCommand DecodeScan(const v1::Scan& scan) {
   return {scan.name(),
           {static_cast<int>(std::min<uint32_t>(scan.shard(), kShards)),
-           scan.has_after() ? std::optional(scan.after()) : std::nullopt}};
+           scan.has_after() ? std::optional(scan.after()) : std::nullopt},
+          scan.array()};
 }
 
 ResumeCommand DecodeResume(v1::Resume& resume) {

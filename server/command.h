@@ -103,7 +103,7 @@ struct TrainCommand {
     LoDTensor ids;  // int64
   };
 
-  // Whether it has gradients or ends a step.
+  // Whether it has gradients, withdraws some, or ends a step.
   bool pushes = false;
   std::vector<NamedVariable> gradients;
   bool end_step = false;
@@ -111,6 +111,7 @@ struct TrainCommand {
   std::string position;
   // Not 0 for a push that is held until its ticket is confirmed.
   uint64_t ticket = 0;
+  v1::Train::Withdrawal withdraws = v1::Train::NOTHING;
 
   std::vector<std::string> pulls;
   std::vector<Lookup> lookups;
@@ -139,11 +140,15 @@ struct EditCommand {
   Variable value;
   Optimizer optimizer;
   uint64_t step = 0;
+  std::optional<uint32_t> array;
+  std::optional<uint64_t> restart_at;
+  v1::Declare declaration;
 };
 
 struct ScanCommand {
   std::string name;
   ScanPosition position;
+  uint32_t array = 0;
 };
 
 struct FindRowsCommand {

@@ -80,7 +80,8 @@ Engine::Engine(ServerOptions options)
               edit_gate_,
               waiting_,
               options_.trainers > 0 && options_.mode == Mode::kSync,
-              [this] { return checkpoints_ != nullptr && checkpoints_->saver().IsDue(); }}),
+              [this] { return checkpoints_ != nullptr && checkpoints_->saver().IsDue(); },
+              [this] { return recovery_.run(); }}),
       rendezvous_(timer_),
       sessions_({[this](const CallPtr& call) { Start(call); },
                  [this](Call& call) { waiting_.Cancel(call); }},
@@ -238,7 +239,7 @@ v1::ServerStatus Engine::Status() const {
   const SessionTable::Usage usage = sessions_.usage();
   status.set_clients(usage.clients);
   status.set_remembered_calls(usage.calls);
-  if (checkpoints_ != nullptr) checkpoints_->saver().Report(*status.mutable_checkpoints());
+  if (checkpoints_ != nullptr) checkpoints_->Report(*status.mutable_checkpoints());
   return status;
 }
 
@@ -333,8 +334,14 @@ absl::Status Engine::CheckServerList(Call& call) {
   const bool needs_all = rule == kWhole || rule == kDefines || (spreads && checkpoints_ != nullptr);
   if (!needs_all && settled.count != claimed.count) return absl::OkStatus();
   call.reply.response.set_wrong_server_list(true);
-  return FailedPrecondition("this client lists the server as ", claimed, ", but the job has it as ",
-                            settled, "; give every client the same servers in the same order");
+  const bool may_have_imported =
+      settled.count == 1 && options_.server_count == 0 && !options_.config_file.empty();
+  return FailedPrecondition(
+      "this client lists the server as ", claimed, ", but the job has it as ", settled,
+      "; give every client the same servers in the same order",
+      may_have_imported
+          ? ", and a server whose config imports its --server-index and --server-count"
+          : "");
 }
 
 void Engine::Serve(const CallPtr& call, StatusCommand&) {

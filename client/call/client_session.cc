@@ -156,7 +156,8 @@ void ClientSession::OnForgotten(const v1::Welcome& welcome, const v1::Welcome& p
   const std::string what = Cat(
       "server ", address(), restarted ? " restarted" : " gave up on this client after a silence");
   // A trainer does not get this far after a restart: the server turns it away.
-  if (calls_.trained() && (!restarted || welcome.checkpoint_folder() == 0)) {
+  if (calls_.trained() && !welcome.follows_checkpoints() &&
+      (!restarted || welcome.checkpoint_folder() == 0)) {
     training_lost_ = restarted ? DataLoss(what, " empty, so what this client declared is lost")
                                : Aborted(what, "; connect anew, and resume");
     calls_.FailWhere([](const Call& call) { return call.training; }, training_lost_);

@@ -85,6 +85,8 @@ struct ClientState {
   std::atomic<bool> returning = false;
   // It has connected, and leads no Review now.
   std::atomic<bool> may_review = false;
+  // The oldest step at which a server that follows checkpoints was found to stay behind, plus 1.
+  std::atomic<uint64_t> lagging_at = 0;
   std::shared_ptr<GeoWorker> geo;  // Set by Connect, for a trainer in geo mode.
 
  private:

@@ -11,6 +11,8 @@ namespace sluice {
 namespace {
 
 constexpr absl::Duration kPauseWhileBusy = absl::Milliseconds(5);
+// A trainer that connects brings the servers into one run, one after another.
+constexpr absl::Duration kPatienceForRun = absl::Seconds(1);
 
 // One attempt at an edit.
 class EditRounds : public std::enable_shared_from_this<EditRounds> {
@@ -26,6 +28,7 @@ class EditRounds : public std::enable_shared_from_this<EditRounds> {
 
   Stage stage() const { return stage_; }
   bool busy() const { return busy_; }
+  bool between_runs() const { return between_runs_; }
 
   void Start() {
     const bool alone = servers_.size() == 1 && check_ == nullptr;
@@ -66,7 +69,14 @@ class EditRounds : public std::enable_shared_from_this<EditRounds> {
     if (client.mode() != Mode::kSync || client.job.trainers() == 0)
       return Commit(Phase(v1::Edit::COMMIT));
     uint64_t step = 0;
-    for (const Answer& answer : reserved) step = std::max(step, answer.response.step());
+    for (const Answer& answer : reserved) {
+      step = std::max(step, answer.response.step());
+      if (answer.response.run() == reserved[0].response.run()) continue;
+      between_runs_ = true;
+      return operation_->Fail(
+          FailedPrecondition("a server has restarted, and the job will return to a checkpoint when "
+                             "a trainer resumes; make the edit after that"));
+    }
     operation_->Round(Phase(v1::Edit::REACH, step), [self = shared_from_this()](auto&) {
       self->Commit(self->Phase(v1::Edit::COMMIT));
     });
@@ -93,6 +103,7 @@ class EditRounds : public std::enable_shared_from_this<EditRounds> {
   std::vector<int> servers_;
   std::atomic<Stage> stage_ = Stage::kUnsent;
   std::atomic<bool> busy_ = false;
+  std::atomic<bool> between_runs_ = false;
 };
 
 // Lets each server go on, whether or not the others can be reached. One that does not hear of it
@@ -111,8 +122,9 @@ void CancelEdit(internal::ClientState& client, const EditRounds& rounds) {
 }  // namespace
 
 absl::Status RunEdit(internal::ClientState& client, const char* verb,
-                     std::vector<Exchange> exchanges, EditCheck check) {
+                     const std::vector<Exchange>& exchanges, const EditCheck& check) {
   RETURN_IF_ERROR(client.EnlistServers(/*wait=*/true));
+  const Clock::time_point began = Clock::now();
   const Deadline deadline = After(client.TrainingTimeout());
   for (absl::Duration timeout = client.TrainingTimeout();; timeout = Until(deadline)) {
     const OperationPtr operation = Operation::Start(client, verb, timeout);
@@ -128,7 +140,9 @@ absl::Status RunEdit(internal::ClientState& client, const char* verb,
                                  "; the edit may have applied on some servers, so make it again")};
     }
     CancelEdit(client, *rounds);
-    if (!rounds->busy() || Until(deadline) < 2 * kPauseWhileBusy) return status;
+    const bool may_pass =
+        rounds->busy() || (rounds->between_runs() && Since(began) < kPatienceForRun);
+    if (!may_pass || Until(deadline) < 2 * kPauseWhileBusy) return status;
     absl::SleepFor(kPauseWhileBusy);
   }
 }

@@ -13,6 +13,6 @@ using EditCheck = std::function<absl::Status(const std::vector<Answer>&)>;
 // Applies an edit on all of the servers that have an exchange, or on none, after this client's
 // earlier training calls. In a synchronous job, all apply it after the same step. Blocks.
 absl::Status RunEdit(internal::ClientState& client, const char* verb,
-                     std::vector<Exchange> exchanges, EditCheck check = nullptr);
+                     const std::vector<Exchange>& exchanges, const EditCheck& check = nullptr);
 
 }  // namespace sluice

@@ -64,17 +64,17 @@ absl::StatusOr<std::vector<std::string>> FindPublishedScopes(Client& client,
   return published;
 }
 
-// Removes the tables that are too large to be read whole from `wanted`, and returns them.
-std::vector<VariableInfo> TakeLargeTables(std::vector<VariableInfo>& wanted) {
+// Removes the tables beyond that many bytes from `wanted`, and returns them.
+std::vector<VariableInfo> TakeLargeTables(std::vector<VariableInfo>& wanted, uint64_t room) {
   std::vector<VariableInfo> large;
   std::vector<VariableInfo> rest;
-  uint64_t room = kBytesOfWholeTables;
+
   for (VariableInfo& info : wanted) {
     const bool is_table = info.trainable && info.kind == VariableKind::kSelectedRows;
     const uint64_t bytes =
         is_table ? RowCount(info.dims) * (sizeof(int64_t) + RowWidth(info.dims) * sizeof(float))
                  : 0;
-    const bool fits = bytes <= room;
+    const bool fits = !is_table || bytes < room;
     if (fits) room -= bytes;
     (fits ? rest : large).push_back(std::move(info));
   }
@@ -109,6 +109,10 @@ bool CanScan(const internal::ClientState& client) {
 absl::StatusOr<std::vector<VariableInfo>> WriteExport(const std::string& path, Weights weights) {
   std::erase_if(weights, [](const auto& named) { return named.first.starts_with(kResumeScope); });
   ASSIGN_OR_RETURN(const std::vector<StreamedTensor> tensors, WriteWeights(path, weights));
+  return InfosOf(tensors);
+}
+
+std::vector<VariableInfo> InfosOf(const std::vector<StreamedTensor>& tensors) {
   std::vector<VariableInfo> written;
   written.reserve(tensors.size());
   for (const StreamedTensor& tensor : tensors) {
@@ -117,37 +121,50 @@ absl::StatusOr<std::vector<VariableInfo>> WriteExport(const std::string& path, W
   return written;
 }
 
-absl::StatusOr<std::vector<VariableInfo>> Client::ExportWeights(
-    const std::string& path, const std::vector<std::string>& names) {
-  RETURN_IF_ERROR(CheckWeightsPath(path));
-  ASSIGN_OR_RETURN(std::vector<VariableInfo> wanted, List());
+absl::StatusOr<Weights> ReadWeights(Client& client, const std::string& output,
+                                    const std::vector<std::string>& names, bool for_torch) {
+  const internal::ClientState& state = internal::ClientState::Of(client);
+  ASSIGN_OR_RETURN(std::vector<VariableInfo> wanted, client.List());
   NameFilter filter(names);
   std::erase_if(wanted, [&](const VariableInfo& info) {
-    return info.name.starts_with(kResumeScope) || !filter.Takes(info.name);
+    return (info.name.starts_with(kResumeScope) && !for_torch) || !filter.Takes(info.name);
   });
   RETURN_IF_ERROR(filter.CheckAllFound());
   std::set<std::string> paths;
   for (const VariableInfo& info : wanted) paths.insert(info.name);
 
   Weights weights;
-  ASSIGN_OR_RETURN(const std::vector<std::string> published, FindPublishedScopes(*this, paths));
+  ASSIGN_OR_RETURN(const std::vector<std::string> published, FindPublishedScopes(client, paths));
   for (const std::string& scope : published) {
     const Scope received;
-    RETURN_IF_ERROR(Follow(scope, 0, received).Wait());
+    RETURN_IF_ERROR(client.Follow(scope, 0, received).Wait());
     RETURN_IF_ERROR(AddScope(received, scope + '/', weights));
   }
   std::erase_if(weights, [&](const auto& named) { return !filter.Takes(named.first); });
   std::erase_if(wanted, [&](const VariableInfo& info) { return weights.contains(info.name); });
 
   std::vector<VariableInfo> scanned;
-  if (CanScan(*state_)) scanned = TakeLargeTables(wanted);
+  if (CanScan(state)) scanned = TakeLargeTables(wanted, for_torch ? 0 : kBytesOfWholeTables);
   const Scope received;
-  RETURN_IF_ERROR(GetInBatches(*this, std::move(wanted), received));
-  RETURN_IF_ERROR(AddScope(received, "", weights));
-  RowSorter sorter(path);
-  for (const VariableInfo& table : scanned) {
-    ASSIGN_OR_RETURN(weights[table.name], ScanAndSort(*this, table, sorter));
+  absl::Status status = GetInBatches(client, wanted, received);
+  // A server that is too full for a copy of a table can still be scanned.
+  if (absl::IsResourceExhausted(status) && CanScan(state)) {
+    std::ranges::move(TakeLargeTables(wanted, 0), std::back_inserter(scanned));
+    status = GetInBatches(client, wanted, received);
   }
+  RETURN_IF_ERROR(status);
+  RETURN_IF_ERROR(AddScope(received, "", weights));
+  RowSorter sorter(output);
+  for (const VariableInfo& table : scanned) {
+    ASSIGN_OR_RETURN(weights[table.name], ScanAndSort(client, table, sorter));
+  }
+  return weights;
+}
+
+absl::StatusOr<std::vector<VariableInfo>> Client::ExportWeights(
+    const std::string& path, const std::vector<std::string>& names) {
+  RETURN_IF_ERROR(CheckWeightsPath(path));
+  ASSIGN_OR_RETURN(Weights weights, ReadWeights(*this, path, names, /*for_torch=*/false));
   return WriteExport(path, std::move(weights));
 }
 

@@ -5,10 +5,12 @@
 
 #include "client/status.h"
 #include "client/training/declaring.h"
+#include "core/log.h"
 #include "core/status.h"
 #include "core/tensor/shape.h"
 #include "core/text.h"
 #include "serde/files/weights_reader.h"
+#include "serde/files/weights_writer.h"
 #include "transport/messages/declarations.h"
 
 namespace sluice {
@@ -33,6 +35,14 @@ std::string DescribeShape(const VariableInfo& info) {
 }
 
 absl::Status CheckFitsParameter(const VariableInfo& imported, const VariableInfo& existing) {
+  if (imported.dtype != DType::kFloat32) {
+    return InvalidArgument("it is ", NameOf(imported.dtype),
+                           " in the file, and a parameter needs float32");
+  }
+  if (existing.kind == VariableKind::kSelectedRows && imported.kind != existing.kind) {
+    return InvalidArgument("it is a table, so the file needs its int64 ids as ",
+                           Quote(NameOfIds(imported.name)));
+  }
   const std::string shape = DescribeShape(existing);
   if (DescribeShape(imported) != shape) {
     return InvalidArgument("it is ", DescribeShape(imported), " in the file but ", shape,
@@ -97,9 +107,13 @@ absl::StatusOr<std::vector<VariableInfo>> Client::ImportWeights(
   ASSIGN_OR_RETURN(const std::vector<VariableInfo> listed, List());
   std::map<std::string_view, const VariableInfo*> existing;
   for (const VariableInfo& info : listed) existing[info.name] = &info;
+  int other_floats = 0;
   std::vector<VariableInfo> imported;
   for (const ImportedEntry& entry : reader.entries()) {
     VariableInfo& info = imported.emplace_back(InfoOfEntry(entry));
+    if (info.dtype == DType::kFloat64 || info.dtype == DType::kFloat16 ||
+        info.dtype == DType::kBFloat16)
+      ++other_floats;
     const VariableInfo* other = existing[entry.name];
     if (other == nullptr) continue;
     if (other->trainable)
@@ -109,6 +123,10 @@ absl::StatusOr<std::vector<VariableInfo>> Client::ImportWeights(
   for (const ImportedEntry& entry : reader.entries()) {
     const absl::Status status = ImportEntry(*this, reader, entry, existing[entry.name]);
     RETURN_IF_ERROR(Annotate(status, "the import of ", path, " stopped at ", Quote(entry.name)));
+  }
+  if (other_floats > 0) {
+    LogWarning(Cat(other_floats, " tensors of ", path,
+                   " are only stored, since a job can train on nothing but float32"));
   }
   RETURN_IF_ERROR(Annotate(SaveUnlessTraining(*this), path, " was imported, but not saved"));
   return imported;

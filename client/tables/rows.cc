@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "client/tables/edit_rounds.h"
+#include "client/tables/optimizer_state.h"
 #include "client/training/geo_worker.h"
 #include "client/training/row_routing.h"
 #include "core/path.h"
@@ -31,14 +32,23 @@ absl::StatusOr<RoutedIds> RouteToAnyTable(const ClientState& client, const LoDTe
   return RouteIds(client, layout, ids.buffer());
 }
 
-// `request` for each server that has some of the ids, with those. If there are none, the table's
-// home gets it, and so checks the name.
+// Whether a server that has none of the ids gets the request all the same. The table's home checks
+// the name if there are no ids at all, and only all servers together can tell whether a synchronous
+// job is about to return to a checkpoint.
+bool AsksWithoutIds(const ClientState& client, const std::string& table, int server,
+                    const v1::Request& request, int64_t all_ids) {
+  const bool has_runs =
+      client.job.trainers() > 0 && client.mode() == Mode::kSync && client.has_checkpoints();
+  return (has_runs && request.has_edit()) || (all_ids == 0 && server == client.map.HomeOf(table));
+}
+
+// `request` for each server that has some of the ids, with those.
 std::vector<Exchange> WithIds(const ClientState& client, const std::string& table,
                               const RoutedIds& routed, const v1::Request& request) {
   std::vector<Exchange> exchanges;
   for (int server = 0; server < client.servers(); ++server) {
     LoDTensor ids = SliceRows(routed.ids, routed.starts[server], routed.starts[server + 1]);
-    if (ids.numel() > 0 || (routed.ids.numel() == 0 && server == client.map.HomeOf(table))) {
+    if (ids.numel() > 0 || AsksWithoutIds(client, table, server, request, routed.ids.numel())) {
       exchanges.push_back({server, request, {{table, std::move(ids)}}});
     }
   }
@@ -54,7 +64,8 @@ v1::Request EditOfRows(v1::Edit::Kind kind, const std::string& table) {
 
 absl::StatusOr<std::vector<Exchange>> PlanSetRows(const ClientState& client,
                                                   const std::string& table, const LoDTensor& ids,
-                                                  const LoDTensor& values) {
+                                                  const LoDTensor& values,
+                                                  std::optional<uint32_t> array) {
   if (values.dtype() != DType::kFloat32 || values.dims().size() != 2 ||
       values.dims()[0] != ids.numel()) {
     return InvalidArgument("the values are ", FormatShape(values.dtype(), values.dims()),
@@ -64,22 +75,24 @@ absl::StatusOr<std::vector<Exchange>> PlanSetRows(const ClientState& client,
   RETURN_IF_ERROR(on_host.SetLoD({}));
   ASSIGN_OR_RETURN(const SelectedRows rows,
                    SelectedRows::Wrap(ids.buffer(), 0, std::move(on_host)));
+  v1::Request request = EditOfRows(v1::Edit::SET_ROWS, table);
+  if (array) request.mutable_edit()->set_array(*array);
   std::vector<Exchange> exchanges;
   for (int server = 0; server < client.servers(); ++server) {
     ASSIGN_OR_RETURN(SelectedRows share, RowsOnServer(client.map, server, rows));
-    if (!share.rows().empty() || (ids.numel() == 0 && server == client.map.HomeOf(table))) {
-      exchanges.push_back(
-          {server, EditOfRows(v1::Edit::SET_ROWS, table), {{table, std::move(share)}}});
+    if (!share.rows().empty() || AsksWithoutIds(client, table, server, request, ids.numel())) {
+      exchanges.push_back({server, request, {{table, std::move(share)}}});
     }
   }
   return exchanges;
 }
 
 absl::Status RunEditOfRows(ClientState& client, const char* verb, const std::string& table,
-                           const LoDTensor& ids, std::vector<Exchange> exchanges) {
+                           const LoDTensor& ids, const std::vector<Exchange>& exchanges) {
+  const bool keeps_state = exchanges[0].request.edit().has_array();
   RETURN_IF_ERROR(IfGeo(client, verb, &GeoTrainer::Flush));
-  RETURN_IF_ERROR(RunEdit(client, verb, std::move(exchanges)));
-  if (client.geo == nullptr) return absl::OkStatus();
+  RETURN_IF_ERROR(RunEdit(client, verb, exchanges));
+  if (client.geo == nullptr || keeps_state) return absl::OkStatus();
   const auto edited = ids.span<const int64_t>();
   return client.geo->Run(verb, [table, own = std::vector(edited.begin(), edited.end())](
                                    GeoTrainer& geo) { return geo.ForgetRows(table, own); });
@@ -110,12 +123,40 @@ T* OnlyValue(Answer& answer) {
 
 }  // namespace
 
+absl::Status SetArrayOfRows(ClientState& client, const std::string& table, const LoDTensor& ids,
+                            const LoDTensor& values, std::optional<uint32_t> array) {
+  const absl::StatusOr<LoDTensor> listed = IdsOnHost(table, ids);
+  auto exchanges =
+      listed.ok() ? PlanSetRows(client, table, *listed, values, array) : listed.status();
+  RETURN_IF_ERROR(Annotate(exchanges.status(), "set rows of ", Quote(table)));
+  return RunEditOfRows(client, "setting rows", table, *listed, *exchanges);
+}
+
+absl::StatusOr<StateArray> ReadStateArray(ClientState& client, const std::string& name,
+                                          uint32_t array) {
+  ASSIGN_OR_RETURN(const ClientState::Layout layout, LocateParameter(client, name));
+  if (layout == nullptr) return NotFound("there is no parameter or table ", Quote(name));
+  StateArray state;
+  for (uint32_t part = 0; part < (layout->table() ? client.servers() : layout->parts()); ++part) {
+    for (std::optional<v1::Scan> next = v1::Scan(); next;) {
+      std::vector<Exchange> ask = {{client.map.ServerOfPart(name, part)}};
+      v1::Scan& scan = *ask[0].request.mutable_scan() = *next;
+      scan.set_name(name);
+      scan.set_array(array);
+      ASSIGN_OR_RETURN(std::vector<Answer> answers,
+                       ReadInOrder(client, "the scan", std::move(ask)));
+      for (NamedVariable& piece : answers[0].values) state.pieces.push_back(std::move(piece.value));
+      const v1::Response& response = answers[0].response;
+      state.steps = std::max(state.steps, response.step());
+      next = response.has_next() ? std::optional(response.next()) : std::nullopt;
+    }
+  }
+  return state;
+}
+
 absl::Status Client::SetRows(const std::string& table, const LoDTensor& ids,
                              const LoDTensor& values) {
-  const absl::StatusOr<LoDTensor> listed = IdsOnHost(table, ids);
-  auto exchanges = listed.ok() ? PlanSetRows(*state_, table, *listed, values) : listed.status();
-  RETURN_IF_ERROR(Annotate(exchanges.status(), "set rows of ", Quote(table)));
-  return RunEditOfRows(*state_, "setting rows", table, *listed, *std::move(exchanges));
+  return SetArrayOfRows(*state_, table, ids, values, std::nullopt);
 }
 
 absl::Status Client::DeleteRows(const std::string& table, const LoDTensor& ids) {

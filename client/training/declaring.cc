@@ -2,6 +2,7 @@
 
 #include "client/training/declaring.h"
 
+#include "client/tables/edit_rounds.h"
 #include "client/training/geo_worker.h"
 #include "client/training/step.h"
 #include "core/path.h"
@@ -28,6 +29,26 @@ absl::Status CheckDeclaration(const std::string& name, const LoDTensor& initial,
   return absl::OkStatus();
 }
 
+// A parameter that was restored or imported takes other settings on all of its servers, or on none.
+absl::Status TakeSettingsTogether(ClientState& client, const ClientState::Layout& existing,
+                                  const std::vector<Exchange>& declarations) {
+  if (existing == nullptr || !existing->awaits_declaration() || declarations.size() == 1)
+    return absl::OkStatus();
+  std::vector<Exchange> edits;
+  for (const Exchange& declaration : declarations) {
+    v1::Edit& edit = *edits.emplace_back(Exchange{declaration.server}).request.mutable_edit();
+    edit.set_kind(v1::Edit::DECLARE);
+    edit.add_names(declaration.request.declare().name());
+    *edit.mutable_declaration() = declaration.request.declare();
+  }
+  return RunEdit(client, "declare", edits);
+}
+
+absl::StatusOr<ClientState::Layout> LocateAmongSeveral(ClientState& client,
+                                                       const std::string& name) {
+  return client.servers() > 1 ? LocateParameter(client, name) : nullptr;
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<Exchange>> DeclareParts(ClientState& client, v1::Declare declare,
@@ -35,16 +56,10 @@ absl::StatusOr<std::vector<Exchange>> DeclareParts(ClientState& client, v1::Decl
   const std::string& name = declare.name();
   declare.set_parts(client.PartsFor(values));
   declare.set_splits(values.buffer().size() >= client.options.split_bytes);
-  if (client.servers() > 1) {
-    ASSIGN_OR_RETURN(const ClientState::Layout existing, LocateParameter(client, name));
-    if (existing != nullptr && existing->inherited() && !existing->table()) {
-      if (DimsOf(existing->shape()) == values.dims()) {
-        declare.set_parts(existing->parts());
-      } else {
-        // The home refuses it, and no other server is left with a part.
-        declare.set_parts(1);
-      }
-    }
+  ASSIGN_OR_RETURN(const ClientState::Layout existing, LocateAmongSeveral(client, name));
+  if (existing != nullptr && existing->inherited() && !existing->table()) {
+    // The home alone refuses other dims, so that no other server is left with a part.
+    declare.set_parts(DimsOf(existing->shape()) == values.dims() ? existing->parts() : 1);
   }
   std::vector<Exchange> exchanges;
   for (uint32_t part = 0; part < declare.parts(); ++part) {
@@ -54,6 +69,7 @@ absl::StatusOr<std::vector<Exchange>> DeclareParts(ClientState& client, v1::Decl
     if (gives_values)
       exchange.values.push_back({name, PartOfTensor(values, declare.parts(), part)});
   }
+  if (!declare.imported()) RETURN_IF_ERROR(TakeSettingsTogether(client, existing, exchanges));
   return exchanges;
 }
 
@@ -102,6 +118,8 @@ absl::Status Client::DeclareTable(const std::string& name, const TableOptions& o
   RETURN_IF_ERROR(Annotate(CheckTableOptions(options), "declare ", Quote(name)));
   v1::Request request;
   *request.mutable_declare() = EncodeTable(name, options);
+  ASSIGN_OR_RETURN(const ClientState::Layout existing, LocateAmongSeveral(*state_, name));
+  RETURN_IF_ERROR(TakeSettingsTogether(*state_, existing, ToAll(*state_, request)));
   RETURN_IF_ERROR(SendDeclaration(*state_, ToAll(*state_, request), 0));
   return IfGeo(*state_, "declare",
                [name, options, layout = state_->FindLayout(name)](GeoTrainer& geo) {

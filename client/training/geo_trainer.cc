@@ -80,10 +80,11 @@ void GeoTrainer::SetLearningRate(double lr, const std::vector<std::string>& name
 }
 
 absl::Status GeoTrainer::SetOptimizer(const Optimizer& optimizer,
-                                      const std::vector<std::string>& names) {
+                                      const std::vector<std::string>& names,
+                                      std::optional<uint64_t> restart_at) {
   for (auto& [name, copy] : dense_) {
     if (!IsChosen(names, name)) continue;
-    if (copy.parameter != nullptr && !params::KeepsState(copy.optimizer, optimizer)) {
+    if (copy.parameter != nullptr && !params::KeepsStateAt(copy.optimizer, optimizer, restart_at)) {
       ASSIGN_OR_RETURN(copy.parameter, copy.parameter->CopyWithFreshState(optimizer));
     }
     if (copy.parameter != nullptr) copy.parameter->SetOptimizer(optimizer);
@@ -92,7 +93,7 @@ absl::Status GeoTrainer::SetOptimizer(const Optimizer& optimizer,
   for (auto& [name, copy] : tables_) {
     if (!IsChosen(names, name)) continue;
     copy.options.optimizer = optimizer;
-    if (!params::KeepsState(copy.table->optimizer(), optimizer)) {
+    if (!params::KeepsStateAt(copy.table->optimizer(), optimizer, restart_at)) {
       ASSIGN_OR_RETURN(copy.table, copy.table->CopyWithFreshState(copy.options));
     }
     copy.table->SetOptimizer(optimizer);
@@ -282,8 +283,7 @@ absl::Status GeoTrainer::Exchange(const Needs& needs, bool& refused) {
   const Scope fetched;
   const StepOptions options{.position = std::to_string(progress_.steps) + ' ' + progress_.position};
   const auto refusal = std::make_shared<std::atomic<bool>>(false);
-  const absl::Status status =
-      remote_({true, std::move(deltas), reads, fetched, options, false, refusal});
+  absl::Status status = remote_({true, std::move(deltas), reads, fetched, options, false, refusal});
   refused = *refusal;
   if (refused) return Annotate(status, "the geo exchange");
   // After any other error some servers may have added the deltas, so they are never sent again.

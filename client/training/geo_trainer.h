@@ -32,7 +32,8 @@ class GeoTrainer {
   absl::Status DeclareTable(const std::string& name, const TableOptions& options);
   // With no names, this sets the rate of every parameter.
   void SetLearningRate(double lr, const std::vector<std::string>& names);
-  absl::Status SetOptimizer(const Optimizer& optimizer, const std::vector<std::string>& names);
+  absl::Status SetOptimizer(const Optimizer& optimizer, const std::vector<std::string>& names,
+                            std::optional<uint64_t> restart_at = {});
   // Takes the optimizer that a parameter was restored with, or that a client which is no trainer
   // has set since the last call.
   absl::Status AdoptOptimizer(const v1::Placement& layout);

@@ -28,6 +28,16 @@ absl::Status RunInOrder(
 
 }  // namespace
 
+absl::Status Withdraw(ClientState& client, v1::Train::Withdrawal what) {
+  return RunInOrder(client, "taking gradients back",
+                    [what](Operation& operation) -> absl::StatusOr<std::vector<Exchange>> {
+                      RETURN_IF_ERROR(operation.client().lost_step());
+                      v1::Request request;
+                      request.mutable_train()->set_withdraws(what);
+                      return ToAll(operation.client(), request);
+                    });
+}
+
 absl::Status Client::SetLearningRate(double lr, const std::vector<std::string>& names) {
   auto plan = [lr, names](Operation& operation) -> absl::StatusOr<std::vector<Exchange>> {
     ClientState& client = operation.client();

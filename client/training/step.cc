@@ -15,6 +15,9 @@ namespace {
 
 using internal::ClientState;
 
+constexpr absl::Duration kPauseForFollower = absl::Milliseconds(5);
+constexpr absl::Duration kPatienceForFollower = absl::Seconds(2);
+
 std::vector<std::string> PushedNames(const Step& step) {
   std::vector<std::string> names;
   names.reserve(step.gradients.size());
@@ -51,6 +54,17 @@ v1::Train SettingsOf(const ClientState& client, const Step& step) {
   return train;
 }
 
+// Servers that follow checkpoints reach the next one at different times, and one may have no room
+// for it at all. A lookup waits a little for them, and then takes each row from the one that its
+// server has.
+bool TakesMixedRows(const Operation& operation, const Step& step, uint64_t oldest) {
+  ClientState& client = operation.client();
+  if (!client.job.follows_checkpoints() || !step.reads.parameters.empty()) return false;
+  if (operation.elapsed() > std::min(kPatienceForFollower, operation.remaining()))
+    client.lagging_at = oldest + 1;
+  return client.lagging_at == oldest + 1;
+}
+
 // `torn` is null at the first attempt. A later one only reads.
 absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>& step,
                       std::shared_ptr<WholeStepReader> torn = nullptr, uint64_t at_step = 0) {
@@ -68,13 +82,20 @@ absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>
     }
     const auto [oldest, newest] = std::ranges::minmax_element(
         answers, {}, [](const Answer& answer) { return answer.response.step(); });
-    if (answers.empty() || oldest->response.step() == newest->response.step()) {
+    if (answers.empty() || oldest->response.step() == newest->response.step() ||
+        TakesMixedRows(*operation, *step, oldest->response.step())) {
       return operation->Succeed([&](auto& versions) { return plan->Deliver(answers, versions); });
     }
     if (step->pushes) {
       return operation->Fail(
           DataLoss("the servers stand at different steps, so a trainer died halfway through a ",
                    "push; `sluice status` shows them"));
+    }
+    if (operation->client().job.follows_checkpoints() && step->reads.parameters.empty()) {
+      return operation->Later(kPauseForFollower, [operation, step] {
+        if (const absl::Status status = SendStep(operation, step, nullptr, 0); !status.ok())
+          operation->Fail(status);
+      });
     }
     const auto reader = torn != nullptr ? torn : std::make_shared<WholeStepReader>();
     reader->Retry(operation, oldest->response.step(), newest->response.step(),

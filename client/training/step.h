@@ -28,6 +28,9 @@ std::vector<std::string> ReadNames(const Step& step);
 // Queues `step` behind this client's earlier training calls.
 Pending StartStep(internal::ClientState& client, Step step);
 
+// Takes back what this synchronous trainer has pushed of its open step, on every server. Blocks.
+absl::Status Withdraw(internal::ClientState& client, v1::Train::Withdrawal what);
+
 // Asks the servers for the layout (the shape and the placement) of each named parameter that this
 // client does not know yet. With `wait` it waits for them to be declared. Blocks, unless
 // `operation` ends.

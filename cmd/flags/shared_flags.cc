@@ -67,4 +67,9 @@ void AddModeFlag(FlagSet& flags, Mode* mode) {
       "How trainers share parameters");
 }
 
+absl::Status RefuseEmptyNames(const FlagSet& flags, const std::vector<std::string>& names) {
+  if (!flags.Given("--names") || !names.empty()) return absl::OkStatus();
+  return InvalidArgument("--names is empty; leave it out to choose all");
+}
+
 }  // namespace sluice

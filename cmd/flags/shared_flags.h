@@ -30,4 +30,7 @@ void AddJobFlags(FlagSet& flags, JobOptions* options);
 // Adds --mode.
 void AddModeFlag(FlagSet& flags, Mode* mode);
 
+// Fails if --names was given but is empty, as from a variable that is not set. It would mean all.
+absl::Status RefuseEmptyNames(const FlagSet& flags, const std::vector<std::string>& names);
+
 }  // namespace sluice

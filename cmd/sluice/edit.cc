@@ -4,13 +4,17 @@
 #include <charconv>
 #include <iostream>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "cmd/flags/shared_flags.h"
 #include "cmd/sluice/listing.h"
 #include "cmd/sluice/subcommand.h"
 #include "core/tensor/shape.h"
 #include "core/text.h"
 #include "params/gradient.h"
+#include "serde/files/file_io.h"
 #include "serde/files/tensor_file.h"
 #include "server/config/config.h"
 
@@ -40,6 +44,29 @@ absl::StatusOr<LoDTensor> ReadFloats(const std::string& path) {
   return floats;
 }
 
+absl::StatusOr<LoDTensor> ParseIds(const std::vector<std::string>& words) {
+  std::vector<int64_t> ids;
+  for (const std::string& word : words) {
+    // An unsigned id keeps its bits.
+    if (uint64_t bits = 0; absl::SimpleAtoi(word, &bits)) {
+      ids.push_back(static_cast<int64_t>(bits));
+    } else if (!absl::SimpleAtoi(word, &ids.emplace_back())) {
+      return InvalidArgument(Quote(word),
+                             " is not an id, which is a whole number of up to 64 bits");
+    }
+  }
+  return LoDTensor::FromVector(std::move(ids));
+}
+
+absl::StatusOr<LoDTensor> ReadIdsAsText(const std::string& path) {
+  ASSIGN_OR_RETURN(const Buffer bytes, files::MapFile(path));
+  const std::string text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  if (!IsUtf8(text)) return InvalidArgument("it is not UTF-8 text");
+  const std::vector<std::string> lines = absl::StrSplit(
+      absl::StripPrefix(text, "\xEF\xBB\xBF"), absl::ByAnyChar("\r\n"), absl::SkipWhitespace());
+  return lines.empty() ? InvalidArgument("it has no ids") : ParseIds(lines);
+}
+
 class ServersCommand : public Command {
  public:
   void Define(FlagSet& flags) final {
@@ -47,7 +74,8 @@ class ServersCommand : public Command {
     AddClientFlags(flags, &options_);
   }
 
-  absl::Status Run(FlagSet&) final {
+  absl::Status Run(FlagSet& flags) final {
+    RETURN_IF_ERROR(CheckOwn(flags));
     RETURN_IF_ERROR(RequireServers(options_));
     ASSIGN_OR_RETURN(Client client, Client::Connect(options_));
     return RunWith(client);
@@ -55,6 +83,7 @@ class ServersCommand : public Command {
 
  private:
   virtual void DefineOwn(FlagSet& flags) = 0;
+  virtual absl::Status CheckOwn(const FlagSet&) const { return absl::OkStatus(); }
   virtual absl::Status RunWith(Client& client) = 0;
 
   ClientOptions options_;
@@ -65,25 +94,21 @@ class RowsCommand : public ServersCommand {
   void DefineRows(FlagSet& flags) {
     flags.Add("TABLE", &table_, "The table's name").Required();
     flags.Add("ID", &words_, "Ids of up to 64 bits. Put -- before negative ones");
-    flags.Add("--ids", &ids_path_, "A tensor file, such as .npy, that has the ids as int64")
+    flags
+        .Add("--ids", &ids_path_,
+             "The ids in a .npy or .safetensors file, or in a text file with one in each line")
         .Takes("FILE");
   }
 
   absl::StatusOr<LoDTensor> ReadIds() const {
     if (words_.empty() == ids_path_.empty())
       return InvalidArgument("give either ids or --ids FILE");
-    if (words_.empty()) return ReadOnlyTensor(ids_path_);
-    std::vector<int64_t> ids;
-    for (const std::string& word : words_) {
-      // An unsigned id keeps its bits.
-      if (uint64_t bits = 0; absl::SimpleAtoi(word, &bits)) {
-        ids.push_back(static_cast<int64_t>(bits));
-      } else if (!absl::SimpleAtoi(word, &ids.emplace_back())) {
-        return InvalidArgument(Quote(word),
-                               " is not an id, which is a whole number of up to 64 bits");
-      }
-    }
-    return LoDTensor::FromVector(std::move(ids));
+    if (!words_.empty()) return ParseIds(words_);
+    if (FormatOfPath(ids_path_).value_or(FileFormat::kPaddle) != FileFormat::kPaddle)
+      return ReadOnlyTensor(ids_path_);
+    absl::StatusOr<LoDTensor> ids = ReadIdsAsText(ids_path_);
+    RETURN_IF_ERROR(Annotate(ids.status(), ids_path_));
+    return ids;
   }
 
   std::string table_;
@@ -202,8 +227,13 @@ class SetOptimizerCommand : public ServersCommand {
     flags.Add("--names", &names_, "Only for these tables and parameters");
   }
 
+  absl::Status CheckOwn(const FlagSet& flags) const override {
+    return RefuseEmptyNames(flags, names_);
+  }
+
   absl::Status RunWith(Client& client) override {
-    ASSIGN_OR_RETURN(const Optimizer optimizer, ParseOptimizerWords(type_, settings_));
+    ASSIGN_OR_RETURN(const Optimizer optimizer,
+                     ParseOptimizerWords(absl::AsciiStrToLower(type_), settings_));
     return client.SetOptimizer(optimizer, names_);
   }
 

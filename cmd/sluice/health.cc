@@ -32,7 +32,10 @@ absl::Status CheckHealth(const std::shared_ptr<grpc::Channel>& channel, absl::Du
   grpc::Slice bytes;
   const bool serving = reply.DumpToSingleSlice(&bytes).ok() &&
                        std::string(bytes.begin(), bytes.end()) == kServingReply;
-  return serving ? absl::OkStatus() : Unavailable("it is stopping");
+  return serving
+             ? absl::OkStatus()
+             : Unavailable(
+                   "it is stopping, or waits for its folder's lock or for a checkpoint to serve");
 }
 
 class HealthCommand : public Command {

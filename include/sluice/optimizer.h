@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <variant>
 
 namespace sluice {
@@ -82,6 +83,8 @@ struct TableOptions {
   // The budget over all servers. 0 leaves only each server's own memory limit.
   uint64_t max_bytes = 0;
   WhenFull when_full = WhenFull::kRefuse;
+  // The row of this id starts as zeros.
+  std::optional<int64_t> padding_id;
 };
 
 }  // namespace sluice

@@ -159,5 +159,6 @@ void BindVariables(nb::module_& module);
 void BindClient(nb::module_& module);
 void BindCommunicator(nb::module_& module);
 void BindExit(nb::module_& module);
+void BindLog(nb::module_& module);
 
 }  // namespace sluice::python

@@ -1,12 +1,7 @@
-#include "sluice/client.h"
-
-#include "python/native/binding.h"
+#include "python/native/client.h"
 
 namespace sluice::python {
 namespace {
-
-using ClientHandle = Handle<Client>;
-using Names = std::vector<std::string>;
 
 std::vector<NamedVariable> VariablesOf(const nb::dict& values) {
   std::vector<NamedVariable> variables;
@@ -24,45 +19,6 @@ Scope ScopeOf(const nb::dict& values) {
     scope.Set(variable.name, std::move(variable.value));
   }
   return scope;
-}
-
-Optimizer OptimizerOf(const nb::dict& given) {
-  const Options values(given);
-  std::string kind;
-  values.Read("kind", kind);
-  Optimizer optimizer;
-  if (kind == "Adagrad") optimizer = Adagrad();
-  if (kind == "Adam") optimizer = Adam();
-  if (kind == "AdamW") optimizer = AdamW();
-  if (kind == "FTRL") optimizer = Ftrl();
-  std::visit(
-      [&]<typename Rule>(Rule& rule) {
-        values.Read("lr", rule.lr);
-        if constexpr (requires { rule.eps; }) values.Read("eps", rule.eps);
-        if constexpr (requires { rule.weight_decay; }) {
-          values.Read("weight_decay", rule.weight_decay);
-        }
-        if constexpr (requires { rule.beta1; }) {
-          std::pair betas(rule.beta1, rule.beta2);
-          values.Read("betas", betas);
-          std::tie(rule.beta1, rule.beta2) = betas;
-        }
-      },
-      optimizer);
-  if (auto* sgd = std::get_if<Sgd>(&optimizer)) {
-    values.Read("momentum", sgd->momentum);
-    values.Read("nesterov", sgd->nesterov);
-  } else if (auto* adagrad = std::get_if<Adagrad>(&optimizer)) {
-    values.Read("initial_accumulator", adagrad->initial_accumulator);
-    values.Read("row_wise", adagrad->row_wise);
-  } else if (auto* adam = std::get_if<Adam>(&optimizer)) {
-    values.Read("fluid_epsilon", adam->fluid_epsilon);
-  } else if (auto* ftrl = std::get_if<Ftrl>(&optimizer)) {
-    values.Read("l1", ftrl->l1);
-    values.Read("l2", ftrl->l2);
-    values.Read("lr_power", ftrl->lr_power);
-  }
-  return optimizer;
 }
 
 template <typename T>
@@ -177,90 +133,8 @@ Call StartDeclareTable(const ClientHandle& self, const std::string& name, const 
   values.Read("evict_after_idle_steps", table.evict_after_idle_steps);
   values.Read("max_bytes", table.max_bytes);
   values.ReadEnum("when_full", table.when_full);
+  values.Read("padding_id", table.padding_id);
   return self.Run([name, table](Client& client) { return client.DeclareTable(name, table); });
-}
-
-// Runs `list`, which gives variables. Returns the call, and a function that gives its result.
-template <typename List>
-nb::tuple StartListing(const ClientHandle& self, List list) {
-  auto listed = std::make_shared<std::vector<VariableInfo>>();
-  Call call = self.Run([listed, list = std::move(list)](Client& client) {
-    ASSIGN_OR_RETURN(*listed, list(client));
-    return absl::OkStatus();
-  });
-  return nb::make_tuple(
-      std::move(call), nb::cpp_function([listed] {
-        nb::list rows;
-        for (const VariableInfo& info : *listed) {
-          rows.append(nb::make_tuple(info.name, NameOf(info.kind), NameOf(info.dtype), info.dims,
-                                     info.version, info.trainable));
-        }
-        return rows;
-      }));
-}
-
-// Runs `read`, whose value becomes the call's result under that name.
-template <typename Read>
-Call StartRead(const ClientHandle& self, const std::string& name, Read read) {
-  const Scope results;
-  return self.Run(
-      [results, name, read = std::move(read)](Client& client) {
-        ASSIGN_OR_RETURN(Variable value, read(client));
-        results.Set(name, std::move(value));
-        return absl::OkStatus();
-      },
-      results);
-}
-
-// Returns the call, and a function that gives the cursor after it.
-nb::tuple StartScan(const ClientHandle& self, const std::string& table, const ScanCursor& from) {
-  auto cursor = std::make_shared<ScanCursor>(from);
-  Call call =
-      StartRead(self, table, [=](Client& client) { return client.ScanRows(table, *cursor); });
-  return nb::make_tuple(std::move(call), nb::cpp_function([cursor] { return *cursor; }));
-}
-
-void BindEdits(nb::class_<ClientHandle>& handle) {
-  using Self = ClientHandle;
-  handle
-      .def("set_rows",
-           [](const Self& self, const std::string& table, const LoDTensor& ids,
-              const LoDTensor& values) {
-             return self.Run([=](Client& client) { return client.SetRows(table, ids, values); });
-           })
-      .def("delete_rows",
-           [](const Self& self, const std::string& table, const LoDTensor& ids) {
-             return self.Run([=](Client& client) { return client.DeleteRows(table, ids); });
-           })
-      .def("has_rows",
-           [](const Self& self, const std::string& table, const LoDTensor& ids) {
-             return StartRead(self, table,
-                              [=](Client& client) { return client.HasRows(table, ids); });
-           })
-      .def("scan_rows", &StartScan)
-      .def("set_parameter",
-           [](const Self& self, const std::string& name, const LoDTensor& value) {
-             return self.Run([=](Client& client) { return client.SetParameter(name, value); });
-           })
-      .def("set_optimizer",
-           [](const Self& self, const nb::dict& optimizer, const Names& names) {
-             return self.Run([names, rule = OptimizerOf(optimizer)](Client& client) {
-               return client.SetOptimizer(rule, names);
-             });
-           })
-      .def("drop",
-           [](const Self& self, const std::string& name) {
-             return self.Run([name](Client& client) { return client.Drop(name); });
-           })
-      .def("export_weights",
-           [](const Self& self, const std::string& path, const Names& names) {
-             return StartListing(self,
-                                 [=](Client& client) { return client.ExportWeights(path, names); });
-           })
-      .def("import_weights", [](const Self& self, const std::string& path, const Names& names) {
-        return StartListing(self,
-                            [=](Client& client) { return client.ImportWeights(path, names); });
-      });
 }
 
 // Returns the call, and a function that gives its result.
@@ -287,11 +161,51 @@ Call StartCheckpoint(const ClientHandle& self, const nb::dict& given) {
 
 }  // namespace
 
+Optimizer OptimizerOf(const nb::dict& given) {
+  const Options values(given);
+  std::string kind;
+  values.Read("kind", kind);
+  Optimizer optimizer;
+  if (kind == "Adagrad") optimizer = Adagrad();
+  if (kind == "Adam") optimizer = Adam();
+  if (kind == "AdamW") optimizer = AdamW();
+  if (kind == "FTRL") optimizer = Ftrl();
+  std::visit(
+      [&]<typename Rule>(Rule& rule) {
+        values.Read("lr", rule.lr);
+        if constexpr (requires { rule.eps; }) values.Read("eps", rule.eps);
+        if constexpr (requires { rule.weight_decay; }) {
+          values.Read("weight_decay", rule.weight_decay);
+        }
+        if constexpr (requires { rule.beta1; }) {
+          std::pair betas(rule.beta1, rule.beta2);
+          values.Read("betas", betas);
+          std::tie(rule.beta1, rule.beta2) = betas;
+        }
+      },
+      optimizer);
+  if (auto* sgd = std::get_if<Sgd>(&optimizer)) {
+    values.Read("momentum", sgd->momentum);
+    values.Read("nesterov", sgd->nesterov);
+  } else if (auto* adagrad = std::get_if<Adagrad>(&optimizer)) {
+    values.Read("initial_accumulator", adagrad->initial_accumulator);
+    values.Read("row_wise", adagrad->row_wise);
+  } else if (auto* adam = std::get_if<Adam>(&optimizer)) {
+    values.Read("fluid_epsilon", adam->fluid_epsilon);
+  } else if (auto* ftrl = std::get_if<Ftrl>(&optimizer)) {
+    values.Read("l1", ftrl->l1);
+    values.Read("l2", ftrl->l2);
+    values.Read("lr_power", ftrl->lr_power);
+  }
+  return optimizer;
+}
+
 void BindClient(nb::module_& module) {
   using Self = ClientHandle;
   nb::class_<ScanCursor>(module, "ScanCursor").def(nb::init<>()).def("done", &ScanCursor::done);
   nb::class_<Self> handle(module, "Client");
   BindEdits(handle);
+  BindForTorch(handle);
   handle.def(nb::init<>())
       .def("open", &OpenClient)
       .def("close", &Self::Close)

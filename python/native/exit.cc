@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "client/training/step.h"
 #include "python/native/binding.h"
 #include "sluice/client.h"
 #include "sluice/server.h"
@@ -18,6 +19,10 @@ struct Membership {
 };
 
 absl::Status FinishJob(Membership& job) {
+  if (job.client != nullptr && job.client->mode() == Mode::kSync) {
+    // The script may have ended between a backward and its step. Finish reports any error.
+    Withdraw(internal::ClientState::Of(*job.client), v1::Train::OWN_GRADIENTS).IgnoreError();
+  }
   if (job.client != nullptr) RETURN_IF_ERROR(job.client->Finish());
   job.client = nullptr;
   if (job.server == nullptr) return absl::OkStatus();

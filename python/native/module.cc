@@ -188,4 +188,5 @@ NB_MODULE(_native, module) {
   py::BindClient(module);
   py::BindCommunicator(module);
   py::BindExit(module);
+  py::BindLog(module);
 }

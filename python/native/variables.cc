@@ -59,6 +59,19 @@ LoDTensor Borrow(const ForeignArray& array, std::string_view dtype, LoD lod) {
   return tensor;
 }
 
+// For an array of a library that Sluice knows nothing of.
+LoDTensor BorrowAsItIs(const ForeignArray& array, LoD lod) {
+  using enum nb::dlpack::dtype_code;
+  const auto code = static_cast<nb::dlpack::dtype_code>(array.dtype().code);
+  const char* kind = code == Int       ? "int"
+                     : code == UInt    ? "uint"
+                     : code == Float   ? "float"
+                     : code == Bfloat  ? "bfloat"
+                     : code == Complex ? "complex"
+                                       : "unknown";
+  return Borrow(array, code == Bool ? "bool" : Cat(kind, int{array.dtype().bits}), std::move(lod));
+}
+
 // Exposes the elements as integers of the same width, which DLPack always accepts.
 template <typename... Framework>
 nb::ndarray<Framework...> Lend(const LoDTensor& tensor) {
@@ -106,6 +119,8 @@ DType DTypeNamed(std::string_view name) {
 void BindVariables(nb::module_& module) {
   nb::class_<LoDTensor>(module, "Tensor")
       .def_static("borrow", &Borrow, nb::arg().noconvert(), nb::arg(), nb::arg())
+      .def_static("borrow_as_it_is", &BorrowAsItIs, nb::arg().noconvert(), nb::arg())
+      .def("on_host", [](const LoDTensor& tensor) { return Checked(tensor.CopyTo(Place::Host())); })
       .def("dtype", [](const LoDTensor& tensor) { return NameOf(tensor.dtype()); })
       .def("dims", &LoDTensor::dims)
       .def("lod", &LoDTensor::lod)

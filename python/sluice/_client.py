@@ -189,11 +189,12 @@ class Client(Resource, Edits):
         evict_after_idle_steps: int = 0,
         max_bytes: int = 0,
         when_full: Literal["refuse", "evict"] = "refuse",
+        padding_id: int | None = None,
     ) -> None:
         """Creates or joins a table of float32 rows that appear on first use.
 
         Height 0 accepts any 64-bit id. A new row is uniform in [-init_scale, init_scale], and
-        depends on the seed and its id alone.
+        depends on the seed and its id alone. That of `padding_id` starts as zeros.
         """
         options = {
             "width": width,
@@ -203,6 +204,7 @@ class Client(Resource, Edits):
             "admit_after": admit_after,
             "evict_after_idle_steps": evict_after_idle_steps,
             "max_bytes": max_bytes,
+            "padding_id": padding_id,
             "when_full": choose("when_full", when_full, ("refuse", "evict")),
         }
         wait(self._handle.declare_table(name, optimizer_options(optimizer), options))

@@ -7,6 +7,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 import numpy as np
 
 from . import _native
+from ._log import pass_on_lines
 
 T = TypeVar("T")
 R = TypeVar("R", bound="Resource")
@@ -19,7 +20,7 @@ def wait(call: _native.Call, stop: Callable[[], None] | None = None) -> None:
     """Waits for `call` and raises its error. If interrupted, ends it with `stop`, if it has one."""
     try:
         while not call.wait(TURN):
-            pass
+            pass_on_lines()
     except BaseException:
         if stop is not None:
             stop()
@@ -27,6 +28,7 @@ def wait(call: _native.Call, stop: Callable[[], None] | None = None) -> None:
             while not call.wait(TURN):
                 pass
         raise
+    pass_on_lines()
     call.check()
 
 

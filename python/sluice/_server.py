@@ -5,6 +5,7 @@ import time
 from . import _native
 from ._errors import choose
 from ._job import MODES, Credentials, Mode, Path, credential_options
+from ._log import follow_log
 from ._pending import TURN, Resource, wait
 
 
@@ -65,6 +66,7 @@ class Server(Resource):
         }
         self._handle = _native.Server()
         super().__init__(self._handle, self._handle.open(options))
+        follow_log()
         self.address: str = self._handle.address()
         """HOST:PORT, with the port that was bound."""
         self.metrics_port: int | None = self._handle.metrics_port() or None

@@ -18,6 +18,7 @@ Array: TypeAlias = Any
 """A NumPy array or a PyTorch tensor. As an input, also whatever NumPy makes an array of."""
 Device: TypeAlias = "str | torch.device | None"
 """Where results go. None gives NumPy arrays, and a device gives PyTorch tensors."""
+_DLPACK_CUDA = 2
 Native: TypeAlias = _native.Tensor | _native.Rows | _native.NcclId
 
 
@@ -49,14 +50,38 @@ def is_torch(value: object) -> bool:
 def as_array(value: Array) -> Array:
     if isinstance(value, np.ndarray) or is_torch(value):
         return value
-    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-        return np.from_dlpack(value)
+    if is_foreign_gpu_array(value):
+        return value
+    if hasattr(value, "__dlpack__"):
+        try:
+            return np.from_dlpack(value)
+        except (BufferError, RuntimeError, TypeError):
+            # NumPy's DLPack refuses some dtypes, and in older releases read-only arrays.
+            if not hasattr(value, "__array__"):
+                raise
     return np.asarray(value)
+
+
+def is_foreign_gpu_array(value: object) -> bool:
+    """Whether it is on a CUDA device and belongs to another library, such as CuPy or JAX."""
+    device = getattr(value, "__dlpack_device__", None)
+    return device is not None and not is_torch(value) and device()[0] == _DLPACK_CUDA
+
+
+def _borrow_foreign(array: Any, lod: Sequence[Sequence[int]] = ()) -> _native.Tensor:
+    try:
+        # Its library has the default stream wait for the array's work, and our calls follow that.
+        return _native.Tensor.borrow_as_it_is(array.__dlpack__(stream=1), lod)
+    except TypeError:
+        raise InvalidArgumentError("a GPU array of another library must be contiguous") from None
 
 
 def as_ids(value: Array) -> Array:
     """As int64. Unsigned 64-bit ids keep their bits."""
-    ids = as_array(value)
+    ids = as_array(on_host(value) if is_foreign_gpu_array(value) else value)
+    if isinstance(value, list) and ids.dtype == float and all(type(id) is int for id in value):
+        # NumPy makes floats of a list in which only some ids are beyond int64.
+        ids = np.array([id % (1 << 64) for id in value], np.uint64)
     if math.prod(ids.shape) and not str(ids.dtype).removeprefix("torch.").startswith(("i", "u")):
         raise InvalidArgumentError(f"ids must be integers, not {ids.dtype}")
     return ids.long() if is_torch(ids) else ids.astype(np.int64, copy=False)
@@ -64,6 +89,8 @@ def as_ids(value: Array) -> Array:
 
 def on_host(value: Array) -> Array:
     """Waits for a GPU tensor's current stream."""
+    if is_foreign_gpu_array(value):
+        return _to_array(_borrow_foreign(value).on_host(), None)
     return value.detach().cpu() if is_torch(value) else value
 
 
@@ -74,6 +101,8 @@ def name_list(names: Iterable[str]) -> list[str]:
 
 
 def empty_like(array: Array, shape: Sequence[int]) -> Array:
+    if is_foreign_gpu_array(array):
+        raise InvalidArgumentError("this call makes its result, so pass torch.from_dlpack(array)")
     return array.new_empty(shape) if is_torch(array) else np.empty(shape, array.dtype.name)
 
 
@@ -128,6 +157,8 @@ class Transfer:
 
     def tensor(self, value: Array, lod: Sequence[Sequence[int]] = ()) -> _native.Tensor:
         array = self._dense(value)
+        if is_foreign_gpu_array(array):
+            return _borrow_foreign(array, lod)
         if not is_torch(array):
             # Older NumPy releases export few dtypes, but always these.
             name = array.dtype.name
@@ -156,6 +187,8 @@ class Transfer:
 
     def output(self, array: Array) -> _native.Tensor:
         """For an array to write to. If it is not contiguous, `finish` copies the result into it."""
+        if is_foreign_gpu_array(array) and hasattr(array, "fill"):
+            return _borrow_foreign(array)
         if not is_torch(array) and not (isinstance(array, np.ndarray) and array.flags.writeable):
             raise InvalidArgumentError("an output must be a writable array or a tensor")
         dense = self._dense(array)
@@ -192,7 +225,7 @@ class Transfer:
         return {
             name: self._outputs[name]
             if name in self._outputs and isinstance(value, _native.Tensor)
-            else self._value(value)
+            else self.value(value)
             for name, value in call.results().items()
         }
 
@@ -200,6 +233,8 @@ class Transfer:
     def _dense(value: Array) -> Array:
         """The same memory if it is in row-major order, and otherwise a copy."""
         array = as_array(value)
+        if is_foreign_gpu_array(array):
+            return array
         if not is_torch(array):
             return np.require(array, array.dtype.newbyteorder("="), ("C", "A"))
         if array.is_sparse:
@@ -215,7 +250,7 @@ class Transfer:
             return _native.NcclId.of(bytes(value))
         return self.tensor(value)
 
-    def _value(self, value: Native) -> Any:
+    def value(self, value: Native) -> Any:
         if isinstance(value, _native.NcclId):
             return NcclId(value.data())
         if isinstance(value, _native.Rows):

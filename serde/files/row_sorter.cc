@@ -72,7 +72,17 @@ class SortedRows::RunReader {
   std::vector<std::byte> values_;
 };
 
-absl::Status SortedRows::Merge(bool values, const ByteSink& sink) const {
+absl::Status SortedRows::ReadIds(const ByteSink& sink) const {
+  return Merge(/*values=*/false, [&](int64_t id, std::span<const std::byte>) {
+    return sink(std::as_bytes(std::span(&id, 1)));
+  });
+}
+
+absl::Status SortedRows::ReadValues(const ByteSink& sink) const {
+  return ReadRows([&](int64_t, std::span<const std::byte> values) { return sink(values); });
+}
+
+absl::Status SortedRows::Merge(bool values, RowSink sink) const {
   // The id at which a reader stands, and that reader's index.
   using Head = std::pair<int64_t, size_t>;
   std::priority_queue<Head, std::vector<Head>, std::greater<>> heads;
@@ -87,7 +97,7 @@ absl::Status SortedRows::Merge(bool values, const ByteSink& sink) const {
     const Head head = heads.top();
     heads.pop();
     RunReader& reader = readers[head.second];
-    RETURN_IF_ERROR(sink(values ? reader.values() : std::as_bytes(std::span(&head.first, 1))));
+    RETURN_IF_ERROR(sink(head.first, reader.values()));
     if (!reader.has_next()) continue;
     RETURN_IF_ERROR(reader.Advance());
     heads.emplace(reader.id(), head.second);
@@ -139,8 +149,7 @@ absl::StatusOr<SortedRows> RowSorter::Finish() {
   table_.scratch_ = scratch_;
 
   std::optional<int64_t> last;
-  RETURN_IF_ERROR(table_.Merge(/*values=*/false, [&](std::span<const std::byte> bytes) {
-    const int64_t id = *reinterpret_cast<const int64_t*>(bytes.data());
+  RETURN_IF_ERROR(table_.Merge(/*values=*/false, [&](int64_t id, std::span<const std::byte>) {
     return std::exchange(last, id) == id ? DataLoss("id ", id, " is there twice")
                                          : absl::OkStatus();
   }));

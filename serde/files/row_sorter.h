@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "core/file.h"
 #include "serde/files/safetensors_writer.h"
 
@@ -22,9 +23,12 @@ class SortedRows {
   int64_t height() const { return height_; }
 
   // Passes the int64 ids to `sink`, in ascending order.
-  absl::Status ReadIds(const ByteSink& sink) const { return Merge(/*values=*/false, sink); }
+  absl::Status ReadIds(const ByteSink& sink) const;
   // Passes the float32 rows to `sink`, in the same order.
-  absl::Status ReadValues(const ByteSink& sink) const { return Merge(/*values=*/true, sink); }
+  absl::Status ReadValues(const ByteSink& sink) const;
+  // Passes both, a row at a time.
+  using RowSink = absl::FunctionRef<absl::Status(int64_t id, std::span<const std::byte> values)>;
+  absl::Status ReadRows(RowSink sink) const { return Merge(/*values=*/true, sink); }
 
  private:
   friend class RowSorter;
@@ -35,7 +39,7 @@ class SortedRows {
     size_t rows = 0;
   };
 
-  absl::Status Merge(bool values, const ByteSink& sink) const;
+  absl::Status Merge(bool values, RowSink sink) const;
 
   int64_t rows_ = 0;
   int64_t width_ = 0;

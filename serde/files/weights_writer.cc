@@ -36,14 +36,14 @@ absl::Status AppendPlainTensors(const std::string& name, const Variable& variabl
   return absl::OkStatus();
 }
 
+}  // namespace
+
 void AppendSortedTable(const std::string& name, const SortedRows& table, ExportedTensors& tensors) {
   tensors.push_back({name, DType::kFloat32, Dims{table.rows(), table.width()},
                      [table](const ByteSink& sink) { return table.ReadValues(sink); }});
   tensors.push_back({NameOfIds(name), DType::kInt64, Dims{table.rows()},
                      [table](const ByteSink& sink) { return table.ReadIds(sink); }});
 }
-
-}  // namespace
 
 absl::StatusOr<std::vector<StreamedTensor>> WriteWeights(const std::string& path,
                                                          const Weights& weights) {

@@ -20,6 +20,10 @@ inline std::string NameOfOffsets(const std::string& name, size_t level) {
 // By name, and in host memory.
 using Weights = std::map<std::string, std::variant<Variable, SortedRows>>;
 
+// Appends NAME and NAME.ids.
+void AppendSortedTable(const std::string& name, const SortedRows& table,
+                       std::vector<StreamedTensor>& tensors);
+
 // Returns the file's tensors.
 absl::StatusOr<std::vector<StreamedTensor>> WriteWeights(const std::string& path,
                                                          const Weights& weights);

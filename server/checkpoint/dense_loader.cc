@@ -47,7 +47,8 @@ absl::StatusOr<DenseSnapshot> ReadDense(const FileReader& file, const v1::Dense&
   ASSIGN_OR_RETURN(snapshot.optimizer, DecodeOptimizer(saved.optimizer()));
   ASSIGN_OR_RETURN(snapshot.value, file.ReadTensor(saved.value(), budget));
   if (!dims.empty()) dims[0] = rows.second - rows.first;
-  if (snapshot.value.dims() != dims || snapshot.optimizer_start > snapshot.steps ||
+  if (snapshot.value.dims() != dims ||
+      StepsOfOptimizer(snapshot.steps, snapshot.optimizer_start) < 0 ||
       saved.state_size() != params::LayoutFor(snapshot.optimizer, RowWidth(dims)).arrays) {
     return DataLoss("its values do not fit its declaration");
   }
@@ -119,7 +120,7 @@ absl::Status LoadDense(LoadSource& source, const std::vector<DensePiece>& pieces
       return DataLoss("its parts were declared with different dims");
     }
     ASSIGN_OR_RETURN(DenseSnapshot snapshot,
-                     ReadDense(file, *piece.saved, /*with_state=*/source.table_sink == nullptr,
+                     ReadDense(file, *piece.saved, /*with_state=*/!source.weights_only,
                                is_own ? source.budget : MemoryBudget()));
     // A config gives every server a copy, of which clients train the one at home.
     snapshots.insert(piece.file == old_home ? snapshots.begin() : snapshots.end(),

@@ -85,7 +85,7 @@ absl::StatusOr<CheckpointWeights> ReadCheckpointWeights(const std::string& dir,
   const auto load_weights = [&](checkpoint::LoadSource& source) {
     SortingSink sink(output, filter);
     source.table_sink = &sink;
-    absl::StatusOr<ServerImage> image = LoadImage(source);
+    absl::StatusOr<ServerImage> image = LoadWeightsOnly(source);
     source.table_sink = nullptr;
     values = std::move(sink.tables);
     return image;

@@ -133,6 +133,26 @@ absl::StatusOr<FileReader> FileReader::OpenFront(const std::string& path, Checks
   return reader;
 }
 
+absl::Status FileReader::VerifyBlobsIn(const google::protobuf::Message& message) const {
+  if (const auto* blob = dynamic_cast<const v1::Blob*>(&message)) {
+    std::vector<std::byte> block(std::min<uint64_t>(kBlockBytes, blob->size()));
+    return ReadBlocks(
+        *blob, [&](uint64_t) { return block.data(); }, [](std::span<const std::byte>) {});
+  }
+  const google::protobuf::Reflection& reflection = *message.GetReflection();
+  std::vector<const google::protobuf::FieldDescriptor*> fields;
+  reflection.ListFields(message, &fields);
+  for (const google::protobuf::FieldDescriptor* field : fields) {
+    if (field->message_type() == nullptr) continue;
+    if (!field->is_repeated())
+      RETURN_IF_ERROR(VerifyBlobsIn(reflection.GetMessage(message, field)));
+    for (int i = 0; field->is_repeated() && i < reflection.FieldSize(message, field); ++i) {
+      RETURN_IF_ERROR(VerifyBlobsIn(reflection.GetRepeatedMessage(message, field, i)));
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status FileReader::ReadHeader() {
   FileHeader header;
   RETURN_IF_ERROR(file_.ReadAt(0, std::as_writable_bytes(std::span(&header, 1))));

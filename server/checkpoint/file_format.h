@@ -66,6 +66,8 @@ class FileReader {
 
   absl::StatusOr<Variable> Read(const v1::Array& array, const MemoryBudget& budget) const;
   absl::StatusOr<LoDTensor> ReadTensor(const v1::Array& array, const MemoryBudget& budget) const;
+  // Verifies the checksum of every array.
+  absl::Status Verify() const { return VerifyBlobsIn(manifest_); }
   // Reads each block of `blob` into what `memory` gives for its offset, passes it to `use`,
   // and verifies the checksum at the end.
   absl::Status ReadBlocks(const v1::Blob& blob,
@@ -77,6 +79,7 @@ class FileReader {
       : file_(std::move(file)), size_(size), checksums_(checksums) {}
 
   static absl::StatusOr<FileReader> OpenFront(const std::string& path, Checksums checksums);
+  absl::Status VerifyBlobsIn(const google::protobuf::Message& message) const;
   absl::Status ReadHeader();
   absl::Status ReadPreamble();
   absl::Status ReadManifest();

@@ -49,13 +49,18 @@ struct LoadSource {
   const ShardMap map;
   size_t last_used = 0;
   size_t last_depth = 0;
-  // If set, only weights are loaded: tables go here and not into the image, and dense parameters
-  // get plain SGD in place of their optimizer. What is left out is still checked for damage.
+  // Parameters get plain SGD in place of their optimizer. Its state is still checked for damage.
+  bool weights_only = false;
+  // If set, tables go here and not into the image.
   TableSink* table_sink = nullptr;
 };
 
 // Builds the server's state. Damage is DATA_LOSS, and is in the file that was used last.
 absl::StatusOr<ServerImage> LoadImage(LoadSource& source);
+inline absl::StatusOr<ServerImage> LoadWeightsOnly(LoadSource& source) {
+  source.weights_only = true;
+  return LoadImage(source);
+}
 
 // Keeps the file open, so that its uploads can be read later.
 absl::StatusOr<SavedUploads> IndexUploads(const std::string& path);

@@ -25,6 +25,10 @@ class CheckpointManager {
   // The same for all servers that share the folder.
   uint64_t folder_id() const { return folder_.id(); }
   Saver& saver() { return saver_; }
+  void Report(sluice::v1::ServerStatus::Checkpoints& status) const {
+    saver_.Report(status);
+    if (follows_) status.set_error(std::string(follower_.error().message()));
+  }
   Restorer& restorer() { return restorer_; }
   RunSwitcher& runs() { return runs_; }
 

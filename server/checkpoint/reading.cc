@@ -15,6 +15,17 @@ FileName NameInChain(const FileName& file, const FileChain& chain, size_t depth)
   return FileName::Parse(chain[0].preamble().bases(depth - 1).name()).value_or(file);
 }
 
+absl::Status VerifyAll(const Folder& folder, const FileNames& files, FileName& culprit) {
+  for (const FileName& file : files) {
+    ASSIGN_OR_RETURN(const FileChain chain, OpenChain(folder, file, culprit));
+    for (size_t depth = 0; depth < chain.size(); ++depth) {
+      culprit = NameInChain(file, chain, depth);
+      RETURN_IF_ERROR(chain[depth].Verify());
+    }
+  }
+  return absl::OkStatus();
+}
+
 // After an error, `culprit` is the file that it concerns.
 absl::StatusOr<Restored> ReadFilesOnce(const Folder& folder, const FileNames& files,
                                        ServerIndex server, const MemoryBudget& budget,
@@ -47,10 +58,14 @@ absl::StatusOr<Restored> ReadFilesOnce(const Folder& folder, const FileNames& fi
 
 // Each attempt opens the files anew, which a stale handle of a file server needs.
 absl::StatusOr<Restored> ReadFiles(const Folder& folder, const FileNames& files, ServerIndex server,
-                                   const MemoryBudget& budget, const ImageLoader& load,
-                                   FileName& culprit) {
+                                   const MemoryBudget& budget, OnDamage on_damage,
+                                   const ImageLoader& load, FileName& culprit) {
+  const bool together = on_damage == OnDamage::kLeaveTogether && server.count > 1 &&
+                        !files.empty() && files[0].synchronous;
   for (absl::Duration pause = kFirstPauseForDisk;; pause *= 2) {
-    absl::StatusOr<Restored> restored = ReadFilesOnce(folder, files, server, budget, load, culprit);
+    const absl::Status verified = together ? VerifyAll(folder, files, culprit) : absl::OkStatus();
+    absl::StatusOr<Restored> restored =
+        verified.ok() ? ReadFilesOnce(folder, files, server, budget, load, culprit) : verified;
     if (!absl::IsUnavailable(restored.status())) return restored;
     if (pause > kLastPauseForDisk) {
       return FailedPrecondition(restored.status().message(),
@@ -131,12 +146,13 @@ void WarnOfIncomplete(const Folder& folder, const Catalog& catalog) {
 
 absl::StatusOr<Restored> ReadCheckpoint(const Folder& folder, const FileNames& files,
                                         ServerIndex server, const MemoryBudget& budget,
-                                        OnDamage on_damage) {
+                                        OnDamage on_damage, const ImageLoader& load) {
   FileName culprit;
-  absl::StatusOr<Restored> restored = ReadFiles(folder, files, server, budget, LoadImage, culprit);
+  absl::StatusOr<Restored> restored =
+      ReadFiles(folder, files, server, budget, on_damage, load, culprit);
   if (!absl::IsDataLoss(restored.status())) return restored;
   absl::Status damage = NameDamage(folder, culprit, restored.status());
-  if (on_damage == OnDamage::kLeave) return damage;
+  if (on_damage != OnDamage::kSetAside) return damage;
   ASSIGN_OR_RETURN(const Catalog catalog, folder.Scan());
   if (!catalog.Without({culprit}).HasComplete()) return NoGoodOneIsLeft(folder, damage);
   RETURN_IF_ERROR(folder.SetAside(culprit));
@@ -165,7 +181,8 @@ absl::StatusOr<Restored> ReadNewest(const Folder& folder, ServerIndex server,
     missing = catalog.MissingFromAll();
     if (files.empty()) break;
     FileName culprit;
-    absl::StatusOr<Restored> restored = ReadFiles(folder, files, server, budget, load, culprit);
+    absl::StatusOr<Restored> restored =
+        ReadFiles(folder, files, server, budget, on_damage, load, culprit);
     if (restored.ok() && on_damage == OnDamage::kSetAside) {
       for (const FileName& file : damaged) folder.SetAside(file).IgnoreError();
       folder.UnmarkIfComplete(catalog);

@@ -23,7 +23,13 @@ struct Restored {
 
 // What to do with a damaged file, besides naming it in the log. One is never set aside unless
 // another checkpoint is there to be used instead.
-enum class OnDamage { kSetAside, kLeave };
+enum class OnDamage {
+  kSetAside,
+  kLeave,
+  // As kLeave, and damage to the other servers' shares counts too, so that all make the same
+  // choice.
+  kLeaveTogether,
+};
 
 // Builds an image from a checkpoint's open files, and reports errors as LoadImage does. It is
 // called anew for each attempt.
@@ -36,7 +42,8 @@ absl::StatusOr<FileChain> OpenChain(const Folder& folder, const FileName& file, 
 // seconds, and condemns nothing.
 absl::StatusOr<Restored> ReadCheckpoint(const Folder& folder, const FileNames& files,
                                         ServerIndex server, const MemoryBudget& budget,
-                                        OnDamage on_damage = OnDamage::kSetAside);
+                                        OnDamage on_damage = OnDamage::kSetAside,
+                                        const ImageLoader& load = LoadImage);
 
 // Logs the saves that are newer than the checkpoint in use, but lack a file.
 void WarnOfIncomplete(const Folder& folder, const Catalog& catalog);

@@ -214,10 +214,10 @@ void Restorer::RestoreForWaitingCalls() {
 }
 
 absl::Status Restorer::LoadNewest(ServerIndex server, uint64_t run) {
-  const OnDamage on_damage =
-      FollowsCheckpoints(engine_.options) ? OnDamage::kLeave : OnDamage::kSetAside;
-  RETURN_IF_ERROR(
-      Load(server, run, [&] { return ReadNewest(folder_, server, engine_.budget, on_damage); }));
+  RETURN_IF_ERROR(Load(server, run, [&] {
+    if (!FollowsCheckpoints(engine_.options)) return ReadNewest(folder_, server, engine_.budget);
+    return ReadNewest(folder_, server, engine_.budget, OnDamage::kLeaveTogether, LoadWeightsOnly);
+  }));
   // A synchronous job's other servers may still complete a save, until its trainers begin a run.
   if (engine_.options.trainers > 0 && engine_.options.mode == Mode::kSync) return absl::OkStatus();
   ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());

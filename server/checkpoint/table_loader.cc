@@ -19,7 +19,8 @@ absl::StatusOr<TableOptions> OptionsOf(const v1::Table& saved) {
   ASSIGN_OR_RETURN(TableOptions options, DecodeTable(saved.declaration()));
   ASSIGN_OR_RETURN(options.optimizer, DecodeOptimizer(saved.optimizer()));
   RETURN_IF_ERROR(CheckTableOptions(options));
-  if (saved.optimizer_start() > saved.steps()) return DataLoss("its steps are out of range");
+  if (StepsOfOptimizer(saved.steps(), saved.optimizer_start()) < 0)
+    return DataLoss("its steps are out of range");
   return options;
 }
 
@@ -153,7 +154,9 @@ absl::Status LoadTable(LoadSource& source, const std::vector<TablePiece>& pieces
   source.Use(pieces[0].file);
   const v1::Table& first = *pieces[0].saved;
   const std::string& name = first.declaration().name();
-  ASSIGN_OR_RETURN(const TableOptions options, OptionsOf(first));
+  ASSIGN_OR_RETURN(TableOptions options, OptionsOf(first));
+  // A sink passes over the state by itself, which saves a copy.
+  if (source.weights_only && source.table_sink == nullptr) options.optimizer = Sgd{};
   std::unique_ptr<Table> table;
   if (source.table_sink != nullptr) {
     if (!source.table_sink->BeginTable(name, options)) return absl::OkStatus();

@@ -324,6 +324,7 @@ class ConfigReader {
     section.Read("evict_after_idle_steps", options.evict_after_idle_steps);
     section.Read("max_bytes", options.max_bytes);
     section.Read("when_full", when_full);
+    if (int64_t id = 0; section.Read("padding_id", id)) options.padding_id = id;
     const toml::node* optimizer = section.Take("optimizer");
     RETURN_IF_ERROR(section.Finish());
     RETURN_IF_ERROR(ConfigSection::At(table, Claim(entry.name)));

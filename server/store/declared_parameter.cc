@@ -145,41 +145,45 @@ absl::StatusOr<Change> DeclaredParameter::PrepareRedeclare(const v1::Declare& ot
 }
 
 absl::StatusOr<Change> DeclaredParameter::PrepareSetOptimizer(const Optimizer& optimizer,
-                                                              uint64_t ticket) {
+                                                              uint64_t ticket,
+                                                              std::optional<uint64_t> restart_at) {
   TableOptions settings = is_table_ ? table()->options() : TableOptions();
   settings.optimizer = optimizer;
-  ASSIGN_OR_RETURN(Change change, PrepareSettings(settings));
+  ASSIGN_OR_RETURN(Change change, PrepareSettings(settings, restart_at));
   return [this, ticket, change = std::move(change)]() mutable {
     change();
     if (ticket != 0) optimizer_ticket_ = ticket;
   };
 }
 
-absl::StatusOr<Change> DeclaredParameter::PrepareSettings(const TableOptions& settings) {
+absl::StatusOr<Change> DeclaredParameter::PrepareSettings(const TableOptions& settings,
+                                                          std::optional<uint64_t> restart_at) {
   const Optimizer before = parameter()->optimizer();
   RETURN_IF_ERROR(is_table_ ? CheckTableOptions(settings) : CheckOptimizer(settings.optimizer));
   if (is_table_) RETURN_IF_ERROR(table()->CheckRowsFit(settings));
-  if (params::KeepsState(before, settings.optimizer)) {
+  if (params::KeepsStateAt(before, settings.optimizer, restart_at)) {
     return [this, settings] {
       is_table_ ? table()->SetOptions(settings) : parameter()->SetOptimizer(settings.optimizer);
     };
   }
   absl::StatusOr<std::shared_ptr<Parameter>> fresh;
   if (is_table_) {
-    fresh = table()->CopyWithFreshState(settings);
+    fresh = table()->CopyWithFreshState(settings, restart_at.value_or(0));
   } else {
-    fresh = dense()->CopyWithFreshState(settings.optimizer);
+    fresh = dense()->CopyWithFreshState(settings.optimizer, restart_at.value_or(0));
   }
   RETURN_IF_ERROR(Annotate(fresh.status(), "to copy it for ", Describe(settings.optimizer)));
   // The change keeps the old object, which is thus freed after the commit point's locks.
-  return [this, before, after = settings.optimizer, other = *std::move(fresh)]() mutable {
-    if (!imported_) {
-      LogWarning(Cat(Quote(name_), " starts with fresh optimizer state, since that of ",
-                     Describe(before), " does not serve ", Describe(after)));
-    }
-    MutexLock lock(mutex_);
-    parameter_.swap(other);
-  };
+  const bool loses_state = !restart_at && parameter()->optimizer_steps() > 0;
+  return
+      [this, loses_state, before, after = settings.optimizer, other = *std::move(fresh)]() mutable {
+        if (loses_state) {
+          LogWarning(Cat(Quote(name_), " starts with fresh optimizer state, since that of ",
+                         Describe(before), " does not serve ", Describe(after)));
+        }
+        MutexLock lock(mutex_);
+        parameter_.swap(other);
+      };
 }
 
 absl::Status DeclaredParameter::CheckIds(std::span<const int64_t> ids) const {
@@ -197,6 +201,7 @@ v1::Placement DeclaredParameter::Locate() const {
   placement.set_version(VersionAfter(parameter_->steps()));
   placement.set_trainable(true);
   placement.set_inherited(inherited_);
+  placement.set_awaits_declaration(awaits_declaration_);
   placement.set_parts(parts_);
   v1::Value& shape = *placement.mutable_shape();
   shape.set_name(declaration_.name());
@@ -204,6 +209,7 @@ v1::Placement DeclaredParameter::Locate() const {
   if (declaration_.has_table()) {
     placement.set_table(true);
     const v1::Declare::Table& table = declaration_.table();
+    placement.set_pads(table.has_padding_id());
     placement.set_limits_rows(table.max_bytes() != 0 && !table.evict_when_full() &&
                               table.admit_after() <= 1);
     shape.set_kind(v1::Value::SELECTED_ROWS);

@@ -53,7 +53,8 @@ class DeclaredParameter {
   // Takes the settings of `other`, which must pass CheckShape, if it awaits a declaration. If that
   // is the declaration that it had, it also keeps what has been set while the job ran.
   absl::StatusOr<Change> PrepareRedeclare(const v1::Declare& other);
-  absl::StatusOr<Change> PrepareSetOptimizer(const Optimizer& optimizer, uint64_t ticket);
+  absl::StatusOr<Change> PrepareSetOptimizer(const Optimizer& optimizer, uint64_t ticket,
+                                             std::optional<uint64_t> restart_at);
 
   // The declared values are version 1.
   static uint64_t VersionAfter(uint64_t steps) { return steps + 1; }
@@ -77,7 +78,8 @@ class DeclaredParameter {
 
  private:
   // Gives the parameter a table's options, or else the optimizer alone.
-  absl::StatusOr<Change> PrepareSettings(const TableOptions& settings);
+  absl::StatusOr<Change> PrepareSettings(const TableOptions& settings,
+                                         std::optional<uint64_t> restart_at = {});
 
   const std::string name_;
   const bool is_table_;

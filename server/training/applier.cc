@@ -36,13 +36,17 @@ absl::Status Applier::ApplyStep(uint64_t step, std::map<int, Share> shares,
                                 absl::FunctionRef<void()> count) {
   const Clock::time_point began = Clock::now();
   double samples = 0;
-  for (const auto& [rank, share] : shares) samples += static_cast<double>(share.samples);
+  bool vetoed = false;
+  for (const auto& [rank, share] : shares) {
+    samples += static_cast<double>(share.samples);
+    vetoed |= share.vetoes;
+  }
   Batch batch;
   Share reserved;
   for (auto& by_rank : shares) {
     Share& share = by_rank.second;
     for (auto& [target, gradient] : std::exchange(share.contributions, {})) {
-      if (share.samples == 0) break;
+      if (share.samples == 0 || vetoed) break;
       const auto weight = static_cast<float>(static_cast<double>(share.samples) / samples);
       batch[target].push_back({std::move(gradient), weight});
     }

@@ -36,6 +36,8 @@ struct Share {
   uint64_t bytes = 0;
   int64_t samples = 0;
   bool ended = false;
+  // The step is to apply nobody's gradients.
+  bool vetoes = false;
 };
 
 // Applies gradients to parameters, through the commit point. It has threads of its own, so that no

@@ -7,6 +7,7 @@
 #include "core/status.h"
 #include "core/text.h"
 #include "params/update_cost.h"
+#include "transport/messages/declarations.h"
 
 namespace sluice {
 namespace {
@@ -41,15 +42,14 @@ absl::StatusOr<std::unique_ptr<Edit>> Edit::Check(const Dependencies& with, Edit
 }
 
 absl::Status Edit::Explain(const absl::Status& status, const std::string& name) const {
-  constexpr std::array kVerbs = {"set rows of ", "delete rows of ", "set ", "drop ",
-                                 "set the optimizer of "};
+  constexpr std::array kVerbs = {"set rows of ", "delete rows of ",       "set ",
+                                 "drop ",        "set the optimizer of ", "declare "};
   return status.ok() ? status : Annotate(status, kVerbs.at(command_.kind), Quote(name));
 }
 
 absl::Status Edit::FindTargets() {
   const bool goes_to_all =
-      command_.phase == v1::Edit::RESERVE &&
-      (command_.kind == v1::Edit::DROP || command_.kind == v1::Edit::SET_OPTIMIZER);
+      command_.phase == v1::Edit::RESERVE && (command_.kind == v1::Edit::DROP || ChangesSettings());
   if (command_.names.empty()) {
     targets_ = with_.variables.Parameters();
     std::erase_if(targets_, [](const ParameterPtr& target) { return target->imported(); });
@@ -67,6 +67,14 @@ absl::Status Edit::FindTargets() {
 
 absl::Status Edit::CheckAgainst(const DeclaredParameter& target) const {
   if (command_.kind == v1::Edit::DROP) return absl::OkStatus();
+  if (command_.kind == v1::Edit::DECLARE) {
+    RETURN_IF_ERROR(target.CheckShape(command_.declaration));
+    if (!target.awaits_declaration()) return target.CheckSame(command_.declaration);
+    if (!target.is_table()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const TableOptions options, DecodeTable(command_.declaration));
+    RETURN_IF_ERROR(CheckTableOptions(options));
+    return target.table()->CheckRowsFit(options);
+  }
   if (command_.kind == v1::Edit::SET_OPTIMIZER) {
     if (target.imported()) return FailedPrecondition("it was imported; declare it first");
     if (!target.is_table()) return absl::OkStatus();
@@ -77,20 +85,26 @@ absl::Status Edit::CheckAgainst(const DeclaredParameter& target) const {
   if (command_.kind == v1::Edit::SET_VALUE) {
     if (target.is_table()) return InvalidArgument("it is a table; set its rows");
     const auto& value = std::get<LoDTensor>(command_.value);
-    RETURN_IF_ERROR(target.dense()->CheckValue(value));
+    RETURN_IF_ERROR(target.dense()->CheckValue(value, command_.array.value_or(0)));
     return AllFinite(value) ? absl::OkStatus() : InvalidArgument("the value holds NaN or infinity");
   }
   if (!target.is_table()) return InvalidArgument("it is a dense parameter, not a table");
   const auto* rows = std::get_if<SelectedRows>(&command_.value);
-  return rows != nullptr ? target.table()->CheckNewRows(*rows, with_.pool) : absl::OkStatus();
+  return rows != nullptr
+             ? target.table()->CheckNewRows(*rows, with_.pool, command_.array.value_or(0))
+             : absl::OkStatus();
 }
 
 absl::Status Edit::Reserve() {
   reserved_ = true;
   if (command_.kind == v1::Edit::SET_ROWS) return Explain(ReserveRows(), targets_[0]->name());
-  if (command_.kind != v1::Edit::SET_OPTIMIZER) return absl::OkStatus();
+  if (!ChangesSettings()) return absl::OkStatus();
   for (const ParameterPtr& target : targets_) {
-    if (params::KeepsState(target->parameter()->optimizer(), command_.optimizer)) continue;
+    if (command_.kind == v1::Edit::DECLARE && target->CheckSame(command_.declaration).ok())
+      continue;
+    if (params::KeepsStateAt(target->parameter()->optimizer(), command_.optimizer,
+                             command_.restart_at))
+      continue;
     RETURN_IF_ERROR(
         Explain(funds_.Grow(BytesOfFreshState(*target, command_.optimizer)), target->name()));
   }
@@ -112,10 +126,13 @@ absl::StatusOr<Change> Edit::Prepare(DeclaredParameter& target) {
   if (with_.variables.FindParameter(target.name()).value_or(nullptr).get() != &target) {
     return Aborted("it was dropped, or returned to a checkpoint, meanwhile");
   }
+  // Another edit may have changed the optimizer since the first check.
+  if (command_.array > 0U) RETURN_IF_ERROR(CheckAgainst(target));
   switch (command_.kind) {
     case v1::Edit::SET_ROWS: {
       const auto& rows = std::get<SelectedRows>(command_.value);
-      ASSIGN_OR_RETURN(auto change, target.table()->PrepareSetRows(rows, with_.pool));
+      ASSIGN_OR_RETURN(auto change,
+                       target.table()->PrepareSetRows(rows, with_.pool, command_.array));
       return CommitLater(std::move(change), with_.pool);
     }
     case v1::Edit::DELETE_ROWS: {
@@ -125,27 +142,32 @@ absl::StatusOr<Change> Edit::Prepare(DeclaredParameter& target) {
     }
     case v1::Edit::SET_VALUE:
       return [this, &target] {
-        target.dense()->SetValue(std::get<LoDTensor>(std::move(command_.value)));
+        target.dense()->SetValue(std::get<LoDTensor>(std::move(command_.value)),
+                                 command_.array.value_or(0));
       };
+    case v1::Edit::DECLARE:
+      with_.variables.NoteDeclaration(command_.declaration);
+      return target.PrepareRedeclare(command_.declaration);
     case v1::Edit::DROP:
       return with_.variables.PrepareDrop(target.name());
     default:
-      return target.PrepareSetOptimizer(command_.optimizer, by_trainer_ ? 0 : command_.ticket);
+      return target.PrepareSetOptimizer(command_.optimizer, by_trainer_ ? 0 : command_.ticket,
+                                        command_.restart_at);
   }
 }
 
 absl::Status Edit::Commit() {
   using enum CommitPoint::Extent;
-  const CommitPoint::Extent extent = command_.kind == v1::Edit::DROP            ? kEverything
-                                     : command_.kind == v1::Edit::SET_OPTIMIZER ? kStep
-                                                                                : kParameters;
+  const CommitPoint::Extent extent = command_.kind == v1::Edit::DROP ? kEverything
+                                     : ChangesSettings()             ? kStep
+                                                                     : kParameters;
   RETURN_IF_ERROR(with_.commit_point.Commit(extent, [&]() -> absl::StatusOr<Change> {
     const MemoryBudget::Spending spending({&funds_, &with_.spare, /*promised=*/reserved_});
     std::vector<Change> changes;
     for (const ParameterPtr& target : targets_) {
       absl::StatusOr<Change> change = Prepare(*target);
       RETURN_IF_ERROR(Explain(change.status(), target->name()));
-      changes.push_back(*std::move(change));
+      if (*change) changes.push_back(*std::move(change));
     }
     if (changes.empty()) return Change();
     return [changes = std::move(changes)]() mutable {

@@ -21,8 +21,8 @@ class Edit {
     MemoryBudget::Reservation& spare;
   };
 
-  // Finds the parameters, and checks the command against them. In RESERVE, a DROP or SET_OPTIMIZER
-  // goes to every server, and so passes over the names that this one lacks.
+  // Finds the parameters, and checks the command against them. In RESERVE, a DROP or a change of
+  // settings goes to every server, and so passes over the names that this one lacks.
   static absl::StatusOr<std::unique_ptr<Edit>> Check(const Dependencies& with, EditCommand command,
                                                      const Caller& caller);
 
@@ -40,6 +40,9 @@ class Edit {
   absl::Status Commit();
 
  private:
+  bool ChangesSettings() const {
+    return command_.kind == v1::Edit::SET_OPTIMIZER || command_.kind == v1::Edit::DECLARE;
+  }
   absl::Status FindTargets();
   absl::Status CheckAgainst(const DeclaredParameter& target) const;
   absl::Status ReserveRows();

@@ -18,6 +18,13 @@ absl::Status GivenUp() {
   return Aborted("the server has given the edit up: it restarted, or lost sight of this client");
 }
 
+absl::Status ReadDenseState(const DeclaredParameter& parameter, uint32_t array, Reply& reply) {
+  const DenseSnapshot part = parameter.dense()->Snapshot();
+  RETURN_IF_ERROR(params::CheckArray(params::LayoutFor(part.optimizer, 1), array));
+  reply.values.push_back({parameter.name(), part.state[array - 1]});
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 void EditService::Serve(const CallPtr& call, EditCommand& command) {
@@ -57,6 +64,7 @@ absl::Status EditService::Reserve(Call& call, EditCommand& command) {
     if (response.busy()) return Unavailable("the servers are still agreeing on a checkpoint");
     reserved.hold = with_.steps.HoldAtCurrentStep();
     response.set_step(reserved.hold->last_applied);
+    response.set_run(with_.run());
   }
   MutexLock lock(mutex_);
   if (reserved_.size() >= kMostReservedEdits) {
@@ -136,8 +144,12 @@ absl::StatusOr<std::shared_ptr<Table>> EditService::FindTable(const std::string&
 
 void EditService::Serve(const CallPtr& call, ScanCommand& scan) {
   const absl::Status status = [&] {
+    ASSIGN_OR_RETURN(const ParameterPtr found, with_.edits.variables.FindParameter(scan.name));
+    call->reply.response.set_step(found->parameter()->optimizer_steps());
+    if (!found->is_table() && scan.array > 0)
+      return ReadDenseState(*found, scan.array, call->reply);
     ASSIGN_OR_RETURN(const std::shared_ptr<Table> table, FindTable(scan.name));
-    ASSIGN_OR_RETURN(SelectedRows rows, table->Scan(scan.position, kScanBytes));
+    ASSIGN_OR_RETURN(SelectedRows rows, table->Scan(scan.position, kScanBytes, scan.array));
     call->reply.values.push_back({scan.name, std::move(rows)});
     if (scan.position.done()) return absl::OkStatus();
     v1::Scan& next = *call->reply.response.mutable_next();

@@ -23,6 +23,7 @@ class EditService {
     bool holds_steps;
     // Whether the step that has applied is still to be saved. An edit comes after that.
     std::function<bool()> save_is_due;
+    std::function<uint64_t()> run;
   };
 
   explicit EditService(Dependencies dependencies) : with_(std::move(dependencies)) {}

@@ -89,21 +89,30 @@ absl::StatusOr<Membership::Trainer*> StepCoordinator::AdmitPush(const Caller& ca
 
 absl::Status StepCoordinator::AddToStep(const Caller& caller, const TrainCommand& train,
                                         Share share) {
+  // It is freed after the lock.
+  Share withdrawn;
   MutexLock lock(job_.mutex);
   ASSIGN_OR_RETURN(Membership::Trainer * trainer, AdmitPush(caller));
   if (job_.rule.trainer(caller.rank).steps > job_.rule.applied()) {
     return FailedPrecondition("trainer ", caller.rank, " has already ended this step");
   }
   Share& whole = job_.shares[caller.rank];
+  if (train.withdraws != v1::Train::NOTHING) std::swap(whole, withdrawn);
+  whole.vetoes |= withdrawn.vetoes || train.withdraws == v1::Train::WHOLE_STEP;
   whole.Append(std::move(share));
   whole.samples = train.samples;
   whole.ended = train.end_step;
   if (train.end_step) job_.members.EndStep(*trainer, train.position);
+  // A trainer that has taken everything back may finish.
+  if (!whole.ended && !whole.vetoes && whole.contributions.empty()) job_.shares.erase(caller.rank);
   return absl::OkStatus();
 }
 
 absl::Status StepCoordinator::ApplyAtOnce(const Caller& caller, const TrainCommand& train,
                                           Share share) {
+  if (train.withdraws != v1::Train::NOTHING) {
+    return FailedPrecondition("only a synchronous job can take gradients back");
+  }
   Membership::Trainer* trainer = nullptr;
   {
     MutexLock lock(job_.mutex);

@@ -222,7 +222,9 @@ void StepChainJob(Client& client, int64_t step) {
                                           .evict_after_idle_steps = 3}));
   std::vector<int64_t> all(400);
   std::iota(all.begin(), all.end(), 0);
-  if (step == 1) ASSERT_OK(client.SetRows("table", LoDTensor::FromVector(all), Ramp({400, 256})));
+  if (step == 1) {
+    ASSERT_OK(client.SetRows("table", LoDTensor::FromVector(all), Ramp({400, 256})));
+  }
   ASSERT_OK(client.DeleteRows("table", LoDTensor::FromVector<int64_t>({step, 400 + step})));
   const SelectedRows rows =
       Must(SelectedRows::Create({0, step - 1, 401 + step}, 0, Ramp({3, 256}, step)));

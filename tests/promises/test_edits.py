@@ -323,6 +323,10 @@ def test_every_edit_from_the_command_line(sluice, start_job, sluice_command, tmp
     run("set-optimizer", "sgd", "lr=0.5", "--names", "b")
     trainer.push({"b": np.ones(2, np.float32)})
     assert editor.get("b").tolist() == [2.5, 3.5]
+    (tmp_path / "erase").write_bytes(b"\xef\xbb\xbf5\r\n\r\n 18446744073709551615 \r\n")
+    run("delete-rows", "t", "--ids", tmp_path / "erase")
+    assert run("scan-rows", "t") == ""
+    run("set-optimizer", "sgd", "--names", "", fails="--names is empty")
     run("drop", "t")
     run("scan-rows", "t", fails='"t"')
     run("delete-rows", "t", "1.5", fails='"1.5" is not an id')
@@ -330,3 +334,21 @@ def test_every_edit_from_the_command_line(sluice, start_job, sluice_command, tmp
     run("set-optimizer", "adam", "rate=1", fails='unknown key "rate"')
     run("set-optimizer", "adam", "0.1", fails='"0.1" is not a new KEY=VALUE')
     run("set-optimizer", "lion", fails='"adamw"')
+
+
+def test_an_edit_is_refused_while_the_job_is_about_to_return_to_a_checkpoint(
+    sluice, start_site, connect, folder
+):
+    site = start_site(2, *job_flags("sync"), folder=folder)
+    trainer = connect(site.addresses, rank=0)
+    trainer.declare_table("t", 4, sluice.SGD())
+    trainer.push({"t": ones_for(sluice, range(9))})
+    trainer.checkpoint()
+    trainer.push({})
+    site.crash(1)
+    editor = connect(site.addresses)
+    with pytest.raises(sluice.Error, match="will return to a checkpoint"):
+        editor.delete_rows("t", rows_of_shard(0, 1))
+    connect(site.addresses, rank=0)
+    editor.delete_rows("t", [3])
+    assert not editor.has_rows("t", [3])[0]

@@ -209,3 +209,33 @@ def test_what_changes_between_a_checkpoint_and_the_first_trainer_stays(
     trainer.checkpoint()
     site.crash(0)
     assert scanned(connect(site.addresses, rank=0), "m/t")[0] == IDS[:10]
+
+
+@pytest.mark.parametrize("cause", ["outside height", "--max-memory"])
+def test_a_declaration_that_one_server_refuses_changes_none(
+    sluice, start_site, connect, tmp_path, cause
+):
+    ids = np.arange(32_000)
+    path = write_safetensors(tmp_path / "t.safetensors", {"t": rows_for(ids, 64), "t.ids": ids})
+    site = start_site(2, *job_flags("sync"), "--max-memory", "32MiB", "--no-shared-memory")
+    client = connect(site.addresses)
+    client.import_weights(path)
+    connect(site.addresses[1:]).put("ballast", np.zeros(20 << 20, np.uint8))
+    with pytest.raises(sluice.Error, match=cause):
+        if cause == "outside height":
+            client.declare_table("t", 64, sluice.SGD(lr=2), height=len(ids) - 1)
+        client.declare_table("t", 64, sluice.Adam(lr=2))
+    trainer = connect(site.addresses, rank=0)
+    trainer.declare_table("t", 64, sluice.SGD(lr=1), height=len(ids))
+    trainer.push({"t": ones_for(sluice, ids[:50], 64)})
+    assert np.array_equal(trainer.lookup("t", ids[:50]), rows_for(ids[:50], 64) - 1)
+
+
+def test_a_server_that_is_too_full_for_a_copy_is_exported(start_site, connect, tmp_path):
+    ids = np.arange(30_000)
+    path = write_safetensors(tmp_path / "t.safetensors", {"t": rows_for(ids, 64), "t.ids": ids})
+    client = connect(start_site(1, "--max-memory", "32MiB", "--no-shared-memory").addresses)
+    client.import_weights(path)
+    client.put("ballast", np.zeros(17 << 20, np.uint8))
+    client.export_weights(tmp_path / "out.safetensors", ["t"])
+    assert np.array_equal(read_safetensors(tmp_path / "out.safetensors")["t"], rows_for(ids, 64))

@@ -1,6 +1,7 @@
 """`pserver --serve` answers reads from a folder's newest checkpoint."""
 
 import concurrent.futures
+import contextlib
 
 import numpy as np
 import pytest
@@ -101,18 +102,27 @@ def test_it_waits_for_a_first_checkpoint(start_training, start_site, connect, fo
     assert reader.lookup("t", [5]).tolist() == [[-1] * 4]
 
 
-def test_a_damaged_newer_checkpoint_is_left_alone(start_training, start_site, connect, folder):
+@pytest.mark.parametrize("servers", [1, 2])
+def test_a_damaged_newer_checkpoint_is_left_alone(
+    start_training, start_site, connect, folder, servers
+):
     _, _, step = start_training()
     step()
-    serving = start_site(1, "--serve", folder=folder)
+    serving = start_site(servers, "--serve", folder=folder)
     reader = connect(serving.addresses)
     assert reader.lookup("t", [5])[0, 0] == -1
-    with serving.frozen(0):
+    with (
+        serving.frozen(0),
+        serving.frozen(servers - 1) if servers > 1 else contextlib.nullcontext(),
+    ):
         step()
         (file,) = folder.glob("*step2-server1*.ckpt")
-        file.write_bytes(file.read_bytes()[:-100])
-    wait_until(lambda: "is damaged" in serving.servers[0].log())
-    assert reader.lookup("t", [5])[0, 0] == -1 and file.exists()
+        with file.open("r+b") as opened:
+            opened.seek(200)
+            opened.write(b"harm")
+    wait_until(lambda: all("is damaged" in one["checkpoints"]["error"] for one in serving.status()))
+    assert np.unique(reader.lookup("t", IDS)).tolist() == [-1] and file.exists()
+    assert np.array_equal(reader.get("w"), -ONES)
     step()
     wait_until(lambda: reader.lookup("t", [5])[0, 0] == -3)
 
@@ -132,3 +142,31 @@ def test_with_trainers_it_outlives_the_job(
     reader.delete_rows("t", [5])
     site.stop()
     assert "[299, 4]" in sluice_command("inspect", folder).stdout
+
+
+@pytest.mark.parametrize("servers", [1, 2])
+def test_a_checkpoint_that_does_not_fit_costs_no_read(
+    sluice, start_site, start_pserver, connect, folder, servers
+):
+    site = start_site(1, *job_flags("sync"), "--checkpoint-keep", 1, folder=folder)
+    trainer = connect(site.addresses, rank=0)
+    # With Adam's state, the first checkpoint would not fit either.
+    trainer.declare_table("t", 256, sluice.Adam(lr=1), init_scale=0)
+
+    def grow(rows):
+        trainer.push({"t": ones_for(sluice, range(rows * servers), 256)})
+        trainer.checkpoint()
+
+    grow(20_000)
+    flags = ["--serve", "--checkpoint-dir", folder, "--server-count", servers, "--no-shared-memory"]
+    serving = [
+        start_pserver(*flags, "--server-index", index, "--max-memory", "1GiB" if index else "40MiB")
+        for index in range(servers)
+    ]
+    reader = connect([server.address for server in serving])
+    assert reader.lookup("t", IDS).max() == pytest.approx(-1)
+    grow(45_000)
+    wait_until(lambda: "raise --max-memory" in serving[0].log())
+    wait_until(lambda: all("restored step 2" in server.log() for server in serving[1:]))
+    for _ in range(3):
+        assert np.unique(reader.lookup("t", IDS).round(3)).tolist() == [-2, -1][-servers:]

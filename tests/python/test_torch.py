@@ -100,28 +100,51 @@ def test_gradients_leave_during_backward(sluice, torch, serve, twins):
     torch.testing.assert_close(model[0].weight.data, expected)
 
 
-def test_clipping_and_accumulating_need_overlap_off(sluice, torch, twins):
+def clip(net):
+    import torch
+
+    torch.nn.utils.clip_grad_norm_(net.parameters(), 0.01)
+
+
+def accumulate(net):
+    net(next(net.parameters()).detach()).sum().backward()
+
+
+def halve_unseen(net):
+    next(net.parameters()).grad.data.mul_(0.5)
+
+
+def discard(net):
+    net.zero_grad()
+
+
+CHANGES = pytest.mark.parametrize("change", [clip, accumulate, halve_unseen, discard])
+
+
+@CHANGES
+@pytest.mark.parametrize("mode, overlap", [("sync", True), ("async", False)])
+def test_gradients_can_change_after_backward(sluice, torch, serve, twins, change, mode, overlap):
     model, twin, inputs = twins
-
-    def clip(net):
-        torch.nn.utils.clip_grad_norm_(net.parameters(), 0.01)
-
-    def accumulate(net):
-        net(inputs * 2).sum().backward()
-
-    optimizer = sluice.torch.Optimizer(model, sluice.SGD(0.5), bucket_bytes=0)
-    for change in (clip, accumulate):
-        with pytest.raises(RuntimeError, match="overlap=False"):
-            descend(model, optimizer, inputs, change)
-    optimizer.zero_grad()
-    optimizer.step()
-    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
-
-    optimizer = sluice.torch.Optimizer(model, sluice.SGD(0.5), overlap=False)
-    for change in (clip, accumulate):
-        descend(model, optimizer, inputs, change)
-        descend(twin, torch.optim.SGD(twin.parameters(), 0.5), inputs, change)
+    client = serve(trainers=1, mode=mode)(rank=0)
+    ours = sluice.torch.Optimizer(
+        model, sluice.SGD(0.5), client=client, overlap=overlap, bucket_bytes=0
+    )
+    descend(model, ours, inputs, change)
+    descend(twin, torch.optim.SGD(twin.parameters(), 0.5), inputs, change)
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+@CHANGES
+@pytest.mark.parametrize("mode", ["async", "ssp", "geo"])
+def test_a_gradient_that_has_applied_cannot_change(sluice, torch, serve, twins, change, mode):
+    model, _, inputs = twins
+    client = serve(trainers=1, mode=mode)(rank=0)
+    optimizer = sluice.torch.Optimizer(model, sluice.SGD(0.5), client=client, bucket_bytes=0)
+    with pytest.raises(RuntimeError, match="overlap=False"):
+        descend(model, optimizer, inputs, change)
+    descend(model, optimizer, inputs)
+    with pytest.raises(RuntimeError, match="overlap=False"):
+        descend(model, optimizer, inputs, lambda _: optimizer.zero_grad())
 
 
 def test_a_gradient_scaler_is_undone_and_overflows_are_skipped(sluice, torch, client, twins):
@@ -141,8 +164,9 @@ def test_a_gradient_scaler_is_undone_and_overflows_are_skipped(sluice, torch, cl
     step(optimizer, 1)
     descend(twin, torch.optim.SGD(twin.parameters(), 0.5), inputs)
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
-    with pytest.raises(RuntimeError, match="overlap=False"):
-        step(sluice.torch.Optimizer(model, sluice.SGD(0.5)), 1)
+    step(sluice.torch.Optimizer(model, sluice.SGD(0.5), bucket_bytes=0), 1)
+    descend(twin, torch.optim.SGD(twin.parameters(), 0.5), inputs)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
 def test_a_step_with_nan_changes_nothing(sluice, torch, client, twins):
@@ -203,7 +227,7 @@ def test_embeddings_take_pytorchs_arguments_and_the_models_dtype(sluice, torch, 
     model = torch.nn.ModuleList([frozen, sluice.torch.Embedding(3, 2, sparse=True)]).bfloat16()
     optimizer = sluice.torch.Optimizer(model, sluice.SGD(1), client=client)
     output = sum(table(ids) for table in model)
-    assert output.dtype == torch.bfloat16 and not model.state_dict()
+    assert output.dtype == model.state_dict()["1.weight"].dtype == torch.bfloat16
     output.sum().backward()
     optimizer.step()
     assert torch.equal(frozen(ids), rows[ids].bfloat16()) and (model[1](ids) < -0.9).all()

@@ -112,7 +112,15 @@ class CsvLearner final : public SchemaLearner {
     return MatchColumns(wanted, Labels::kRequired, layout);
   }
 
-  absl::Status MatchPositions(Layout& layout) const {
+  absl::Status MatchPositions(Layout& layout) {
+    if (layout.has_header && &layout != &first_) {
+      if (!later_header_.empty() && later_header_ != layout.names) {
+        return InvalidArgument(
+            "its header differs from an earlier file's, and the first training file has none to "
+            "match them by; put a file with a header first");
+      }
+      later_header_ = layout.names;
+    }
     if (layout.least_cells > first_.cells || layout.cells < first_.least_cells) {
       return InvalidArgument("rows have ", layout.least_cells,
                              " cells, but the first training file's have ", first_.least_cells);
@@ -151,6 +159,8 @@ class CsvLearner final : public SchemaLearner {
   // One for each cell of the first file.
   std::vector<ColumnProfile> profiles_;
   size_t label_ = 0;
+
+  std::vector<std::string> later_header_;
 
   // The file that is being read.
   const TextFile* file_ = nullptr;

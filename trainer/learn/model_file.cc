@@ -90,7 +90,12 @@ absl::StatusOr<LoDTensor> SavedWeights(const std::vector<NamedVariable>& file,
 }
 
 absl::StatusOr<Architecture> SavedArchitecture(const std::vector<NamedVariable>& file) {
-  ASSIGN_OR_RETURN(const LoDTensor tensor, SavedTensor(file, kSettings, DType::kInt64));
+  const absl::StatusOr<LoDTensor> found = SavedTensor(file, kSettings, DType::kInt64);
+  if (!found.ok()) {
+    return InvalidArgument(found.status().message(),
+                           "; a file of `sluice export` has no schema, so give the file of --save");
+  }
+  const LoDTensor& tensor = *found;
   const std::span<const int64_t> settings = tensor.span<int64_t>();
   if (settings.size() < kFixedSettings || settings[0] != kModelFormat) {
     return InvalidArgument("this trainer reads only models of format ", kModelFormat);

@@ -31,7 +31,10 @@ std::string DescribeDifference(const std::string& key, const std::string& theirs
 // Returns the first setting that differs, such as "--batch (16 and 8)", or "" if none does.
 std::string FirstDifference(const std::string& other, const std::string& own) {
   SettingWords theirs = SplitSettings(other);
-  for (const auto& [key, value] : SplitSettings(own)) {
+  SettingWords ours = SplitSettings(own);
+  // The default rate follows from the optimizer, which is then the real difference.
+  if (theirs["--optimizer"] != ours["--optimizer"]) ours.erase("--lr");
+  for (const auto& [key, value] : ours) {
     if (theirs[key] != value) return DescribeDifference(key, theirs[key], value);
   }
   return "";

@@ -82,10 +82,21 @@ absl::Status StoreArchitecture(const Architecture& architecture, PserverClient& 
   return servers.client.Put(std::move(variables)).Wait();
 }
 
+absl::Status RefuseDenseOnServers(const Model& initial, Client& client) {
+  ASSIGN_OR_RETURN(const std::vector<VariableInfo> listed, client.List());
+  for (const VariableInfo& info : listed) {
+    if (!info.trainable || info.name != initial.dense.front().name) continue;
+    return FailedPrecondition("the servers hold ", info.name,
+                              ", but with --strategy hybrid the trainers keep their own layers; ",
+                              "train on with --start-from, or with --strategy ps");
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Declare(const Setup& setup, const Model& initial, Client& client) {
   RETURN_IF_ERROR(
       client.DeclareTable(kTable, ServerTableOptions(initial.architecture, setup.optimizer)));
-  if (setup.strategy == Strategy::kHybrid) return absl::OkStatus();
+  if (setup.strategy == Strategy::kHybrid) return RefuseDenseOnServers(initial, client);
   for (const Parameter& parameter : initial.dense) {
     RETURN_IF_ERROR(client.Declare(parameter.name, parameter.value, setup.optimizer));
   }

@@ -72,6 +72,7 @@ v1::Declare EncodeTable(const std::string& name, const TableOptions& options) {
   table.set_evict_after_idle_steps(options.evict_after_idle_steps);
   table.set_max_bytes(options.max_bytes);
   table.set_evict_when_full(options.when_full == TableOptions::WhenFull::kEvict);
+  if (options.padding_id) table.set_padding_id(*options.padding_id);
   return message;
 }
 
@@ -79,15 +80,17 @@ absl::StatusOr<TableOptions> DecodeTable(const v1::Declare& message) {
   ASSIGN_OR_RETURN(const Optimizer optimizer, DecodeOptimizer(message.optimizer()));
   const v1::Declare::Table& table = message.table();
   using WhenFull = TableOptions::WhenFull;
-  return TableOptions{.width = table.width(),
-                      .height = table.height(),
-                      .optimizer = optimizer,
-                      .init_scale = table.init_scale(),
-                      .seed = table.seed(),
-                      .admit_after = table.admit_after(),
-                      .evict_after_idle_steps = table.evict_after_idle_steps(),
-                      .max_bytes = table.max_bytes(),
-                      .when_full = table.evict_when_full() ? WhenFull::kEvict : WhenFull::kRefuse};
+  return TableOptions{
+      .width = table.width(),
+      .height = table.height(),
+      .optimizer = optimizer,
+      .init_scale = table.init_scale(),
+      .seed = table.seed(),
+      .admit_after = table.admit_after(),
+      .evict_after_idle_steps = table.evict_after_idle_steps(),
+      .max_bytes = table.max_bytes(),
+      .when_full = table.evict_when_full() ? WhenFull::kEvict : WhenFull::kRefuse,
+      .padding_id = table.has_padding_id() ? std::optional(table.padding_id()) : std::nullopt};
 }
 
 }  // namespace sluice

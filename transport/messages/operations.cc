@@ -27,7 +27,11 @@ OperationTraits TraitsOf(const v1::Request& request) {
       if (request.declare().imported()) {
         return {.writes = true, .server_list = kDefines, .capability = kEdits};
       }
-      return {.writes = true, .trains = true, .ends_with_job = true, .server_list = kDefines};
+      return {.writes = true,
+              .trains = true,
+              .ends_with_job = true,
+              .server_list = kDefines,
+              .capability = request.declare().table().has_padding_id() ? kEdits : ""};
     case v1::Request::kEdit:
       return {.writes = true, .ends_with_job = true, .server_list = kWhole, .capability = kEdits};
     case v1::Request::kScan:
@@ -35,12 +39,15 @@ OperationTraits TraitsOf(const v1::Request& request) {
       return {.repeatable = true, .server_list = kWhole, .capability = kEdits};
     case v1::Request::kTrain: {
       const v1::Train& train = request.train();
-      return {.writes = !train.read_only() || train.gradients() > 0 || train.end_step(),
+      return {.writes = !train.read_only() || train.gradients() > 0 || train.end_step() ||
+                        train.withdraws() != v1::Train::NOTHING,
               .trains = true,
               .ends_with_job = true,
               .frequent = true,
               .server_list = kWhole,
-              .capability = train.ticket() != 0 ? kHeldPushes : ""};
+              .capability = train.withdraws() != v1::Train::NOTHING ? kEdits
+                            : train.ticket() != 0                   ? kHeldPushes
+                                                                    : ""};
     }
     case v1::Request::kConfirm:
       return {.writes = true, .trains = true, .ends_with_job = true, .capability = kHeldPushes};

@@ -1,7 +1,19 @@
 """PyTorch models whose parameters and embedding tables live on Sluice's servers."""
 
+from ._clip import clip_grad_norm_
 from ._embedding import Embedding, EmbeddingBag
+from ._limit import set_max_copy_bytes
 from ._optimizer import Optimizer
+from ._plain import to_plain
 from ._weights import Follower, publish
 
-__all__ = ["Embedding", "EmbeddingBag", "Follower", "Optimizer", "publish"]
+__all__ = [
+    "Embedding",
+    "EmbeddingBag",
+    "Follower",
+    "Optimizer",
+    "clip_grad_norm_",
+    "publish",
+    "set_max_copy_bytes",
+    "to_plain",
+]

@@ -1,5 +1,5 @@
 import inspect
-import zlib
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -7,129 +7,193 @@ from torch import Tensor
 
 from .._client import Client
 from .._errors import InvalidArgumentError
-from .._optimizers import Optimizer
-from .._variables import SelectedRows
+from . import _calls
+from ._rows import Rows, all_ids
+from ._table import LocalTable, TableSettings, fetch
+from ._table_state import load_table, save_table
+from ._table_weight import TableWeight
+from ._team import live_optimizers
 
 T = TypeVar("T", bound="RemoteRows")
 
 _TABLE_OPTIONS = [
     name
     for name, parameter in inspect.signature(Client.declare_table).parameters.items()
-    if parameter.kind == parameter.KEYWORD_ONLY and name != "height"
+    if parameter.kind == parameter.KEYWORD_ONLY and name not in ("height", "padding_id")
 ]
 
 
-class _Lookup(torch.autograd.Function):
-    """Fetches rows, and keeps their gradient for the optimizer."""
+class TableReader:
+    """Reads a table that some other model trains."""
 
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, module: "RemoteRows", ids: Tensor) -> Tensor:
-        ctx.module, ctx.ids = module, ids.to("cpu", copy=True)
-        # Autograd forbids writing to a result that is a view.
-        return module._fetch(ctx.ids, read_only=not module.training).to(ids.device).detach()
+    def __init__(self, client: Client, settings: TableSettings) -> None:
+        self.client, self.settings = client, settings
+        self._masks: bool | None = None if settings.padding is not None else False
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, None, None]:
-        rows = gradients[0].detach().reshape(-1, ctx.module.embedding_dim)
-        ctx.module._gradients.append((ctx.ids.reshape(-1), rows))
-        return None, None, None
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TableReader":
+        return self
+
+    def read(self, ids: Tensor) -> Tensor:
+        rows = fetch(self.client, self.settings, ids, training=False)
+        if self._masks is None:
+            # Release 1 kept the padding out of its tables, and so does an import.
+            self._masks = _calls.lacks_padding(self.client, str(self.settings.name))
+        if not self._masks:
+            return rows
+        return rows.masked_fill((ids == self.settings.padding).unsqueeze(-1), 0)
 
 
 class RemoteRows(torch.nn.Module):
     """What Embedding and EmbeddingBag share."""
 
+    weight: torch.nn.Parameter
     _follows_model: Tensor
 
-    def __init__(
-        self,
-        num_embeddings: int | None,
-        embedding_dim: int,
-        padding_idx: int | None,
-        name: str | None,
-        client: Client | None,
-        table_options: dict[str, Any],
-    ) -> None:
+    def __init__(self, settings: TableSettings, client: Client | None) -> None:
         super().__init__()
-        if client is not None and name is None:
+        height, padding = settings.height, settings.padding
+        if client is not None and settings.name is None:
             raise InvalidArgumentError("an embedding with its own client needs a name")
-        if unknown := table_options.keys() - _TABLE_OPTIONS:
+        factory = {key: settings.options.pop(key, None) for key in ("device", "dtype")}
+        if unknown := settings.options.keys() - _TABLE_OPTIONS:
             raise TypeError(f"{min(unknown)} is not supported; a table takes {_TABLE_OPTIONS}")
-        if padding_idx is not None and num_embeddings:
-            if not -num_embeddings <= padding_idx < num_embeddings:
-                raise InvalidArgumentError(f"padding_idx {padding_idx} is outside the table")
-            padding_idx %= num_embeddings
-        # Takes the dtype of `model.half()` and the like, as a weight would.
-        self.register_buffer("_follows_model", torch.empty(0), persistent=False)
-        self.num_embeddings = num_embeddings
-        self.embedding_dim = embedding_dim
-        self.padding_idx = padding_idx
-        self.name = name
-        self._client = client
-        self._table_options = table_options
-        self._initial: Tensor | None = None
-        self._declared = False
-        self._frozen = False
-        self._gradients: list[tuple[Tensor, Tensor]] = []
+        if padding is not None and height:
+            if not -height <= padding < height:
+                raise InvalidArgumentError(f"padding_idx {padding} is outside the table")
+            settings.padding = padding % height
+        self.num_embeddings = height
+        self.embedding_dim = settings.width
+        self.padding_idx = settings.padding
+        self._reader = None if client is None else TableReader(client, settings)
+        if client is None:
+            self.weight = TableWeight(LocalTable(settings), torch.empty(0, **factory))
+        else:
+            # Takes the dtype of `model.half()` and the like, as a weight would.
+            self.register_buffer("_follows_model", torch.empty(0, **factory), persistent=False)
 
     @classmethod
     def from_pretrained(cls: type[T], embeddings: Tensor, freeze: bool = True, **options: Any) -> T:
         """Starts from these rows. As in torch.nn, only `freeze=False` trains them."""
         if embeddings.dim() != 2:
             raise InvalidArgumentError(f"embeddings have {embeddings.dim()} dimensions, not 2")
+        if unfit := options.keys() & _TABLE_OPTIONS:
+            raise InvalidArgumentError(f"{min(unfit)} is not for pretrained rows")
         constructor: Any = cls
         module: T = constructor(*embeddings.shape, **options)
-        if module._table_options:
-            raise InvalidArgumentError(f"{min(module._table_options)} is not for pretrained rows")
-        module._initial, module._frozen = embeddings.detach().float(), freeze
-        return module.to(embeddings.dtype)
+        module._start_from(embeddings, freeze)
+        return module.to(embeddings.device, embeddings.dtype)
+
+    @property
+    def name(self) -> str | None:
+        """The table's name on the servers. By default an optimizer gives it."""
+        return None if self._settings is None else self._settings.name
+
+    @name.setter
+    def name(self, name: str | None) -> None:
+        if self._settings is not None:
+            self._settings.name = name
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, name={self.name!r}"
 
-    def _declare(self, client: Client, name: str, optimizer: Optimizer) -> None:
-        if self._initial is not None:
-            client.declare(name, self._initial, optimizer)
-        else:
-            options: dict[str, Any] = {"seed": zlib.crc32(name.encode()), **self._table_options}
-            height = self.num_embeddings or 0
-            client.declare_table(name, self.embedding_dim, optimizer, height=height, **options)
-        self._client, self.name, self._declared = client, name, True
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_table_options" not in state:
+            return
+        # Release 1 could pickle a module only before it had a table.
+        shape = self.num_embeddings, self.embedding_dim, self.padding_idx
+        settings = TableSettings(*shape, vars(self).pop("name"), state["_table_options"])
+        self._reader = None
+        self.weight = TableWeight(LocalTable(settings), self._follows_model)
+        if state["_initial"] is not None:
+            self._start_from(state["_initial"], state["_frozen"])
 
-    def _take_gradient(self) -> SelectedRows | None:
-        taken, self._gradients = self._gradients, []
-        if len(taken) > 1:
-            ids, rows = zip(*taken, strict=True)
-            return SelectedRows(torch.cat(ids), torch.cat(rows))
-        return SelectedRows(*taken[0]) if taken else None
+    @property
+    def _table_weight(self) -> TableWeight | None:
+        """None for a reader, and if an ordinary parameter has taken its place."""
+        weight = self._parameters.get("weight")
+        return weight if isinstance(weight, TableWeight) else None
 
-    def _fetch(self, ids: Tensor, read_only: bool) -> Tensor:
-        if self._client is None or self.name is None:
+    @property
+    def _settings(self) -> TableSettings | None:
+        if (weight := self._table_weight) is not None:
+            return weight.table.settings
+        return self._reader.settings if self._reader else None
+
+    def _start_from(self, rows: Tensor, freeze: bool) -> None:
+        if (weight := self._table_weight) is not None:
+            values = rows.detach().float()
+            weight.table = LocalTable(weight.table.settings, Rows(all_ids(len(rows)), values))
+            weight.table.pretrained = True
+            weight.requires_grad_(not freeze)
+
+    def _rows(self, ids: Tensor) -> Tensor:
+        if getattr(getattr(torch, "compiler", None), "is_compiling", bool)():
+            return torch.compiler.disable(RemoteRows._rows)(self, ids)
+        if self._reader is not None:
+            return self._reader.read(ids).to(self._follows_model.dtype)
+        if (weight := self._table_weight) is None:
+            return torch.nn.functional.embedding(ids, self.weight, self.padding_idx)
+        if ids.is_floating_point() and ids.numel():
+            raise InvalidArgumentError(f"ids must be integers, not {ids.dtype}")
+        # It may have been added to a model that is being trained.
+        for optimizer in live_optimizers() if _is_blank(weight) else ():
+            if any(parameter is weight for parameter in optimizer._model.parameters()):
+                optimizer._follow_model()
+        if _is_blank(weight):
             raise RuntimeError(
                 "this embedding has no server yet; give its model to sluice.torch.Optimizer, "
                 "or pass name and client to read a table that exists"
             )
-        rows: Tensor = self._client.lookup(self.name, ids, read_only=read_only)
-        if rows.shape[-1] != self.embedding_dim:
-            raise InvalidArgumentError(
-                f"table {self.name!r} has width {rows.shape[-1]}, not {self.embedding_dim}"
-            )
-        return rows
+        return weight.rows(ids, self.training)
 
-    def _rows(self, ids: Tensor) -> Tensor:
-        if self._declared and not self._frozen and torch.is_grad_enabled():
-            # Autograd calls backward only if some input requires a gradient.
-            rows: Tensor = _Lookup.apply(torch.empty(0, requires_grad=True), self, ids)
-        else:
-            rows = self._fetch(ids, read_only=True)
-        return rows.to(self._follows_model.dtype)
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        before = self._table_weight
+        super()._apply(fn, *args, **kwargs)
+        # A move to or from some devices makes a new parameter.
+        if before is not None and self._table_weight is None:
+            self.weight = TableWeight(before.table, self.weight, before.trains)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        weight = self._table_weight
+        if weight is not None:
+            save_table(weight, f"{prefix}weight", destination, keep_vars)
+        self._without_table(super()._save_to_state_dict, destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
+        key, errors = f"{prefix}weight", arguments[-1]
+        if (weight := self._table_weight) is not None:
+            errors.extend(filter(None, [load_table(weight, key, state)]))
+        elif self._reader is not None and key in state:
+            errors.append(
+                f"{key} is of a module that reads the servers' table {self.name!r}; leave it out, "
+                "or make the module without a client."
+            )
+        if weight is not None or self._reader is not None:
+            state = {name: state[name] for name in state if name not in (key, f"{key}.ids")}
+        self._without_table(super()._load_from_state_dict, state, prefix, *arguments)
+
+    def _without_table(self, method: Callable[..., None], *arguments: Any) -> None:
+        """Leaves a subclass's own parameters and buffers to PyTorch."""
+        parameters, weight = self._parameters, self._table_weight
+        vars(self)["_parameters"] = {n: p for n, p in parameters.items() if p is not weight}
+        try:
+            method(*arguments)
+        finally:
+            vars(self)["_parameters"] = parameters
+
+
+def _is_blank(weight: TableWeight) -> bool:
+    return isinstance(weight.table, LocalTable) and weight.table.rows is None
 
 
 class Embedding(RemoteRows):
     """torch.nn.Embedding with its rows on the servers. Results are on the device of the ids.
 
-    `num_embeddings` may be None, which accepts any 64-bit id. `padding_idx` reads as zeros, or as
-    its pretrained row, and is not trained. The table takes the module's name in its model unless it
-    is given one. With `name` and `client`, the module reads an existing table without an optimizer.
+    `num_embeddings` may be None, which accepts any 64-bit id. The row of `padding_idx` starts as
+    zeros, and is not trained. The table takes the module's name in its model unless it is given
+    one. With `name` and `client`, the module reads an existing table, and has no weight.
     `table_options` go to `Client.declare_table`. Gradients are sparse whatever `sparse` says.
     """
 
@@ -144,16 +208,11 @@ class Embedding(RemoteRows):
         client: Client | None = None,
         **table_options: Any,
     ) -> None:
-        super().__init__(num_embeddings, embedding_dim, padding_idx, name, client, table_options)
+        settings = TableSettings(num_embeddings, embedding_dim, padding_idx, name, table_options)
+        super().__init__(settings, client)
 
     def forward(self, input: Tensor) -> Tensor:
-        rows = self._rows(input)
-        if self.padding_idx is None:
-            return rows
-        padding = (input == self.padding_idx).unsqueeze(-1)
-        if self._initial is None:
-            return rows.masked_fill(padding, 0)
-        return torch.where(padding, rows.detach(), rows)
+        return self._rows(input)
 
 
 class EmbeddingBag(RemoteRows):
@@ -172,7 +231,8 @@ class EmbeddingBag(RemoteRows):
         client: Client | None = None,
         **table_options: Any,
     ) -> None:
-        super().__init__(num_embeddings, embedding_dim, padding_idx, name, client, table_options)
+        settings = TableSettings(num_embeddings, embedding_dim, padding_idx, name, table_options)
+        super().__init__(settings, client)
         self.mode = mode
         self.include_last_offset = include_last_offset
 

@@ -1,8 +1,8 @@
-import contextlib
+import dataclasses
+import math
 import warnings
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,83 +11,38 @@ from torch import Tensor
 from .._client import Client
 from .._errors import Error, InvalidArgumentError
 from .._optimizers import Optimizer as Rule
-from .._optimizers import optimizer_options
-from .._pending import Pending
 from .._results import Progress
-from .._variables import SelectedRows
-from ._embedding import RemoteRows
-from ._rank_state import RankState
+from . import _calls
+from ._changes import Changes
+from ._dense import for_wire
+from ._groups import rule_of, settings_of
+from ._members import Members, own_name, wants_a_name
+from ._optimizer_state import LEFT_OUT, checked_copy, read_state
+from ._overlap import REFUSALS, EarlyPushes, already_applied
+from ._rank_state import RankState, counts_to_store, load_counts
 from ._session import join_job
-
-# After these, a push has changed nothing and its step is still open.
-_REFUSALS = {
-    "INVALID_ARGUMENT",
-    "OUT_OF_RANGE",
-    "NOT_FOUND",
-    "FAILED_PRECONDITION",
-    "RESOURCE_EXHAUSTED",
-}
-
-
-def _for_wire(gradient: Tensor) -> Tensor | SelectedRows:
-    if gradient.dtype == torch.float64:
-        gradient = gradient.float()
-    if not gradient.is_sparse:
-        return gradient
-    gradient = gradient.coalesce()
-    if gradient.sparse_dim() != 1:
-        return gradient.to_dense()
-    return SelectedRows(gradient.indices()[0], gradient.values())
-
-
-@dataclass
-class _EarlyGradients:
-    """What backward has produced in the open step."""
-
-    waiting: set[str] = field(default_factory=set)
-    waiting_bytes: int = 0
-    sent: dict[str, tuple[Tensor, int]] = field(default_factory=dict)
-    """Each with the number of writes that PyTorch had counted on it."""
-    pushes: list[Pending[None]] = field(default_factory=list)
-
-
-@dataclass
-class _Claims:
-    """What the optimizers of one client have taken."""
-
-    count: int = 0
-    """Only the last may step, since a step takes all that the client has pushed."""
-    names: dict[str, weakref.ref[Any]] = field(default_factory=dict)
-
-    def add(self, trained: dict[str, Any]) -> int:
-        for name, owner in trained.items():
-            if name in self.names and self.names[name]() is not owner:
-                raise InvalidArgumentError(
-                    f"another model of this job has a parameter named {name!r}; to train several, "
-                    "give one optimizer a torch.nn.ModuleDict of them"
-                )
-        self.names.update({name: weakref.ref(owner) for name, owner in trained.items()})
-        self.count += 1
-        return self.count
-
-
-_CLAIMS: weakref.WeakKeyDictionary[Client, _Claims] = weakref.WeakKeyDictionary()
+from ._table import RemoteTable
+from ._table_weight import TableWeight
+from ._team import Team
 
 
 class Optimizer(torch.optim.Optimizer):
     """Trains `model` on the servers, which run `rule`: one for all, or a function of the name.
 
-    Every rank starts from rank 0's weights. Move the model to its device first. Gradients leave
-    during backward, whenever `bucket_bytes` of them are ready. Pass `overlap=False` to clip, scale
-    or accumulate gradients before `step`. Learning-rate schedulers work as usual.
+    Every rank starts from rank 0's weights and buffers. It follows the model as layers are frozen,
+    unfrozen, added or edited, and takes its settings from `param_groups`. Gradients leave during
+    backward, whenever `bucket_bytes` of them are ready. Outside sync mode they apply at once, so
+    pass `overlap=False` there to clip, scale, accumulate or discard them.
 
     Without `client`, it joins the job that the launcher describes, and finishes when the script
     exits with status 0. If the job has no servers, rank 0 hosts one. A newer optimizer of the same
-    client replaces this one.
+    parameters replaces this one. `scope` keeps its names apart from another model's.
     """
 
     # Has GradScaler call `step` even after an overflow, for which the other trainers are waiting.
     _step_supports_amp_scaling = True
+    # How a table's weight tells this from the optimizers that must leave it alone.
+    _steps_on_servers = True
 
     def __init__(
         self,
@@ -97,30 +52,26 @@ class Optimizer(torch.optim.Optimizer):
         client: Client | None = None,
         overlap: bool = True,
         bucket_bytes: int = 1 << 20,
+        scope: str = "",
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError("pass the model itself, not its parameters")
-        self._parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
-        self._tables = _tables_of(model)
-        rules = {n: rule(n) if callable(rule) else rule for n in (*self._parameters, *self._tables)}
-        self._make_groups(rules)
+        self._model, self._rule, self._overlap = model, rule, overlap
+        # Parameters that were added to a group and are not in the model, by their paths.
+        self._outsiders: dict[str, Tensor] = {}
+        self._ready = False
+        found = dict(model.named_parameters())
+        self._make_groups(found)
         # Rows that have been trained are on their server alone.
-        earlier = (table._client for table in self._tables.values() if table._declared)
+        tables = (p.table for p in found.values() if isinstance(p, TableWeight))
+        earlier = (table.client for table in tables if isinstance(table, RemoteTable))
         self.client: Client = client or next(earlier, None) or join_job()
-        self._claims = _CLAIMS.setdefault(self.client, _Claims())
-        self._number = self._claims.add({**self._parameters, **self._tables})
-        if self._number > 1:
-            self._sent_rates.clear()
-        self._model = model
+        self._team = Team.of(self.client)
+        self._early = EarlyPushes(self.client, bucket_bytes, self._may_push_early)
         self._rank_state: RankState | None = None
-        self._bucket_bytes = bucket_bytes
-        self._early = _EarlyGradients()
-        for name, parameter in self._parameters.items():
-            self.client.declare(name, parameter.detach().float(), rules[name])
-        for name, table in self._tables.items():
-            table._declare(self.client, name, rules[name])
-        self._exchange(None)
-        self._hooks = [self._watch(name) for name in self._parameters if overlap]
+        self._seen: list[tuple[int, bool]] = []
+        self._warned_of_rewriting = False
+        self._join(found, scope, picks_scope=client is None)
 
     def resume(self, scheduler: Any = None) -> Progress:
         """Says where this rank must go on from, which in a new job is step 0.
@@ -129,180 +80,373 @@ class Optimizer(torch.optim.Optimizer):
         generators, which every step saves from then on. A `scheduler` that the loop steps once a
         step is moved on as far.
         """
+        self._follow_model()
         progress = self.client.resume()
-        self._rank_state = RankState(self.client, self._model, progress.steps)
+        self._team.steps = load_counts(self.client, progress.steps)
+        self._rank_state = RankState(self.client, self._model, self._slot)
         if progress.steps == 0:
             return progress
-        self._exchange(None)
-        self._rank_state.load()
-        self._sent_rates.clear()
+        self._changes.drop()
+        self._members.dense.exchange(None)
+        self._rank_state.load(progress.steps)
+        rules = self._team.rules
+        for name in self._members.names.values():
+            # The servers have the settings of the last step, and not the declared ones.
+            known = rules[name] if scheduler is None else None
+            rules[name] = known and dataclasses.replace(known, lr=math.nan)
+        steps = self._team.steps.get(self._slot, 0)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-            for _ in range(progress.steps if scheduler is not None else 0):
+            for _ in range(steps if scheduler is not None else 0):
                 scheduler.step()
-        return progress
+        return Progress(steps, progress.position)
 
     def step(
-        self, closure: Callable[[], Any] | None = None, *, samples: int = 1, position: bytes = b""
+        self,
+        closure: Callable[[], Any] | None = None,
+        *,
+        samples: int = 1,
+        position: bytes = b"",
+        **from_scaler: Any,
     ) -> Any:
         """Ends this trainer's step, and loads the new weights.
 
         The trainers' gradients are weighted by `samples`: pass the batch size if it varies.
         `resume` gives `position` back.
         """
-        if self._number != self._claims.count:
-            raise RuntimeError(
-                "a newer optimizer has replaced this one; to train several models, give one "
-                "optimizer a torch.nn.ModuleDict of them"
-            )
+        if unknown := from_scaler.keys() - {"grad_scaler"}:
+            raise TypeError(f"step takes no {min(unknown)}")
+        if not self._is_current():
+            raise RuntimeError("a newer optimizer of the same parameters has replaced this one")
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         try:
-            usable = self._unscale()
-            self._check_early_pushes()
-            self._send_learning_rates()
-            gradients = self._unsent_gradients() if usable else {}
-            self._end_step(gradients, samples if usable else 0, position)
+            self._follow_model()
+            self._step(self._unscale(from_scaler.get("grad_scaler")), samples, position)
         except Exception as error:
-            if not isinstance(error, Error) or error.code in _REFUSALS:
-                self._withdraw(position)
+            refused = not isinstance(error, Error) or error.code in REFUSALS
+            if refused and self.client.mode == "sync":
+                self._early.discard("the step failed")
             raise
         finally:
-            self._early = _EarlyGradients()
+            self._early.end_step()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
-        for table in self._tables.values():
-            table._take_gradient()
+        found = self._found()
+        for parameter in found.values():
+            if isinstance(parameter, TableWeight):
+                parameter.gradient.clear(set_to_none)
+            elif set_to_none:
+                parameter.grad = None
+            elif parameter.grad is not None:
+                parameter.grad = parameter.grad.detach().zero_()
+        self._early.discard("gradients were discarded")
+        self._follow_model(found)
 
     def finish(self) -> None:
         """Lets steps go on without this trainer, waits for the rest, and loads the last weights."""
+        for optimizer in self._team.optimizers():
+            optimizer._leave()
         self.client.finish()
         self.client.wait_for_trainers()
-        self._exchange(None)
+        for optimizer in self._team.optimizers():
+            optimizer._members.dense.exchange(None)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if hasattr(self, "client"):
-            raise NotImplementedError("the parameters are fixed when the optimizer is made")
-        super().add_param_group(param_group)
+        """Its parameters may be in the model already, and then move to this group."""
+        if not self._ready:
+            return super().add_param_group(param_group)
+        given = param_group["params"]
+        added = [given] if isinstance(given, Tensor) else list(given)
+        added = [item[1] if isinstance(item, tuple) else item for item in added]
+        paths = {id(p): path for path, p in self._found().items()}
+        for i, parameter in enumerate(added):
+            path = paths.setdefault(id(parameter), f"group{len(self.param_groups)}.{i}")
+            if path.startswith(f"group{len(self.param_groups)}."):
+                self._outsiders[path] = parameter
+        first = self._rule_for(paths[id(added[0])], added[0]) if added else None
+        group = settings_of(first or rule_of(self.param_groups[0])) | param_group
+        rule_of(group)
+        self._ungroup({id(parameter) for parameter in added})
+        super().add_param_group(group | {"params": added})
+        self._follow_model()
 
-    def _make_groups(self, rules: dict[str, Rule]) -> None:
-        if not rules:
-            raise InvalidArgumentError("the model has nothing to train")
-        members: dict[Rule, list[str]] = {}
-        for name, rule in rules.items():
-            optimizer_options(rule)
-            members.setdefault(rule, []).append(name)
-        groups = [
-            {"params": [self._parameters[n] for n in names if n not in self._tables], "lr": r.lr}
-            for r, names in members.items()
+    def state_dict(self) -> dict[str, Any]:
+        """As that of torch.optim, with the state read from the servers."""
+        self._follow_model()
+        saved = super().state_dict()
+        for number, name, parameter, rule in self._numbered(saved["param_groups"]):
+            state = self._changes.states.get(name)
+            if state is None:
+                running = self._team.rules[name] or rule
+                state = read_state(self.client, name, parameter, running)
+            if state:
+                saved["state"][number] = dict(state)
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes that of a Sluice optimizer, or of its match in torch.optim."""
+        self._follow_model()
+        groups = state_dict["param_groups"]
+        # Release 1 saved only rates, and left frozen parameters and tables out of its groups.
+        if all(
+            group.keys() <= {"params", "lr", "initial_lr", "differentiable"} for group in groups
+        ):
+            for own, saved in zip(self.param_groups, groups, strict=True):
+                own.update({key: saved[key] for key in saved.keys() - {"params"}})
+            return
+        sizes, own_sizes = (
+            [len(g["params"]) for g in some] for some in (groups, self.param_groups)
+        )
+        if sizes != own_sizes:
+            raise ValueError(f"the state_dict has groups of {sizes} parameters, not of {own_sizes}")
+        merged = [
+            own | saved | {"params": own["params"]}
+            for own, saved in zip(self.param_groups, groups, strict=True)
         ]
-        super().__init__(groups, {})
-        self._group_names = list(members.values())
-        self._sent_rates = {i: rule.lr for i, rule in enumerate(members)}
+        states = {
+            name: checked_copy(state, name, parameter, rule)
+            for number, name, parameter, rule in self._numbered(groups, merged)
+            if (state := state_dict["state"].get(number, {})).keys() != LEFT_OUT.keys()
+        }
+        for own, group in zip(self.param_groups, merged, strict=True):
+            own.update(group)
+        self._changes.states.update(states)
 
-    def _watch(self, name: str) -> object:
-        """Has backward report the parameter's gradient, for as long as the result is kept."""
-        parameter, report = self._parameters[name], weakref.WeakMethod(self._on_gradient)
-        with torch.enable_grad():
-            view: Any = parameter.view_as(parameter)
-        accumulator = view.grad_fn.next_functions[0][0]
-        accumulator.register_hook(lambda *_: method(name) if (method := report()) else None)
-        return accumulator
+    # Following the model
 
-    def _on_gradient(self, name: str) -> None:
-        if self._number != self._claims.count:
-            return
-        early, gradient = self._early, self._parameters[name].grad
-        if gradient is None or name in early.sent or name in early.waiting:
-            return
-        early.waiting.add(name)
-        early.waiting_bytes += gradient.numel() * gradient.element_size()
-        if early.waiting_bytes < self._bucket_bytes:
-            return
-        self._send_learning_rates()
-        ready = {n: g for n in early.waiting if (g := self._parameters[n].grad) is not None}
-        early.waiting, early.waiting_bytes = set(), 0
-        gradients = {n: _for_wire(g) for n, g in ready.items()}
-        early.pushes.append(self.client.start_push(gradients, end_step=False))
-        early.sent.update({n: (g, g._version) for n, g in ready.items()})
+    def _make_groups(self, found: dict[str, Tensor]) -> None:
+        if not any(map(wants_a_name, found.values())):
+            raise InvalidArgumentError("the model has nothing to train")
+        members: dict[Rule, list[Tensor]] = {}
+        for path, parameter in found.items():
+            if (rule := self._rule_for(path, parameter)) is not None:
+                members.setdefault(rule, []).append(parameter)
+        groups = [settings_of(rule) | {"params": some} for rule, some in members.items()]
+        shared = {key: groups[0][key] for key in groups[0] if all(key in g for g in groups)}
+        super().__init__(groups, {key: shared[key] for key in shared.keys() - {"params"}})
+        self._first_rules = list(members)
 
-    def _unscale(self) -> bool:
+    def _rule_for(self, path: str, parameter: Tensor) -> Rule | None:
+        """A function is not asked about a parameter while that is frozen."""
+        if not callable(self._rule):
+            settings_of(self._rule)
+            return self._rule
+        if not wants_a_name(parameter):
+            return None
+        rule = self._rule(own_name(path, parameter))
+        settings_of(rule)
+        return rule
+
+    def _join(self, found: dict[str, Tensor], scope: str, picks_scope: bool) -> None:
+        team, trained = self._team, {path: p for path, p in found.items() if wants_a_name(p)}
+        ids = set(map(id, trained.values()))
+        older = [other for other in team.optimizers() if ids & other._members.names.keys()]
+        known = [name for p in trained.values() if (name := team.name_of(p)) is not None]
+        self._slot: int = team.slot_of[known[0]] if known else len(team.slots)
+        self._members = members = Members(self.client, self._model, self._slot, scope)
+        self._changes = Changes(self.client, members)
+        if not scope and known:
+            members.scope = team.scopes[self._slot]
+        if not scope and picks_scope and self._clashes(trained):
+            members.scope = f"model{self._slot + 1}"
+        if clashes := self._clashes(trained):
+            raise InvalidArgumentError(
+                f"another model of this job has a parameter named {clashes[0]!r}; give this "
+                "optimizer a scope, or this table another name"
+            )
+        for other in team.optimizers():
+            other._early.discard("another optimizer was made")
+        if known:
+            team.retire(older, self._slot, self)
+        else:
+            members.begin(
+                self._named(trained), self._rules_by_name(self._named(trained)).__getitem__
+            )
+            team.slots.append(weakref.ref(self))
+        team.scopes[self._slot] = members.scope
+        self._ready = True
+        self._follow_model()
+
+    def _clashes(self, trained: dict[str, Tensor]) -> list[str]:
+        owners = self._team.owners
+        return [n for n, p in self._named(trained).items() if n in owners and owners[n]() is not p]
+
+    def _named(self, by_path: dict[str, Tensor]) -> dict[str, Tensor]:
+        named: dict[str, Tensor] = {}
+        for path, parameter in by_path.items():
+            name = self._members.name_for(path, parameter)
+            if named.setdefault(name, parameter) is not parameter:
+                raise InvalidArgumentError(f"two embeddings are named {name!r}; share one module")
+        return named
+
+    def _found(self) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = dict(self._model.named_parameters())
+        inside = set(map(id, found.values())) if self._outsiders else ()
+        return found | {path: p for path, p in self._outsiders.items() if id(p) not in inside}
+
+    def _follow_model(self, found: dict[str, Tensor] | None = None) -> None:
+        found, members = found or self._found(), self._members
+        seen = [(id(p), wants_a_name(p)) for p in found.values()]
+        if seen == self._seen or not self._is_current():
+            return
+        present = {key for key, _ in seen}
+        grouped = {id(p) for group in self.param_groups for p in group["params"]}
+        self._ungroup(grouped - present)
+        for path, parameter in found.items():
+            if id(parameter) not in grouped and (rule := self._rule_for(path, parameter)):
+                self._group_for(rule)["params"].append(parameter)
+        gone = {name for key, name in members.names.items() if key not in present}
+        if gone:
+            self._early.discard("a layer was removed")
+            members.remove(gone)
+        for name in gone:
+            self._early.forget(name)
+            self._changes.states.pop(name, None)
+        new = {
+            path: p for path, p in found.items() if wants_a_name(p) and id(p) not in members.names
+        }
+        if named := self._named(new):
+            restarting = members.add(named, self._rules_by_name(named).__getitem__)
+            self._changes.states.update({name: {} for name in restarting})
+        self._team.slot_of.update(dict.fromkeys(members.names.values(), self._slot))
+        for name, parameter in members.dense.parameters.items():
+            if parameter.requires_grad and (self._overlap or self._team.lockstep):
+                self._early.watch(name, parameter)
+        for weight in members.tables.values():
+            weight.hides_from_clipping = self._team.lockstep and not members.dense.parameters
+        if (gone or named) and members.keeps_record:
+            members.record.save(members.names)
+        self._seen = seen
+
+    def _group_for(self, rule: Rule) -> dict[str, Any]:
+        if rule in self._first_rules:
+            return self.param_groups[self._first_rules.index(rule)]
+        super().add_param_group(settings_of(rule) | {"params": []})
+        self._first_rules += [None] * (len(self.param_groups) - len(self._first_rules) - 1) + [rule]
+        return self.param_groups[-1]
+
+    def _ungroup(self, ids: set[int]) -> None:
+        for group in self.param_groups:
+            group["params"][:] = [p for p in group["params"] if id(p) not in ids]
+
+    def _rules_by_name(self, named: dict[str, Tensor]) -> dict[str, Rule]:
+        return self._rules({id(parameter): name for name, parameter in named.items()})
+
+    def _rules(self, names: dict[int, str]) -> dict[str, Rule]:
+        """What param_groups say now, for the parameters with these ids."""
+        rules = {}
+        for group in self.param_groups:
+            rule = rule_of(group)
+            rules.update({names[id(p)]: rule for p in group["params"] if id(p) in names})
+        return rules
+
+    def _numbered(
+        self, saved: list[dict[str, Any]], groups: list[dict[str, Any]] | None = None
+    ) -> list[tuple[int, str, Tensor, Rule]]:
+        """The parameters on the servers, each with its number in the `saved` groups."""
+        names = self._members.names
+        return [
+            (number, names[id(parameter)], parameter, rule_of(group))
+            for group, numbers in zip(groups or self.param_groups, saved, strict=True)
+            for number, parameter in zip(numbers["params"], group["params"], strict=True)
+            if id(parameter) in names
+        ]
+
+    def _is_current(self) -> bool:
+        return self._team.slots[self._slot]() is self
+
+    # A step
+
+    def _may_push_early(self) -> bool:
+        # Any optimizer's step would apply all that the client has pushed.
+        if not self._overlap or self._team.optimizers() != [self]:
+            return False
+        if self.client.mode != "sync":
+            self._changes.send(self._rules(self._members.names))
+        return True
+
+    def _unscale(self, scaler: Any) -> bool:
         """Undoes a GradScaler's factor, if there is one. Returns False after an overflow."""
         overflowed, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        if scaler is not None:
+            # Before PyTorch 2, it hands over itself and does nothing else.
+            state = scaler._per_optimizer_states[id(self)]
+            if state["stage"].name == "READY":
+                scaler.unscale_(self)
+            overflowed = any(state["found_inf_per_device"].values())
         if overflowed is None:
             return True
-        if self._hooks or self._tables:
-            raise RuntimeError("GradScaler needs overlap=False, and no tables; or use bfloat16")
-        for parameter in self._parameters.values():
-            if scale is not None and parameter.grad is not None:
-                parameter.grad.div_(scale)
+        self._early.expect_rewriting()
+        for name in self._members.names.values() if scale is not None else ():
+            if (gradient := self._members[name].grad) is not None:
+                gradient.div_(scale.to(gradient.device))
         return not overflowed
 
-    def _check_early_pushes(self) -> None:
-        for push in self._early.pushes:
-            push.wait()
-        for name, (gradient, version) in self._early.sent.items():
-            if self._parameters[name].grad is not gradient or gradient._version != version:
-                raise RuntimeError(
-                    f"the gradient of {name} changed after backward had pushed it; to clip, scale "
-                    "or accumulate gradients, make the optimizer with overlap=False"
-                )
+    def _step(self, usable: bool, samples: int, position: bytes) -> None:
+        team, members, early = self._team, self._members, self._early
+        if team.lockstep and not self._warned_of_rewriting and early.was_rewritten():
+            self._warned_of_rewriting = True
+            warnings.warn(
+                "gradients were changed after backward, when each rank holds only its own and not "
+                "their mean, as it would under DDP; sluice.torch.clip_grad_norm_ clips the mean",
+                stacklevel=4,
+            )
+        if not usable:
+            early.discard("a gradient overflowed")
+        sent = early.settle()
+        rules = self._rules(members.names)
+        if sent and self.client.mode != "sync":
+            self._check_nothing_came_late(sent, rules)
+        check_edits = self._changes.send(rules)
+        if not usable and team.lockstep:
+            _calls.withdraw(self.client, whole_step=True)
+        gradients = self._unsent_gradients(sent) if usable else {}
+        steps = team.steps | {self._slot: team.steps.get(self._slot, 0) + 1}
+        self._store_rank_state(steps)
+        if members.keeps_record:
+            members.record.update()
+        members.dense.exchange(gradients, samples=samples if usable else 0, position=position)
+        team.steps = steps
+        early.end_step()
+        for weight in members.tables.values():
+            weight.gradient.stepped = weight.gradient.exists()
+        check_edits()
 
-    def _unsent_gradients(self) -> dict[str, Any]:
+    def _check_nothing_came_late(self, sent: set[str], rules: dict[str, Rule]) -> None:
+        if edited := sent & {*self._members.dense.edited(), *self._changes.states}:
+            raise already_applied(f"{min(edited)} or its optimizer state was changed")
+        if any(rules[name] != self._team.rules[name] for name in sent):
+            warnings.warn(str(already_applied("a setting was changed")), stacklevel=5)
+
+    def _unsent_gradients(self, sent: set[str]) -> dict[str, Any]:
         gradients = {
-            name: _for_wire(parameter.grad)
-            for name, parameter in self._parameters.items()
-            if parameter.grad is not None and name not in self._early.sent
+            name: for_wire(parameter.grad)
+            for name, parameter in self._members.dense.parameters.items()
+            if parameter.grad is not None and name not in sent
         }
-        for name, table in self._tables.items():
-            if rows := table._take_gradient():
-                gradients[name] = rows
+        for name, weight in self._members.tables.items():
+            if weight.gradient.exists():
+                gradients[name] = weight.gradient.for_wire(weight.like)
         return gradients
 
-    def _withdraw(self, position: bytes) -> None:
-        """Ends a failed step with no samples, so that its early pushes count for nothing."""
-        if self._early.pushes and self.client.mode == "sync":
-            with contextlib.suppress(Error):
-                self._end_step({}, 0, position)
+    def _store_rank_state(self, steps: dict[int, int]) -> None:
+        variables = {}
+        for optimizer in self._team.optimizers():
+            if optimizer._rank_state is not None:
+                variables |= optimizer._rank_state.variables(sum(steps.values()))
+        if variables:
+            self.client.start_put(variables | counts_to_store(self.client, steps)).wait()
 
-    def _send_learning_rates(self) -> None:
-        for i, group in enumerate(self.param_groups):
-            if (rate := float(group["lr"])) != self._sent_rates.get(i):
-                self.client.set_learning_rate(rate, self._group_names[i])
-                self._sent_rates[i] = rate
-
-    def _end_step(self, gradients: dict[str, Any], samples: int, position: bytes) -> None:
-        if self._rank_state is not None:
-            self._rank_state.save()
-        self._exchange(gradients, samples=samples, position=position)
-        if self._rank_state is not None:
-            self._rank_state.steps += 1
-
-    def _exchange(self, gradients: dict[str, Any] | None, **options: Any) -> None:
-        """Pushes, unless `gradients` is None, and pulls every parameter."""
-        out = {
-            name: p if p.dtype == torch.float32 else torch.empty_like(p, dtype=torch.float32)
-            for name, p in self._parameters.items()
-        }
-        if gradients is None:
-            self.client.pull(out, out=out)
-        else:
-            self.client.push_pull(gradients, out, out=out, **options)
-        for name, parameter in self._parameters.items():
-            if out[name] is not parameter:
-                parameter.detach().copy_(out[name])
-
-
-def _tables_of(model: torch.nn.Module) -> dict[str, RemoteRows]:
-    tables: dict[str, RemoteRows] = {}
-    for path, module in model.named_modules():
-        if not isinstance(module, RemoteRows) or (module._client and not module._declared):
-            continue
-        name = module.name or path or "embedding"
-        if tables.setdefault(name, module) is not module:
-            raise InvalidArgumentError(f"two embeddings are named {name!r}; share one module")
-    return tables
+    def _leave(self) -> None:
+        """After this, edits stay with the rank."""
+        if self.client.mode == "sync":
+            self._early.discard("the trainer finished")
+        self._overlap = False
+        self._follow_model()
+        self._changes.send_last(self._rules(self._members.names))
+        if self._members.keeps_record:
+            self._members.record.update()

@@ -1,0 +1,150 @@
+import io
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._errors import NotFoundError
+from . import _calls
+from ._dense import as_real
+from ._table_weight import TableWeight
+from ._team import Team, live_optimizers
+
+Message = list[np.ndarray]
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    *,
+    samples: int = 1,
+) -> Tensor:
+    """As PyTorch's function does under DDP: by the norm of the mean of all ranks' gradients.
+
+    In a synchronous job every rank must call it, with the `samples` that it gives to `step`.
+    Parameters that no Sluice optimizer trains count as they are. Returns the norm.
+    """
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    ids = set(map(id, listed))
+    optimizers = [
+        one
+        for one in live_optimizers()
+        if one._team.lockstep and any(id(p) in ids for g in one.param_groups for p in g["params"])
+    ]
+    for optimizer in optimizers:
+        optimizer._follow_model()
+        optimizer._early.expect_rewriting()
+    teams = {key: one._team for one in optimizers for key in one._members.names}
+    shared = [p for p in listed if id(p) in teams]
+    own = (p.grad for p in listed if id(p) not in teams)
+    norms = [_norm(_values(gradient), norm_type).cpu() for gradient in own if gradient is not None]
+    if shared:
+        norms.append(_norm_of_mean(teams[id(shared[0])], shared, norm_type, samples))
+    total = _norm(torch.tensor(norms, device="cpu"), norm_type)
+    factor = (max_norm / (total + 1e-6)).clamp(max=1)
+    for parameter in listed if factor != 1 else ():
+        if (gradient := parameter.grad) is not None:
+            gradient.detach().mul_(float(factor))
+    return total
+
+
+def _values(gradient: Tensor) -> Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else gradient.detach()
+
+
+def _norm(values: Tensor, order: float) -> Tensor:
+    if values.numel() == 0:
+        return torch.zeros((), device="cpu")
+    wide = values if values.is_complex() or values.element_size() >= 4 else values.float()
+    norm: Tensor = torch.linalg.vector_norm(wide, order)
+    return norm.float()
+
+
+def _norm_of_mean(team: Team, parameters: list[Tensor], order: float, samples: int) -> Tensor:
+    """Each rank sums one share of every gradient, and tells the others its norm."""
+    post = _Post(team)
+    weights = post.exchange(dict.fromkeys(post.ranks, [np.array(samples)]))
+    post.ranks = sorted(weights)
+    total = sum(int(weight[0]) for weight in weights.values())
+    cut = [_shares(p, len(post.ranks), samples / max(total, 1)) for p in parameters]
+    received = post.exchange(
+        {rank: [a for shares in cut for a in shares[i]] for i, rank in enumerate(post.ranks)}
+    )
+    norms = []
+    for i, parameter in enumerate(parameters):
+        ids, rows = (np.concatenate([m[2 * i + k] for m in received.values()]) for k in (0, 1))
+        distinct, places = torch.from_numpy(ids).unique(return_inverse=True)
+        sums = torch.zeros(len(distinct), rows.shape[1], dtype=torch.float32, device="cpu")
+        sums.index_add_(0, places, torch.from_numpy(rows))
+        norms.append(_norm(torch.view_as_complex(sums) if parameter.is_complex() else sums, order))
+    own = _norm(torch.stack(norms), order).numpy()
+    parts = post.exchange(dict.fromkeys(post.ranks, [own]))
+    return _norm(torch.tensor([float(part[0]) for part in parts.values()], device="cpu"), order)
+
+
+def _shares(parameter: Tensor, count: int, weight: float) -> list[Message]:
+    """The weighted gradient as ids and rows, dealt out by id."""
+    if isinstance(parameter, TableWeight):
+        width = parameter.shape[1]
+    else:
+        width = 2 if parameter.is_complex() else math.gcd(parameter.numel(), 1024)
+    ids, rows = torch.arange(0, device="cpu"), torch.empty(0, width, device="cpu")
+    if isinstance(parameter, TableWeight) and parameter.gradient.exists():
+        ids, rows = parameter.gradient.merged(parameter.like)
+    elif (gradient := parameter.grad) is not None:
+        rows = as_real(gradient.to_dense() if gradient.is_sparse else gradient).reshape(-1, width)
+        ids = torch.arange(len(rows), device="cpu")
+    rows = rows.to("cpu", torch.float32) * weight
+    return [[some[ids % count == i].numpy() for some in (ids, rows)] for i in range(count)]
+
+
+class _Post:
+    """Passes messages among the ranks of one synchronous step, through stored variables."""
+
+    def __init__(self, team: Team) -> None:
+        self._team, self._client = team, team.client
+        self._step, ended = _calls.standing(self._client)
+        self.ranks = [rank for rank, steps in enumerate(ended) if steps <= self._step]
+        if team.posted[0] != self._step:
+            team.posted = self._step, 0
+
+    def exchange(self, outgoing: dict[int, Message]) -> dict[int, Message]:
+        """Leaves out a rank that finishes, or ends the step, without a message."""
+        step, count = self._team.posted = self._step, self._team.posted[1] + 1
+        own, tag = self._client.rank or 0, np.array([step, count])
+        # A rank is at most one exchange ahead of the others, so a name is free again after two.
+        name = f"@resume/torch.clip{count % 2}.from{{}}.to{{}}".format
+        packed = {name(own, r): _pack([tag, *outgoing[r]]) for r in self.ranks if r != own}
+        self._client.start_put(packed).wait()
+        received = {}
+        for rank in self.ranks:
+
+            def attempt(rank: int = rank) -> Message | None:
+                has_ended = _calls.standing(self._client)[1][rank] > step
+                try:
+                    if np.array_equal(
+                        (message := _unpack(self._client.get(name(rank, own))))[0], tag
+                    ):
+                        return message[1:]
+                except NotFoundError:
+                    pass
+                return [] if has_ended else None
+
+            what = f"rank {rank} to call clip_grad_norm_"
+            if message := outgoing[own] if rank == own else self._team.await_result(what, attempt):
+                received[rank] = message
+        return received
+
+
+def _pack(message: Message) -> np.ndarray:
+    file = io.BytesIO()
+    np.savez(file, *message)
+    return np.frombuffer(file.getbuffer(), np.uint8)
+
+
+def _unpack(data: np.ndarray) -> Message:
+    with np.load(io.BytesIO(data.tobytes())) as archive:
+        return list(archive.values())

@@ -1,0 +1,152 @@
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._client import Client
+from .._variables import SelectedRows
+
+# Smaller parameters are compared together, which on a GPU takes one wait in place of many.
+_JOINED_BELOW = 1 << 18
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """The servers hold a complex number as two, as PyTorch's optimizers do."""
+    tensor = tensor.detach()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def for_wire(gradient: Tensor) -> Tensor | SelectedRows:
+    if gradient.is_sparse and (gradient.is_complex() or gradient.sparse_dim() != 1):
+        gradient = gradient.to_dense()
+    gradient = as_real(gradient)
+    if gradient.dtype == torch.float64:
+        gradient = gradient.float()
+    if not gradient.is_sparse:
+        return gradient
+    gradient = gradient.coalesce()
+    return SelectedRows(gradient.indices()[0], gradient.values())
+
+
+def _joined(tensors: Iterable[Tensor]) -> Tensor:
+    flat = [as_real(tensor).reshape(-1) for tensor in tensors]
+    return flat[0] if len(flat) == 1 else torch.cat(flat)
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        return False
+    a, b = (tensor.reshape(-1).contiguous() for tensor in (a, b))
+    ends = (x * a.element_size() for x in (len(a), a.storage_offset(), b.storage_offset()))
+    # PyTorch compares element by element, so wide ones are quicker.
+    wide = torch.int64 if len(a) and not any(end % 8 for end in ends) else a.dtype
+    return torch.equal(a.view(wide), b.view(wide))
+
+
+class DenseWeights:
+    """A model's dense parameters, and a copy of what they last got from the servers.
+
+    A write through `.data` leaves no other trace, so only that copy shows what has been edited.
+    """
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self.parameters: dict[str, Tensor] = {}
+        self._copies: list[tuple[list[str], Tensor]] = []
+        self._replaced: set[str] = set()
+
+    def add(self, added: dict[str, Tensor], *, as_edits: bool = False) -> None:
+        """They must be declared. They take the servers' values, or `as_edits` keep their own."""
+        self.parameters.update(added)
+        if as_edits:
+            self._replaced.update(added)
+        else:
+            self._load(added, lambda out: self._client.pull(out, out=out))
+        self._remember(added)
+
+    def remove(self, names: set[str]) -> None:
+        edited = self.edited()
+        self.parameters = {n: p for n, p in self.parameters.items() if n not in names}
+        self.accept()
+        self._replaced = set(edited) - names
+
+    def edited(self) -> list[str]:
+        found = set(self._replaced)
+        for names, copy in self._copies:
+            now = [self.parameters[name] for name in names]
+            if len({(p.device, p.dtype) for p in now}) > 1 or not same_bits(_joined(now), copy):
+                before = self._split(names, copy)
+                found.update(n for n in names if self._differs(n, before[n]).any())
+        return sorted(found)
+
+    def send(self, names: list[str]) -> None:
+        before = {n: t for some, copy in self._copies for n, t in self._split(some, copy).items()}
+        for name in names:
+            value = as_real(self.parameters[name])
+            if value.element_size() < 4 and name not in self._replaced:
+                # The elements that were left alone keep their float32 values.
+                exact = self._client.pull([name], device=value.device)[name]
+                changed = self._differs(name, before[name]).reshape(value.shape)
+                value = torch.where(changed, value.float(), exact)
+            self._client.set_parameter(name, value)
+        self.accept()
+
+    def accept(self) -> None:
+        """Takes the parameters as they are now to be the servers'."""
+        self._copies, self._replaced = [], set()
+        self._remember(self.parameters)
+
+    def exchange(self, gradients: dict[str, Any] | None, **options: Any) -> None:
+        """Pushes, unless `gradients` is None, and loads every parameter."""
+        client = self._client
+        try:
+            if gradients is None:
+                self._load(self.parameters, lambda out: client.pull(out, out=out))
+            else:
+                self._load(
+                    self.parameters,
+                    lambda out: client.push_pull(gradients, out, out=out, **options),
+                )
+        finally:
+            self._replaced.clear()
+            self._refresh_copies()
+
+    def _refresh_copies(self) -> None:
+        for names, copy in self._copies:
+            now = [self.parameters[name] for name in names]
+            if any((p.device, as_real(p).dtype) != (copy.device, copy.dtype) for p in now):
+                return self.accept()
+            torch.cat([as_real(p).reshape(-1) for p in now], out=copy)
+
+    @staticmethod
+    def _load(parameters: dict[str, Tensor], read: Callable[[dict[str, Tensor]], Any]) -> None:
+        own = {name: as_real(p) for name, p in parameters.items()}
+        out = {
+            name: p if p.dtype == torch.float32 else torch.empty_like(p, dtype=torch.float32)
+            for name, p in own.items()
+        }
+        read(out)
+        for name, parameter in own.items():
+            if out[name] is not parameter:
+                parameter.copy_(out[name])
+
+    def _remember(self, parameters: dict[str, Tensor]) -> None:
+        groups: dict[Any, list[str]] = {}
+        for name, p in parameters.items():
+            key = (p.device, p.dtype) if p.numel() < _JOINED_BELOW else name
+            groups.setdefault(key, []).append(name)
+        for names in groups.values():
+            self._copies.append((names, _joined(parameters[name] for name in names).clone()))
+
+    def _split(self, names: list[str], copy: Tensor) -> dict[str, Tensor]:
+        sizes = [as_real(self.parameters[name]).numel() for name in names]
+        if sum(sizes) != len(copy):
+            raise RuntimeError(
+                f"one of {names} has changed its shape; assign a new torch.nn.Parameter instead"
+            )
+        return dict(zip(names, copy.split(sizes), strict=True))
+
+    def _differs(self, name: str, before: Tensor) -> Tensor:
+        now = as_real(self.parameters[name]).reshape(-1)
+        return now != before.to(now)

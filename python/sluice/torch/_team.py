@@ -1,0 +1,104 @@
+import time
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from .._client import Client
+from .._errors import DeadlineExceededError, NotFoundError
+from .._optimizers import Optimizer as Rule
+from . import _calls
+
+if TYPE_CHECKING:
+    from ._optimizer import Optimizer
+
+T = TypeVar("T")
+
+_EDITED = "@resume/torch.edited"
+_teams: "weakref.WeakKeyDictionary[Client, Team]" = weakref.WeakKeyDictionary()
+
+
+def live_optimizers() -> list["Optimizer"]:
+    return [optimizer for team in list(_teams.values()) for optimizer in team.optimizers()]
+
+
+class Team:
+    """What the optimizers of one client share, and how they keep in step with the other ranks."""
+
+    def __init__(self, client: Client) -> None:
+        # A real reference would keep the client from ever being collected.
+        self.client: Client = weakref.proxy(client)
+        self.lockstep = client.mode == "sync" and client.trainers > 1
+        self.owners: dict[str, weakref.ref[Any]] = {}
+        """The parameter that each name on the servers stands for."""
+        self.rules: dict[str, Rule | None] = {}
+        """What the servers run for each name, where that is known."""
+        self.slots: list[Callable[[], Optimizer | None]] = []
+        """One for each model. An optimizer that replaces another takes its slot."""
+        self.steps: dict[int, int] = {}
+        """How many each slot has ended."""
+        self.slot_of: dict[str, int] = {}
+        self.scopes: dict[int, str] = {}
+        self.posted = (-1, 0)
+        """The last step in which the ranks exchanged messages, and how many times."""
+
+    @classmethod
+    def of(cls, client: Client) -> "Team":
+        if client not in _teams:
+            _teams[client] = cls(client)
+        return _teams[client]
+
+    def optimizers(self) -> list["Optimizer"]:
+        return [optimizer for slot in self.slots if (optimizer := slot()) is not None]
+
+    def retire(self, older: list["Optimizer"], slot: int, successor: "Optimizer") -> None:
+        for optimizer in older:
+            self.slots[optimizer._slot] = lambda: None
+        self.slots[slot] = weakref.ref(successor)
+
+    def name_of(self, parameter: Any) -> str | None:
+        return next((name for name, owner in self.owners.items() if owner() is parameter), None)
+
+    def await_result(self, what: str, attempt: Callable[[], T | None]) -> T:
+        """Repeats `attempt` until it gives something, for as long as a step may take."""
+        began, patience = time.monotonic(), self.client._handle.step_timeout()
+        while (result := attempt()) is None:
+            if (waited := time.monotonic() - began) > patience:
+                raise DeadlineExceededError(f"waited {waited:.0f} s for {what}")
+            time.sleep(min(0.05, 0.0002 + waited / 8))
+        return result
+
+    def edit_for_all(self, edit: Callable[[], None]) -> Callable[[], None]:
+        """Has `edit` run once, before the open step. Call the result when that step has ended.
+
+        Every rank is about to make the same edit, which it may have worked out from the servers'
+        values. So the first rank makes it, and only when all the others have ended the step and
+        read no more.
+        """
+        if not self.lockstep:
+            edit()
+            return lambda: None
+        step, ended = _calls.standing(self.client)
+        if self.client.rank != next(r for r, steps in enumerate(ended) if steps != float("inf")):
+            return lambda: self._check_edited(step)
+
+        def others_have_ended() -> bool | None:
+            now, ended = _calls.standing(self.client)
+            return sum(steps <= now for steps in ended) <= 1 or None
+
+        self.await_result("the other trainers to end the step", others_have_ended)
+        edit()
+        self.client.put(_EDITED, np.array([step]))
+        return lambda: None
+
+    def _check_edited(self, step: int) -> None:
+        try:
+            if self.client.get(_EDITED)[0] == step:
+                return
+        except NotFoundError:
+            pass
+        raise RuntimeError(
+            f"rank {self.client.rank} changed weights or optimizer state before this step, but the "
+            "first rank did not, so the change is lost; make it on every rank"
+        )
