@@ -112,7 +112,8 @@ class Actor:
         self.new_optimizer()
 
     def run(self):
-        for self.number, name in enumerate(self.plan.actions):
+        for number, name in enumerate(self.plan.actions):
+            self.number = number
             getattr(self, name)()
         for earlier in self.copies:
             self.note_output(earlier)
@@ -344,7 +345,7 @@ class Rank(Actor):
 
 
 class Twin(Actor):
-    """Its tables have dense gradients, and it undoes each step in the rows that they do not list."""
+    """Its tables have dense gradients, so it undoes each step in the rows that were not reached."""
 
     layers, to_plain = nn, staticmethod(copy.deepcopy)
     clip_by_norm = staticmethod(nn.utils.clip_grad_norm_)

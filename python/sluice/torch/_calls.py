@@ -16,7 +16,7 @@ from .._variables import SelectedRows, Transfer
 
 
 def standing(client: Client) -> tuple[int, list[float]]:
-    """The job's step, and the steps that each rank has ended, which are infinite once it is done."""
+    """The job's step, and the steps that each rank has ended, or infinity once it is done."""
     call, result = client._handle.standing()
     wait(call)
     step, reported = result()

@@ -102,7 +102,7 @@ class RemoteRows(torch.nn.Module):
             return
         # Release 1 could pickle a module only before it had a table.
         shape = self.num_embeddings, self.embedding_dim, self.padding_idx
-        settings = TableSettings(*shape, vars(self).pop("name"), state["_table_options"])
+        settings = TableSettings(*shape, self.__dict__.pop("name"), state["_table_options"])
         self._reader = None
         self.weight = TableWeight(LocalTable(settings), self._follows_model)
         if state["_initial"] is not None:
@@ -177,11 +177,11 @@ class RemoteRows(torch.nn.Module):
     def _without_table(self, method: Callable[..., None], *arguments: Any) -> None:
         """Leaves a subclass's own parameters and buffers to PyTorch."""
         parameters, weight = self._parameters, self._table_weight
-        vars(self)["_parameters"] = {n: p for n, p in parameters.items() if p is not weight}
+        self.__dict__["_parameters"] = {n: p for n, p in parameters.items() if p is not weight}
         try:
             method(*arguments)
         finally:
-            vars(self)["_parameters"] = parameters
+            self.__dict__["_parameters"] = parameters
 
 
 def _is_blank(weight: TableWeight) -> bool:

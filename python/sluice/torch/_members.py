@@ -1,7 +1,7 @@
 import contextlib
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -76,6 +76,8 @@ class Members:
             if uploading in listed:
                 listed = {n: info for n, info in listed.items() if n not in self._cut_short(named)}
             client.put(uploading, torch.tensor([name in listed for name in named], device="cpu"))
+        if first or client.rank == 0:
+            self._team.found_at_start |= {name for name in listed if listed[name].trainable}
         uploads = self._declare(named, rule_of, listed)
         for table, rows in uploads if first or client.rank == 0 else ():
             table.edits = rows
@@ -95,12 +97,14 @@ class Members:
 
     def add(self, named: dict[str, Tensor], rule_of: Callable[[str], Rule]) -> set[str]:
         """Adds to a model that is on the servers. Returns the names whose state must restart."""
-        listed = {info.name: info for info in self._client.list()}
-        known = {name for name, p in named.items() if self._team.name_of(p) == name}
-        for name in named.keys() & listed.keys() - known:
-            if self._make_room(name, named[name], listed[name]):
-                del listed[name]
-        restarting = {name for name in named if name in self._team.owners and name in listed}
+        team = self._team
+        # What another rank has only just declared does not count, so that all ranks decide alike.
+        trained = {info.name for info in self._client.list() if info.trainable and info.version > 1}
+        listed = trained | team.owners.keys() | team.found_at_start
+        for name in named.keys() & team.owners.keys():
+            if team.owners[name]() is not named[name] and self._make_room(name, named[name]):
+                listed.remove(name)
+        restarting = named.keys() & team.owners.keys() & listed
         for table, rows in self._declare(named, rule_of, listed):
             table.edits = rows
         dense = {n: p for n, p in named.items() if n not in self.tables}
@@ -141,7 +145,7 @@ class Members:
         return {name for name, existed in zip(named, found, strict=False) if not existed}
 
     def _declare(
-        self, named: dict[str, Tensor], rule_of: Callable[[str], Rule], listed: Listing
+        self, named: dict[str, Tensor], rule_of: Callable[[str], Rule], listed: Container[str]
     ) -> list[tuple[RemoteTable, Rows]]:
         """Returns the rows that new tables should start with."""
         team, uploads = self._team, []
@@ -161,6 +165,7 @@ class Members:
                 table.defers = team.lockstep
                 self.tables[name] = parameter
             team.owners[name] = weakref.ref(parameter)
+            team.shapes[name] = None if name in self.tables else as_real(parameter).shape
             self.names[id(parameter)] = name
         return uploads
 
@@ -177,14 +182,13 @@ class Members:
             )
         return table.pretrained or LocalTable(table.settings)
 
-    def _make_room(self, name: str, parameter: Tensor, existing: VariableInfo) -> bool:
+    def _make_room(self, name: str, parameter: Tensor) -> bool:
         """Has the parameter that a new one replaces dropped if it must. Returns whether it was."""
-        if name not in self._team.owners:
-            return False
-        if isinstance(parameter, TableWeight) or existing.kind == "selected_rows":
+        before = self._team.shapes[name]
+        if isinstance(parameter, TableWeight) or before is None:
             raise InvalidArgumentError(f"an earlier table was named {name!r}; pass another name")
         shape = tuple(as_real(parameter).shape)
-        if existing.shape == shape:
+        if before == shape:
             return False
 
         def is_gone() -> bool | None:

@@ -73,6 +73,22 @@ class Optimizer(torch.optim.Optimizer):
         self._warned_of_rewriting = False
         self._join(found, scope, picks_scope=client is None)
 
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """With the layers that the model has now, since GradScaler and clipping go by these."""
+        if self.__dict__.get("_ready"):
+            self._regroup(self._found())
+        return self._groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self.__dict__["param_groups"] = groups
+
+    @property
+    def _groups(self) -> list[dict[str, Any]]:
+        groups: list[dict[str, Any]] = self.__dict__["param_groups"]
+        return groups
+
     def resume(self, scheduler: Any = None) -> Progress:
         """Says where this rank must go on from, which in a new job is step 0.
 
@@ -162,16 +178,18 @@ class Optimizer(torch.optim.Optimizer):
         given = param_group["params"]
         added = [given] if isinstance(given, Tensor) else list(given)
         added = [item[1] if isinstance(item, tuple) else item for item in added]
+        if not all(isinstance(item, Tensor) for item in added):
+            raise TypeError("a group's params must be tensors")
         paths = {id(p): path for path, p in self._found().items()}
         for i, parameter in enumerate(added):
-            path = paths.setdefault(id(parameter), f"group{len(self.param_groups)}.{i}")
-            if path.startswith(f"group{len(self.param_groups)}."):
+            path = paths.setdefault(id(parameter), f"group{len(self._groups)}.{i}")
+            if path.startswith(f"group{len(self._groups)}."):
                 self._outsiders[path] = parameter
         first = self._rule_for(paths[id(added[0])], added[0]) if added else None
-        group = settings_of(first or rule_of(self.param_groups[0])) | param_group
+        group = settings_of(first or rule_of(self._groups[0])) | param_group
         rule_of(group)
         self._ungroup({id(parameter) for parameter in added})
-        super().add_param_group(group | {"params": added})
+        self._groups.append(group | {"params": added})
         self._follow_model()
 
     def state_dict(self) -> dict[str, Any]:
@@ -195,24 +213,22 @@ class Optimizer(torch.optim.Optimizer):
         if all(
             group.keys() <= {"params", "lr", "initial_lr", "differentiable"} for group in groups
         ):
-            for own, saved in zip(self.param_groups, groups, strict=True):
+            for own, saved in zip(self._groups, groups, strict=True):
                 own.update({key: saved[key] for key in saved.keys() - {"params"}})
             return
-        sizes, own_sizes = (
-            [len(g["params"]) for g in some] for some in (groups, self.param_groups)
-        )
+        sizes, own_sizes = ([len(g["params"]) for g in some] for some in (groups, self._groups))
         if sizes != own_sizes:
             raise ValueError(f"the state_dict has groups of {sizes} parameters, not of {own_sizes}")
         merged = [
             own | saved | {"params": own["params"]}
-            for own, saved in zip(self.param_groups, groups, strict=True)
+            for own, saved in zip(self._groups, groups, strict=True)
         ]
         states = {
             name: checked_copy(state, name, parameter, rule)
             for number, name, parameter, rule in self._numbered(groups, merged)
             if (state := state_dict["state"].get(number, {})).keys() != LEFT_OUT.keys()
         }
-        for own, group in zip(self.param_groups, merged, strict=True):
+        for own, group in zip(self._groups, merged, strict=True):
             own.update(group)
         self._changes.states.update(states)
 
@@ -228,7 +244,7 @@ class Optimizer(torch.optim.Optimizer):
         groups = [settings_of(rule) | {"params": some} for rule, some in members.items()]
         shared = {key: groups[0][key] for key in groups[0] if all(key in g for g in groups)}
         super().__init__(groups, {key: shared[key] for key in shared.keys() - {"params"}})
-        self._first_rules = list(members)
+        self._first_rules: list[Rule | None] = list(members)
 
     def _rule_for(self, path: str, parameter: Tensor) -> Rule | None:
         """A function is not asked about a parameter while that is frozen."""
@@ -247,7 +263,8 @@ class Optimizer(torch.optim.Optimizer):
         older = [other for other in team.optimizers() if ids & other._members.names.keys()]
         known = [name for p in trained.values() if (name := team.name_of(p)) is not None]
         self._slot: int = team.slot_of[known[0]] if known else len(team.slots)
-        self._members = members = Members(self.client, self._model, self._slot, scope)
+        members = Members(self.client, self._model, self._slot, scope)
+        self._members: Members = members
         self._changes = Changes(self.client, members)
         if not scope and known:
             members.scope = team.scopes[self._slot]
@@ -272,8 +289,13 @@ class Optimizer(torch.optim.Optimizer):
         self._follow_model()
 
     def _clashes(self, trained: dict[str, Tensor]) -> list[str]:
-        owners = self._team.owners
-        return [n for n, p in self._named(trained).items() if n in owners and owners[n]() is not p]
+        """A name of the model whose optimizer this one replaces may pass to another parameter."""
+        owners, slots = self._team.owners, self._team.slot_of
+        return [
+            name
+            for name, parameter in self._named(trained).items()
+            if name in owners and owners[name]() is not parameter and slots[name] != self._slot
+        ]
 
     def _named(self, by_path: dict[str, Tensor]) -> dict[str, Tensor]:
         named: dict[str, Tensor] = {}
@@ -293,12 +315,8 @@ class Optimizer(torch.optim.Optimizer):
         seen = [(id(p), wants_a_name(p)) for p in found.values()]
         if seen == self._seen or not self._is_current():
             return
+        self._regroup(found)
         present = {key for key, _ in seen}
-        grouped = {id(p) for group in self.param_groups for p in group["params"]}
-        self._ungroup(grouped - present)
-        for path, parameter in found.items():
-            if id(parameter) not in grouped and (rule := self._rule_for(path, parameter)):
-                self._group_for(rule)["params"].append(parameter)
         gone = {name for key, name in members.names.items() if key not in present}
         if gone:
             self._early.discard("a layer was removed")
@@ -322,15 +340,23 @@ class Optimizer(torch.optim.Optimizer):
             members.record.save(members.names)
         self._seen = seen
 
+    def _regroup(self, found: dict[str, Tensor]) -> None:
+        grouped = {id(p) for group in self._groups for p in group["params"]}
+        if gone := grouped - set(map(id, found.values())):
+            self._ungroup(gone)
+        for path, parameter in found.items():
+            if id(parameter) not in grouped and (rule := self._rule_for(path, parameter)):
+                self._group_for(rule)["params"].append(parameter)
+
     def _group_for(self, rule: Rule) -> dict[str, Any]:
         if rule in self._first_rules:
-            return self.param_groups[self._first_rules.index(rule)]
-        super().add_param_group(settings_of(rule) | {"params": []})
-        self._first_rules += [None] * (len(self.param_groups) - len(self._first_rules) - 1) + [rule]
-        return self.param_groups[-1]
+            return self._groups[self._first_rules.index(rule)]
+        self._groups.append(settings_of(rule) | {"params": []})
+        self._first_rules += [None] * (len(self._groups) - len(self._first_rules) - 1) + [rule]
+        return self._groups[-1]
 
     def _ungroup(self, ids: set[int]) -> None:
-        for group in self.param_groups:
+        for group in self._groups:
             group["params"][:] = [p for p in group["params"] if id(p) not in ids]
 
     def _rules_by_name(self, named: dict[str, Tensor]) -> dict[str, Rule]:
@@ -339,7 +365,7 @@ class Optimizer(torch.optim.Optimizer):
     def _rules(self, names: dict[int, str]) -> dict[str, Rule]:
         """What param_groups say now, for the parameters with these ids."""
         rules = {}
-        for group in self.param_groups:
+        for group in self._groups:
             rule = rule_of(group)
             rules.update({names[id(p)]: rule for p in group["params"] if id(p) in names})
         return rules
@@ -351,7 +377,7 @@ class Optimizer(torch.optim.Optimizer):
         names = self._members.names
         return [
             (number, names[id(parameter)], parameter, rule_of(group))
-            for group, numbers in zip(groups or self.param_groups, saved, strict=True)
+            for group, numbers in zip(groups or self._groups, saved, strict=True)
             for number, parameter in zip(numbers["params"], group["params"], strict=True)
             if id(parameter) in names
         ]
@@ -381,8 +407,8 @@ class Optimizer(torch.optim.Optimizer):
         if overflowed is None:
             return True
         self._early.expect_rewriting()
-        for name in self._members.names.values() if scale is not None else ():
-            if (gradient := self._members[name].grad) is not None:
+        for name in self._members.names.values():
+            if scale is not None and (gradient := self._members[name].grad) is not None:
                 gradient.div_(scale.to(gradient.device))
         return not overflowed
 
@@ -434,7 +460,7 @@ class Optimizer(torch.optim.Optimizer):
         return gradients
 
     def _store_rank_state(self, steps: dict[int, int]) -> None:
-        variables = {}
+        variables: dict[str, Tensor] = {}
         for optimizer in self._team.optimizers():
             if optimizer._rank_state is not None:
                 variables |= optimizer._rank_state.variables(sum(steps.values()))

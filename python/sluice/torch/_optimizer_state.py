@@ -50,10 +50,10 @@ def read_state(client: Client, name: str, parameter: Tensor, rule: Rule) -> Stat
         if ids is not None:
             rows = Rows.sorted(ids, values)
             # Rows may come and go between two reads of a running job.
-            ids = all_ids(len(parameter)) if len(parameter) else state.setdefault("ids", rows.ids)
-            values = rows.over(
-                ids, values.new_full((len(ids), values.shape[1]), _first_value(rule))
-            )
+            height = len(parameter)
+            listed: Tensor = all_ids(height) if height else state.setdefault("ids", rows.ids)
+            first = values.new_full((len(listed), values.shape[1]), _first_value(rule))
+            values = rows.over(listed, first)
         elif not _is_row_wise(rule):
             values = values.reshape(*parameter.shape, *[2] * parameter.is_complex())
             values = torch.view_as_complex(values) if parameter.is_complex() else values

@@ -71,7 +71,7 @@ def to_plain(model: nn.Module) -> nn.Module:
     try:
         for path, module in model.named_modules():
             if isinstance(module, RemoteRows) and (settings := module._settings) is not None:
-                settings.fix_seed(path or "embedding")
+                settings.guess_seed(path or "embedding")
                 source = id(module if module._reader else module.weight)
                 if source not in ids:
                     rows, trains = _whole_rows(module, settings)

@@ -48,9 +48,9 @@ class FirstRows:
 
 def lay_over(own_ids: Tensor, own_rows: Tensor, ids: Tensor, under: Tensor) -> Tensor:
     """The rows of `ids`: those of the ascending `own_ids` where they have one, else `under`'s."""
-    if len(own_ids) == 0:
+    if own_ids.shape[0] == 0:
         return under
-    places = torch.searchsorted(own_ids, ids.contiguous()).clamp(max=len(own_ids) - 1)
+    places = torch.searchsorted(own_ids, ids.contiguous()).clamp(max=own_ids.shape[0] - 1)
     found = (own_ids[places] == ids).unsqueeze(-1).to(under.device)
     return torch.where(found, own_rows[places].to(under), under)
 

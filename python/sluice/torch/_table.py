@@ -25,20 +25,22 @@ class TableSettings:
     name: str | None
     options: dict[str, Any] = field(default_factory=dict)
     """For Client.declare_table."""
+    guessed_seed: int | None = None
 
-    def fix_seed(self, name: str | None) -> None:
-        """Until this is called, the first rows are open, since they follow from the name."""
-        if "seed" not in self.options:
+    def guess_seed(self, name: str | None) -> None:
+        """The first rows follow from the name on the servers, which may not be known yet."""
+        if self.guessed_seed is None:
             chosen = self.name or name or f"unnamed table {next(_unnamed)}"
-            self.options["seed"] = zlib.crc32(chosen.encode())
+            self.guessed_seed = zlib.crc32(chosen.encode())
 
     @property
     def init_scale(self) -> float:
         return float(self.options.get("init_scale", 0.01))
 
     def first_rows(self) -> FirstRows:
-        self.fix_seed(None)
-        return FirstRows(self.width, self.options["seed"], self.init_scale, self.padding)
+        self.guess_seed(None)
+        seed: Any = self.options.get("seed", self.guessed_seed)
+        return FirstRows(self.width, seed, self.init_scale, self.padding)
 
 
 class LocalTable:
@@ -115,12 +117,15 @@ class RemoteTable:
         self._loan: tuple[Rows, Tensor] | None = None
         settings = self.settings
         settings.name = name
-        settings.fix_seed(name)
+        settings.options.setdefault("seed", zlib.crc32(name.encode()))
         if local.pretrained and local.rows is not None:
             client.declare(name, local.rows.values.float(), rule)
         else:
-            options = {"height": settings.height or 0, "padding_id": settings.padding}
-            client.declare_table(name, settings.width, rule, **options, **settings.options)
+            options: dict[str, Any] = {
+                "height": settings.height or 0,
+                "padding_id": settings.padding,
+            }
+            client.declare_table(name, settings.width, rule, **(settings.options | options))
 
     def read(self, ids: Tensor, training: bool = False) -> Tensor:
         self.end_loan()

@@ -43,7 +43,7 @@ def save_table(weight: TableWeight, key: str, into: dict[str, Any], keep_vars: b
     if keep_vars:
         into[key] = weight
         return
-    weight.table.settings.fix_seed(_name_from(key))
+    weight.table.settings.guess_seed(_name_from(key))
     try:
         rows = weight.table.lend(weight.like, anew=True)
     except TooLargeError as error:
@@ -77,7 +77,7 @@ def load_table(weight: TableWeight, key: str, state: Mapping[str, Any]) -> str |
         )
     if ids is not None and len(ids.unique()) != len(ids):
         return f"{key}.ids has an id twice."
-    settings.fix_seed(_name_from(key))
+    settings.guess_seed(_name_from(key))
     if ids is not None and settings.height:
         if len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < settings.height:
             return f"{key}.ids has an id outside the table's height {settings.height}."

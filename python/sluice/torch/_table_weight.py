@@ -16,7 +16,7 @@ _BLIND = (Caller.MOVE, Caller.DDP, Caller.OTHER_OPTIMIZER, Caller.OTHER_ZERO_GRA
 _VIEWS = {"data", "T", "mT", "H", "mH", "real"}
 # These methods need no values, and neither do `is_...` and the properties that are not views.
 _WITHOUT_VALUES = {
-    *("requires_grad_", "dim", "ndimension", "element_size", "get_device", "__hash__", "__dir__"),
+    *("requires_grad_", "element_size", "get_device", "__hash__", "__dir__"),
     *("_has_compatible_shallow_copy_type", "_is_view", "has_names", "backward", "data_ptr"),
     *("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "share_memory_"),
 }
@@ -55,7 +55,7 @@ class TableWeight(torch.nn.Parameter):
     hides_from_clipping: bool
 
     def __new__(cls, table: Table, like: Tensor, requires_grad: bool = True) -> "TableWeight":
-        empty = like.detach().new_empty(0, table.settings.width)
+        empty = like.detach().new_empty(0)
         weight: TableWeight = Tensor._make_subclass(cls, empty, requires_grad)
         weight.table, weight.hides_from_clipping = table, False
         weight.gradient = TableGradient(table.settings.width, table.settings.padding)
@@ -130,8 +130,18 @@ class TableWeight(torch.nn.Parameter):
     def shape(self) -> torch.Size:  # type: ignore[override]
         """A table without a height counts as having no rows."""
         settings = self.table.settings
-        height = 0 if find_caller() in _BLIND else settings.height or 0
-        return torch.Size((height, settings.width))
+        return torch.Size(
+            (0,) if find_caller() in _BLIND else (settings.height or 0, settings.width)
+        )
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return len(self.shape)
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    ndimension = dim
 
     def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
         return self.shape if dim is None else self.shape[dim]

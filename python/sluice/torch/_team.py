@@ -32,6 +32,10 @@ class Team:
         self.lockstep = client.mode == "sync" and client.trainers > 1
         self.owners: dict[str, weakref.ref[Any]] = {}
         """The parameter that each name on the servers stands for."""
+        self.shapes: dict[str, tuple[int, ...] | None] = {}
+        """Its shape there, or None for a table."""
+        self.found_at_start: set[str] = set()
+        """What was restored or imported, as far as this rank can tell."""
         self.rules: dict[str, Rule | None] = {}
         """What the servers run for each name, where that is known."""
         self.slots: list[Callable[[], Optimizer | None]] = []
