@@ -214,7 +214,7 @@ class ScriptedServer {
     RequireOk(kWritten);
     const std::string path = ScratchFolder() + "/config.toml";
     std::ofstream(path, std::ios::binary) << text;
-    InstallServerConfig(@ @path, engine_).IgnoreError();
+    InstallServerConfig(path, engine_, /*with_imports=*/true).IgnoreError();
   }
 
   Engine engine_;
