@@ -61,6 +61,15 @@ def test_with_no_step_the_model_is_the_earlier_one(start_job, yesterday, strateg
     assert job.model.read_bytes() == model.read_bytes()
 
 
+def test_hybrid_refuses_layers_that_were_imported_to_the_servers(bin_dir, flags, yesterday):
+    script = '"$0" import "$1" && shift && exec "$@" --strategy hybrid'
+    rank = ["sh", "-c", script, bin_dir / "sluice", yesterday[0], bin_dir / "trainer", *flags]
+    launch = [bin_dir / "sluice", "launch", "--servers", 1, "--trainers", 1, "--", *rank]
+    done = subprocess.run(list(map(str, launch)), capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode != 0
+    assert "train on with --start-from, or with --strategy ps" in done.stdout + done.stderr
+
+
 def test_with_sgd_two_runs_of_one_step_equal_one_of_two(trainer, flags, tmp_path):
     # With all rows in a batch, their order changes only the rounding.
     same = [*flags, "--optimizer", "sgd", "--batch", 200]

@@ -81,6 +81,13 @@ TEST(SeveralFiles, ErrorsNameTheFileAtFault) {
   }
 }
 
+TEST(SeveralFiles, HeadersMustAgreeWhereTheFirstHasNone) {
+  EXPECT_ERROR(Dataset::ParseAll({{"a", "1,5,0\n2,6,1\n3,7,1\n"},
+                                  {"b", "n,m,y\n1,5,0\n2,6,1\n"},
+                                  {"c", "m,n,y\n5,1,0\n6,2,1\n"}}),
+               kInvalidArgument, "c: ", "put a file with a header first");
+}
+
 TEST(SeveralFiles, ToScoreHaveLabelsInAllOrNone) {
   const test::TempDir folder;
   test::WriteFile(folder / "with", "n,city,y\n1,Oslo,0\n2,Rome,1\n");

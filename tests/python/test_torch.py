@@ -147,11 +147,36 @@ def test_a_gradient_that_has_applied_cannot_change(sluice, torch, serve, twins, 
         descend(model, optimizer, inputs, lambda _: optimizer.zero_grad())
 
 
-def test_a_gradient_scaler_is_undone_and_overflows_are_skipped(sluice, torch, client, twins):
-    if not hasattr(torch.amp, "GradScaler"):
-        pytest.skip("this PyTorch has no GradScaler for the CPU")
+@pytest.fixture
+def scaler(torch, monkeypatch):
+    """An old PyTorch's has kernels only for CUDA, so those get stand-ins."""
+    if hasattr(torch.amp, "GradScaler"):
+        return torch.amp.GradScaler("cpu")
+
+    class OnOneDevice:
+        def __init__(self, tensor):
+            self._per_device_tensors = {tensor.device: tensor}
+            self.get = self._per_device_tensors.get
+
+    def check_and_unscale(gradients, found, inverse):
+        for gradient in gradients:
+            found += not gradient.mul_(inverse).isfinite().all()
+
+    module = torch.cuda.amp.grad_scaler
+    monkeypatch.setattr(module, "amp_definitely_not_available", lambda: False)
+    monkeypatch.setattr(module, "_MultiDeviceReplicator", OnOneDevice)
+    monkeypatch.setattr(torch, "_amp_foreach_non_finite_check_and_unscale_", check_and_unscale)
+    monkeypatch.setattr(torch, "_amp_update_scale_", lambda *_: None)
+    scaler = module.GradScaler()
+    scaler._lazy_init_scale_growth_tracker("cpu")
+    scaler.scale = lambda loss: loss * scaler.get_scale()
+    return scaler
+
+
+def test_a_gradient_scaler_is_undone_and_overflows_are_skipped(
+    sluice, torch, client, twins, scaler
+):
     model, twin, inputs = twins
-    scaler = torch.amp.GradScaler("cpu")
 
     def step(optimizer, factor):
         optimizer.zero_grad()

@@ -15,10 +15,10 @@ from .._results import Progress
 from . import _calls
 from ._changes import Changes
 from ._dense import for_wire
-from ._groups import rule_of, settings_of
-from ._members import Members, own_name, wants_a_name
+from ._members import Members, wants_a_name
 from ._optimizer_state import LEFT_OUT, checked_copy, read_state
 from ._overlap import REFUSALS, EarlyPushes, already_applied
+from ._param_groups import ParamGroups, numbered
 from ._rank_state import RankState, counts_to_store, load_counts
 from ._session import join_job
 from ._table import RemoteTable
@@ -56,12 +56,11 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError("pass the model itself, not its parameters")
-        self._model, self._rule, self._overlap = model, rule, overlap
-        # Parameters that were added to a group and are not in the model, by their paths.
-        self._outsiders: dict[str, Tensor] = {}
+        self._model, self._overlap = model, overlap
         self._ready = False
-        found = dict(model.named_parameters())
-        self._make_groups(found)
+        self._groups = ParamGroups(model, rule)
+        super().__init__(self._groups.all, self._groups.shared_settings())
+        found = self._groups.parameters()
         # Rows that have been trained are on their server alone.
         tables = (p.table for p in found.values() if isinstance(p, TableWeight))
         earlier = (table.client for table in tables if isinstance(table, RemoteTable))
@@ -76,18 +75,13 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         """With the layers that the model has now, since GradScaler and clipping go by these."""
-        if self.__dict__.get("_ready"):
-            self._regroup(self._found())
-        return self._groups
+        if self._ready:
+            self._groups.follow(self._groups.parameters())
+        return self._groups.all
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        self.__dict__["param_groups"] = groups
-
-    @property
-    def _groups(self) -> list[dict[str, Any]]:
-        groups: list[dict[str, Any]] = self.__dict__["param_groups"]
-        return groups
+        self._groups.all = groups
 
     def resume(self, scheduler: Any = None) -> Progress:
         """Says where this rank must go on from, which in a new job is step 0.
@@ -151,7 +145,7 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        found = self._found()
+        found = self._groups.parameters()
         for parameter in found.values():
             if isinstance(parameter, TableWeight):
                 parameter.gradient.clear(set_to_none)
@@ -175,28 +169,15 @@ class Optimizer(torch.optim.Optimizer):
         """Its parameters may be in the model already, and then move to this group."""
         if not self._ready:
             return super().add_param_group(param_group)
-        given = param_group["params"]
-        added = [given] if isinstance(given, Tensor) else list(given)
-        added = [item[1] if isinstance(item, tuple) else item for item in added]
-        if not all(isinstance(item, Tensor) for item in added):
-            raise TypeError("a group's params must be tensors")
-        paths = {id(p): path for path, p in self._found().items()}
-        for i, parameter in enumerate(added):
-            path = paths.setdefault(id(parameter), f"group{len(self._groups)}.{i}")
-            if path.startswith(f"group{len(self._groups)}."):
-                self._outsiders[path] = parameter
-        first = self._rule_for(paths[id(added[0])], added[0]) if added else None
-        group = settings_of(first or rule_of(self._groups[0])) | param_group
-        rule_of(group)
-        self._ungroup({id(parameter) for parameter in added})
-        self._groups.append(group | {"params": added})
+        self._groups.add(param_group)
         self._follow_model()
 
     def state_dict(self) -> dict[str, Any]:
         """As that of torch.optim, with the state read from the servers."""
         self._follow_model()
         saved = super().state_dict()
-        for number, name, parameter, rule in self._numbered(saved["param_groups"]):
+        trained = numbered(self._groups.all, saved["param_groups"], self._members.names)
+        for number, name, parameter, rule in trained:
             state = self._changes.states.get(name)
             if state is None:
                 running = self._team.rules[name] or rule
@@ -213,49 +194,18 @@ class Optimizer(torch.optim.Optimizer):
         if all(
             group.keys() <= {"params", "lr", "initial_lr", "differentiable"} for group in groups
         ):
-            for own, saved in zip(self._groups, groups, strict=True):
-                own.update({key: saved[key] for key in saved.keys() - {"params"}})
+            self._groups.take_settings(groups)
             return
-        sizes, own_sizes = ([len(g["params"]) for g in some] for some in (groups, self._groups))
-        if sizes != own_sizes:
-            raise ValueError(f"the state_dict has groups of {sizes} parameters, not of {own_sizes}")
-        merged = [
-            own | saved | {"params": own["params"]}
-            for own, saved in zip(self._groups, groups, strict=True)
-        ]
+        merged = self._groups.merged_with(groups)
         states = {
             name: checked_copy(state, name, parameter, rule)
-            for number, name, parameter, rule in self._numbered(groups, merged)
+            for number, name, parameter, rule in numbered(merged, groups, self._members.names)
             if (state := state_dict["state"].get(number, {})).keys() != LEFT_OUT.keys()
         }
-        for own, group in zip(self._groups, merged, strict=True):
-            own.update(group)
+        self._groups.take_settings(merged)
         self._changes.states.update(states)
 
     # Following the model
-
-    def _make_groups(self, found: dict[str, Tensor]) -> None:
-        if not any(map(wants_a_name, found.values())):
-            raise InvalidArgumentError("the model has nothing to train")
-        members: dict[Rule, list[Tensor]] = {}
-        for path, parameter in found.items():
-            if (rule := self._rule_for(path, parameter)) is not None:
-                members.setdefault(rule, []).append(parameter)
-        groups = [settings_of(rule) | {"params": some} for rule, some in members.items()]
-        shared = {key: groups[0][key] for key in groups[0] if all(key in g for g in groups)}
-        super().__init__(groups, {key: shared[key] for key in shared.keys() - {"params"}})
-        self._first_rules: list[Rule | None] = list(members)
-
-    def _rule_for(self, path: str, parameter: Tensor) -> Rule | None:
-        """A function is not asked about a parameter while that is frozen."""
-        if not callable(self._rule):
-            settings_of(self._rule)
-            return self._rule
-        if not wants_a_name(parameter):
-            return None
-        rule = self._rule(own_name(path, parameter))
-        settings_of(rule)
-        return rule
 
     def _join(self, found: dict[str, Tensor], scope: str, picks_scope: bool) -> None:
         team, trained = self._team, {path: p for path, p in found.items() if wants_a_name(p)}
@@ -280,9 +230,8 @@ class Optimizer(torch.optim.Optimizer):
         if known:
             team.retire(older, self._slot, self)
         else:
-            members.begin(
-                self._named(trained), self._rules_by_name(self._named(trained)).__getitem__
-            )
+            named = self._named(trained)
+            members.begin(named, self._groups.rules_by_name(named).__getitem__)
             team.slots.append(weakref.ref(self))
         team.scopes[self._slot] = members.scope
         self._ready = True
@@ -305,17 +254,12 @@ class Optimizer(torch.optim.Optimizer):
                 raise InvalidArgumentError(f"two embeddings are named {name!r}; share one module")
         return named
 
-    def _found(self) -> dict[str, Tensor]:
-        found: dict[str, Tensor] = dict(self._model.named_parameters())
-        inside = set(map(id, found.values())) if self._outsiders else ()
-        return found | {path: p for path, p in self._outsiders.items() if id(p) not in inside}
-
     def _follow_model(self, found: dict[str, Tensor] | None = None) -> None:
-        found, members = found or self._found(), self._members
+        found, members = found or self._groups.parameters(), self._members
         seen = [(id(p), wants_a_name(p)) for p in found.values()]
         if seen == self._seen or not self._is_current():
             return
-        self._regroup(found)
+        self._groups.follow(found)
         present = {key for key, _ in seen}
         gone = {name for key, name in members.names.items() if key not in present}
         if gone:
@@ -328,7 +272,7 @@ class Optimizer(torch.optim.Optimizer):
             path: p for path, p in found.items() if wants_a_name(p) and id(p) not in members.names
         }
         if named := self._named(new):
-            restarting = members.add(named, self._rules_by_name(named).__getitem__)
+            restarting = members.add(named, self._groups.rules_by_name(named).__getitem__)
             self._changes.states.update({name: {} for name in restarting})
         self._team.slot_of.update(dict.fromkeys(members.names.values(), self._slot))
         for name, parameter in members.dense.parameters.items():
@@ -340,48 +284,6 @@ class Optimizer(torch.optim.Optimizer):
             members.record.save(members.names)
         self._seen = seen
 
-    def _regroup(self, found: dict[str, Tensor]) -> None:
-        grouped = {id(p) for group in self._groups for p in group["params"]}
-        if gone := grouped - set(map(id, found.values())):
-            self._ungroup(gone)
-        for path, parameter in found.items():
-            if id(parameter) not in grouped and (rule := self._rule_for(path, parameter)):
-                self._group_for(rule)["params"].append(parameter)
-
-    def _group_for(self, rule: Rule) -> dict[str, Any]:
-        if rule in self._first_rules:
-            return self._groups[self._first_rules.index(rule)]
-        self._groups.append(settings_of(rule) | {"params": []})
-        self._first_rules += [None] * (len(self._groups) - len(self._first_rules) - 1) + [rule]
-        return self._groups[-1]
-
-    def _ungroup(self, ids: set[int]) -> None:
-        for group in self._groups:
-            group["params"][:] = [p for p in group["params"] if id(p) not in ids]
-
-    def _rules_by_name(self, named: dict[str, Tensor]) -> dict[str, Rule]:
-        return self._rules({id(parameter): name for name, parameter in named.items()})
-
-    def _rules(self, names: dict[int, str]) -> dict[str, Rule]:
-        """What param_groups say now, for the parameters with these ids."""
-        rules = {}
-        for group in self._groups:
-            rule = rule_of(group)
-            rules.update({names[id(p)]: rule for p in group["params"] if id(p) in names})
-        return rules
-
-    def _numbered(
-        self, saved: list[dict[str, Any]], groups: list[dict[str, Any]] | None = None
-    ) -> list[tuple[int, str, Tensor, Rule]]:
-        """The parameters on the servers, each with its number in the `saved` groups."""
-        names = self._members.names
-        return [
-            (number, names[id(parameter)], parameter, rule_of(group))
-            for group, numbers in zip(groups or self._groups, saved, strict=True)
-            for number, parameter in zip(numbers["params"], group["params"], strict=True)
-            if id(parameter) in names
-        ]
-
     def _is_current(self) -> bool:
         return self._team.slots[self._slot]() is self
 
@@ -392,7 +294,7 @@ class Optimizer(torch.optim.Optimizer):
         if not self._overlap or self._team.optimizers() != [self]:
             return False
         if self.client.mode != "sync":
-            self._changes.send(self._rules(self._members.names))
+            self._changes.send(self._groups.rules(self._members.names))
         return True
 
     def _unscale(self, scaler: Any) -> bool:
@@ -424,7 +326,7 @@ class Optimizer(torch.optim.Optimizer):
         if not usable:
             early.discard("a gradient overflowed")
         sent = early.settle()
-        rules = self._rules(members.names)
+        rules = self._groups.rules(members.names)
         if sent and self.client.mode != "sync":
             self._check_nothing_came_late(sent, rules)
         check_edits = self._changes.send(rules)
@@ -473,6 +375,6 @@ class Optimizer(torch.optim.Optimizer):
             self._early.discard("the trainer finished")
         self._overlap = False
         self._follow_model()
-        self._changes.send_last(self._rules(self._members.names))
+        self._changes.send_last(self._groups.rules(self._members.names))
         if self._members.keeps_record:
             self._members.record.update()
