@@ -49,3 +49,8 @@ def find_caller() -> Caller:
         if isinstance(acting, torch.optim.Optimizer) and not hasattr(acting, "_steps_on_servers"):
             return Caller.OTHER_ZERO_GRAD if code.co_name == "zero_grad" else Caller.OTHER_OPTIMIZER
     return Caller.ANYONE
+
+
+def compiler_is(doing: str) -> bool:
+    """Asks torch.compiler, which an old PyTorch lacks."""
+    return bool(getattr(getattr(torch, "compiler", None), f"is_{doing}", bool)())

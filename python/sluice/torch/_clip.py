@@ -18,7 +18,9 @@ Message = list[np.ndarray]
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: float,
-    norm_type: float = 2.0,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
     *,
     samples: int = 1,
 ) -> Tensor:
@@ -27,6 +29,7 @@ def clip_grad_norm_(
     In a synchronous job every rank must call it, with the `samples` that it gives to `step`.
     Parameters that no Sluice optimizer trains count as they are. Returns the norm.
     """
+    norm_type = float(norm_type)
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     ids = set(map(id, listed))
     optimizers = [
@@ -44,6 +47,8 @@ def clip_grad_norm_(
     if shared:
         norms.append(_norm_of_mean(teams[id(shared[0])], shared, norm_type, samples))
     total = _norm(torch.tensor(norms, device="cpu"), norm_type)
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError("the gradients' norm is non-finite, so they cannot be clipped")
     factor = (max_norm / (total + 1e-6)).clamp(max=1)
     for parameter in listed if factor != 1 else ():
         if (gradient := parameter.grad) is not None:

@@ -8,10 +8,11 @@ from torch import Tensor
 from .._client import Client
 from .._errors import InvalidArgumentError
 from . import _calls
+from ._callers import compiler_is
 from ._rows import Rows, all_ids
-from ._table import LocalTable, TableSettings, fetch
+from ._table import LocalTable, TableSettings, check_size, fetch
 from ._table_state import load_table, save_table
-from ._table_weight import TableWeight
+from ._table_weight import NO_MAX_NORM, TableWeight
 from ._team import live_optimizers
 
 T = TypeVar("T", bound="RemoteRows")
@@ -48,6 +49,7 @@ class RemoteRows(torch.nn.Module):
 
     weight: torch.nn.Parameter
     _follows_model: Tensor
+    max_norm: float | None = None
 
     def __init__(self, settings: TableSettings, client: Client | None) -> None:
         super().__init__()
@@ -55,6 +57,11 @@ class RemoteRows(torch.nn.Module):
         if client is not None and settings.name is None:
             raise InvalidArgumentError("an embedding with its own client needs a name")
         factory = {key: settings.options.pop(key, None) for key in ("device", "dtype")}
+        if settings.options.pop("max_norm", None) is not None:
+            raise TypeError(NO_MAX_NORM)
+        settings.options.pop("norm_type", None)
+        if not settings.options.get("scale_grad_by_freq"):
+            settings.options.pop("scale_grad_by_freq", None)
         if unknown := settings.options.keys() - _TABLE_OPTIONS:
             raise TypeError(f"{min(unknown)} is not supported; a table takes {_TABLE_OPTIONS}")
         if padding is not None and height:
@@ -93,6 +100,14 @@ class RemoteRows(torch.nn.Module):
         if self._settings is not None:
             self._settings.name = name
 
+    def reset_parameters(self) -> None:
+        """Gives the table the rows that a new one starts with."""
+        if (weight := self._table_weight) is not None and not _is_blank(weight):
+            settings = weight.table.settings
+            check_size(settings, settings.height or 0)
+            ids = all_ids(settings.height or 0)
+            weight.load(settings.first_rows()(ids), ids)
+
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, name={self.name!r}"
 
@@ -128,8 +143,12 @@ class RemoteRows(torch.nn.Module):
             weight.requires_grad_(not freeze)
 
     def _rows(self, ids: Tensor) -> Tensor:
-        if getattr(getattr(torch, "compiler", None), "is_compiling", bool)():
+        if compiler_is("exporting") or torch.jit.is_tracing():
+            raise RuntimeError("a graph cannot hold a table; convert it with sluice.torch.to_plain")
+        if compiler_is("compiling"):
             return torch.compiler.disable(RemoteRows._rows)(self, ids)
+        if self.max_norm is not None:
+            raise RuntimeError(NO_MAX_NORM)
         if self._reader is not None:
             return self._reader.read(ids).to(self._follows_model.dtype)
         if (weight := self._table_weight) is None:
@@ -145,7 +164,7 @@ class RemoteRows(torch.nn.Module):
                 "this embedding has no server yet; give its model to sluice.torch.Optimizer, "
                 "or pass name and client to read a table that exists"
             )
-        return weight.rows(ids, self.training)
+        return weight.rows(ids, self.training, self.padding_idx)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         before = self._table_weight

@@ -21,6 +21,7 @@ from ._overlap import REFUSALS, EarlyPushes, already_applied
 from ._param_groups import ParamGroups, numbered
 from ._rank_state import RankState, counts_to_store, load_counts
 from ._session import join_job
+from ._stand_ins import CopiedOptimizer, StateHandle
 from ._table import RemoteTable
 from ._table_weight import TableWeight
 from ._team import Team
@@ -82,6 +83,20 @@ class Optimizer(torch.optim.Optimizer):
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
         self._groups.all = groups
+
+    @property  # type: ignore[override]
+    def state(self) -> StateHandle:
+        return StateHandle(self._members, self._changes)
+
+    @state.setter
+    def state(self, states: dict[Tensor, Any]) -> None:
+        if self._ready and not isinstance(states, StateHandle):
+            for parameter, state in states.items():
+                self.state[parameter] = state
+            self.state.clear()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return CopiedOptimizer, ()
 
     def resume(self, scheduler: Any = None) -> Progress:
         """Says where this rank must go on from, which in a new job is step 0.

@@ -21,7 +21,9 @@ class ParamGroups:
         self._model, self._rule = model, rule
         # Parameters that were added to a group and are not in the model, by their paths.
         self._outsiders: dict[str, Tensor] = {}
-        self._first_rules: dict[Rule, int] = {}
+        self._first_rules: dict[Rule, Group] = {}
+        # Those that have been in a group, by their ids. A script may take them out, or add others.
+        self._known: dict[int, Tensor] = {}
         self.all: list[Group] = []
         found = self.parameters()
         if not any(map(wants_a_name, found.values())):
@@ -31,7 +33,11 @@ class ParamGroups:
     def parameters(self) -> dict[str, Tensor]:
         """Those that there are now, by their paths."""
         found: dict[str, Tensor] = dict(self._model.named_parameters())
-        inside = set(map(id, found.values())) if self._outsiders else ()
+        inside = set(map(id, found.values()))
+        for number, group in enumerate(self.all):
+            for place, p in enumerate(group["params"]):
+                if id(p) not in self._known and id(p) not in inside:
+                    self._known[id(p)] = self._outsiders[f"group{number}.{place}"] = p
         return found | {path: p for path, p in self._outsiders.items() if id(p) not in inside}
 
     def shared_settings(self) -> dict[str, Any]:
@@ -39,15 +45,15 @@ class ParamGroups:
         return {key: first[key] for key in first if key != "params" and self._all_have(key)}
 
     def follow(self, found: dict[str, Tensor]) -> None:
-        grouped = {id(p) for group in self.all for p in group["params"]}
-        if gone := grouped - set(map(id, found.values())):
+        present = set(map(id, found.values()))
+        known = self._known | {id(p): p for group in self.all for p in group["params"]}
+        if gone := known.keys() - present:
             self._ungroup(gone)
+        self._known = {key: p for key, p in known.items() if key in present}
         for path, parameter in found.items():
-            if id(parameter) not in grouped and (rule := self._rule_for(path, parameter)):
-                if rule not in self._first_rules:
-                    self._first_rules[rule] = len(self.all)
-                    self.all.append(settings_of(rule) | {"params": []})
-                self.all[self._first_rules[rule]]["params"].append(parameter)
+            if id(parameter) not in known and (rule := self._rule_for(path, parameter)):
+                self._group_for(rule)["params"].append(parameter)
+                self._known[id(parameter)] = parameter
 
     def add(self, param_group: Group) -> None:
         given = param_group["params"]
@@ -64,6 +70,7 @@ class ParamGroups:
         group = settings_of(first or rule_of(self.all[0])) | param_group
         rule_of(group)
         self._outsiders.update(outsiders)
+        self._known.update({id(p): p for p in added})
         self._ungroup(set(map(id, added)))
         self.all.append(group | {"params": added})
 
@@ -73,6 +80,11 @@ class ParamGroups:
         for group in self.all:
             rule = rule_of(group)
             rules.update({names[id(p)]: rule for p in group["params"] if id(p) in names})
+        if missing := set(names.values()) - rules.keys():
+            raise InvalidArgumentError(
+                f"{min(missing)} is in none of the param_groups; put it back, and freeze it with "
+                "requires_grad_(False)"
+            )
         return rules
 
     def rules_by_name(self, named: Mapping[str, Tensor]) -> dict[str, Rule]:
@@ -103,6 +115,12 @@ class ParamGroups:
         rule = self._rule(own_name(path, parameter))
         settings_of(rule)
         return rule
+
+    def _group_for(self, rule: Rule) -> Group:
+        if not any(group is self._first_rules.get(rule) for group in self.all):
+            self._first_rules[rule] = settings_of(rule) | {"params": []}
+            self.all.append(self._first_rules[rule])
+        return self._first_rules[rule]
 
     def _ungroup(self, ids: set[int]) -> None:
         for group in self.all:

@@ -15,6 +15,8 @@ from ._limit import TooLargeError, fits
 from ._rows import FirstRows, Rows, all_ids, rows_in_a_batch
 
 _unnamed = itertools.count()
+# A table keeps these tensors, and one made in inference mode could not be changed outside it.
+_writable_later = torch.inference_mode(False)
 
 
 @dataclass
@@ -64,6 +66,7 @@ class LocalTable:
             return rows.values[ids]
         return rows.over(ids, self.settings.first_rows()(ids))
 
+    @_writable_later
     def lend(self, like: Tensor, *, anew: bool = False) -> Rows:
         """All rows, with the dtype and device of `like`. Writing to them changes the table."""
         rows = self.rows or Rows.none(self.settings.width)
@@ -80,12 +83,14 @@ class LocalTable:
         self.rows = Rows(ids, values.to(like))
         return self.rows
 
+    @_writable_later
     def load(self, rows: Rows) -> None:
         if self.rows is not None and torch.equal(self.rows.ids, rows.ids):
             self.rows.values.copy_(rows.values)
         else:
             self.rows = Rows(rows.ids.clone(), rows.values.clone())
 
+    @_writable_later
     def copy(self) -> "LocalTable":
         rows = self.rows
         own = None if rows is None else Rows(rows.ids, rows.values.clone())
@@ -131,6 +136,7 @@ class RemoteTable:
         self.end_loan()
         return self.edits.over(ids, fetch(self.client, self.settings, ids, training))
 
+    @_writable_later
     def lend(self, like: Tensor, *, anew: bool = False) -> Rows:
         """As LocalTable's, until the next read or step. `anew` fetches even if some are on loan."""
         if self._loan is not None and not anew:
@@ -160,6 +166,7 @@ class RemoteTable:
             self._erases = True
         self._edit(changed)
 
+    @_writable_later
     def copy(self) -> LocalTable:
         rows = self._read_whole() if self.pretrained else self._scan().updated(self.edits)
         copy = LocalTable(_copy_of(self.settings), rows)

@@ -9,8 +9,8 @@ from .._variables import SelectedRows
 class TableGradient:
     """What backward has left for a table: rows, each for an id. It lasts until it is cleared."""
 
-    def __init__(self, width: int, padding: int | None) -> None:
-        self._width, self._padding = width, padding
+    def __init__(self, width: int) -> None:
+        self._width = width
         # Ids on the CPU, with their rows. None is no gradient, which is not the same as no rows.
         self._pieces: list[tuple[Tensor, Tensor]] | None = None
         # Set while the only piece is merged and in the user's hands: whether it had any value then.
@@ -19,7 +19,7 @@ class TableGradient:
         self.stepped = False
         """Whether a step has applied it."""
 
-    def add(self, ids: Tensor, rows: Tensor) -> None:
+    def add(self, ids: Tensor, rows: Tensor, padding: int | None) -> None:
         self._notice_zeroing()
         if self.stepped and not self._ever_cleared:
             self._ever_cleared = True
@@ -28,8 +28,8 @@ class TableGradient:
                 "zero_grad() on the sluice.torch.Optimizer or on the model",
                 stacklevel=2,
             )
-        if self._padding is not None:
-            kept = (ids != self._padding).nonzero().squeeze(1)
+        if padding is not None:
+            kept = (ids != padding).nonzero().squeeze(1)
             ids, rows = ids[kept], rows[kept]
         self._pieces = [*(self._pieces or ()), (ids, rows)]
         self._had_values, self.stepped = None, False

@@ -23,24 +23,31 @@ _WITHOUT_VALUES = {
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
 _BY_POSITION = {"__getitem__", "__setitem__", "embedding", "embedding_bag", "index_select"}
 _REFUSED = {"grad", "register_hook", "register_post_accumulate_grad_hook"}
+NO_MAX_NORM = "max_norm is not supported; call weight.renorm_ under no_grad before forward"
 
 
 class _Lookup(torch.autograd.Function):
     """Gives rows that were read, and keeps their gradient for the optimizer."""
 
     @staticmethod
-    def forward(ctx: Any, weight: "TableWeight", ids: Tensor, read: Callable[[], Tensor]) -> Tensor:
-        ctx.weight, ctx.ids = weight, ids
+    def forward(
+        ctx: Any,
+        weight: "TableWeight",
+        ids: Tensor,
+        read: Callable[[], Tensor],
+        padding: int | None,
+    ) -> Tensor:
+        ctx.weight, ctx.ids, ctx.padding = weight, ids, padding
         # Autograd forbids writing to a result that is a view.
         return read().detach()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, None, None]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, ...]:
         weight = ctx.weight
         if weight.trains:
             rows = gradients[0].detach().reshape(-1, weight.table.settings.width)
-            weight.gradient.add(ctx.ids.reshape(-1), rows)
-        return None, None, None
+            weight.gradient.add(ctx.ids.reshape(-1), rows, ctx.padding)
+        return None, None, None, None
 
 
 class TableWeight(torch.nn.Parameter):
@@ -58,7 +65,7 @@ class TableWeight(torch.nn.Parameter):
         empty = like.detach().new_empty(0)
         weight: TableWeight = Tensor._make_subclass(cls, empty, requires_grad)
         weight.table, weight.hides_from_clipping = table, False
-        weight.gradient = TableGradient(table.settings.width, table.settings.padding)
+        weight.gradient = TableGradient(table.settings.width)
         return weight
 
     @property
@@ -72,7 +79,7 @@ class TableWeight(torch.nn.Parameter):
         with _as_plain_tensor():
             return self.detach()
 
-    def rows(self, ids: Tensor, training: bool) -> Tensor:
+    def rows(self, ids: Tensor, training: bool, padding: int | None) -> Tensor:
         """The rows of `ids`, beside them. Only `training` with a gradient counts as use."""
         on_host, dtype = ids.to("cpu", torch.int64, copy=True), self.like.dtype
         learns = self.trains and torch.is_grad_enabled()
@@ -80,7 +87,7 @@ class TableWeight(torch.nn.Parameter):
         def read() -> Tensor:
             return self.table.read(on_host, training and learns).to(ids.device)
 
-        rows: Tensor = _Lookup.apply(self, on_host, read) if learns else read()
+        rows: Tensor = _Lookup.apply(self, on_host, read, padding) if learns else read()
         return rows.to(dtype)
 
     def load(self, values: Tensor, ids: Tensor | None = None) -> None:
@@ -151,6 +158,15 @@ class TableWeight(torch.nn.Parameter):
 
     nelement = numel
 
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return self.numel() * self.element_size()
+
+    def set_(self, source: Tensor) -> "TableWeight":  # type: ignore[override]
+        """PyTorch's does not pass through __torch_function__."""
+        self._assign(source)
+        return self
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -183,6 +199,8 @@ class TableWeight(torch.nn.Parameter):
                 f"{name} does not work on a table's weight; use it on the module's output, or "
                 "read weight.grad after backward"
             )
+        if name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
+            raise RuntimeError(NO_MAX_NORM)
         if access == "__set__":
             return args[0]._assign(args[1])
         target = args[0] if args else next(iter(kwargs.values()))
@@ -214,7 +232,7 @@ class TableWeight(torch.nn.Parameter):
             )
         if detached or not self.trains:
             return lent.values
-        values: Tensor = _Lookup.apply(self, lent.ids, lent.values.clone)
+        values: Tensor = _Lookup.apply(self, lent.ids, lent.values.clone, None)
         return values
 
     def _assign(self, values: Tensor) -> None:
@@ -224,4 +242,5 @@ class TableWeight(torch.nn.Parameter):
                 f"a table of shape {tuple(lent.values.shape)} cannot take one of "
                 f"{tuple(values.shape)}; make a new module with another name"
             )
-        lent.values.copy_(values.detach())
+        # The earlier tensor keeps its values, for a script that puts it back later.
+        lent.values = values.detach().to(lent.values)
