@@ -28,11 +28,11 @@ constexpr size_t kLeastTableBytes = 16 * kKiB;
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Table>> Table::Create(TableOptions options, int servers,
-                                                     MemoryBudget budget) {
+                                                     const MemoryBudget& budget) {
   if (servers < 1 || servers > kShards) {
     return InvalidArgument("a table spreads over 1 to ", kShards, " servers, not ", servers);
   }
-  return Restore(options, 0, std::move(budget));
+  return Restore(options, 0, budget);
 }
 
 absl::StatusOr<std::unique_ptr<Table>> Table::Restore(TableOptions options, uint64_t steps,

@@ -26,7 +26,7 @@ class Table final : public Parameter {
  public:
   // Each shard gets an equal part of `options.max_bytes`.
   static absl::StatusOr<std::unique_ptr<Table>> Create(TableOptions options, int servers,
-                                                       MemoryBudget budget);
+                                                       const MemoryBudget& budget);
 
   // An empty table with a snapshot's options and steps, to be filled with RestoreShard.
   static absl::StatusOr<std::unique_ptr<Table>> Restore(TableOptions options, uint64_t steps,

@@ -43,8 +43,8 @@ inline std::unique_ptr<DenseBlock> NewDense(LoDTensor initial, const Optimizer& 
 }
 
 inline std::unique_ptr<Table> NewTable(const TableOptions& options,
-                                       MemoryBudget budget = MemoryBudget()) {
-  return Must(Table::Create(options, 1, std::move(budget)));
+                                       const MemoryBudget& budget = MemoryBudget()) {
+  return Must(Table::Create(options, 1, budget));
 }
 
 inline Ids Sequence(int64_t begin, int64_t end) {

@@ -113,6 +113,16 @@ def test_a_habit_gives_pytorchs_result(torch, start, habit):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_tied_model_can_be_compiled(torch, start):
+    if not hasattr(torch, "compile"):
+        pytest.skip("this PyTorch has no compile")
+    (model, optimizer), (twin, twins_optimizer) = start(True), start(False)
+    train(torch.compile(model, backend="eager"), optimizer)
+    train(twin, twins_optimizer)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
 def test_reset_parameters_gives_the_first_rows(sluice, torch, client):
     table, ids = sluice.torch.Embedding(4, 2, name="t"), torch.arange(4)
     optimizer = sluice.torch.Optimizer(table, sluice.SGD(1), client=client)
@@ -137,11 +147,12 @@ def test_clipping_takes_pytorchs_arguments(sluice, torch):
 def test_what_cannot_work_names_the_way_out(sluice, torch, start):
     model, optimizer = start(on_sluice=True)
     ids, weight = torch.arange(2), model.words.weight
+    make_graph = torch.export.export if hasattr(torch, "export") else torch.jit.trace
     for way_out, call in [
         ("state_dict", lambda: copy.deepcopy(optimizer).step()),
         ("load_state_dict", lambda: setattr(optimizer, "state", {weight: {"step": 1}})),
         ("renorm_", lambda: torch.nn.functional.embedding(ids, weight, max_norm=1)),
-        ("to_plain", lambda: torch.jit.trace(lambda ids: model.words(ids), ids)),
+        ("to_plain", lambda: make_graph(model.words, (ids,))),
         ("renorm_", lambda: (setattr(model.words, "max_norm", 1), model())),
     ]:
         with pytest.raises(RuntimeError, match=way_out):

@@ -143,7 +143,7 @@ class RemoteRows(torch.nn.Module):
             weight.requires_grad_(not freeze)
 
     def _rows(self, ids: Tensor) -> Tensor:
-        if compiler_is("exporting") or torch.jit.is_tracing():
+        if compiler_is("exporting") or getattr(torch.jit, "is_tracing", bool)():
             raise RuntimeError("a graph cannot hold a table; convert it with sluice.torch.to_plain")
         if compiler_is("compiling"):
             return torch.compiler.disable(RemoteRows._rows)(self, ids)

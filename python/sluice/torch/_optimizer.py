@@ -13,6 +13,7 @@ from .._errors import Error, InvalidArgumentError
 from .._optimizers import Optimizer as Rule
 from .._results import Progress
 from . import _calls
+from ._callers import keep_out_of_graphs
 from ._changes import Changes
 from ._dense import for_wire
 from ._members import Members, wants_a_name
@@ -61,6 +62,7 @@ class Optimizer(torch.optim.Optimizer):
         self._ready = False
         self._groups = ParamGroups(model, rule)
         super().__init__(self._groups.all, self._groups.shared_settings())
+        keep_out_of_graphs(TableWeight)
         found = self._groups.parameters()
         # Rows that have been trained are on their server alone.
         tables = (p.table for p in found.values() if isinstance(p, TableWeight))
