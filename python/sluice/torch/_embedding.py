@@ -143,7 +143,9 @@ class RemoteRows(torch.nn.Module):
             weight.requires_grad_(not freeze)
 
     def _rows(self, ids: Tensor) -> Tensor:
-        if compiler_is("exporting") or getattr(torch.jit, "is_tracing", bool)():
+        # Inside torch.compile, some versions of PyTorch claim to be exporting.
+        exporting = compiler_is("exporting") and not compiler_is("dynamo_compiling")
+        if exporting or getattr(torch.jit, "is_tracing", bool)():
             raise RuntimeError("a graph cannot hold a table; convert it with sluice.torch.to_plain")
         if compiler_is("compiling"):
             return torch.compiler.disable(RemoteRows._rows)(self, ids)
