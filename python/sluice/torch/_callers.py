@@ -60,4 +60,4 @@ def keep_out_of_graphs(kind: type) -> None:
     """Has torch.compile run what uses such a tensor eagerly. Call it once an optimizer exists."""
     # The first optimizer imports the compiler, which is too slow to import with this package.
     config = getattr(sys.modules.get("torch._dynamo"), "config", None)
-    getattr(config, "nontraceable_tensor_subclasses", set()).add(kind)
+    getattr(config, "nontraceable_tensor_subclasses", set[type]()).add(kind)

@@ -1,4 +1,3 @@
-import io
 import math
 from collections.abc import Iterable
 
@@ -6,13 +5,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import NotFoundError
-from . import _calls
 from ._dense import as_real
+from ._post import Message, Post
 from ._table_weight import TableWeight
 from ._team import Team, live_optimizers
-
-Message = list[np.ndarray]
 
 
 def clip_grad_norm_(
@@ -70,7 +66,7 @@ def _norm(values: Tensor, order: float) -> Tensor:
 
 def _norm_of_mean(team: Team, parameters: list[Tensor], order: float, samples: int) -> Tensor:
     """Each rank sums one share of every gradient, and tells the others its norm."""
-    post = _Post(team)
+    post = Post(team, "call clip_grad_norm_")
     weights = post.exchange(dict.fromkeys(post.ranks, [np.array(samples)]))
     post.ranks = sorted(weights)
     total = sum(int(weight[0]) for weight in weights.values())
@@ -104,52 +100,3 @@ def _shares(parameter: Tensor, count: int, weight: float) -> list[Message]:
         ids = torch.arange(len(rows), device="cpu")
     rows = rows.to("cpu", torch.float32) * weight
     return [[some[ids % count == i].numpy() for some in (ids, rows)] for i in range(count)]
-
-
-class _Post:
-    """Passes messages among the ranks of one synchronous step, through stored variables."""
-
-    def __init__(self, team: Team) -> None:
-        self._team, self._client = team, team.client
-        self._step, ended = _calls.standing(self._client)
-        self.ranks = [rank for rank, steps in enumerate(ended) if steps <= self._step]
-        if team.posted[0] != self._step:
-            team.posted = self._step, 0
-
-    def exchange(self, outgoing: dict[int, Message]) -> dict[int, Message]:
-        """Leaves out a rank that finishes, or ends the step, without a message."""
-        step, count = self._team.posted = self._step, self._team.posted[1] + 1
-        own, tag = self._client.rank or 0, np.array([step, count])
-        # A rank is at most one exchange ahead of the others, so a name is free again after two.
-        name = f"@resume/torch.clip{count % 2}.from{{}}.to{{}}".format
-        packed = {name(own, r): _pack([tag, *outgoing[r]]) for r in self.ranks if r != own}
-        self._client.start_put(packed).wait()
-        received = {}
-        for rank in self.ranks:
-
-            def attempt(rank: int = rank) -> Message | None:
-                has_ended = _calls.standing(self._client)[1][rank] > step
-                try:
-                    if np.array_equal(
-                        (message := _unpack(self._client.get(name(rank, own))))[0], tag
-                    ):
-                        return message[1:]
-                except NotFoundError:
-                    pass
-                return [] if has_ended else None
-
-            what = f"rank {rank} to call clip_grad_norm_"
-            if message := outgoing[own] if rank == own else self._team.await_result(what, attempt):
-                received[rank] = message
-        return received
-
-
-def _pack(message: Message) -> np.ndarray:
-    file = io.BytesIO()
-    np.savez(file, *message)
-    return np.frombuffer(file.getbuffer(), np.uint8)
-
-
-def _unpack(data: np.ndarray) -> Message:
-    with np.load(io.BytesIO(data.tobytes())) as archive:
-        return list(archive.values())

@@ -12,6 +12,7 @@ from .._optimizers import Optimizer as Rule
 from .._results import VariableInfo
 from .._variables import SelectedRows
 from ._dense import DenseWeights, as_real
+from ._post import Post
 from ._record import ModelRecord
 from ._rows import Rows, all_ids
 from ._table import LocalTable, RemoteTable, rescue
@@ -25,8 +26,10 @@ Listing = Mapping[str, VariableInfo]
 
 
 def wants_a_name(parameter: Tensor) -> bool:
-    """A table is on the servers even while it is frozen."""
-    return isinstance(parameter, TableWeight) or parameter.requires_grad
+    """A table is on the servers even while frozen. PyTorch steps whatever has a gradient."""
+    if isinstance(parameter, TableWeight):
+        return True
+    return parameter.requires_grad or parameter.grad is not None
 
 
 def own_name(path: str, parameter: Tensor) -> str:
@@ -195,6 +198,9 @@ class Members:
             now = [info.shape for info in self._client.list() if info.name == name]
             return now in ([], [shape]) or None
 
+        if self._team.lockstep:
+            # A slower rank may still be reading the earlier one.
+            Post(self._team, f"replace {name}").meet()
         if self._client.rank == 0 or not self._team.lockstep:
             with contextlib.suppress(NotFoundError):
                 self._client.drop(name)

@@ -120,7 +120,11 @@ class TableWeight(torch.nn.Parameter):
                 stacklevel=2,
             )
             return None
-        return None if caller in _BLIND else self.gradient.merged(self.like)[1]
+        if caller in _BLIND:
+            return None
+        rows = self.gradient.merged(self.like)[1]
+        # An empty tensor has no infinity norm.
+        return None if caller is Caller.CLIP_BY_NORM and len(rows) == 0 else rows
 
     @grad.setter
     def grad(self, rows: Tensor | None) -> None:

@@ -1,0 +1,61 @@
+import io
+
+import numpy as np
+
+from .._errors import NotFoundError
+from . import _calls
+from ._team import Team
+
+Message = list[np.ndarray]
+
+
+class Post:
+    """Passes messages among the ranks of one synchronous step, through stored variables."""
+
+    def __init__(self, team: Team, purpose: str) -> None:
+        self._team, self._client, self._purpose = team, team.client, purpose
+        self._step, ended = _calls.standing(self._client)
+        self.ranks = [rank for rank, steps in enumerate(ended) if steps <= self._step]
+        if team.posted[0] != self._step:
+            team.posted = self._step, 0
+
+    def meet(self) -> None:
+        self.exchange(dict.fromkeys(self.ranks, [np.array(0)]))
+
+    def exchange(self, outgoing: dict[int, Message]) -> dict[int, Message]:
+        """Leaves out a rank that finishes, or ends the step, without a message."""
+        step, count = self._team.posted = self._step, self._team.posted[1] + 1
+        own, tag = self._client.rank or 0, np.array([step, count])
+        # A rank is at most one exchange ahead of the others, so a name is free again after two.
+        name = f"@resume/torch.post{count % 2}.from{{}}.to{{}}".format
+        packed = {name(own, r): _pack([tag, *outgoing[r]]) for r in self.ranks if r != own}
+        self._client.start_put(packed).wait()
+        received = {}
+        for rank in self.ranks:
+
+            def attempt(rank: int = rank) -> Message | None:
+                has_ended = _calls.standing(self._client)[1][rank] > step
+                try:
+                    if np.array_equal(
+                        (message := _unpack(self._client.get(name(rank, own))))[0], tag
+                    ):
+                        return message[1:]
+                except NotFoundError:
+                    pass
+                return [] if has_ended else None
+
+            what = f"rank {rank} to {self._purpose}"
+            if message := outgoing[own] if rank == own else self._team.await_result(what, attempt):
+                received[rank] = message
+        return received
+
+
+def _pack(message: Message) -> np.ndarray:
+    file = io.BytesIO()
+    np.savez(file, *message)
+    return np.frombuffer(file.getbuffer(), np.uint8)
+
+
+def _unpack(data: np.ndarray) -> Message:
+    with np.load(io.BytesIO(data.tobytes())) as archive:
+        return list(archive.values())
