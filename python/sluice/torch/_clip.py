@@ -28,10 +28,14 @@ def clip_grad_norm_(
     norm_type = float(norm_type)
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     ids = set(map(id, listed))
+    in_lockstep = [one for one in live_optimizers() if one._team.lockstep]
+    # Reading param_groups updates them, and another team's may be in use on another thread.
+    own_teams = {one._team for one in in_lockstep if ids & one._members.names.keys()}
     optimizers = [
         one
-        for one in live_optimizers()
-        if one._team.lockstep and any(id(p) in ids for g in one.param_groups for p in g["params"])
+        for one in in_lockstep
+        if (one._team in own_teams or not own_teams)
+        and any(id(p) in ids for group in one.param_groups for p in group["params"])
     ]
     for optimizer in optimizers:
         optimizer._follow_model()

@@ -1,4 +1,5 @@
-import io
+import json
+import math
 
 import numpy as np
 
@@ -50,12 +51,16 @@ class Post:
         return received
 
 
+# NumPy's own files are read with ast.literal_eval, which Python 3.11 cannot run on two threads.
 def _pack(message: Message) -> np.ndarray:
-    file = io.BytesIO()
-    np.savez(file, *message)
-    return np.frombuffer(file.getbuffer(), np.uint8)
+    head = json.dumps([(array.dtype.str, array.shape) for array in message]).encode()
+    return np.frombuffer(b"".join([head, b"\n", *(a.tobytes() for a in message)]), np.uint8)
 
 
 def _unpack(data: np.ndarray) -> Message:
-    with np.load(io.BytesIO(data.tobytes())) as archive:
-        return list(archive.values())
+    head, _, body = data.tobytes().partition(b"\n")
+    message, offset = [], 0
+    for dtype, shape in json.loads(head):
+        message.append(np.frombuffer(body, dtype, math.prod(shape), offset).reshape(shape))
+        offset += message[-1].nbytes
+    return message
