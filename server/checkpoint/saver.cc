@@ -294,7 +294,7 @@ void Saver::Begin(const Restored& restored, ServerIndex server) {
   if (!fresh && restored.files[0].server.count == server.count) {
     const FileName& own = restored.files[server.index % restored.files.size()];
     if (same_kind) newest_file_ = own;
-    engine_.store.uploads().BeginSave();
+    engine_.store.uploads().BeginSave(restored.image);
     LinkUploads(own);
   }
   const absl::StatusOr<Catalog> catalog = folder_.Scan();
@@ -395,8 +395,8 @@ Snapshot Saver::TakeSnapshot(Moment& moment) {
   moment = {Changes(), Progress()};
   ServerImage image;
   image.job = engine_.options.trainers > 0 ? engine_.job.Export() : restored_job_;
-  engine_.store.uploads().BeginSave();
   engine_.store.Export(image);
+  engine_.store.uploads().BeginSave(image);
   return Snapshot(std::move(image));
 }
 

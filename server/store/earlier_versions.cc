@@ -13,17 +13,18 @@ bool Lists(const UploadIds& ids, uint64_t id) {
 }
 
 // `uploads` has that of each version, the newest first. Marks the versions that a server needs if
-// it comes back with `saved`: the newest of those that is whole, and the newest before it that has
-// no upload.
+// it comes back with `saved`: those down to the newest that is whole, and the newest before that
+// which has no upload. One that is not whole stays because the checkpoint still leads through it,
+// and because the report that lacks it may be older than it.
 void MarkNeeded(const std::vector<uint64_t>& uploads, const std::vector<bool>& whole,
                 const UploadIds& saved, std::vector<bool>& needed) {
   bool has_unsplit = false;
   for (size_t i = 0; i < uploads.size(); ++i) {
     if (uploads[i] == 0) {
       if (!std::exchange(has_unsplit, true)) needed[i] = true;
-    } else if (whole[i] && Lists(saved, uploads[i])) {
+    } else if (Lists(saved, uploads[i])) {
       needed[i] = true;
-      return;
+      if (whole[i]) return;
     }
   }
 }

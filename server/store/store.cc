@@ -33,7 +33,8 @@ absl::Status Store::CommitWrite(v1::Response& response, const Placements& staged
     ASSIGN_OR_RETURN(Change change, prepare());
     return [this, &response, &uploads, change = std::move(change)]() mutable {
       change();
-      response.set_commit(++writes_);
+      ++writes_;
+      response.set_commit(++last_commit_);
       for (const uint64_t upload : uploads) uploads_.Commit(upload, response.commit());
     };
   });
@@ -184,7 +185,7 @@ void Store::WakeAllWaiters() {
 }
 
 void Store::Export(ServerImage& image) const {
-  image.commits = writes_;
+  image.commits = last_commit_;
   variables_.Export(image);
   publications_.Export(image);
   earlier_.Export(image);
@@ -197,7 +198,7 @@ absl::StatusOr<Change> Store::PrepareImport(const ServerImage& image) {
   ASSIGN_OR_RETURN(changes[1], publications_.PrepareImport(image));
   ASSIGN_OR_RETURN(changes[2], uploads_.PrepareImport(image));
   return [this, &image, changes = std::move(changes)]() mutable {
-    writes_ = std::max<uint64_t>(writes_, image.commits);
+    last_commit_ = std::max<uint64_t>(last_commit_, image.commits);
     for (Change& change : changes) change();
     earlier_.Import(image);
   };

@@ -84,6 +84,9 @@ class Store {
   // Those whose home is this server, and the others.
   std::atomic<uint64_t> writes_ = 0;
   std::atomic<uint64_t> changed_parts_ = 0;
+  // It starts from the time, so that a late Settle of a change that a restart has undone cannot
+  // pass for newer than what was committed since.
+  std::atomic<uint64_t> last_commit_ = absl::ToUnixMicros(absl::Now());
 };
 
 }  // namespace sluice

@@ -18,6 +18,20 @@ bool Keeps(const v1::Settle::Outcome& outcome, uint64_t id) {
   return std::find(outcome.keep().begin(), outcome.keep().end(), id) != outcome.keep().end();
 }
 
+// By subject, the uploads that the image's split variables and published scopes read from.
+std::map<std::string, uint64_t> CurrentUploads(const ServerImage& image) {
+  std::map<std::string, uint64_t> current;
+  for (const StoredImage& stored : image.stored) {
+    if (const auto* split = std::get_if<v1::Placement>(&stored.content))
+      current[stored.name] = split->upload();
+  }
+  for (const PublicationImage& published : image.publications) {
+    if (!published.variables.empty())
+      current[published.scope + '/'] = published.variables[0].upload();
+  }
+  return current;
+}
+
 }  // namespace
 
 absl::StatusOr<Uploads::Parts> Uploads::CompareWithBase(StageCommand& stage) const {
@@ -219,13 +233,17 @@ uint64_t Uploads::CommitOf(uint64_t id) const {
   return found != uploads_.end() ? found->second.commit : 0;
 }
 
-void Uploads::BeginSave() {
+void Uploads::BeginSave(const ServerImage& image) {
+  const std::map<std::string, uint64_t> current = CurrentUploads(image);
   MutexLock lock(mutex_);
   ++save_events_;
   for (auto& [id, upload] : uploads_) {
     // A home comes back without the placement of what it had not committed.
     if (upload.at_home && upload.commit == 0) continue;
-    upload.in_this_save = upload.superseded ? Saved::kAsEarlier : Saved::kAsCurrent;
+    // `superseded` may be from a change that a restart has undone.
+    const auto found = current.find(upload.subject);
+    const bool is_current = found != current.end() && found->second == id;
+    upload.in_this_save = is_current ? Saved::kAsCurrent : Saved::kAsEarlier;
   }
 }
 
@@ -316,19 +334,11 @@ absl::StatusOr<Change> Uploads::PrepareImport(const ServerImage& image) {
     }
   }
   // A home knows of each upload that it has committed, even if it has no part of that.
-  const auto at_home = [&](const std::string& subject, uint64_t id) {
+  for (const auto& [subject, id] : CurrentUploads(image)) {
     Upload& upload = imported[id];
     upload.subject = subject;
     upload.at_home = true;
     if (upload.commit == 0) upload.commit = std::max<uint64_t>(image.commits, 1);
-  };
-  for (const StoredImage& stored : image.stored) {
-    if (const auto* split = std::get_if<v1::Placement>(&stored.content))
-      at_home(stored.name, split->upload());
-  }
-  for (const PublicationImage& published : image.publications) {
-    if (!published.variables.empty())
-      at_home(published.scope + '/', published.variables[0].upload());
   }
   return [this, imported = std::move(imported)]() mutable {
     MutexLock lock(mutex_);

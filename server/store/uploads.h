@@ -64,13 +64,14 @@ class Uploads {
   // 0 if this server does not know that the upload was committed.
   uint64_t CommitOf(uint64_t id) const;
 
-  // A save has taken its snapshot, or a restore has ended.
-  void BeginSave();
+  // A save has taken that snapshot, or a restore of it has ended.
+  void BeginSave(const ServerImage& image);
   // `saved` is empty if the save failed.
   void EndSave(std::optional<SavedUploads> saved);
   // All of it but the server's index. With no subject, it lists no uploads.
   v1::SavedUploads Report(const std::string& subject) const;
-  // Whether a kill could bring this server back to a time when the subject had an upload.
+  // At the home: whether a kill could bring this server back to a time when the subject had an
+  // upload.
   bool IsSavedAsSplit(const std::string& subject) const;
 
   bool empty() const;
@@ -82,6 +83,7 @@ class Uploads {
   void Clear();
 
  private:
+  // Only at the home is an upload saved as current.
   enum class Saved : uint8_t { kNot, kAsEarlier, kAsCurrent };
 
   struct Part {

@@ -7,6 +7,7 @@
 #include "server/checkpoint/export.h"
 #include "tests/support/testing.h"
 #include "transport/messages/declarations.h"
+#include "transport/messages/values.h"
 
 namespace sluice::test {
 namespace {
@@ -233,6 +234,38 @@ TEST(SessionTable, OrderedCallsRunInOrderWhicheverArrivesFirst) {
     engine.Deliver(caller, requests[call], std::vector<NamedVariable>());
   }
   EXPECT_THAT(finished, ::testing::ElementsAre(0, 1, 2));
+}
+
+TEST(Uploads, ALateSettleFromBeforeARestartFreesNothingNewer) {
+  v1::Request put;
+  put.mutable_put();
+  v1::Request late;
+  v1::Settle::Outcome& undone = *late.mutable_settle()->add_outcomes();
+  undone.set_subject("w");
+  {
+    Engine killed({});
+    FlakyCaller writer(killed, 1, -1);
+    for (int i = 0; i < 3; ++i)
+      undone.set_commit(writer.Ask(put, {{"w", Ramp({2})}}).response.commit());
+  }
+  Engine engine({});
+  FlakyCaller writer(engine, 2, -1);
+  v1::Request stage;
+  stage.mutable_stage()->set_upload(7);
+  stage.mutable_stage()->set_subject("w");
+  ASSERT_OK(writer.Ask(stage, {{"w", Ramp({2})}}).status);
+  v1::Placement& placement = *put.mutable_put()->add_staged();
+  DescribeValue("w", Ramp({2}), *placement.mutable_shape());
+  placement.set_parts(1);
+  placement.set_upload(7);
+  ASSERT_OK(writer.Ask(put).status);
+
+  ASSERT_OK(writer.Ask(late).status);
+  v1::Request fetch;
+  v1::Fetch::Part& part = *fetch.mutable_fetch()->add_parts();
+  part.set_name("w");
+  part.set_upload(7);
+  EXPECT_EQ(FirstValue(writer.Ask(fetch)), ToFloats(Ramp({2})));
 }
 
 TEST(Uploads, PartsOfADeadWriterAreFreedByTheNextCommitOnly) {

@@ -120,7 +120,9 @@ def test_a_damaged_newer_checkpoint_is_left_alone(
         with file.open("r+b") as opened:
             opened.seek(200)
             opened.write(b"harm")
-    wait_until(lambda: all("is damaged" in one["checkpoints"]["error"] for one in serving.status()))
+    wait_until(
+        lambda: all("is damaged" in (one["checkpoints"]["error"] or "") for one in serving.status())
+    )
     assert np.unique(reader.lookup("t", IDS)).tolist() == [-1] and file.exists()
     assert np.array_equal(reader.get("w"), -ONES)
     step()

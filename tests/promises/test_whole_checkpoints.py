@@ -1,6 +1,7 @@
 """After any kill, everything in a checkpoint reads as a version that once was whole."""
 
 import fcntl
+import itertools
 import os
 import subprocess
 import threading
@@ -128,6 +129,31 @@ def test_a_server_that_saved_a_version_which_is_lost_still_finds_a_whole_one(
     write_anew(4)
     site.crash(later)
     assert read(connect(site.addresses)) == (1, 1)
+
+
+@pytest.mark.parametrize("home", [0, 1])
+def test_a_deletion_keeps_what_a_checkpoint_with_a_lost_version_falls_back_to(
+    sluice, start_site, connect, folder, home
+):
+    site, names = start_site(2, folder=folder), "abcdef"
+
+    def change(*values):
+        with connect(site.addresses) as client:
+            for name, value in itertools.product(names, values):
+                client.delete(name) if value is None else client.put(name, filled(value))
+            if values == (1,):
+                client.checkpoint()
+
+    change(1)
+    change(2)
+    site.crash(1 - home)
+    assert site.servers[home].stop() == 0
+    site.start(home)
+    change(3, None)
+    site.crash(home)
+    client = connect(site.addresses)
+    undone = [info.name for info in client.list()]
+    assert undone and {only_value(client.get(name)) for name in undone} == {1}
 
 
 @pytest.mark.parametrize("stopped", [0, 1])

@@ -3,6 +3,7 @@
 import copy
 import logging
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -147,6 +148,23 @@ def test_every_rank_starts_from_rank_0s_model(sluice, torch, serve, mode):
     assert [one.result() for one in in_threads(start, connect(rank=1), connect(rank=0))] == [
         {5}
     ] * 2
+
+
+def test_a_late_rank_starts_from_the_frozen_weights_that_rank_0_began_with(sluice, torch, serve):
+    connect = serve(trainers=2)
+
+    def work(client):
+        model = torch.nn.Linear(1, 1)
+        torch.nn.init.constant_(model.bias, 8 + client.rank).requires_grad_(False)
+        # Time for rank 0 to get as far as it can alone.
+        time.sleep(0.5 * client.rank)
+        optimizer = sluice.torch.Optimizer(model, sluice.SGD(), client=client)
+        model.bias.mul_(0.5)
+        model.added = torch.nn.Linear(1, 1)
+        optimizer.step()
+        return model.bias.item()
+
+    assert [one.result() for one in in_threads(work, connect(rank=0), connect(rank=1))] == [4, 4]
 
 
 def test_an_edit_on_another_rank_alone_is_an_error(sluice, torch, serve):

@@ -128,6 +128,10 @@ class Members:
         self.tables = {name: weight for name, weight in self.tables.items() if name not in names}
         self.names = {key: name for key, name in self.names.items() if name not in names}
 
+    def update_record(self) -> None:
+        if self.keeps_record:
+            self.record.update(self.names)
+
     def _await_record(self) -> object | None:
         """None if this rank is to write the first one."""
         client, name = self._client, self.record.name

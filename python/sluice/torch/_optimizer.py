@@ -297,8 +297,9 @@ class Optimizer(torch.optim.Optimizer):
                 self._early.watch(name, parameter)
         for weight in members.tables.values():
             weight.hides_from_clipping = self._team.lockstep and not members.dense.parameters
-        if (gone or named) and members.keeps_record:
-            members.record.save(members.names)
+        members.record.has_other_layers |= bool(gone or named)
+        if not self._team.lockstep:
+            members.update_record()
         self._seen = seen
 
     def _is_current(self) -> bool:
@@ -352,8 +353,9 @@ class Optimizer(torch.optim.Optimizer):
         gradients = self._unsent_gradients(sent) if usable else {}
         steps = team.steps | {self._slot: team.steps.get(self._slot, 0) + 1}
         self._store_rank_state(steps)
-        if members.keeps_record:
-            members.record.update()
+        if members.keeps_record and members.record.is_outdated():
+            team.await_other_ranks()
+        members.update_record()
         members.dense.exchange(gradients, samples=samples if usable else 0, position=position)
         team.steps = steps
         early.end_step()
@@ -393,5 +395,4 @@ class Optimizer(torch.optim.Optimizer):
         self._overlap = False
         self._follow_model()
         self._changes.send_last(self._groups.rules(self._members.names))
-        if self._members.keeps_record:
-            self._members.record.update()
+        self._members.update_record()

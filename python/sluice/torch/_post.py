@@ -1,3 +1,4 @@
+import contextlib
 import json
 import math
 
@@ -33,22 +34,26 @@ class Post:
         self._client.start_put(packed).wait()
         received = {}
         for rank in self.ranks:
-
-            def attempt(rank: int = rank) -> Message | None:
-                has_ended = _calls.standing(self._client)[1][rank] > step
-                try:
-                    if np.array_equal(
-                        (message := _unpack(self._client.get(name(rank, own))))[0], tag
-                    ):
-                        return message[1:]
-                except NotFoundError:
-                    pass
-                return [] if has_ended else None
-
-            what = f"rank {rank} to {self._purpose}"
-            if message := outgoing[own] if rank == own else self._team.await_result(what, attempt):
+            message = outgoing[own] if rank == own else self._receive(rank, name(rank, own), tag)
+            if message:
                 received[rank] = message
         return received
+
+    def _receive(self, rank: int, name: str, tag: np.ndarray) -> Message:
+        def read() -> Message | None:
+            with contextlib.suppress(NotFoundError):
+                found, *message = _unpack(self._client.get(name))
+                return message if np.array_equal(found, tag) else None
+            return None
+
+        def attempt() -> Message | None:
+            message = read()
+            if message is None and _calls.standing(self._client)[1][rank] > self._step:
+                # It may have written just before it ended the step.
+                return read() or []
+            return message
+
+        return self._team.await_result(f"rank {rank} to {self._purpose}", attempt)
 
 
 # NumPy's own files are read with ast.literal_eval, which Python 3.11 cannot run on two threads.

@@ -50,6 +50,8 @@ class ModelRecord:
         self._last_buffers: Tensor | None = None
         # The tensors that are stored one by one, with their count of writes at that time.
         self._stored: dict[str, tuple[Tensor, int]] = {}
+        self.has_other_layers = False
+        """Whether the model has gained or lost a trained parameter since the record was saved."""
 
     def load(self, text: Any, trained: Mapping[int, str]) -> None:
         """Takes the values of all that is not `trained`, which has names by parameters' ids."""
@@ -84,7 +86,7 @@ class ModelRecord:
             for name, buffer in module.named_buffers(recurse=False)
         }
         entries, places, offset, total = [], {}, 0, 0
-        self._buffers, self._last_buffers = [], None
+        self._buffers, self._last_buffers, self.has_other_layers = [], None, False
         earlier, self._stored = self._stored, {}
         for key, (tensor, persistent) in self._tensors().items():
             if id(tensor) in places:
@@ -103,18 +105,28 @@ class ModelRecord:
             entries.append(
                 {**self._describe(key, tensor), "saved": persistent} | places[id(tensor)]
             )
-        self.update()
+        self._update_buffers()
         if self._last_buffers is not None:
             self._client.put(f"{self.name}.first", self._last_buffers)
         text = json.dumps({"tensors": entries}).encode()
         self._client.put(self.name, torch.frombuffer(bytearray(text), dtype=torch.uint8))
 
-    def update(self) -> None:
+    def is_outdated(self) -> bool:
+        """Whether `update` would replace what a rank that starts late must still read."""
+        edited = (tensor._version != version for tensor, version in self._stored.values())
+        return self.has_other_layers or any(edited)
+
+    def update(self, trained: Mapping[int, str]) -> None:
         """Writes what has changed."""
+        if self.has_other_layers:
+            return self.save(trained)
         for name, (tensor, version) in self._stored.items():
             if tensor._version != version:
                 self._client.put(name, bytes_of(tensor))
                 self._stored[name] = tensor, tensor._version
+        self._update_buffers()
+
+    def _update_buffers(self) -> None:
         if not self._buffers:
             return
         joined = join_on_host([getattr(module, name) for module, name in self._buffers])

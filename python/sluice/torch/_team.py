@@ -64,21 +64,33 @@ class Team:
     def name_of(self, parameter: Any) -> str | None:
         return next((name for name, owner in self.owners.items() if owner() is parameter), None)
 
-    def await_result(self, what: str, attempt: Callable[[], T | None]) -> T:
+    def await_result(self, what: Callable[[], str] | str, attempt: Callable[[], T | None]) -> T:
         """Repeats `attempt` until it gives something, for as long as a step may take."""
         began, patience = time.monotonic(), self.client._handle.step_timeout()
         while (result := attempt()) is None:
             if (waited := time.monotonic() - began) > patience:
+                what = what if isinstance(what, str) else what()
                 raise DeadlineExceededError(f"waited {waited:.0f} s for {what}")
             time.sleep(min(0.05, 0.0002 + waited / 8))
         return result
+
+    def await_other_ranks(self) -> None:
+        """Returns when they have ended the open step, and so read no more of what it began with."""
+
+        def missing() -> list[int]:
+            now, ended = _calls.standing(self.client)
+            return [r for r, steps in enumerate(ended) if steps <= now and r != self.client.rank]
+
+        if self.lockstep:
+            self.await_result(
+                lambda: f"ranks {missing()} to end the step", lambda: not missing() or None
+            )
 
     def edit_for_all(self, edit: Callable[[], None]) -> Callable[[], None]:
         """Has `edit` run once, before the open step. Call the result when that step has ended.
 
         Every rank is about to make the same edit, which it may have worked out from the servers'
-        values. So the first rank makes it, and only when all the others have ended the step and
-        read no more.
+        values. So the first rank makes it, and only when all the others have ended the step.
         """
         if not self.lockstep:
             edit()
@@ -86,12 +98,7 @@ class Team:
         step, ended = _calls.standing(self.client)
         if self.client.rank != next(r for r, steps in enumerate(ended) if steps != float("inf")):
             return lambda: self._check_edited(step)
-
-        def others_have_ended() -> bool | None:
-            now, ended = _calls.standing(self.client)
-            return sum(steps <= now for steps in ended) <= 1 or None
-
-        self.await_result("the other trainers to end the step", others_have_ended)
+        self.await_other_ranks()
         edit()
         self.client.put(_EDITED, np.array([step]))
         return lambda: None
