@@ -1,9 +1,7 @@
 #include "serde/files/row_sorter.h"
 
 #include <algorithm>
-#include <functional>
 #include <optional>
-#include <queue>
 #include <utility>
 
 #include "core/status.h"
@@ -14,7 +12,7 @@ namespace sluice {
 namespace {
 
 // How much of each run a merge holds at a time.
-constexpr size_t kRunBatchBytes = 64 * kKiB;
+constexpr size_t kRunBatchBytes = 32 * kKiB;
 
 absl::Status AsScratchError(const absl::Status& status) {
   if (status.ok()) return status;
@@ -27,6 +25,37 @@ template <typename T>
 absl::Status ReadScratch(const File& scratch, uint64_t offset, std::vector<T>& out) {
   return AsScratchError(scratch.ReadAt(offset, std::as_writable_bytes(std::span(out))));
 }
+
+// Finds the run whose next id is the lowest. Unlike a heap it takes no branch that depends on the
+// ids, which a processor would guess wrong half of the time.
+class Tournament {
+ public:
+  explicit Tournament(size_t runs) : runs_(runs), keys_(2 * runs, kRetired) {}
+
+  void Set(size_t run, int64_t id) { Play(run, static_cast<Key>(id) * kRuns + run); }
+  void Retire(size_t run) { Play(run, kRetired); }
+  // Requires a run that is not retired.
+  size_t winner() const { return static_cast<size_t>(keys_[1] & (kRuns - 1)); }
+
+ private:
+  // An id, followed by the number of its run.
+  using Key = __int128_t;
+  static constexpr Key kRuns = Key{1} << 32;
+  static constexpr Key kRetired = kRuns << 64;
+
+  void Play(size_t run, Key key) {
+    size_t node = runs_ + run;
+    for (keys_[node] = key; node > 1; node /= 2) {
+      const Key other = keys_[node ^ 1];
+      key += (other - key) & ((other - key) >> 127);
+      keys_[node / 2] = key;
+    }
+  }
+
+  const size_t runs_;
+  // A binary tree whose root is element 1. Each node has the lower key of its two children.
+  std::vector<Key> keys_;
+};
 
 }  // namespace
 
@@ -43,6 +72,11 @@ class SortedRows::RunReader {
   absl::Status Advance() {
     if (++in_batch_ >= ids_.size()) RETURN_IF_ERROR(ReadBatch());
     ++next_;
+    // A merge reads from more places than the processor follows by itself.
+    if (const size_t ahead = in_batch_ + 2; ahead < ids_.size()) {
+      __builtin_prefetch(&ids_[std::min(ahead + 8, ids_.size() - 1)]);
+      __builtin_prefetch(values_.data() + ahead * row_bytes_);
+    }
     return absl::OkStatus();
   }
 
@@ -83,24 +117,25 @@ absl::Status SortedRows::ReadValues(const ByteSink& sink) const {
 }
 
 absl::Status SortedRows::Merge(bool values, RowSink sink) const {
-  // The id at which a reader stands, and that reader's index.
-  using Head = std::pair<int64_t, size_t>;
-  std::priority_queue<Head, std::vector<Head>, std::greater<>> heads;
+  if (runs_.empty()) return absl::OkStatus();
+  Tournament heads(runs_.size());
   std::vector<RunReader> readers;
   readers.reserve(runs_.size());
   for (const Run& run : runs_) {
     RunReader& reader = readers.emplace_back(*scratch_, run, values ? width_ * sizeof(float) : 0);
     RETURN_IF_ERROR(reader.Advance());
-    heads.emplace(reader.id(), readers.size() - 1);
+    heads.Set(readers.size() - 1, reader.id());
   }
-  while (!heads.empty()) {
-    const Head head = heads.top();
-    heads.pop();
-    RunReader& reader = readers[head.second];
-    RETURN_IF_ERROR(sink(head.first, reader.values()));
-    if (!reader.has_next()) continue;
-    RETURN_IF_ERROR(reader.Advance());
-    heads.emplace(reader.id(), head.second);
+  for (int64_t row = 0; row < rows_; ++row) {
+    const size_t run = heads.winner();
+    RunReader& reader = readers[run];
+    RETURN_IF_ERROR(sink(reader.id(), reader.values()));
+    if (reader.has_next()) {
+      RETURN_IF_ERROR(reader.Advance());
+      heads.Set(run, reader.id());
+    } else {
+      heads.Retire(run);
+    }
   }
   return absl::OkStatus();
 }
