@@ -6,26 +6,11 @@
 
 #include "core/memory/memory_budget.h"
 #include "core/thread/fair_shared_mutex.h"
+#include "params/dense_snapshot.h"
 #include "params/optimizers.h"
 #include "params/parameter.h"
 
 namespace sluice {
-
-// Rows [first_row, first_row + RowCount(value)) of a parameter at one step. The tensors never
-// change, and copies share them.
-struct DenseSnapshot {
-  // With the current learning rate.
-  Optimizer optimizer;
-  uint64_t steps = 0;
-  int64_t first_row = 0;
-  int64_t height = 0;
-  LoDTensor value;
-  // float32 [rows, n] each: momentum's velocity; Adagrad's accumulator; Adam's two moments; FTRL's
-  // squared and linear accumulators.
-  std::vector<LoDTensor> state;
-  // How many of the steps the state has had no part in.
-  uint64_t optimizer_start = 0;
-};
 
 // A range of rows of a float32 parameter. Sparse rows and lookup ids count from the start of the
 // whole parameter.
@@ -38,7 +23,7 @@ class DenseBlock final : public Parameter {
                                                             int64_t height, Optimizer optimizer,
                                                             MemoryBudget budget);
 
-  // Copies rows [begin, end) out of `pieces`: snapshots of one step, split in any way.
+  // Starts from what params::JoinPieces gives.
   static absl::StatusOr<std::unique_ptr<DenseBlock>> Restore(std::span<const DenseSnapshot> pieces,
                                                              int64_t begin, int64_t end,
                                                              MemoryBudget budget);
