@@ -104,7 +104,9 @@ class Bench:
             self.measure("scan", pid, sys.executable, "-c", SCAN, address, self.rows)
             self.measure("export", pid, program, "export", exported, "--servers", address)
         subprocess.run(["cmp", source, exported], check=True)
-        exported.unlink()
+        # What the machine takes for an export's two files, the one that sorts and the result.
+        copy_twice = 'rm "$1" && cp "$0" "$1.sort" && cp "$1.sort" "$1" && sync "$1" && rm "$1"*'
+        self.measure("two plain copies", None, "sh", "-c", copy_twice, source, exported)
 
     def save_chain(self, source: Path, full: Path, chain: Path) -> None:
         """Changes 1% of the rows for each save, until the next would be a full one."""

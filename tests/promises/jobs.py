@@ -1,7 +1,10 @@
 """Small jobs on a Site, and ways to look at their tables."""
 
+import concurrent.futures
+import contextlib
 import json
 import struct
+import threading
 
 import numpy as np
 
@@ -59,3 +62,22 @@ def read_safetensors(path):
         ).reshape(entry["shape"])
         for name, entry in json.loads(raw[8:end]).items()
     }
+
+
+@contextlib.contextmanager
+def repeatedly(*actions):
+    """Runs each action over and over, on a thread of its own."""
+    done = threading.Event()
+
+    def repeat(action):
+        while not done.is_set():
+            action()
+
+    with concurrent.futures.ThreadPoolExecutor(len(actions)) as pool:
+        running = [pool.submit(repeat, action) for action in actions]
+        try:
+            yield
+        finally:
+            done.set()
+        for one in running:
+            one.result()

@@ -1,13 +1,11 @@
 """Rows and parameters can be set, deleted, scanned and dropped while a job runs."""
 
-import concurrent.futures
 import contextlib
 import json
-import threading
 
 import numpy as np
 import pytest
-from jobs import MODES, job_flags, ones_for, rows_for, scanned
+from jobs import MODES, job_flags, ones_for, repeatedly, rows_for, scanned
 from site_of_servers import MIB, rows_of_shard
 
 every_mode = pytest.mark.parametrize("mode", MODES)
@@ -28,25 +26,6 @@ def start_job(sluice, start_site, connect):
         return site, trainer, connect(site.addresses)
 
     return start
-
-
-@contextlib.contextmanager
-def repeatedly(*actions):
-    """Runs each action over and over, on a thread of its own."""
-    done = threading.Event()
-
-    def repeat(action):
-        while not done.is_set():
-            action()
-
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        running = [pool.submit(repeat, action) for action in actions]
-        try:
-            yield
-        finally:
-            done.set()
-        for one in running:
-            one.result()
 
 
 @every_mode

@@ -1,11 +1,11 @@
 """A reader gets a whole step under its own number, within its timeout, and holds up nobody."""
 
 import concurrent.futures
-import contextlib
 import threading
 
 import numpy as np
 import pytest
+from jobs import repeatedly
 from waiting import wait_until
 
 IDS = np.arange(64)
@@ -23,25 +23,6 @@ READS = {
     "pull": lambda client, **options: client.pull(["w"], **options)["w"],
     "get": lambda client, **options: client.get("w", **options),
 }
-
-
-@contextlib.contextmanager
-def repeated(action, threads=1):
-    """Runs `action` over and over in the background."""
-    done = threading.Event()
-
-    def repeat():
-        while not done.is_set():
-            action()
-
-    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-        running = [pool.submit(repeat) for _ in range(threads)]
-        try:
-            yield
-        finally:
-            done.set()
-        for one in running:
-            one.result()
 
 
 @pytest.mark.parametrize("read", READS)
@@ -84,7 +65,7 @@ def test_a_reader_that_is_farther_from_one_server_than_a_step_gets_whole_steps(
     trainer, reader = connect(site.addresses, rank=0), connect([site.addresses[0], far.address])
     gradients = declare(sluice, trainer)
     far.delay = 0.02
-    with repeated(lambda: trainer.push(gradients)):
+    with repeatedly(lambda: trainer.push(gradients)):
         for _ in range(3):
             assert len(np.unique(READS[read](reader))) == 1
 
@@ -120,7 +101,7 @@ def test_overlapping_lookups_do_not_starve_steps(sluice, start_site, connect):
     site = start_site(1, "--trainers", 1, "--threads", 4, "--heartbeat-timeout", "2s")
     trainer, reader = connect(site.addresses, rank=0), connect(site.addresses)
     gradients, many = declare(sluice, trainer), np.arange(100_000)
-    with repeated(lambda: reader.lookup("t", many, read_only=True), threads=6):
+    with repeatedly(*[lambda: reader.lookup("t", many, read_only=True)] * 6):
         for _ in range(5):
             trainer.push(gradients, timeout=30)
     assert np.unique(READS["lookup"](reader)).tolist() == [-5]
@@ -131,7 +112,7 @@ def test_an_asynchronous_value_carries_its_own_version(sluice, start_site, conne
     trainer, reader = connect(site.addresses, rank=0), connect(site.addresses)
     gradient = np.ones(1 << 19, np.float32)
     trainer.declare("w", np.zeros_like(gradient), sluice.SGD(lr=1))
-    with repeated(lambda: trainer.push({"w": gradient})):
+    with repeatedly(lambda: trainer.push({"w": gradient})):
         for _ in range(100):
             get = reader.start_get(["w"])
             steps = -get.wait()["w"][0]
