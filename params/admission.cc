@@ -7,6 +7,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "core/thread/parallel.h"
 
 namespace sluice::params {
 namespace {
@@ -125,13 +126,8 @@ absl::Status Admission::Reserve(std::vector<Sighting> sightings, uint64_t steps,
   } else {
     GroupByShard(std::min<size_t>(sightings_.size() / kSightingGrain, pool.size() + 1));
   }
-  const MemoryBudget::Funds funds = MemoryBudget::Spending::current();
-  pool.ParallelFor(std::ssize(parts_), 1, [&](int64_t part, int64_t) {
-    const MemoryBudget::Spending spending(funds);
-    parts_[part].status = ReservePart(parts_[part], steps);
-  });
-  for (const Part& part : parts_) RETURN_IF_ERROR(part.status);
-  return absl::OkStatus();
+  return RunTasks(&pool, std::ssize(parts_),
+                  [&](int64_t part) { return ReservePart(parts_[part], steps); });
 }
 
 // It pays on one thread too, because a shard's new rows are then written one after another.

@@ -46,9 +46,8 @@ class Admission {
   // The sightings in one range of shards.
   struct Part {
     std::span<Sighting> sightings;
-    // How many of them are reserved, and why the next one is not.
+    // How many of them are reserved.
     size_t reserved = 0;
-    absl::Status status;
   };
 
   // Sorts the sightings by shard, and cuts them into `count` parts.

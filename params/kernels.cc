@@ -257,6 +257,20 @@ void AddElementsImpl(const Term& term, size_t begin, size_t count, float* sum) {
   AddRange(term, begin, count, sum);
 }
 
+void SumListedRowsImpl(const float* rows, size_t width, std::span<const uint32_t> sources,
+                       const float* weights, std::span<const int64_t> starts, float* out) {
+  for (size_t b = 0; b + 1 < starts.size(); ++b, out += width) {
+    std::fill_n(out, width, 0.0f);
+    for (size_t i = starts[b]; i < starts[b + 1]; ++i) {
+      if (i + kRowsAhead < sources.size())
+        PrefetchRow(rows + sources[i + kRowsAhead] * width, width);
+      AddRange({reinterpret_cast<const std::byte*>(rows), DType::kFloat32,
+                weights != nullptr ? weights[i] : 1},
+               sources[i] * width, width, out);
+    }
+  }
+}
+
 void GatherRowsImpl(std::span<const float* const> rows, size_t width, float* out) {
   const Wide d;
   for (size_t i = 0; i < std::min(kRowsAhead, rows.size()); ++i) PrefetchRow(rows[i], width);
@@ -304,6 +318,7 @@ HWY_EXPORT(StepRowsImpl);
 HWY_EXPORT(AddRowsImpl);
 HWY_EXPORT(SumRowPairsImpl);
 HWY_EXPORT(AddElementsImpl);
+HWY_EXPORT(SumListedRowsImpl);
 HWY_EXPORT(GatherRowsImpl);
 HWY_EXPORT(FillUniformImpl);
 HWY_EXPORT(ConvertElementsImpl);
@@ -330,6 +345,11 @@ void SumRowPairs(DType dtype, float weight, size_t width, std::span<const RowPai
 
 void AddElements(const Term& term, size_t begin, size_t count, float* sum) {
   HWY_DYNAMIC_DISPATCH(AddElementsImpl)(term, begin, count, sum);
+}
+
+void SumListedRows(const float* rows, size_t width, std::span<const uint32_t> sources,
+                   const float* weights, std::span<const int64_t> starts, float* out) {
+  HWY_DYNAMIC_DISPATCH(SumListedRowsImpl)(rows, width, sources, weights, starts, out);
 }
 
 void GatherRows(std::span<const float* const> rows, size_t width, float* out) {

@@ -17,8 +17,8 @@ namespace sluice {
 // may be committed or dropped on another thread, and must not outlive its parameter.
 //
 // Other calls on the parameter may wait for its locks. So a thread that holds a change makes no
-// call on that parameter that locks, and threads that hold changes to several parameters prepare
-// them in one agreed order.
+// call on that parameter that locks, and only one caller at a time prepares changes to several
+// parameters.
 class PreparedChange {
  public:
   PreparedChange() = default;

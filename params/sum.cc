@@ -26,6 +26,14 @@ absl::StatusOr<LoDTensor> AllocateIn(const MemoryBudget& budget, DType dtype, Di
   return LoDTensor::Wrap(dtype, std::move(dims), std::move(buffer));
 }
 
+absl::StatusOr<LoDTensor> ConvertIn(const MemoryBudget& budget, const LoDTensor& tensor, DType to) {
+  if (tensor.dtype() == to) return tensor;
+  ASSIGN_OR_RETURN(LoDTensor converted, AllocateIn(budget, to, tensor.dims()));
+  ConvertElements(tensor.buffer().data(), tensor.dtype(), tensor.numel(), converted.buffer().data(),
+                  to);
+  return converted;
+}
+
 Term TermOf(const Gradient& gradient) {
   const LoDTensor& values = ValuesOf(gradient);
   return {values.buffer().data(), values.dtype(), gradient.weight};
@@ -69,6 +77,10 @@ absl::Status CheckSparse(const SelectedRows& gradient, int64_t width, ThreadPool
 
 absl::Status CheckHeight(std::span<const int64_t> ids, int64_t height) {
   if (height == 0) return absl::OkStatus();
+  // A loop without branches is several times as fast. Only an id outside sets the sign bit.
+  uint64_t signs = 0;
+  for (const uint64_t id : ids) signs |= id | (height - 1 - id);
+  if (signs >> 63 == 0) return absl::OkStatus();
   for (const int64_t id : ids) {
     if (id < 0 || id >= height) return OutOfRange("row ", id, " is outside height ", height);
   }
@@ -97,7 +109,7 @@ absl::StatusOr<MergedRows> MergeGradients(std::span<const Gradient> gradients, i
   for (const Gradient& gradient : gradients) {
     lists.push_back(std::get<SelectedRows>(gradient.value).rows());
   }
-  ASSIGN_OR_RETURN(DistinctIds distinct, FindDistinctIds(lists, budget));
+  ASSIGN_OR_RETURN(DistinctIds distinct, FindDistinctIds(lists, budget, &pool));
   if (gradients.size() == 1 && !distinct.has_repeats()) {
     const LoDTensor& values = ValuesOf(gradients[0]);
     if (values.dtype() == DType::kFloat32) {

@@ -34,6 +34,9 @@ inline bool IsTrainingFloat(DType dtype) {
 // Uninitialised, and charged to `budget`.
 absl::StatusOr<LoDTensor> AllocateIn(const MemoryBudget& budget, DType dtype, Dims dims);
 
+// As ConvertFloats, into memory that is charged to `budget`. Requires two training float types.
+absl::StatusOr<LoDTensor> ConvertIn(const MemoryBudget& budget, const LoDTensor& tensor, DType to);
+
 Term TermOf(const Gradient& gradient);
 
 // The bytes of a gradient's elements and row ids.

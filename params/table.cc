@@ -76,8 +76,10 @@ absl::StatusOr<params::MergedRows> Table::DistinctRows(const SelectedRows& rows,
                    params::MergeGradients(std::array{Gradient{rows}}, RowWidth(rows.value().dims()),
                                           context().budget, pool));
   if (!merged.distinct.has_repeats()) return merged;
-  const auto repeat = std::ranges::mismatch(rows.rows(), merged.distinct.ids).in1;
-  return InvalidArgument("row ", *repeat, " is assigned twice");
+  std::vector<bool> seen(merged.distinct.ids.size());
+  size_t i = 0;
+  for (; !seen[merged.distinct.positions[i]]; ++i) seen[merged.distinct.positions[i]] = true;
+  return InvalidArgument("row ", rows.rows()[i], " is assigned twice");
 }
 
 absl::Status Table::Assign(const SelectedRows& rows, ThreadPool& pool) {

@@ -60,6 +60,8 @@ class Table final : public Parameter {
   // Forgets the rows and sightings of those of `ids` that have any. `ids` must outlive the change.
   absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareDeleteRows(std::span<const int64_t> ids);
 
+  // Whether a lookup of rows that exist leaves anything to record. It takes no lock.
+  bool tracks_use() const { return context().tracks_use; }
   // With the current optimizer.
   TableOptions options() const;
   // Fails if the table cannot take these options, because it has rows outside their height.

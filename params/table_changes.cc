@@ -229,7 +229,7 @@ absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUse(TableState& table,
   if (shards.empty()) return std::unique_ptr<PreparedChange>();
   DistinctIds distinct;
   if (!absent.empty()) {
-    ASSIGN_OR_RETURN(distinct, FindDistinctIds(absent, context.budget));
+    ASSIGN_OR_RETURN(distinct, FindDistinctIds(absent, context.budget, &pool));
   }
   // A lookup is one sighting of an id, however often it lists the id.
   std::vector<uint32_t> counts;

@@ -9,6 +9,7 @@
 #include "core/tensor/shape.h"
 #include "core/text.h"
 #include "params/sum.h"
+#include "server/training/train_decoder.h"
 #include "transport/messages/declarations.h"
 #include "transport/messages/values.h"
 
@@ -67,40 +68,6 @@ FetchCommand DecodeFetch(const v1::Fetch& fetch) {
 SettleCommand DecodeSettle(v1::Settle& settle) {
   return {std::move(*settle.mutable_outcomes()),
           absl::Milliseconds(std::min<uint64_t>(settle.elapsed_ms(), INT32_MAX))};
-}
-
-// The request's values are the gradients, and then the ids of each lookup.
-absl::StatusOr<Command> DecodeTrain(v1::Train& train, NamedValues values) {
-  if (train.gradients() > values.size()) return InvalidArgument("the gradients are missing");
-  if (train.samples() < 0) return InvalidArgument("a batch cannot have ", train.samples(), " rows");
-  if (train.position().size() > 2 * kMaxPositionBytes) {
-    return InvalidArgument("a position of ", train.position().size(), " bytes is too long");
-  }
-  TrainCommand command{.pushes = train.gradients() > 0 || train.end_step() ||
-                                 train.withdraws() != v1::Train::NOTHING,
-                       .end_step = train.end_step(),
-                       .samples = train.samples(),
-                       .position = std::move(*train.mutable_position()),
-                       .ticket = train.ticket(),
-                       .withdraws = train.withdraws(),
-                       .pulls = TakeAll(train.mutable_pull()),
-                       .read_only = train.read_only()};
-  if (train.has_dtype()) {
-    ASSIGN_OR_RETURN(command.dtype, DTypeFromNumber(train.dtype()));
-  }
-  if (!params::IsTrainingFloat(command.dtype)) {
-    return InvalidArgument("parameters cannot be read as ", NameOf(command.dtype));
-  }
-  for (auto& [name, value] : std::span(values).subspan(train.gradients())) {
-    auto* ids = std::get_if<LoDTensor>(&value);
-    if (ids == nullptr || ids->dtype() != DType::kInt64) {
-      return InvalidArgument("look up ", Quote(name), ": the ids must be an int64 tensor");
-    }
-    command.lookups.push_back({std::move(name), std::move(*ids)});
-  }
-  values.resize(train.gradients());
-  command.gradients = std::move(values);
-  return command;
 }
 
 absl::StatusOr<Command> DecodeSetLearningRate(v1::SetLearningRate& request) {

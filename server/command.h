@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "params/bags.h"
 #include "params/table_reads.h"
 #include "proto/sluice.pb.h"
 #include "server/workers.h"
@@ -101,11 +102,22 @@ struct TrainCommand {
   struct Lookup {
     std::string name;
     LoDTensor ids;  // int64
+    v1::Train::Form form = v1::Train::PLAIN;
+    // Each of these is set only in the form that has it.
+    Bags bags;
+    LoDTensor digests;
+  };
+  struct Push {
+    std::string name;
+    // With `bags`, a tensor with a row for each.
+    Variable value;
+    std::optional<Bags> bags;
+    LoDTensor ids;
   };
 
   // Whether it has gradients, withdraws some, or ends a step.
   bool pushes = false;
-  std::vector<NamedVariable> gradients;
+  std::vector<Push> gradients;
   bool end_step = false;
   int64_t samples = 0;
   std::string position;

@@ -1,6 +1,7 @@
 #include "server/commit_point.h"
 
 #include "core/status.h"
+#include "core/thread/parallel.h"
 
 namespace sluice {
 
@@ -31,6 +32,27 @@ CommitPoint::Locks CommitPoint::Lock(Extent extent) {
     locks.names = std::unique_lock(names_);
   }
   return locks;
+}
+
+absl::StatusOr<std::vector<std::unique_ptr<PreparedChange>>> CommitPoint::PrepareEach(
+    ThreadPool* pool, int64_t count,
+    absl::FunctionRef<absl::StatusOr<std::unique_ptr<PreparedChange>>(int64_t)> prepare) {
+  const auto lock = count > 1 ? std::unique_lock(gathering_) : std::unique_lock<std::mutex>();
+  std::vector<std::unique_ptr<PreparedChange>> changes(count);
+  RETURN_IF_ERROR(RunTasks(pool, count, [&](int64_t i) {
+    ASSIGN_OR_RETURN(changes[i], prepare(i));
+    return absl::OkStatus();
+  }));
+  std::erase(changes, nullptr);
+  return changes;
+}
+
+void CommitEach(const std::vector<std::unique_ptr<PreparedChange>>& changes, ThreadPool& pool,
+                bool in_parallel) {
+  RunTasks(in_parallel ? &pool : nullptr, std::ssize(changes), [&](int64_t i) {
+    changes[i]->Commit(pool);
+    return absl::OkStatus();
+  }).IgnoreError();
 }
 
 }  // namespace sluice

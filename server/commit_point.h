@@ -3,13 +3,16 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <shared_mutex>
+#include <vector>
 
 #include "absl/functional/any_invocable.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "core/thread/fair_shared_mutex.h"
+#include "params/parameter.h"
 
 namespace sluice {
 
@@ -48,6 +51,12 @@ class CommitPoint {
   // For a reader: keeps out the changes that conflict with that extent.
   Locks Lock(Extent extent);
 
+  // Calls prepare(i) for `count` parameters, across `pool` if that is not null, and leaves out the
+  // results that are null. Whoever locks several parameters beside other changes does so here.
+  absl::StatusOr<std::vector<std::unique_ptr<PreparedChange>>> PrepareEach(
+      ThreadPool* pool, int64_t count,
+      absl::FunctionRef<absl::StatusOr<std::unique_ptr<PreparedChange>>(int64_t)> prepare);
+
   // Counts the changes so far.
   uint64_t sequence() const { return sequence_; }
 
@@ -57,8 +66,14 @@ class CommitPoint {
  private:
   FairSharedMutex parameters_;
   std::mutex names_;
+  // Only its holder waits for one parameter while it has locked another, so any order will do.
+  std::mutex gathering_;
   std::atomic<uint64_t> sequence_ = 0;
   std::function<void()> listener_;
 };
+
+// Commits what PrepareEach gave: side by side if `in_parallel`, and each across `pool`.
+void CommitEach(const std::vector<std::unique_ptr<PreparedChange>>& changes, ThreadPool& pool,
+                bool in_parallel);
 
 }  // namespace sluice

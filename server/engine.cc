@@ -73,7 +73,7 @@ Engine::Engine(ServerOptions options)
       recovery_(job_, steps_, waiting_, store_.variables()),
       reserver_(options_, budget_, pool_),
       parameters_({budget_, pool_, workers_, commit_point_, store_.variables(), applier_, steps_,
-                   monitor_, reserver_, waiting_, options_.mode}),
+                   monitor_, reserver_, waiting_, options_.mode, options_.trainers}),
       edit_gate_(waiting_, workers_),
       edits_({{budget_, pool_, commit_point_, store_.variables(), applier_.spare()},
               steps_,

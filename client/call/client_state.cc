@@ -55,6 +55,15 @@ absl::Status ClientState::EnlistServers(bool wait) {
   return wrong_server_list_;
 }
 
+ThreadPool* ClientState::PoolFor(uint64_t bytes) {
+  static constexpr int kMostThreads = 16;
+  if (bytes < kMiB) return nullptr;
+  std::call_once(starting_pool_, [this] {
+    pool_ = std::make_unique<ThreadPool>(std::min(CoreCount(), kMostThreads) - 1);
+  });
+  return pool_.get();
+}
+
 uint32_t ClientState::PartsFor(const LoDTensor& tensor) const {
   if (tensor.buffer().size() < options.split_bytes) return 1;
   return map.PartsFor(RowCount(tensor.dims()));

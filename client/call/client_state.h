@@ -11,6 +11,7 @@
 #include "client/store/write_order.h"
 #include "client/training/granted_room.h"
 #include "cluster/shard_map.h"
+#include "core/thread/thread_pool.h"
 #include "sluice/client.h"
 
 namespace sluice {
@@ -45,6 +46,10 @@ struct ClientState {
   absl::Duration StepTimeout() const;
   // For a training call that sets none. Only a trainer has to wait for other trainers.
   absl::Duration TrainingTimeout() const { return options.rank ? StepTimeout() : options.timeout; }
+
+  // The threads that share work on this many bytes, or null if it is too little to share. They
+  // start on first use.
+  ThreadPool* PoolFor(uint64_t bytes);
 
   // Lists a running operation, for the destructor to cancel. Returns false once that has begun.
   bool Register(const OperationPtr& operation);
@@ -95,6 +100,8 @@ struct ClientState {
     bool sure = false;
   };
 
+  std::once_flag starting_pool_;
+  std::unique_ptr<ThreadPool> pool_;
   std::once_flag enlisting_;
   OperationPtr enlistment_;
   Mutex mutex_;

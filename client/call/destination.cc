@@ -28,6 +28,12 @@ absl::StatusOr<Buffer> Destination::ForDense(const std::string& name, DType dtyp
   return Buffer::Allocate(bytes, place);
 }
 
+absl::StatusOr<Buffer> Destination::ForRows(const std::string& name, const Dims& dims) const {
+  absl::StatusOr<Buffer> memory = ForDense(name, DType::kFloat32, dims);
+  if (memory.ok() || never_replaces) return memory;
+  return Destination{scope, place}.ForDense(name, DType::kFloat32, dims);
+}
+
 absl::StatusOr<Buffer> Destination::For(const std::string& name, const v1::Value& shape) const {
   ASSIGN_OR_RETURN(const uint64_t bytes, ElementBytes(shape));
   if (in_place && shape.kind() == v1::Value::LOD_TENSOR) {

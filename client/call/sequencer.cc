@@ -22,6 +22,19 @@ void Fence::Cover(const std::vector<NamedVariable>& variables) {
   }
 }
 
+void Fence::DropIfPassed() {
+  if (empty()) return;
+  // Even an idle stream takes a few microseconds to reach an event.
+  const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(30);
+  for (const absl::StatusOr<gpu::Event>& event : events_) {
+    while (!event.ok() || !event->Reached().value_or(false)) {
+      if (std::chrono::steady_clock::now() > until) return;
+    }
+  }
+  devices_.clear();
+  events_.clear();
+}
+
 absl::Status Fence::Wait(const Operation& operation) const {
   // CUDA's own wait cannot be interrupted. Most kernels end while this still spins.
   const Deadline spin_until = After(absl::Microseconds(500));

@@ -20,6 +20,8 @@ class Fence {
   void Cover(const std::vector<NamedVariable>& variables);
 
   bool empty() const { return devices_.empty(); }
+  // Empties the fence if the stream was idle, which spares the call a change of thread.
+  void DropIfPassed();
   // Returns early if `operation` ends.
   absl::Status Wait(const Operation& operation) const;
 

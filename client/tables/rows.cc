@@ -26,7 +26,7 @@ absl::StatusOr<LoDTensor> IdsOnHost(const std::string& table, const LoDTensor& i
 }
 
 // The servers check the ids against the table's height.
-absl::StatusOr<RoutedIds> RouteToAnyTable(const ClientState& client, const LoDTensor& ids) {
+absl::StatusOr<RoutedIds> RouteToAnyTable(ClientState& client, const LoDTensor& ids) {
   v1::Placement layout;
   layout.set_table(true);
   return RouteIds(client, layout, ids.buffer());

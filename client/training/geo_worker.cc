@@ -3,6 +3,7 @@
 #include "client/call/destination.h"
 #include "core/status.h"
 #include "core/tensor/copy.h"
+#include "core/tensor/shape.h"
 #include "core/text.h"
 #include "transport/messages/values.h"
 
@@ -45,13 +46,13 @@ absl::Status CopyInputs(Operation& operation, Step& step) {
 
 // Puts the results into the user's scope. They are copied, since the user may write to them.
 absl::Status DeliverCopies(const Scope& results, const Step& step) {
-  const Destination destination{step.into, step.options.place, step.options.in_place};
+  const Destination destination = step.destination();
   std::vector<NamedVariable> ready;
-  const auto copy_out = [&](const std::string& name, bool may_resize) -> absl::Status {
+  const auto copy_out = [&](const std::string& name, bool are_rows) -> absl::Status {
     ASSIGN_OR_RETURN(const LoDTensor value, results.Get<LoDTensor>(name));
-    absl::StatusOr<Buffer> memory = destination.ForDense(name, value.dtype(), value.dims());
-    if (!memory.ok() && may_resize)
-      memory = Buffer::Allocate(value.buffer().size(), destination.place);
+    const absl::StatusOr<Buffer> memory =
+        are_rows ? destination.ForRows(name, value.dims())
+                 : destination.ForDense(name, value.dtype(), value.dims());
     RETURN_IF_ERROR(Annotate(memory.status(), "pull ", Quote(name)));
     ASSIGN_OR_RETURN(LoDTensor copy, CopyInto(*memory, value));
     ready.push_back({name, std::move(copy)});
@@ -67,7 +68,7 @@ absl::Status DeliverCopies(const Scope& results, const Step& step) {
 absl::Status CheckReads(Operation& operation, const Step& step) {
   internal::ClientState& client = operation.client();
   RETURN_IF_ERROR(FetchLayouts(operation, ReadNames(step), /*wait=*/true));
-  const Destination destination{step.into, step.options.place, step.options.in_place};
+  const Destination destination = step.destination();
   for (const std::string& name : step.reads.parameters) {
     const auto layout = client.FindLayout(name);
     if (layout->table()) {
@@ -76,6 +77,13 @@ absl::Status CheckReads(Operation& operation, const Step& step) {
     if (!step.options.in_place) continue;
     const auto memory = destination.ForDense(name, DType::kFloat32, DimsOf(layout->shape()));
     RETURN_IF_ERROR(Annotate(memory.status(), "pull ", Quote(name)));
+  }
+  for (const RowLookup& lookup : step.reads.rows) {
+    if (!step.never_replaces || !destination.Existing(lookup.output).ok()) continue;
+    const Dims dims = {lookup.ids.numel(),
+                       RowWidth(DimsOf(client.FindLayout(lookup.table)->shape()))};
+    RETURN_IF_ERROR(Annotate(destination.ForRows(lookup.output, dims).status(), "look up ",
+                             Quote(lookup.table)));
   }
   return absl::OkStatus();
 }

@@ -106,7 +106,7 @@ void PushCost::Add(const v1::Placement& layout, const Variable& gradient) {
   } else {
     bytes += BlockScratchBytes(FirstRowOfPart(RowCount(dims), layout.parts(), 1) * width);
   }
-  needs_rows |= layout.limits_rows() && ids > 0;
+  may_be_refused |= layout.limits_rows() && ids > 0;
 }
 
 uint64_t ExpectedPushBytes(uint64_t elements) {
@@ -125,7 +125,7 @@ void SendPush(const OperationPtr& operation, std::vector<Exchange> exchanges,
     const PushCost& cost = costs[exchanges[i].server];
     const GrantedRoom::Spent spent = client.room->Spend(exchanges[i].server, cost.bytes);
     exchanges[i].request.set_room(spent.wanted);
-    fits &= spent.fits && !cost.needs_rows;
+    fits &= spent.fits && !cost.may_be_refused;
     servers.push_back(exchanges[i].server);
     marks.push_back(spent.mark);
   }

@@ -15,7 +15,7 @@ struct PushCost {
 
   uint64_t bytes = 0;
   // The server may refuse it whatever room it has granted.
-  bool needs_rows = false;
+  bool may_be_refused = false;
 };
 
 // What the next pushes of a parameter that was just declared are expected to need on a server that

@@ -22,6 +22,7 @@ std::vector<std::string> PushedNames(const Step& step) {
   std::vector<std::string> names;
   names.reserve(step.gradients.size());
   for (const NamedVariable& gradient : step.gradients) names.push_back(gradient.name);
+  for (const BagGradient& gradient : step.bag_gradients) names.push_back(gradient.name);
   return names;
 }
 
@@ -37,10 +38,6 @@ bool IsParameterOn(const ClientState& client, const v1::Placement& found) {
 bool MayComeOfOldLayout(const absl::Status& status) {
   return absl::IsNotFound(status) || absl::IsInvalidArgument(status) ||
          absl::IsOutOfRange(status) || absl::IsDataLoss(status);
-}
-
-Destination DestinationOf(const Step& step) {
-  return {step.into, step.options.place, step.options.in_place};
 }
 
 v1::Train SettingsOf(const ClientState& client, const Step& step) {
@@ -70,10 +67,9 @@ absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>
                       std::shared_ptr<WholeStepReader> torn = nullptr, uint64_t at_step = 0) {
   ClientState& client = operation->client();
   if (step->pushes) RETURN_IF_ERROR(client.lost_step());
-  auto plan = std::make_shared<StepPlan>(client, DestinationOf(*step));
-  RETURN_IF_ERROR(plan->AddGradients(std::exchange(step->gradients, {})));
-  for (const std::string& name : step->reads.parameters) RETURN_IF_ERROR(plan->AddPull(name));
-  for (const RowLookup& lookup : step->reads.rows) RETURN_IF_ERROR(plan->AddLookup(lookup));
+  auto plan = std::make_shared<StepPlan>(client);
+  RETURN_IF_ERROR(plan->AddGradients(*step));
+  RETURN_IF_ERROR(plan->AddReads(*step));
 
   auto on_answers = [operation, step, plan, torn = std::move(torn)](std::vector<Answer>& answers) {
     for (const Answer& answer : answers) {
@@ -84,7 +80,8 @@ absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>
         answers, {}, [](const Answer& answer) { return answer.response.step(); });
     if (answers.empty() || oldest->response.step() == newest->response.step() ||
         TakesMixedRows(*operation, *step, oldest->response.step())) {
-      return operation->Succeed([&](auto& versions) { return plan->Deliver(answers, versions); });
+      return operation->Succeed(
+          [&](auto& versions) { return plan->Deliver(answers, *step, versions); });
     }
     if (step->pushes) {
       return operation->Fail(
@@ -186,12 +183,14 @@ Pending StartStep(ClientState& client, Step step) {
   }
   Fence fence(step.options.stream);
   fence.Cover(step.gradients);
-  const Destination destination = DestinationOf(step);
+  for (const BagGradient& gradient : step.bag_gradients) fence.Cover(gradient.rows.place());
+  const Destination destination = step.destination();
   for (const std::string& name : step.reads.parameters) destination.Protect(name, fence);
   for (const RowLookup& lookup : step.reads.rows) {
     fence.Cover(lookup.ids.place());
     destination.Protect(lookup.output, fence);
   }
+  if (!step.pushes) fence.DropIfPassed();
   const OperationPtr operation =
       Operation::Start(client, step.pushes ? "push" : "pull",
                        step.options.timeout.value_or(client.TrainingTimeout()));

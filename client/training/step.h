@@ -1,15 +1,23 @@
 #pragma once
 
+#include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "client/call/client_state.h"
+#include "client/training/gradient_parts.h"
 #include "client/training/push.h"
+#include "client/training/read_plan.h"
 
 namespace sluice {
 
 // One call of Push, Pull or PushPull: gradients to apply, and then values to read.
 struct Step {
+  Destination destination() const {
+    return {into, options.place, options.in_place, never_replaces};
+  }
+
   // False for a call that only reads.
   bool pushes = false;
   std::vector<NamedVariable> gradients;
@@ -20,6 +28,17 @@ struct Step {
   bool skips_geo = false;
   // May be null.
   PushRefusal refused;
+  // See Destination::ForRows.
+  bool never_replaces = false;
+
+  // The rest is not for a trainer in geo mode.
+  std::vector<BagGradient> bag_gradients;
+  // The lookups of `reads` that the servers pool, by their index.
+  std::map<size_t, Bags> bags;
+  // If not null, the reads are early lookups as PlanLookup describes them, whose plans go here.
+  std::shared_ptr<std::vector<ReadPlanPtr>> leaves_early;
+  // The plans that such a step has left.
+  std::vector<ReadPlanPtr> completes_early;
 };
 
 // The parameters and tables that it reads.

@@ -1,137 +1,98 @@
 #include "client/training/step_plan.h"
 
-#include "client/training/row_routing.h"
-#include "core/hash.h"
+#include <algorithm>
+#include <utility>
+
+#include "absl/container/inlined_vector.h"
 #include "core/status.h"
-#include "core/tensor/copy.h"
-#include "core/tensor/shape.h"
 #include "core/text.h"
-#include "params/sum.h"
-#include "transport/messages/values.h"
+#include "core/thread/parallel.h"
 
 namespace sluice {
-namespace {
 
-absl::Status CheckGradientType(DType dtype) {
-  if (params::IsTrainingFloat(dtype)) return {};
-  return InvalidArgument("a gradient must be float32, float16 or bfloat16, not ", NameOf(dtype));
+absl::Status StepPlan::AddGradients(Step& step) {
+  const std::vector<NamedVariable> plain = std::exchange(step.gradients, {});
+  const std::vector<BagGradient> pooled = std::exchange(step.bag_gradients, {});
+  uint64_t work = 0;
+  for (const NamedVariable& gradient : plain) work += WorkOfCutting(client_, gradient.value);
+  for (const BagGradient& gradient : pooled) work += gradient.ids.buffer().size();
+  struct Cut {
+    internal::ClientState::Layout layout;
+    std::vector<GradientPart> parts;
+  };
+  std::vector<Cut> cuts(plain.size() + pooled.size());
+  RETURN_IF_ERROR(RunTasks(client_.PoolFor(work), std::ssize(cuts), [&](size_t i) {
+    const BagGradient* bags = i < plain.size() ? nullptr : &pooled[i - plain.size()];
+    const std::string& name = bags != nullptr ? bags->name : plain[i].name;
+    const v1::Placement& layout = *(cuts[i].layout = client_.FindLayout(name));
+    auto parts = bags != nullptr ? CutGradient(client_, layout, *bags)
+                                 : CutGradient(client_, layout, plain[i].value);
+    if (!parts.ok()) return Annotate(parts.status(), "push ", Quote(name));
+    cuts[i].parts = *std::move(parts);
+    return absl::OkStatus();
+  }));
+  for (Cut& cut : cuts) {
+    for (GradientPart& part : cut.parts) AddGradientPart(*cut.layout, std::move(part));
+  }
+  return absl::OkStatus();
 }
 
-}  // namespace
-
-absl::Status StepPlan::AddGradients(const std::vector<NamedVariable>& gradients) {
-  for (const NamedVariable& gradient : gradients) {
-    const auto layout = client_.FindLayout(gradient.name);
-    absl::Status status;
-    if (const auto* dense = std::get_if<LoDTensor>(&gradient.value)) {
-      status = AddDense(*layout, *dense);
-    } else if (const auto* sparse = std::get_if<SelectedRows>(&gradient.value)) {
-      status = AddSparse(*layout, *sparse);
-    } else {
-      status = InvalidArgument("an NCCL id is not a gradient");
+void StepPlan::AddGradientPart(const v1::Placement& layout, GradientPart part) {
+  const std::string& name = layout.shape().name();
+  Exchange& exchange = requests_[part.server];
+  if (client_.servers() > 1) costs_[part.server].Add(layout, part.value);
+  if (part.bags) {
+    costs_[part.server].may_be_refused = true;
+    for (const LoDTensor& value :
+         {part.bags->ids, part.bags->bags.offsets, part.bags->bags.weights}) {
+      exchange.values.push_back({name, value});
     }
-    if (!status.ok()) return Annotate(status, "push ", Quote(gradient.name));
   }
+  exchange.values.push_back({name, std::move(part.value)});
+  v1::Train& train = *exchange.request.mutable_train();
+  train.add_forms(part.bags ? v1::Train::BAGS : v1::Train::PLAIN);
+  train.set_gradients(train.forms_size());
+}
+
+absl::Status StepPlan::AddReads(const Step& step) {
+  const Destination destination = step.destination();
+  reads_.reserve(step.reads.parameters.size() + step.reads.rows.size());
+  for (const std::string& name : step.reads.parameters) {
+    absl::StatusOr<ReadPlanPtr> plan = PlanPull(client_, name, destination);
+    if (!plan.ok()) return Annotate(plan.status(), "pull ", Quote(name));
+    AddRead(*std::move(plan));
+  }
+  const std::vector<RowLookup>& lookups = step.reads.rows;
+  uint64_t work = 0;
+  for (const RowLookup& lookup : lookups) work += lookup.ids.numel() * kBytesPerRoutedId;
+  std::vector<ReadPlanPtr> plans(lookups.size());
+  RETURN_IF_ERROR(RunTasks(client_.PoolFor(work), std::ssize(plans), [&](size_t i) {
+    const auto bags = step.bags.find(i);
+    auto plan = bags != step.bags.end()
+                    ? PlanPooledLookup(client_, lookups[i], bags->second, destination)
+                    : PlanLookup(client_, lookups[i], destination, step.leaves_early != nullptr);
+    if (!plan.ok()) return Annotate(plan.status(), "look up ", Quote(lookups[i].table));
+    plans[i] = *std::move(plan);
+    return absl::OkStatus();
+  }));
+  for (ReadPlanPtr& plan : plans) AddRead(std::move(plan));
+  for (const ReadPlanPtr& plan : step.completes_early) AddRead(plan);
   return absl::OkStatus();
 }
 
-absl::Status StepPlan::AddDense(const v1::Placement& layout, const LoDTensor& gradient) {
-  if (layout.table()) return InvalidArgument("a table's gradient must be SelectedRows");
-  RETURN_IF_ERROR(CheckGradientType(gradient.dtype()));
-  if (const Dims dims = DimsOf(layout.shape()); gradient.dims() != dims) {
-    return InvalidArgument("the gradient has dims ", FormatDims(gradient.dims()),
-                           " but the parameter has ", FormatDims(dims));
+void StepPlan::AddRead(ReadPlanPtr plan) {
+  Read& read = reads_.emplace_back(Read{std::move(plan)});
+  const std::string& name = read.plan->parameter();
+  for (ReadPlan::Question& question : read.plan->Questions()) {
+    Exchange& exchange = requests_[question.server];
+    v1::Train& train = *exchange.request.mutable_train();
+    question.values.empty() ? train.add_pull(name) : train.add_forms(question.form);
+    for (LoDTensor& value : question.values) exchange.values.push_back({name, std::move(value)});
+    auto& slots = slots_[question.server];
+    read.answers.push_back(
+        {requests_.IndexOf(question.server), slots.size(), question.slots.size()});
+    std::ranges::move(question.slots, std::back_inserter(slots));
   }
-  ASSIGN_OR_RETURN(const LoDTensor sent, ForWire(gradient));
-  const std::string& name = layout.shape().name();
-  for (uint32_t part = 0; part < layout.parts(); ++part) {
-    AddGradientPart(client_.map.ServerOfPart(name, part), layout,
-                    PartOfTensor(sent, layout.parts(), part));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status StepPlan::AddSparse(const v1::Placement& layout, const SelectedRows& gradient) {
-  RETURN_IF_ERROR(CheckGradientType(gradient.value().dtype()));
-  Dims dims = DimsOf(layout.shape());
-  if (dims.empty()) return InvalidArgument("a scalar's gradient must be dense");
-  dims[0] = static_cast<int64_t>(gradient.rows().size());
-  if (dims[0] > 0 && RowWidth(gradient.value().dims()) != RowWidth(dims)) {
-    return InvalidArgument("the gradient's rows have width ", RowWidth(gradient.value().dims()),
-                           " but the parameter's have ", RowWidth(dims));
-  }
-  ASSIGN_OR_RETURN(const RoutedIds routed, RouteIds(client_, layout, gradient.rows_buffer()));
-  ASSIGN_OR_RETURN(LoDTensor rows, gradient.value().Reshape(dims));
-  if (!routed.positions.empty()) {
-    ASSIGN_OR_RETURN(rows, ToHost(rows, HostCopy::kStaged));
-    ASSIGN_OR_RETURN(rows, ConvertFloats(rows, DType::kFloat32));
-    ASSIGN_OR_RETURN(rows, SumRoutedRows(rows, routed));
-  }
-  ASSIGN_OR_RETURN(rows, ForWire(std::move(rows)));
-  // A server with no rows still gets an empty gradient, so that its optimizer counts the step.
-  const std::string& name = layout.shape().name();
-  for (uint32_t part = 0; part < (layout.table() ? client_.servers() : layout.parts()); ++part) {
-    const int server = client_.map.ServerOfPart(name, part);
-    const int64_t begin = routed.starts[server];
-    const int64_t end = routed.starts[server + 1];
-    ASSIGN_OR_RETURN(SelectedRows share,
-                     SelectedRows::Wrap(SliceRows(routed.ids, begin, end).buffer(), 0,
-                                        SliceRows(rows, begin, end)));
-    AddGradientPart(server, layout, std::move(share));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status StepPlan::AddPull(const std::string& name) {
-  const auto layout = client_.FindLayout(name);
-  if (layout->table()) {
-    return InvalidArgument("pull ", Quote(name), ": it is a table; look up its rows by id");
-  }
-  const Dims dims = DimsOf(layout->shape());
-  absl::StatusOr<Buffer> memory = destination_.ForDense(name, DType::kFloat32, dims);
-  if (!memory.ok()) return Annotate(memory.status(), "pull ", Quote(name));
-  ASSIGN_OR_RETURN(LoDTensor result, LoDTensor::Wrap(DType::kFloat32, dims, *std::move(memory)));
-  ASSIGN_OR_RETURN(const Output* output, AddOutput(name, std::move(result), dims, {}));
-  for (uint32_t part = 0; part < layout->parts(); ++part) {
-    const int server = client_.map.ServerOfPart(name, part);
-    requests_[server].request.mutable_train()->add_pull(name);
-    slots_[server].push_back(PartOfTensor(output->received, layout->parts(), part).buffer());
-  }
-  return absl::OkStatus();
-}
-
-absl::Status StepPlan::AddLookup(const RowLookup& lookup) {
-  const absl::Status status = PlanLookup(lookup);
-  return status.ok() ? status : Annotate(status, "look up ", Quote(lookup.table));
-}
-
-absl::Status StepPlan::PlanLookup(const RowLookup& lookup) {
-  if (lookup.ids.dtype() != DType::kInt64) {
-    return InvalidArgument("the ids must be int64, not ", NameOf(lookup.ids.dtype()));
-  }
-  if (lookup.output.empty()) return InvalidArgument("the output needs a name");
-  const auto layout = client_.FindLayout(lookup.table);
-  ASSIGN_OR_RETURN(const LoDTensor ids, ToHost(lookup.ids, HostCopy::kStaged));
-  ASSIGN_OR_RETURN(RoutedIds routed, RouteIds(client_, *layout, ids.buffer()));
-  const int64_t width = RowWidth(DimsOf(layout->shape()));
-  const Dims dims = {ids.numel(), width};
-  // The number of ids varies from batch to batch, so a tensor of another size is replaced.
-  absl::StatusOr<Buffer> memory = destination_.ForDense(lookup.output, DType::kFloat32, dims);
-  ASSIGN_OR_RETURN(LoDTensor result,
-                   memory.ok() ? LoDTensor::Wrap(DType::kFloat32, dims, *std::move(memory))
-                               : LoDTensor::Allocate(DType::kFloat32, dims, destination_.place));
-  if (RowCount(ids.dims()) == ids.numel()) RETURN_IF_ERROR(result.SetLoD(ids.lod()));
-  ASSIGN_OR_RETURN(const Output* output,
-                   AddOutput(lookup.output, std::move(result), {routed.ids.numel(), width},
-                             std::move(routed.positions)));
-  for (int server = 0; server < client_.servers(); ++server) {
-    const int64_t begin = routed.starts[server];
-    const int64_t end = routed.starts[server + 1];
-    if (begin == end) continue;
-    requests_[server].values.push_back({lookup.table, SliceRows(routed.ids, begin, end)});
-    slots_[server].push_back(SliceRows(output->received, begin, end).buffer());
-  }
-  return absl::OkStatus();
 }
 
 std::vector<Exchange> StepPlan::Requests(const v1::Train& settings) {
@@ -140,11 +101,19 @@ std::vector<Exchange> StepPlan::Requests(const v1::Train& settings) {
   }
   for (Exchange& exchange : requests_.exchanges()) {
     exchange.request.set_ordered(true);
-    exchange.request.mutable_train()->MergeFrom(settings);
+    v1::Train& train = *exchange.request.mutable_train();
+    train.MergeFrom(settings);
+    if (std::ranges::count(train.forms(), v1::Train::PLAIN) == train.forms_size())
+      train.clear_forms();
     expected_.push_back(slots_[exchange.server].size());
     exchange.memory_for = [slots = std::move(slots_[exchange.server])](
                               const v1::Value&, int index, size_t size) -> absl::StatusOr<Buffer> {
-      if (index < slots.size() && slots[index].size() == size) return slots[index];
+      if (index < slots.size()) {
+        if (const auto* place = std::get_if<Place>(&slots[index]))
+          return Buffer::Allocate(size, *place);
+        if (const auto& memory = std::get<Buffer>(slots[index]); memory.size() == size)
+          return memory;
+      }
       return DataLoss(
           "the server's parameter has another shape than this client knew, so it was dropped and "
           "declared again; repeat the call");
@@ -153,7 +122,7 @@ std::vector<Exchange> StepPlan::Requests(const v1::Train& settings) {
   return std::move(requests_.exchanges());
 }
 
-absl::Status StepPlan::Deliver(const std::vector<Answer>& answers,
+absl::Status StepPlan::Deliver(const std::vector<Answer>& answers, const Step& step,
                                internal::Completion::Versions& versions) {
   for (size_t i = 0; i < answers.size(); ++i) {
     const Answer& answer = answers[i];
@@ -165,57 +134,26 @@ absl::Status StepPlan::Deliver(const std::vector<Answer>& answers,
       versions.emplace_back(answer.values[k].name, answer.response.versions(k));
     }
   }
-  for (const Output& output : outputs_) {
-    if (output.direct) continue;
-    ASSIGN_OR_RETURN(const LoDTensor rows, ConvertFloats(output.received, DType::kFloat32));
-    const Buffer& result = output.result.buffer();
-    Buffer ready = rows.buffer();
-    if (!output.positions.empty()) {
-      ready = result;
-      if (result.place().is_cuda()) {
-        ASSIGN_OR_RETURN(ready, Buffer::Allocate(result.size(), Place::Pinned()));
-      }
-      ExpandRows(rows.buffer(), output.positions, ready);
+  const std::vector<Read> reads = std::exchange(reads_, {});
+  uint64_t work = 0;
+  for (const Read& read : reads) work += read.plan->work();
+  ThreadPool* const pool = client_.PoolFor(work);
+  RETURN_IF_ERROR(RunTasks(pool, std::ssize(reads), [&](int64_t i) {
+    absl::InlinedVector<std::span<const NamedVariable>, 4> values;
+    for (const auto [exchange, first, count] : reads[i].answers) {
+      values.push_back(std::span(answers[exchange].values).subspan(first, count));
     }
-    if (ready.data() != result.data()) RETURN_IF_ERROR(CopySettledBytes(result, ready));
+    const absl::Status status = reads[i].plan->Deliver(values, pool);
+    return status.ok() ? status : Annotate(status, "read ", Quote(reads[i].plan->parameter()));
+  }));
+  for (const Read& read : reads) {
+    if (step.leaves_early != nullptr) {
+      step.leaves_early->push_back(read.plan);
+    } else {
+      step.into.Set(read.plan->output(), read.plan->result());
+    }
   }
-  for (Output& output : outputs_) destination_.scope.Set(output.name, std::move(output.result));
-  outputs_.clear();
   return absl::OkStatus();
-}
-
-absl::StatusOr<LoDTensor> StepPlan::ForWire(LoDTensor gradient) const {
-  const DType wire = client_.options.wire_dtype;
-  const bool converts = wire != DType::kFloat32 && wire != gradient.dtype();
-  // A lone server refuses the whole push by itself, which saves a pass over the gradient here.
-  if (!converts && client_.servers() == 1) return gradient;
-  ASSIGN_OR_RETURN(gradient, ToHost(gradient, HostCopy::kStaged));
-  if (converts) {
-    ASSIGN_OR_RETURN(gradient, ConvertFloats(gradient, wire));
-  }
-  if (AllFinite(gradient)) return gradient;
-  return InvalidArgument("the gradient holds NaN or infinity",
-                         converts ? Cat(" as ", NameOf(wire)) : "");
-}
-
-absl::StatusOr<StepPlan::Output*> StepPlan::AddOutput(const std::string& name, LoDTensor result,
-                                                      Dims received_dims,
-                                                      std::vector<uint32_t> positions) {
-  const DType wire = client_.options.wire_dtype;
-  const bool direct = wire == DType::kFloat32 && positions.empty();
-  LoDTensor received = result;
-  if (!direct) {
-    ASSIGN_OR_RETURN(received, LoDTensor::Allocate(wire, std::move(received_dims)));
-  }
-  return &outputs_.emplace_back(
-      Output{name, std::move(result), std::move(received), direct, std::move(positions)});
-}
-
-void StepPlan::AddGradientPart(int server, const v1::Placement& layout, Variable part) {
-  if (client_.servers() > 1) costs_[server].Add(layout, part);
-  Exchange& exchange = requests_[server];
-  exchange.values.push_back({layout.shape().name(), std::move(part)});
-  exchange.request.mutable_train()->set_gradients(exchange.values.size());
 }
 
 }  // namespace sluice

@@ -12,17 +12,6 @@
 namespace sluice {
 namespace {
 
-thread_local MemoryBudget::Funds current_funds;
-
-// This thread's share of a budget's yielding_bytes(), until its funds change.
-thread_local std::shared_ptr<std::atomic<uint64_t>> yielding_count;
-thread_local uint64_t yielding_share = 0;
-
-void EndYieldingShare() {
-  if (yielding_share == 0) return;
-  *std::exchange(yielding_count, nullptr) -= std::exchange(yielding_share, 0);
-}
-
 uint64_t Surplus(uint64_t bytes, uint64_t over) { return bytes - std::min(bytes, over); }
 
 }  // namespace
@@ -57,16 +46,38 @@ uint64_t MemoryBudget::Reservation::Draw(uint64_t most) {
   return std::min(had, most);
 }
 
-MemoryBudget::Spending::Spending(Funds funds) : outer_(std::exchange(current_funds, funds)) {
-  EndYieldingShare();
+thread_local MemoryBudget::Spending* MemoryBudget::Spending::innermost_ = nullptr;
+
+MemoryBudget::Spending* MemoryBudget::Spending::Enter(Spending* spending) {
+  if (innermost_ != nullptr) innermost_->EndYielding();
+  return std::exchange(innermost_, spending);
 }
 
-MemoryBudget::Spending::~Spending() {
-  EndYieldingShare();
-  current_funds = outer_;
+MemoryBudget::Spending::~Spending() { Enter(outer_); }
+
+MemoryBudget::Funds MemoryBudget::Spending::current() {
+  return innermost_ != nullptr ? innermost_->funds_ : Funds();
 }
 
-MemoryBudget::Funds MemoryBudget::Spending::current() { return current_funds; }
+void MemoryBudget::Spending::Delegate::Run(absl::FunctionRef<void()> work) const {
+  Spending* const own = std::exchange(innermost_, spending_);
+  work();
+  innermost_ = own;
+}
+
+void MemoryBudget::Spending::AddYielding(const std::shared_ptr<State>& state, uint64_t bytes) {
+  MutexLock lock(mutex_);
+  if (yielding_in_ == nullptr) yielding_in_ = state;
+  if (yielding_in_ != state) return;
+  yielding_ += bytes;
+  state->yielding += bytes;
+}
+
+void MemoryBudget::Spending::EndYielding() {
+  if (!funds_.yields) return;
+  MutexLock lock(mutex_);
+  if (yielding_ != 0) std::exchange(yielding_in_, nullptr)->yielding -= std::exchange(yielding_, 0);
+}
 
 uint64_t MemoryBudget::MachineBytes() {
   const uint64_t bytes = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
@@ -86,7 +97,7 @@ bool MemoryBudget::State::TryTake(uint64_t bytes, uint64_t margin) {
 }
 
 absl::Status MemoryBudget::State::Take(uint64_t bytes, uint64_t margin, bool reclaims) {
-  const bool yields = current_funds.yields || !reclaims;
+  const bool yields = Spending::current().yields || !reclaims;
   if (bytes == 0 || TryTake(bytes, margin + (yields ? wanted.load() : 0))) return absl::OkStatus();
   if (yields || !reclaim || bytes > Surplus(limit, margin)) return NoRoomFor(bytes);
   wanted += bytes + margin;
@@ -116,7 +127,7 @@ absl::Status MemoryBudget::Charge(uint64_t bytes, uint64_t margin) const {
 absl::Status MemoryBudget::ChargeOverhead(uint64_t bytes, uint64_t overdraft) const {
   State& state = *state_;
   if ((state.overhead += bytes) <= kOverheadAllowance) return absl::OkStatus();
-  const Funds funds = current_funds;
+  const Funds funds = Spending::current();
   const auto shortfall = [&] {
     const uint64_t count =
         state.taken + state.excess_overhead() + (funds.yields ? state.wanted.load() : 0);
@@ -136,7 +147,7 @@ void MemoryBudget::AddOverhead(uint64_t bytes) const {
 }
 
 absl::Status MemoryBudget::Count(uint64_t bytes, uint64_t margin) const {
-  const Funds funds = current_funds;
+  const Funds funds = Spending::current();
   const Reservation* any = funds.first != nullptr ? funds.first : funds.second;
   if (any == nullptr || any->state_ != state_) return state_->Take(bytes, margin, true);
   const uint64_t own = funds.first != nullptr ? funds.first->Draw(bytes) : 0;
@@ -210,12 +221,7 @@ absl::StatusOr<Buffer> MemoryBudget::Allocate(size_t size) const {
   if (pooled) state_->overhead += spare;
   // Only now, so that the block that this buffer can reuse is not the one to go.
   state_->TrimPool();
-  if (pooled && current_funds.yields) {
-    if (yielding_count.get() != &state_->yielding) EndYieldingShare();
-    yielding_count = {state_, &state_->yielding};
-    yielding_share += size;
-    state_->yielding += size;
-  }
+  if (pooled && Spending::current().yields) Spending::innermost_->AddYielding(state_, size);
   auto owner = std::make_shared<Charged>(*this, *std::move(buffer), spare);
   return Buffer(owner->buffer.data(), size, Place::Host(), owner);
 }

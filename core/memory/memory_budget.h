@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "core/memory/block_pool.h"
 #include "sluice/buffer.h"
@@ -81,18 +82,39 @@ class MemoryBudget {
     bool yields = false;
   };
 
-  // While it lives, this thread's charges draw on `funds`. Work that is shared with other threads
-  // passes current() on to them.
+  // While it lives, this thread's charges draw on `funds`.
   class Spending {
    public:
-    explicit Spending(Funds funds);
+    explicit Spending(Funds funds) : funds_(funds), outer_(Enter(this)) {}
     Spending(const Spending&) = delete;
     ~Spending();
 
     static Funds current();
+    // Lets another thread charge as the one that made this does, for work that they share.
+    class Delegate {
+     public:
+      void Run(absl::FunctionRef<void()> work) const;
+
+     private:
+      Spending* const spending_ = innermost_;
+    };
 
    private:
-    const Funds outer_;
+    friend class MemoryBudget;
+
+    // Returns the one before.
+    static Spending* Enter(Spending* spending);
+    void AddYielding(const std::shared_ptr<State>& state, uint64_t bytes);
+    void EndYielding();
+
+    static thread_local Spending* innermost_;
+
+    const Funds funds_;
+    // Its share of that budget's yielding_bytes(), until the thread's funds change.
+    Mutex mutex_;
+    std::shared_ptr<State> yielding_in_ ABSL_GUARDED_BY(mutex_);
+    uint64_t yielding_ ABSL_GUARDED_BY(mutex_) = 0;
+    Spending* const outer_;
   };
 
   explicit MemoryBudget(uint64_t limit = UINT64_MAX) : state_(std::make_shared<State>(limit)) {}

@@ -8,34 +8,18 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "core/memory/memory_budget.h"
+#include "core/tensor/distinct_ids.h"
 #include "core/thread/thread_pool.h"
 #include "sluice/tensor.h"
 
 // Merges the rows that have the same id, in host memory. Servers, clients and collectives all do it
-// with these two functions, and bring only their own arithmetic.
+// with FindDistinctIds and MergeRows, and bring only their own arithmetic.
 namespace sluice {
 
 // How many rows of `width` elements are worth handing to another thread.
 inline int64_t RowGrain(int64_t width) {
-  return std::clamp<int64_t>((1 << 17) / std::max<int64_t>(width, 1), 1, 8192);
+  return std::clamp<int64_t>((1 << 17) / std::max<int64_t>(width, 1), 1, 4096);
 }
-
-struct DistinctIds {
-  bool has_repeats() const { return ids.size() < positions.size(); }
-  // `ids` as an int64 tensor that shares their memory.
-  LoDTensor IdsAsTensor() const;
-
-  // Each id once, in the order of first appearance.
-  std::span<int64_t> ids;
-  // For each id given, where it is in `ids`.
-  std::span<uint32_t> positions;
-  // Holds both.
-  Buffer memory;
-};
-
-// Reads the lists as if they were one.
-absl::StatusOr<DistinctIds> FindDistinctIds(std::span<const std::span<const int64_t>> lists,
-                                            const MemoryBudget& budget);
 
 // Consecutive rows to be merged.
 struct RowList {

@@ -4,11 +4,23 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <memory>
+#include <utility>
 
 #include "core/cgroup.h"
 
 namespace sluice {
+namespace {
+
+// Polls for about as long as waking a sleeping core takes. Loops often come in quick succession.
+template <typename Condition>
+void PollBriefly(const Condition& condition) {
+  const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+  while (!condition() && std::chrono::steady_clock::now() < until) std::this_thread::yield();
+}
+
+}  // namespace
 
 int CoreCount() {
   static const uint64_t kQuota = CgroupLimits::Read().cores.value_or(UINT64_MAX);
@@ -47,9 +59,9 @@ void ThreadPool::ParallelFor(int64_t count, int64_t grain,
   }
   struct Progress {
     std::atomic<int64_t> next = 0;
+    std::atomic<int64_t> done = 0;
     Mutex mutex;
-    CondVar changed;
-    int64_t done ABSL_GUARDED_BY(mutex) = 0;
+    CondVar finished;
   };
   // A thread that starts late finds no piece left, and so never touches `body`.
   auto progress = std::make_shared<Progress>();
@@ -58,17 +70,33 @@ void ThreadPool::ParallelFor(int64_t count, int64_t grain,
     for (int64_t piece; (piece = progress->next++) < pieces; ++done) {
       body(piece * grain, std::min(count, (piece + 1) * grain));
     }
+    if (done == 0 || (progress->done += done) < pieces) return;
     MutexLock lock(progress->mutex);
-    progress->done += done;
-    if (progress->done == pieces) progress->changed.NotifyOne();
+    progress->finished.NotifyOne();
   };
-  for (int64_t i = std::min<int64_t>(size(), pieces - 1); i > 0; --i) Submit(work);
+  Recruit(pieces - 1, work);
   work();
+  PollBriefly([&] { return progress->done == pieces; });
   MutexLock lock(progress->mutex);
-  while (progress->done < pieces) progress->changed.Wait(progress->mutex);
+  while (progress->done < pieces) progress->finished.Wait(progress->mutex);
+}
+
+void ThreadPool::Recruit(int64_t most, const std::function<void()>& task) {
+  int64_t helpers = 0;
+  {
+    MutexLock lock(mutex_);
+    helpers = std::min<int64_t>(most, size() - working_ - std::ssize(tasks_));
+    if (helpers <= 0) return;
+    tasks_.insert(tasks_.end(), helpers, task);
+    ++recruitments_;
+  }
+  if (2 * helpers > size()) return changed_.NotifyAll();
+  for (; helpers > 0; --helpers) changed_.NotifyOne();
 }
 
 void ThreadPool::Work() {
+  // Only a pool that runs loops polls for the next task.
+  uint64_t recruitments = 0;
   while (true) {
     std::function<void()> task;
     {
@@ -77,8 +105,15 @@ void ThreadPool::Work() {
       if (tasks_.empty()) return;
       task = std::move(tasks_.front());
       tasks_.pop_front();
+      ++working_;
     }
-    task();
+    std::exchange(task, nullptr)();
+    {
+      MutexLock lock(mutex_);
+      --working_;
+      if (std::exchange(recruitments, recruitments_) == recruitments_ || !tasks_.empty()) continue;
+    }
+    PollBriefly([&] { return recruitments_ != recruitments; });
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -26,16 +27,21 @@ class ThreadPool {
   void Submit(std::function<void()> task);
 
   // Calls body(begin, end) on each `grain`-sized piece of [0, count), and returns when all are
-  // done. The caller works too, so this finishes even if the pool is busy or has no threads.
+  // done. The caller works too, and only idle threads help, so calls may nest.
   void ParallelFor(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body);
 
  private:
   void Work();
+  // Has up to `most` idle threads run `task`.
+  void Recruit(int64_t most, const std::function<void()>& task);
 
   Mutex mutex_;
   CondVar changed_;
   std::deque<std::function<void()>> tasks_ ABSL_GUARDED_BY(mutex_);
+  int working_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  // Counts the calls of Recruit that found a thread.
+  std::atomic<uint64_t> recruitments_ = 0;
 
   std::vector<std::thread> threads_;
 };

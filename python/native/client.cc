@@ -3,12 +3,16 @@
 namespace sluice::python {
 namespace {
 
+std::string VariableNameOf(nb::handle key) {
+  if (!nb::isinstance<nb::str>(key)) throw nb::type_error("a variable's name must be a str");
+  return nb::cast<std::string>(key);
+}
+
 std::vector<NamedVariable> VariablesOf(const nb::dict& values) {
   std::vector<NamedVariable> variables;
   variables.reserve(values.size());
   for (const auto [name, value] : values) {
-    if (!nb::isinstance<nb::str>(name)) throw nb::type_error("a variable's name must be a str");
-    variables.push_back({nb::cast<std::string>(name), nb::cast<Variable>(value)});
+    variables.push_back({VariableNameOf(name), nb::cast<Variable>(value)});
   }
   return variables;
 }
@@ -100,18 +104,18 @@ Call StartFollow(const ClientHandle& self, const std::string& scope, uint64_t ha
 Call StartTraining(const ClientHandle& self, const std::optional<nb::dict>& gradients,
                    const Names& parameters, const nb::dict& lookups, const nb::dict& out,
                    const nb::dict& given) {
-  Reads reads = {parameters};
+  Step step{.pushes = gradients.has_value(), .reads = {parameters}, .into = ScopeOf(out)};
   for (const NamedVariable& ids : VariablesOf(lookups)) {
-    reads.rows.push_back({ids.name, std::get<LoDTensor>(ids.value), ids.name});
+    step.reads.rows.push_back({ids.name, std::get<LoDTensor>(ids.value), ids.name});
   }
-  std::vector<NamedVariable> pushed;
-  if (gradients) pushed = VariablesOf(*gradients);
-  const Scope into = ScopeOf(out);
-  const auto options = CallOptionsOf<StepOptions>(given);
-  return StartCall(self, into, [&](Client& client) {
-    return gradients ? client.PushPull(std::move(pushed), std::move(reads), into, options)
-                     : client.Pull(std::move(reads), into, options);
-  });
+  for (const auto [name, value] : gradients.value_or(nb::dict())) {
+    if (nb::isinstance<BagGradient>(value)) {
+      step.bag_gradients.emplace_back(nb::cast<BagGradient>(value)).name = VariableNameOf(name);
+    } else {
+      step.gradients.push_back({VariableNameOf(name), nb::cast<Variable>(value)});
+    }
+  }
+  return StartStepOf(self, std::move(step), given);
 }
 
 Call StartDeclare(const ClientHandle& self, const std::string& name, const LoDTensor& initial,
@@ -161,6 +165,15 @@ Call StartCheckpoint(const ClientHandle& self, const nb::dict& given) {
 
 }  // namespace
 
+Call StartStepOf(const ClientHandle& self, Step step, const nb::dict& given) {
+  step.options = CallOptionsOf<StepOptions>(given);
+  step.never_replaces = true;
+  const Scope into = step.into;
+  return StartCall(self, into, [&](Client& client) {
+    return StartStep(internal::ClientState::Of(client), std::move(step));
+  });
+}
+
 Optimizer OptimizerOf(const nb::dict& given) {
   const Options values(given);
   std::string kind;
@@ -206,6 +219,7 @@ void BindClient(nb::module_& module) {
   nb::class_<Self> handle(module, "Client");
   BindEdits(handle);
   BindForTorch(handle);
+  BindLookups(module, handle);
   handle.def(nb::init<>())
       .def("open", &OpenClient)
       .def("close", &Self::Close)

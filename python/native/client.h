@@ -2,6 +2,7 @@
 
 // What the parts of sluice._native.Client share.
 
+#include "client/training/step.h"
 #include "python/native/binding.h"
 #include "sluice/client.h"
 
@@ -11,6 +12,9 @@ using ClientHandle = Handle<Client>;
 using Names = std::vector<std::string>;
 
 Optimizer OptimizerOf(const nb::dict& given);
+
+// Starts `step` with the options given.
+Call StartStepOf(const ClientHandle& self, Step step, const nb::dict& given);
 
 // Runs `list`, which gives variables. Returns the call, and a function that gives its result.
 template <typename List>
@@ -34,5 +38,7 @@ nb::tuple StartListing(const ClientHandle& self, List list) {
 void BindEdits(nb::class_<ClientHandle>& handle);
 // The calls that only sluice.torch makes.
 void BindForTorch(nb::class_<ClientHandle>& handle);
+// What sluice.torch needs to look up many tables at once.
+void BindLookups(nb::module_& module, nb::class_<ClientHandle>& handle);
 
 }  // namespace sluice::python

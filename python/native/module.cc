@@ -181,6 +181,10 @@ NB_MODULE(_native, module) {
       .def("check", [](const py::Call& call) { py::Check(call.pending.Wait()); })
       .def("version",
            [](const py::Call& call, std::string_view name) { return call.pending.version(name); })
+      .def("result",
+           [](const py::Call& call, std::string_view name) {
+             return py::Checked(call.results.FindLocal(name));
+           })
       .def("results", &py::ResultsOf);
 
   py::BindVariables(module);

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "core/tensor/shape.h"
 #include "python/native/binding.h"
 
 namespace sluice::python {
@@ -87,6 +88,20 @@ nb::ndarray<Framework...> Lend(const LoDTensor& tensor) {
                                    nullptr, integer, device_type, place.device);
 }
 
+// Views of consecutive rows, as many in each as `counts` says.
+std::vector<LoDTensor> SplitTensor(const LoDTensor& tensor, const std::vector<int64_t>& counts) {
+  std::vector<LoDTensor> parts;
+  parts.reserve(counts.size());
+  int64_t begin = 0;
+  for (const int64_t count : counts) {
+    if (count < 0 || count > RowCount(tensor.dims()) - begin)
+      Check(InvalidArgument("the tensor has too few rows"));
+    parts.push_back(SliceRows(tensor, begin, begin + count));
+    begin += count;
+  }
+  return parts;
+}
+
 NcclId NcclIdOf(const nb::bytes& bytes) {
   NcclId id;
   if (bytes.size() != id.bytes.size()) {
@@ -121,6 +136,9 @@ void BindVariables(nb::module_& module) {
       .def_static("borrow", &Borrow, nb::arg().noconvert(), nb::arg(), nb::arg())
       .def_static("borrow_as_it_is", &BorrowAsItIs, nb::arg().noconvert(), nb::arg())
       .def("on_host", [](const LoDTensor& tensor) { return Checked(tensor.CopyTo(Place::Host())); })
+      .def("reshape", [](const LoDTensor& tensor,
+                         Dims dims) { return Checked(tensor.Reshape(std::move(dims))); })
+      .def("split", &SplitTensor)
       .def("dtype", [](const LoDTensor& tensor) { return NameOf(tensor.dtype()); })
       .def("dims", &LoDTensor::dims)
       .def("lod", &LoDTensor::lod)

@@ -11,7 +11,8 @@ from ._job import MODES, Credentials, Mode, credential_options, endpoint_list, f
 from ._optimizers import Optimizer, optimizer_options
 from ._pending import Pending, Resource, wait
 from ._results import Progress, Snapshot, VariableInfo, wait_for_listing
-from ._variables import Array, Device, SelectedRows, Transfer, as_ids, is_torch, name_list, on_host
+from ._training_call import start_training
+from ._variables import Array, Device, SelectedRows, Transfer, checked_mapping, name_list, on_host
 
 
 class Client(Resource, Edits):
@@ -240,12 +241,16 @@ class Client(Resource, Edits):
         timeout: float | None = None,
     ) -> Pending[None]:
         """`push` in the background. Without `end_step`, more of the step's gradients follow."""
-        transfer = Transfer()
-        pushed = transfer.variables(gradients)
-        options = transfer.options(
-            samples=samples, position=position, end_step=end_step, timeout=timeout
+        options = {
+            "samples": samples,
+            "position": position,
+            "end_step": end_step,
+            "timeout": timeout,
+        }
+        call, _ = start_training(
+            self._handle, checked_mapping(gradients), [], {}, None, None, **options
         )
-        return Pending(self, self._handle.train(pushed, [], {}, {}, options), lambda: None)
+        return Pending(self, call, lambda: None)
 
     def pull(
         self,
@@ -256,48 +261,59 @@ class Client(Resource, Edits):
         timeout: float | None = None,
     ) -> dict[str, Array]:
         """Reads dense parameters, all from one step."""
-        return self._train(None, name_list(names), out, device, timeout=timeout)
+        return self._start(None, name_list(names), {}, out, device, timeout=timeout).wait()
 
     def push_pull(
         self,
         gradients: Mapping[str, Array | SelectedRows],
         names: Iterable[str] | None = None,
         *,
+        lookups: Mapping[str, Array] | None = None,
         samples: int = 1,
         position: bytes = b"",
         out: Mapping[str, Array] | None = None,
         device: Device = None,
         timeout: float | None = None,
     ) -> dict[str, Array]:
-        """`push` then `pull` in one round trip. `names` defaults to the dense gradients'."""
+        """`push` then `pull` in one round trip. `names` defaults to the dense gradients'.
+
+        `lookups` has ids by table, whose rows then come with the results.
+        """
         if names is None:
             names = (name for name, g in gradients.items() if not isinstance(g, SelectedRows))
-        return self._train(
-            gradients,
-            name_list(names),
-            out,
-            device,
-            samples=samples,
-            position=position,
-            timeout=timeout,
-        )
+        options = {"samples": samples, "position": position, "timeout": timeout}
+        return self._start(
+            gradients, name_list(names), lookups or {}, out, device, **options
+        ).wait()
 
     def lookup(
-        self, table: str, ids: Array, *, read_only: bool = False, timeout: float | None = None
+        self,
+        table: str,
+        ids: Array,
+        *,
+        out: Array | None = None,
+        read_only: bool = False,
+        timeout: float | None = None,
     ) -> Array:
         """Rows of a table or of a dense parameter, shaped [*ids.shape, width], beside `ids`.
 
         With `read_only`, it creates no rows and does not count as use.
         """
-        ids, transfer = as_ids(ids), Transfer()
-        # Rows for a GPU pass through the host, so that PyTorch's fast allocator gives their memory.
-        flat = ids.reshape(-1).cpu() if is_torch(ids) else ids.reshape(-1)
-        options = transfer.options(read_only=read_only, timeout=timeout)
-        call = self._handle.train(None, [], {table: transfer.tensor(flat)}, {}, options)
-        wait(call, call.cancel)
-        rows = Transfer("cpu" if is_torch(ids) else None).results(call)[table]
-        rows = rows.reshape(*ids.shape, rows.shape[1])
-        return rows.to(ids.device) if is_torch(ids) else rows
+        outs = None if out is None else {table: out}
+        return self.start_lookup(
+            {table: ids}, out=outs, read_only=read_only, timeout=timeout
+        ).wait()[table]
+
+    def start_lookup(
+        self,
+        ids: Mapping[str, Array],
+        *,
+        out: Mapping[str, Array] | None = None,
+        read_only: bool = False,
+        timeout: float | None = None,
+    ) -> Pending[dict[str, Array]]:
+        """`lookup` for many tables in one round trip, in the background."""
+        return self._start(None, [], ids, out, None, read_only=read_only, timeout=timeout)
 
     def finish(self) -> None:
         """This trainer pushes no more, and steps go on without it. It can still read."""
@@ -326,17 +342,5 @@ class Client(Resource, Edits):
         call = self._handle.checkpoint({"full": full, "timeout": timeout})
         return Pending(self, call, lambda: None)
 
-    def _train(
-        self,
-        gradients: Mapping[str, Any] | None,
-        names: Sequence[str],
-        out: Mapping[str, Array] | None,
-        device: Device,
-        **options: Any,
-    ) -> dict[str, Array]:
-        transfer = Transfer(device)
-        pushed = None if gradients is None else transfer.variables(gradients)
-        outputs = transfer.outputs(out, names)
-        call = self._handle.train(pushed, names, {}, outputs, transfer.options(**options))
-        wait(call, call.cancel)
-        return transfer.results(call)
+    def _start(self, *arguments: Any, **options: Any) -> Pending[dict[str, Array]]:
+        return Pending(self, *start_training(self._handle, *arguments, **options))

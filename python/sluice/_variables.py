@@ -1,5 +1,6 @@
 """How Python's values become the C++ library's, and back. PyTorch is imported only on request."""
 
+import functools
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -37,6 +38,14 @@ class SelectedRows:
     rows: Array
     values: Array
     height: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class BagGradient:
+    """A row for each bag, which the servers spread over its ids. Only sluice.torch makes one."""
+
+    bags: _native.Bags
+    rows: Array
 
 
 class NcclId(bytes):
@@ -78,6 +87,8 @@ def _borrow_foreign(array: Any, lod: Sequence[Sequence[int]] = ()) -> _native.Te
 
 def as_ids(value: Array) -> Array:
     """As int64. Unsigned 64-bit ids keep their bits."""
+    if is_torch(value) and _torch_dtype_name(value.dtype) == "int64":
+        return value
     ids = as_array(on_host(value) if is_foreign_gpu_array(value) else value)
     if isinstance(value, list) and ids.dtype == float and all(type(id) is int for id in value):
         # NumPy makes floats of a list in which only some ids are beyond int64.
@@ -98,6 +109,12 @@ def name_list(names: Iterable[str]) -> list[str]:
     if isinstance(names, str):
         raise TypeError(f"expected several names; write [{names!r}]")
     return list(names)
+
+
+def checked_mapping(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(values, Mapping):
+        raise TypeError(f"expected a mapping from names to values, not {type(values)}")
+    return values
 
 
 def empty_like(array: Array, shape: Sequence[int]) -> Array:
@@ -122,6 +139,11 @@ def resolve(device: Device) -> "torch.device | None":
 
 def gpu_of(device: "torch.device | None") -> int | None:
     return device.index if device is not None and device.type == "cuda" else None
+
+
+@functools.cache
+def _torch_dtype_name(dtype: "torch.dtype") -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _numpy_dtype(name: str) -> np.dtype[Any]:
@@ -157,20 +179,22 @@ class Transfer:
 
     def tensor(self, value: Array, lod: Sequence[Sequence[int]] = ()) -> _native.Tensor:
         array = self._dense(value)
+        if is_torch(array):
+            return self._torch_tensor(array, lod)
         if is_foreign_gpu_array(array):
             return _borrow_foreign(array, lod)
-        if not is_torch(array):
-            # Older NumPy releases export few dtypes, but always these.
-            name = array.dtype.name
-            if array.dtype.hasobject or array.itemsize not in (1, 2, 4, 8):
-                raise InvalidArgumentError(f"dtype {name} is not supported")
-            return _native.Tensor.borrow(array.view(f"i{array.itemsize}"), name, lod)
-        import torch
+        # Older NumPy releases export few dtypes, but always these.
+        name = array.dtype.name
+        if array.dtype.hasobject or array.itemsize not in (1, 2, 4, 8):
+            raise InvalidArgumentError(f"dtype {name} is not supported")
+        return _native.Tensor.borrow(array.view(f"i{array.itemsize}"), name, lod)
 
-        if array.is_cuda:
-            self._gpus.add(array.device.index)
-        name = str(array.dtype).removeprefix("torch.")
-        exported = array.view(torch.uint8) if name == "bool" else array
+    def _torch_tensor(self, dense: Array, lod: Sequence[Sequence[int]]) -> _native.Tensor:
+        torch = sys.modules["torch"]
+        if dense.is_cuda:
+            self._gpus.add(dense.get_device())
+        name = _torch_dtype_name(dense.dtype)
+        exported = dense.view(torch.uint8) if name == "bool" else dense
         return _native.Tensor.borrow(torch.utils.dlpack.to_dlpack(exported), name, lod)
 
     def rows(self, value: SelectedRows) -> _native.Rows:
@@ -181,9 +205,15 @@ class Transfer:
         return _native.Rows.wrap(self.tensor(ids), value.height, self.tensor(value.values))
 
     def variables(self, values: Mapping[str, Any]) -> dict[str, Native]:
-        if not isinstance(values, Mapping):
-            raise TypeError(f"expected a mapping from names to values, not {type(values)}")
-        return {name: self._variable(value) for name, value in values.items()}
+        return {name: self._variable(value) for name, value in checked_mapping(values).items()}
+
+    def gradients(self, values: Mapping[str, Any]) -> dict[str, Native | _native.BagGradient]:
+        pooled = {
+            name: value.bags.with_gradient(self.tensor(value.rows))
+            for name, value in checked_mapping(values).items()
+            if isinstance(value, BagGradient)
+        }
+        return {**self.variables({n: v for n, v in values.items() if n not in pooled}), **pooled}
 
     def output(self, array: Array) -> _native.Tensor:
         """For an array to write to. If it is not contiguous, `finish` copies the result into it."""
@@ -232,14 +262,15 @@ class Transfer:
     @staticmethod
     def _dense(value: Array) -> Array:
         """The same memory if it is in row-major order, and otherwise a copy."""
+        if is_torch(value):
+            if value.is_sparse:
+                raise InvalidArgumentError("pass a sparse tensor as sluice.SelectedRows")
+            plain = type(value) is sys.modules["torch"].Tensor and not value.requires_grad
+            return (value if plain else value.detach()).resolve_neg().contiguous()
         array = as_array(value)
         if is_foreign_gpu_array(array):
             return array
-        if not is_torch(array):
-            return np.require(array, array.dtype.newbyteorder("="), ("C", "A"))
-        if array.is_sparse:
-            raise InvalidArgumentError("pass a sparse tensor as sluice.SelectedRows")
-        return array.detach().resolve_neg().contiguous()
+        return np.require(array, array.dtype.newbyteorder("="), ("C", "A"))
 
     def _variable(self, value: Any) -> Native:
         if isinstance(value, SelectedRows):

@@ -8,6 +8,7 @@
 #include "core/status.h"
 #include "core/tensor/shape.h"
 #include "core/text.h"
+#include "params/sum.h"
 #include "transport/messages/declarations.h"
 #include "transport/messages/values.h"
 
@@ -188,11 +189,9 @@ absl::StatusOr<Change> DeclaredParameter::PrepareSettings(const TableOptions& se
 
 absl::Status DeclaredParameter::CheckIds(std::span<const int64_t> ids) const {
   const int64_t height = height_;
-  if (is_table_ && height == 0) return absl::OkStatus();
-  for (const int64_t id : ids) {
-    if (id < 0 || id >= height) return OutOfRange("row ", id, " is outside height ", height);
-  }
-  return absl::OkStatus();
+  if (!is_table_ && height == 0 && !ids.empty())
+    return OutOfRange("row ", ids[0], " is outside height 0");
+  return params::CheckHeight(ids, height);
 }
 
 v1::Placement DeclaredParameter::Locate() const {

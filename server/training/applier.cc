@@ -52,18 +52,17 @@ absl::Status Applier::ApplyStep(uint64_t step, std::map<int, Share> shares,
     }
     reserved.Append(std::move(share));
   }
-  const absl::Status status =
-      Apply(CommitPoint::Extent::kStep, UpdateKind::kOptimizerStep, std::move(batch),
-            reserved.funds.get(), [&] {
-              // The step's lookups of a table count even if the step pushed nothing to it.
-              if (variables_.counts_sightings()) {
-                for (const ParameterPtr& parameter : variables_.Parameters()) {
-                  if (const auto table = parameter->table()) table->KeepSightings();
-                }
-              }
-              telemetry_.Applied(began, step);
-              count();
-            });
+  const absl::Status status = Apply(
+      CommitPoint::Extent::kStep, UpdateKind::kOptimizerStep, std::move(batch), reserved, [&] {
+        // The step's lookups of a table count even if the step pushed nothing to it.
+        if (variables_.counts_sightings()) {
+          for (const ParameterPtr& parameter : variables_.Parameters()) {
+            if (const auto table = parameter->table()) table->KeepSightings();
+          }
+        }
+        telemetry_.Applied(began, step);
+        count();
+      });
   return Annotate(status, "step ", step);
 }
 
@@ -72,7 +71,7 @@ absl::Status Applier::ApplyPush(UpdateKind kind, Share push, absl::FunctionRef<v
   Batch batch;
   for (Contribution& one : push.contributions)
     batch[one.target].push_back({std::move(one.gradient)});
-  return Apply(CommitPoint::Extent::kParameters, kind, std::move(batch), push.funds.get(), [&] {
+  return Apply(CommitPoint::Extent::kParameters, kind, std::move(batch), push, [&] {
     telemetry_.Applied(began, 0);
     count();
   });
@@ -97,22 +96,28 @@ absl::Status Applier::CompleteFunds(const Batch& batch, MemoryBudget::Reservatio
 }
 
 absl::Status Applier::Apply(CommitPoint::Extent extent, UpdateKind kind, Batch batch,
-                            MemoryBudget::Reservation* funds, absl::FunctionRef<void()> count) {
+                            const Share& reserved, absl::FunctionRef<void()> count) {
+  MemoryBudget::Reservation* const funds = reserved.funds.get();
   RETURN_IF_ERROR(commit_point_.Commit(extent, [&]() -> absl::StatusOr<Change> {
     if (extent == CommitPoint::Extent::kStep && funds != nullptr) {
       RETURN_IF_ERROR(CompleteFunds(batch, *funds));
     }
     const MemoryBudget::Spending spending({funds, &spare_, /*promised=*/funds != nullptr});
-    std::vector<std::unique_ptr<PreparedChange>> updates;
-    updates.reserve(batch.size());
-    for (auto& [target, gradients] : batch) {
+    std::vector<Batch::value_type*> parameters;
+    parameters.reserve(batch.size());
+    for (auto& entry : batch) parameters.push_back(&entry);
+    const bool in_parallel = !Work{reserved.bytes}.is_short();
+    const auto prepare = [&](int64_t i) {
+      auto& [target, gradients] = *parameters[i];
       auto update = target->parameter()->PrepareUpdate(kind, gradients, pool_);
-      if (!update.ok()) return Annotate(update.status(), "update ", Quote(target->name()));
-      updates.push_back(*std::move(update));
+      if (!update.ok()) update = Annotate(update.status(), "update ", Quote(target->name()));
       gradients.clear();
-    }
-    return [this, updates = std::move(updates), count] {
-      for (const std::unique_ptr<PreparedChange>& update : updates) update->Commit(pool_);
+      return update;
+    };
+    ASSIGN_OR_RETURN(auto updates, commit_point_.PrepareEach(in_parallel ? &pool_ : nullptr,
+                                                             std::ssize(parameters), prepare));
+    return [this, updates = std::move(updates), in_parallel, count] {
+      CommitEach(updates, pool_, in_parallel);
       count();
     };
   }));

@@ -69,13 +69,13 @@ class Applier {
   MemoryBudget::Reservation& spare() { return spare_; }
 
  private:
-  // The gradients of each parameter. All who lock several parameters do so in this map's order.
+  // The gradients of each parameter.
   using Batch = std::map<ParameterPtr, std::vector<Gradient>>;
 
   // Adds to `funds` what a step needs beyond what its pushes could foresee.
   absl::Status CompleteFunds(const Batch& batch, MemoryBudget::Reservation& funds);
   absl::Status Apply(CommitPoint::Extent extent, UpdateKind kind, Batch batch,
-                     MemoryBudget::Reservation* funds, absl::FunctionRef<void()> count);
+                     const Share& reserved, absl::FunctionRef<void()> count);
 
   const absl::Duration patience_;
   std::atomic<bool> stopped_ = false;

@@ -1,19 +1,14 @@
 #include "server/training/parameter_service.h"
 
-#include <map>
 #include <utility>
 
 #include "core/status.h"
-#include "core/tensor/shape.h"
 #include "core/text.h"
-#include "params/kernels.h"
+#include "core/thread/parallel.h"
 #include "params/sum.h"
 
 namespace sluice {
 namespace {
-
-// Probing for an id misses the cache about twice.
-constexpr uint64_t kBytesPerProbe = 128;
 
 TrainCommand& TrainOf(const CallPtr& call) { return std::get<TrainCommand>(call->command); }
 
@@ -22,12 +17,25 @@ absl::Status NotDeclaredYet(const char* verb, const std::string& name) {
                             ": it was imported and has no optimizer yet; declare it first");
 }
 
-absl::StatusOr<LoDTensor> ConvertRows(LoDTensor rows, DType to, const MemoryBudget& budget) {
-  if (rows.dtype() == to) return rows;
-  ASSIGN_OR_RETURN(LoDTensor converted, params::AllocateIn(budget, to, rows.dims()));
-  params::ConvertElements(rows.buffer().data(), rows.dtype(), rows.numel(),
-                          converted.buffer().data(), to);
-  return converted;
+uint64_t BytesTouchedBy(const TrainCommand::Push& push, const DeclaredParameter& target) {
+  const uint64_t spreading = push.ids.numel() * (4 * sizeof(float) * target.row_width() + 256);
+  return spreading + target.parameter()->BytesTouchedByUpdate(push.value);
+}
+
+// Checks a gradient, and turns that of bags into that of their ids.
+absl::Status CheckPush(TrainCommand::Push& push, const DeclaredParameter& target,
+                       const MemoryBudget& budget, ThreadPool& pool) {
+  if (push.bags) {
+    const LoDTensor given = std::get<LoDTensor>(push.value);
+    RETURN_IF_ERROR(push.bags->Check(push.ids.numel()));
+    RETURN_IF_ERROR(params::CheckElements(given, &pool));
+    ASSIGN_OR_RETURN(const LoDTensor rows, params::ConvertIn(budget, given, DType::kFloat32));
+    ASSIGN_OR_RETURN(push.value, params::SpreadGradient(*push.bags, push.ids.span<int64_t>(), rows,
+                                                        budget, pool));
+    push.bags.reset();
+    push.ids = {};
+  }
+  return target.parameter()->CheckOn(push.value, &pool);
 }
 
 }  // namespace
@@ -100,8 +108,7 @@ void ParameterService::Serve(const CallPtr& call, TrainCommand& train) {
   if (!train.pushes) return StartRead(call, *targets);
   Work work{.locks_parameters = true};
   for (size_t i = 0; i < train.gradients.size(); ++i) {
-    work.bytes +=
-        (*targets)->gradients[i]->parameter()->BytesTouchedByUpdate(train.gradients[i].value);
+    work.bytes += BytesTouchedBy(train.gradients[i], *(*targets)->gradients[i]);
   }
   StartPush(call, *targets, work, nullptr);
 }
@@ -122,7 +129,7 @@ bool ParameterService::LeaveOutDropped(TrainCommand& train) const {
 absl::StatusOr<ParameterService::TargetsPtr> ParameterService::Resolve(const CallPtr& call,
                                                                        const TrainCommand& train) {
   auto targets = std::make_shared<Targets>();
-  for (const NamedVariable& gradient : train.gradients) {
+  for (const TrainCommand::Push& gradient : train.gradients) {
     // With several servers, the declaration may have reached the others first.
     ASSIGN_OR_RETURN(ParameterPtr target,
                      FindTarget(call, "push ", gradient.name, call->caller.server_count > 1));
@@ -130,11 +137,12 @@ absl::StatusOr<ParameterService::TargetsPtr> ParameterService::Resolve(const Cal
     if (target->imported()) return NotDeclaredYet("push ", gradient.name);
     targets->gradients.push_back(std::move(target));
   }
-  for (const auto& [name, ids] : train.lookups) {
+  for (const TrainCommand::Lookup& lookup : train.lookups) {
+    const std::string& name = lookup.name;
     ASSIGN_OR_RETURN(ParameterPtr target, FindTarget(call, "look up ", name, true));
     if (target == nullptr) return nullptr;
     if (target->imported() && !train.read_only) return NotDeclaredYet("look up ", name);
-    if (absl::Status status = target->CheckIds(ids.span<int64_t>()); !status.ok()) {
+    if (absl::Status status = target->CheckIds(lookup.ids.span<int64_t>()); !status.ok()) {
       return Annotate(status, "look up ", Quote(name));
     }
     targets->lookups.push_back(std::move(target));
@@ -202,13 +210,16 @@ void ParameterService::Push(const CallPtr& call, const TargetsPtr& targets, Shar
 
 absl::StatusOr<Share> ParameterService::Reserve(const Caller& caller, TrainCommand& train,
                                                 const Targets& targets, uint64_t bytes) {
+  ThreadPool* const pool = Work{bytes}.is_short() ? nullptr : &with_.pool;
+  RETURN_IF_ERROR(RunTasks(pool, std::ssize(train.gradients), [&](int64_t i) {
+    TrainCommand::Push& push = train.gradients[i];
+    const absl::Status status = CheckPush(push, *targets.gradients[i], with_.budget, with_.pool);
+    return status.ok() ? status : Annotate(status, "push ", Quote(push.name));
+  }));
   Share share{.bytes = bytes};
   share.contributions.reserve(train.gradients.size());
   for (size_t i = 0; i < train.gradients.size(); ++i) {
-    auto& [name, gradient] = train.gradients[i];
-    const absl::Status status = targets.gradients[i]->parameter()->CheckOn(gradient, &with_.pool);
-    if (!status.ok()) return Annotate(status, "push ", Quote(name));
-    share.contributions.push_back({targets.gradients[i], std::move(gradient)});
+    share.contributions.push_back({targets.gradients[i], std::move(train.gradients[i].value)});
   }
   RETURN_IF_ERROR(with_.reserver.Reserve(caller, share));
   return share;
@@ -219,59 +230,21 @@ void ParameterService::StartRead(const CallPtr& call, const TargetsPtr& targets)
   if (!with_.steps.MayGoOn(call, again)) return;
   const TrainCommand& train = TrainOf(call);
   if (!train.dropped.ok()) return call->Finish(train.dropped);
-  Work work{.locks_parameters = true};
-  // A float32 pull shares the parameter's memory, and only another type is converted.
-  for (const ParameterPtr& pulled : targets->pulls) {
-    if (train.dtype != DType::kFloat32) work.bytes += pulled->parameter()->bytes();
-  }
-  for (size_t i = 0; i < train.lookups.size(); ++i) {
-    const uint64_t row_bytes = targets->lookups[i]->row_width() * sizeof(float);
-    work.bytes += train.lookups[i].ids.numel() * (2 * row_bytes + kBytesPerProbe);
+  Work work = ParameterReader::WorkOf(train, *targets);
+  // Sending copies the answer's first chunk, so the thread that ends a step leaves that to others.
+  if (with_.trainers > 1 && train.end_step && train.dtype == DType::kFloat32) {
+    for (const ParameterPtr& pulled : targets->pulls) work.bytes += pulled->parameter()->bytes();
   }
   call->RunOn(with_.workers, work, [this, call, targets] {
-    call->Finish(with_.commit_point.Commit(CommitPoint::Extent::kParameters,
-                                           [&] { return PrepareRead(call, *targets); }));
+    call->Finish(with_.commit_point.Commit(
+        CommitPoint::Extent::kParameters, [&]() -> absl::StatusOr<Change> {
+          // If the job has returned to a checkpoint since the call was woken, `targets` are out of
+          // date.
+          if (call->in_run) RETURN_IF_ERROR(with_.monitor.Admit(call->caller));
+          call->reply.response.set_step(with_.steps.applied());
+          return reader_.Prepare(TrainOf(call), *targets, call->reply);
+        }));
   });
-}
-
-absl::StatusOr<Change> ParameterService::PrepareRead(const CallPtr& call, const Targets& targets) {
-  // If the job has returned to a checkpoint since the call was woken, `targets` are out of date.
-  if (call->in_run) RETURN_IF_ERROR(with_.monitor.Admit(call->caller));
-  const TrainCommand& train = TrainOf(call);
-  Reply& reply = call->reply;
-  reply.response.set_step(with_.steps.applied());
-  for (size_t i = 0; i < train.pulls.size(); ++i) {
-    uint64_t steps = 0;
-    ASSIGN_OR_RETURN(LoDTensor value, targets.pulls[i]->dense()->Read(train.dtype, &steps));
-    reply.response.add_versions(DeclaredParameter::VersionAfter(steps));
-    reply.values.push_back({train.pulls[i], std::move(value)});
-  }
-  std::vector<std::vector<int64_t>> absent(train.lookups.size());
-  // In the order in which parameters are locked. See Applier::Batch.
-  std::map<ParameterPtr, std::vector<RowUse>> uses;
-  for (size_t i = 0; i < train.lookups.size(); ++i) {
-    const auto& [name, ids] = train.lookups[i];
-    const ParameterPtr& target = targets.lookups[i];
-    uint64_t steps = 0;
-    absl::StatusOr<LoDTensor> rows = target->parameter()->ReadRows(
-        ids.span<int64_t>(), with_.pool, train.read_only ? nullptr : &absent[i], &steps);
-    if (rows.ok()) rows = ConvertRows(*std::move(rows), train.dtype, with_.budget);
-    if (!rows.ok()) return Annotate(rows.status(), "look up ", Quote(name));
-    reply.response.add_versions(DeclaredParameter::VersionAfter(steps));
-    reply.values.push_back({name, *std::move(rows)});
-    if (!train.read_only) uses[target].push_back({ids.span<int64_t>(), absent[i]});
-  }
-  std::vector<std::unique_ptr<PreparedChange>> records;
-  for (const auto& [target, lookups] : uses) {
-    auto record = target->parameter()->PrepareUse(lookups, with_.pool);
-    if (!record.ok()) return Annotate(record.status(), "look up ", Quote(target->name()));
-    if (*record != nullptr) records.push_back(*std::move(record));
-  }
-  if (records.empty()) return Change();
-  // The records point into `uses` and `absent`, whose elements stay where they are when moved.
-  return [this, absent = std::move(absent), uses = std::move(uses), records = std::move(records)] {
-    for (const std::unique_ptr<PreparedChange>& record : records) record->Commit(with_.pool);
-  };
 }
 
 void ParameterService::Serve(const CallPtr& call, SetLearningRateCommand& command) {

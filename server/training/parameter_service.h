@@ -5,6 +5,7 @@
 
 #include "server/training/held_pushes.h"
 #include "server/training/job_monitor.h"
+#include "server/training/parameter_reader.h"
 #include "server/training/push_reserver.h"
 #include "server/training/step_coordinator.h"
 
@@ -26,10 +27,13 @@ class ParameterService {
     PushReserver& reserver;
     WaitQueue& waiting;
     Mode mode;
+    int trainers;
   };
 
   explicit ParameterService(const Dependencies& dependencies)
-      : with_(dependencies), held_(dependencies.waiting) {}
+      : with_(dependencies),
+        held_(dependencies.waiting),
+        reader_(dependencies.budget, dependencies.pool, dependencies.commit_point) {}
 
   void Serve(const CallPtr& call, DeclareCommand& declare);
   void Serve(const CallPtr& call, TrainCommand& train);
@@ -38,10 +42,8 @@ class ParameterService {
 
  private:
   // The parameters that a TrainCommand names, in the order of its three lists.
-  struct Targets {
+  struct Targets : ParameterReader::Targets {
     std::vector<ParameterPtr> gradients;
-    std::vector<ParameterPtr> pulls;
-    std::vector<ParameterPtr> lookups;
   };
   using TargetsPtr = std::shared_ptr<const Targets>;
 
@@ -66,11 +68,10 @@ class ParameterService {
   absl::StatusOr<Share> Reserve(const Caller& caller, TrainCommand& train, const Targets& targets,
                                 uint64_t bytes);
   void Push(const CallPtr& call, const TargetsPtr& targets, Share share);
-  // Fills the reply. The change records the lookups in their tables.
-  absl::StatusOr<Change> PrepareRead(const CallPtr& call, const Targets& targets);
 
   const Dependencies with_;
   HeldPushes held_;
+  ParameterReader reader_;
 };
 
 }  // namespace sluice

@@ -1,5 +1,8 @@
 #include "core/memory/memory_budget.h"
 
+#include <latch>
+
+#include "core/thread/parallel.h"
 #include "tests/support/testing.h"
 
 namespace sluice::test {
@@ -25,6 +28,23 @@ TEST(MemoryBudget, OverheadBeyondItsAllowanceTakesRoomFromData) {
   EXPECT_ERROR(budget.ChargeOverhead(50, 49), kResourceExhausted, "--max-memory");
   ASSERT_OK(budget.ChargeOverhead(50, 50));
   EXPECT_EQ(budget.overdrawn(), 50);
+}
+
+TEST(MemoryBudget, SharedWorkCountsForTheThreadThatBeganIt) {
+  const MemoryBudget budget(kGiB);
+  ThreadPool pool(3);
+  std::vector<Buffer> buffers(8);
+  {
+    const MemoryBudget::Spending spending({.yields = true});
+    std::latch both_threads(2);
+    ASSERT_OK(RunTasks(&pool, std::ssize(buffers), [&](int64_t i) {
+      if (i < 2) both_threads.arrive_and_wait();
+      ASSIGN_OR_RETURN(buffers[i], budget.Allocate(kMiB));
+      return absl::OkStatus();
+    }));
+    EXPECT_EQ(budget.yielding_bytes(), 8 * kMiB);
+  }
+  EXPECT_EQ(budget.yielding_bytes(), 0);
 }
 
 TEST(MemoryBudget, OnlyWorkThatDoesNotYieldReclaims) {

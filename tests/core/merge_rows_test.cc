@@ -1,6 +1,7 @@
 #include "core/tensor/merge_rows.h"
 
 #include <map>
+#include <set>
 #include <vector>
 
 #include "core/hash.h"
@@ -17,6 +18,22 @@ TEST(MergeRows, NumbersIdsInTheOrderOfFirstAppearance) {
             (std::vector<int64_t>{7, -1, 0}));
   EXPECT_EQ(std::vector(distinct.positions.begin(), distinct.positions.end()),
             (std::vector<uint32_t>{0, 1, 0, 2, 1}));
+}
+
+TEST(MergeRows, NumbersManyIdsOnSeveralThreads) {
+  ThreadPool pool(5);
+  for (const uint64_t range : {uint64_t{1}, uint64_t{20000}, UINT64_MAX}) {
+    std::vector<int64_t> ids(50001);
+    for (size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<int64_t>(Mix(i) % range);
+    const std::span<const int64_t> all = ids;
+    const std::vector<std::span<const int64_t>> lists = {all.first(7), {}, all.subspan(7)};
+    const DistinctIds distinct = Must(FindDistinctIds(lists, MemoryBudget(), &pool));
+    EXPECT_EQ(distinct.ids.size(), std::set(ids.begin(), ids.end()).size());
+    for (size_t i = 0; i < ids.size(); ++i) {
+      ASSERT_EQ(distinct.ids[distinct.positions[i]], ids[i]);
+      ASSERT_TRUE(distinct.has_repeats() || distinct.positions[i] == i);
+    }
+  }
 }
 
 TEST(MergeRows, CombinesInTheOrderGivenOnAnyNumberOfThreads) {

@@ -9,14 +9,14 @@
 namespace sluice::test {
 namespace {
 
-// Trainer 0 of an engine, with no session.
+// A trainer of an engine, with no session.
 class DirectTrainer {
  public:
-  explicit DirectTrainer(Engine& engine) : engine_(engine) {}
+  explicit DirectTrainer(Engine& engine, int rank = 0) : engine_(engine), rank_(rank) {}
 
   Reply Ask(v1::Request request, std::vector<NamedVariable> values = {}) {
     const auto reply = std::make_shared<std::promise<Reply>>();
-    engine_.Handle({.client = 1, .rank = 0, .server_count = 1}, std::move(request),
+    engine_.Handle({.client = 1U + rank_, .rank = rank_, .server_count = 1}, std::move(request),
                    std::move(values), [this, reply](Reply result) {
                      replied_on_ = std::this_thread::get_id();
                      reply->set_value(std::move(result));
@@ -52,6 +52,7 @@ class DirectTrainer {
 
  private:
   Engine& engine_;
+  const int rank_;
   std::thread::id replied_on_;
 };
 
@@ -201,6 +202,72 @@ TEST(Membership, ACallThatOutlivesItsClientDoesNotBringTheTrainerBack) {
   ASSERT_OK(DirectTrainer(engine).Train({}, true));
   EXPECT_EQ(engine.Status().trainers(0).state(), v1::ServerStatus::Trainer::LOST);
   EXPECT_TRUE(engine.WaitForJob(absl::ZeroDuration()));
+}
+
+// Each call locks its tables on several threads, in no fixed order.
+TEST(CommitPoint, LargePushesAndLookupsOfManyTablesRunBesideEachOther) {
+  constexpr int kTrainers = 3, kTables = 6, kSteps = 4;
+  constexpr int64_t kIds = 3000;
+  Engine engine({.trainers = kTrainers, .mode = Mode::kAsync, .threads = 4});
+  std::vector<NamedVariable> gradients, lookups;
+  for (int i = 0; i < kTables; ++i) {
+    DirectTrainer(engine).DeclareTable(
+        Cat("t", i),
+        {.width = 8, .optimizer = Sgd{.lr = 1}, .init_scale = 0, .evict_after_idle_steps = 99});
+    gradients.push_back({Cat("t", i), OnesForRows(kIds, 8)});
+    lookups.push_back({Cat("t", i), LoDTensor::FromVector(FirstIds(kIds))});
+  }
+  std::vector<std::jthread> trainers;
+  trainers.reserve(kTrainers);
+  for (int rank = 0; rank < kTrainers; ++rank) {
+    trainers.emplace_back([&, rank] {
+      DirectTrainer trainer(engine, rank);
+      for (int step = 0; step < kSteps; ++step) {
+        EXPECT_OK(trainer.Train(lookups, false));
+        EXPECT_OK(trainer.Train(gradients, true));
+      }
+    });
+  }
+  trainers.clear();
+  for (const NamedVariable& table : lookups) {
+    const auto rows = std::get<SelectedRows>(Must(DirectTrainer(engine).Find(table.name).Read()));
+    EXPECT_EQ(ToFloats(rows.value()), std::vector<float>(kIds * 8, -kTrainers * kSteps));
+  }
+}
+
+TEST(RowForms, ValuesThatDoNotFitTheirFormAreRefused) {
+  Engine engine({.trainers = 1});
+  DirectTrainer trainer(engine);
+  trainer.DeclareTable("t", {.width = 2});
+  const auto ask = [&](v1::Train::Form form, bool pushes, const std::vector<LoDTensor>& tensors) {
+    v1::Request request;
+    request.mutable_train()->add_forms(form);
+    request.mutable_train()->set_gradients(pushes ? 1 : 0);
+    std::vector<NamedVariable> values;
+    values.reserve(tensors.size());
+    for (const LoDTensor& tensor : tensors) values.push_back({"t", tensor});
+    return trainer.Ask(request, values).status;
+  };
+  const auto list = LoDTensor::FromVector<int64_t>;
+  const LoDTensor ids = list({4, 5, 4}), offsets = list({0, 1, 3}), none;
+  for (const LoDTensor& wrong : {list({0, 4}), list({1, 3}), list({0, 3, 1, 3}), list({})}) {
+    EXPECT_ERROR(ask(v1::Train::BAGS, false, {ids, wrong, none}), kInvalidArgument, "offsets");
+  }
+  EXPECT_ERROR(ask(v1::Train::BAGS, true, {ids, list({0, 9, 3}), none, Filled({2, 2}, 1)}),
+               kInvalidArgument, "offsets");
+  EXPECT_ERROR(ask(v1::Train::BAGS, false, {ids, offsets}), kInvalidArgument, "weights");
+  EXPECT_ERROR(ask(v1::Train::BAGS, false, {ids, offsets, Filled({2}, 1)}), kInvalidArgument,
+               "weights");
+  EXPECT_ERROR(ask(v1::Train::BAGS, true, {ids, offsets, none}), kInvalidArgument, "missing");
+  EXPECT_ERROR(ask(v1::Train::BAGS, true, {ids, offsets, none, Filled({3, 2}, 1)}),
+               kInvalidArgument, "each bag");
+  EXPECT_ERROR(ask(v1::Train::BAGS, true, {ids, offsets, none, Filled({2, 3}, 1)}),
+               kInvalidArgument, "width");
+  EXPECT_ERROR(ask(v1::Train::CHANGED, false, {ids, list({1})}), kInvalidArgument, "digest");
+  EXPECT_ERROR(ask(v1::Train::CHANGED, true, {ids, ids}), kInvalidArgument, "form");
+  EXPECT_EQ(trainer.Find("t").parameter()->rows(), 0);
+  EXPECT_OK(ask(v1::Train::BAGS, false, {ids, offsets, none}));
+  EXPECT_EQ(trainer.Find("t").parameter()->rows(), 2);
 }
 
 TEST(CommitPoint, CountsAndAnnouncesOnlyRealChanges) {

@@ -37,6 +37,7 @@ ACTIONS = {
     "copy": 1,
     "average": 1,
     "look": 3,
+    "prefetch": 8,
 }
 RULES = [
     ("SGD", {"lr": 0.1}),
@@ -60,12 +61,16 @@ def randomise(module, seed):
 
 
 class Model(nn.Module):
-    def __init__(self, layers, hidden):
+    def __init__(self, layers, plan):
         super().__init__()
-        self.sparse = nn.ModuleDict(
+        hidden, own = plan.hidden, layers is not nn
+        pooling = {"pool_on_servers": plan.pools_on_servers} if own else {}
+        self.sparse = (layers.EmbeddingDict if own and plan.together else nn.ModuleDict)(
             {
                 "word": layers.Embedding(ROWS, WIDTH, padding_idx=PADDING),
-                "bag": layers.EmbeddingBag(ROWS, WIDTH, mode="mean", padding_idx=PADDING),
+                "bag": layers.EmbeddingBag(
+                    ROWS, WIDTH, mode="mean", padding_idx=PADDING, **pooling
+                ),
                 "known": layers.Embedding.from_pretrained(torch.ones(ROWS, WIDTH), freeze=False),
             }
         )
@@ -79,7 +84,10 @@ class Model(nn.Module):
         self.dense.register_buffer("shift", torch.zeros(WIDTH))
 
     def forward(self, ids):
-        rows = [table(ids) for table in self.sparse.values()]
+        if hasattr(self.sparse, "prefetch"):
+            rows = self.sparse(dict.fromkeys(self.sparse, ids)).values()
+        else:
+            rows = [table(ids) for table in self.sparse.values()]
         x = sum(some if some.dim() == 2 else some.mean(1) for some in rows) + self.dense.shift
         x = self.dense["up"](x).tanh()
         # Without the division a wide layer learns so fast that rounding errors grow.
@@ -97,7 +105,8 @@ class Plan:
         self.hidden = 520 if seed % 5 == 0 else 6
         self.bucket_bytes = 1 << 20 if seed % 5 < 2 else draw.choice([0, 100])
         self.two_optimizers = draw.random() < 0.25
-        self.actions = draw.choices(list(ACTIONS), list(ACTIONS.values()), k=30) + ["train", "look"]
+        self.actions = draw.choices(list(ACTIONS), list(ACTIONS.values()), k=35) + ["train", "look"]
+        self.together, self.pools_on_servers = draw.random() < 0.6, draw.random() < 0.3
 
 
 class Actor:
@@ -105,10 +114,11 @@ class Actor:
 
     def __init__(self, plan, ranks, seed):
         self.plan, self.ranks, self.draw = plan, ranks, random.Random(plan.seed)
-        self.model = randomise(Model(self.layers, plan.hidden), seed).to(plan.device)
+        self.model = randomise(Model(self.layers, plan), seed).to(plan.device)
         self.model.dense["up"].bias.requires_grad_(False)
         self.seen, self.saved, self.copies = [], None, []
         self.averaged, self.scheduler, self.shape = None, None, 0
+        self.next_seed = self.draw.getrandbits(32)
         self.new_optimizer()
 
     def run(self):
@@ -129,11 +139,21 @@ class Actor:
     def parameter(self):
         return self.draw.choice(list(self.model.parameters()))
 
+    def batch(self, seed, rank):
+        numbers = torch.Generator().manual_seed(seed + rank)
+        return torch.randint(ROWS, (3, 2), generator=numbers).to(self.plan.device)
+
+    def prefetch(self):
+        """Any actions may come before the next loss needs these rows. Often a step does."""
+        if hasattr(tables := self.model.sparse, "prefetch"):
+            tables.prefetch(dict.fromkeys(tables, self.batch(self.next_seed, self.ranks[0])))
+        if self.draw.random() < 0.5:
+            self.step()
+
     def loss(self, factors=(1, 1)):
-        seed, losses = self.draw.getrandbits(32), []
+        seed, self.next_seed, losses = self.next_seed, self.draw.getrandbits(32), []
         for rank in self.ranks:
-            numbers = torch.Generator().manual_seed(seed + rank)
-            ids = torch.randint(ROWS, (3, 2), generator=numbers).to(self.plan.device)
+            ids = self.batch(seed, rank)
             self.reached(ids)
             losses.append((self.model(ids) - ids[:, 0] % 3 + 1).square().mean() * factors[rank])
         return sum(losses) / len(losses)

@@ -257,3 +257,20 @@ def test_the_get_command_saves_a_published_version(sluice, sluice_command, tmp_p
 def test_the_wheel_has_the_librarys_version(sluice):
     project = Path(__file__).parents[2] / "pyproject.toml"
     assert f'version = "{sluice.__version__}"' in project.read_text()
+
+
+@pytest.mark.parametrize("mode", ["sync", "geo"])
+def test_many_tables_are_looked_up_in_the_background_and_with_a_push(sluice, serve, mode):
+    client = serve(trainers=1, mode=mode)(rank=0)
+    for name, width in (("a", 2), ("b", 3)):
+        client.declare_table(name, width, sluice.SGD(1), init_scale=1)
+    ids, out = {"a": np.array([[5, 6], [6, 7]]), "b": [9]}, np.zeros((2, 2, 2), np.float32)
+    rows = client.start_lookup(ids, out={"a": out}).wait()
+    assert rows["a"] is out and rows["b"].shape == (1, 3)
+    assert np.array_equal(out, client.lookup("a", ids["a"]))
+    gradients = {"b": sluice.SelectedRows([9], np.ones((1, 3), np.float32))}
+    for wrong in (np.zeros((4, 2), np.float32), np.zeros((2, 2, 3), np.float32), out.astype(float)):
+        with pytest.raises(sluice.InvalidArgumentError, match="a.* (shape|tensor to fill)"):
+            client.push_pull(gradients, lookups=ids, out={"a": wrong})
+    after = client.push_pull(gradients, lookups=ids)
+    assert np.array_equal(after["a"], out) and np.array_equal(after["b"], rows["b"] - 1)

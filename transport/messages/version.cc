@@ -9,7 +9,7 @@
 namespace sluice {
 
 Version Version::Current() {
-  return {.number = SLUICE_VERSION, .capabilities = {kHeldPushes, kReviews, kEdits}};
+  return {.number = SLUICE_VERSION, .capabilities = {kHeldPushes, kReviews, kEdits, kRowForms}};
 }
 
 bool Version::Has(std::string_view capability) const {

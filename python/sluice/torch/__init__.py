@@ -1,6 +1,7 @@
 """PyTorch models whose parameters and embedding tables live on Sluice's servers."""
 
 from ._clip import clip_grad_norm_
+from ._dict import EmbeddingDict
 from ._embedding import Embedding, EmbeddingBag
 from ._limit import set_max_copy_bytes
 from ._optimizer import Optimizer
@@ -10,6 +11,7 @@ from ._weights import Follower, publish
 __all__ = [
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingDict",
     "Follower",
     "Optimizer",
     "clip_grad_norm_",

@@ -6,42 +6,28 @@ import torch
 from torch import Tensor
 
 from .._client import Client
-from .._errors import InvalidArgumentError
-from . import _calls
+from .._errors import InvalidArgumentError, choose
+from .._variables import as_ids
+from ._bags import pool_rows
 from ._callers import compiler_is
+from ._feature import Feature
+from ._lookup import look_up
 from ._rows import Rows, all_ids
-from ._table import LocalTable, TableSettings, check_size, fetch
+from ._table import LocalTable, TableReader, TableSettings, check_size
 from ._table_state import load_table, save_table
 from ._table_weight import NO_MAX_NORM, TableWeight
 from ._team import live_optimizers
 
 T = TypeVar("T", bound="RemoteRows")
+F = TypeVar("F", bound=Callable[..., Any])
+Plan = tuple[Feature, Callable[[Tensor], Tensor] | None]
+"""What to look up for a module, and what to do with the result, if anything."""
 
 _TABLE_OPTIONS = [
     name
     for name, parameter in inspect.signature(Client.declare_table).parameters.items()
     if parameter.kind == parameter.KEYWORD_ONLY and name not in ("height", "padding_id")
 ]
-
-
-class TableReader:
-    """Reads a table that some other model trains."""
-
-    def __init__(self, client: Client, settings: TableSettings) -> None:
-        self.client, self.settings = client, settings
-        self._masks: bool | None = None if settings.padding is not None else False
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "TableReader":
-        return self
-
-    def read(self, ids: Tensor) -> Tensor:
-        rows = fetch(self.client, self.settings, ids, training=False)
-        if self._masks is None:
-            # Release 1 kept the padding out of its tables, and so does an import.
-            self._masks = _calls.lacks_padding(self.client, str(self.settings.name))
-        if not self._masks:
-            return rows
-        return rows.masked_fill((ids == self.settings.padding).unsqueeze(-1), 0)
 
 
 class RemoteRows(torch.nn.Module):
@@ -142,31 +128,43 @@ class RemoteRows(torch.nn.Module):
             weight.table.pretrained = True
             weight.requires_grad_(not freeze)
 
-    def _rows(self, ids: Tensor) -> Tensor:
-        # Inside torch.compile, some versions of PyTorch claim to be exporting.
-        exporting = compiler_is("exporting") and not compiler_is("dynamo_compiling")
-        if exporting or getattr(torch.jit, "is_tracing", bool)():
-            raise RuntimeError("a graph cannot hold a table; convert it with sluice.torch.to_plain")
-        if compiler_is("compiling"):
-            return torch.compiler.disable(RemoteRows._rows)(self, ids)
+    def _has_table(self) -> bool:
+        return self._reader is not None or self._table_weight is not None
+
+    def _feature_of(self, ids: Tensor) -> Feature:
+        """For a row for each id. Requires a table."""
         if self.max_norm is not None:
             raise RuntimeError(NO_MAX_NORM)
-        if self._reader is not None:
-            return self._reader.read(ids).to(self._follows_model.dtype)
+        flat, shape = ids.reshape(-1), tuple(ids.shape)
+        if flat.dtype != torch.int64:
+            flat = as_ids(flat)
         if (weight := self._table_weight) is None:
-            return torch.nn.functional.embedding(ids, self.weight, self.padding_idx)
-        if ids.is_floating_point() and ids.numel():
-            raise InvalidArgumentError(f"ids must be integers, not {ids.dtype}")
-        # It may have been added to a model that is being trained.
-        for optimizer in live_optimizers() if _is_blank(weight) else ():
-            if any(parameter is weight for parameter in optimizer._model.parameters()):
-                optimizer._follow_model()
-        if _is_blank(weight):
-            raise RuntimeError(
-                "this embedding has no server yet; give its model to sluice.torch.Optimizer, "
-                "or pass name and client to read a table that exists"
+            reader: Any = self._reader
+            return Feature(
+                reader, None, True, self._follows_model.dtype, self.padding_idx, flat, shape
             )
-        return weight.rows(ids, self.training, self.padding_idx)
+        if _is_blank(weight):
+            _find_optimizer(weight)
+        dtype, trains = weight.dtype_and_trains()
+        learner = weight if trains and torch.is_grad_enabled() else None
+        # Only training with a gradient counts as use.
+        read_only = learner is None or not self.training
+        return Feature(weight.table, learner, read_only, dtype, self.padding_idx, flat, shape)
+
+    def _plan(self, *arguments: Any) -> Plan:
+        """Takes the arguments of `forward`. Requires a table."""
+        raise NotImplementedError
+
+    def _with_plain_weight(self, *arguments: Any) -> Tensor:
+        """What `forward` gives once an ordinary parameter has taken the table's place."""
+        raise NotImplementedError
+
+    def _look_up(self, *arguments: Any) -> Tensor:
+        if not self._has_table():
+            return self._with_plain_weight(*arguments)
+        feature, finish = self._plan(*arguments)
+        (result,) = look_up([feature])
+        return result if finish is None else finish(result)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         before = self._table_weight
@@ -209,6 +207,27 @@ def _is_blank(weight: TableWeight) -> bool:
     return isinstance(weight.table, LocalTable) and weight.table.rows is None
 
 
+def _find_optimizer(weight: TableWeight) -> None:
+    """A new table may have been added to a model that is being trained."""
+    for optimizer in live_optimizers():
+        if any(parameter is weight for parameter in optimizer._model.parameters()):
+            optimizer._follow_model()
+    if _is_blank(weight):
+        raise RuntimeError(
+            "this embedding has no server yet; give its model to sluice.torch.Optimizer, "
+            "or pass name and client to read a table that exists"
+        )
+
+
+def outside_graphs(function: F) -> F:
+    """For what reads a table."""
+    # Inside torch.compile, some versions of PyTorch claim to be exporting.
+    exporting = compiler_is("exporting") and not compiler_is("dynamo_compiling")
+    if exporting or getattr(torch.jit, "is_tracing", bool)():
+        raise RuntimeError("a graph cannot hold a table; convert it with sluice.torch.to_plain")
+    return torch.compiler.disable(function) if compiler_is("compiling") else function
+
+
 class Embedding(RemoteRows):
     """torch.nn.Embedding with its rows on the servers. Results are on the device of the ids.
 
@@ -233,11 +252,23 @@ class Embedding(RemoteRows):
         super().__init__(settings, client)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._rows(input)
+        return outside_graphs(RemoteRows._look_up)(self, input)
+
+    def _with_plain_weight(self, input: Tensor) -> Tensor:  # type: ignore[override]
+        return torch.nn.functional.embedding(input, self.weight, self.padding_idx, self.max_norm)
+
+    def _plan(self, input: Tensor) -> Plan:  # type: ignore[override]
+        return self._feature_of(input), None
 
 
 class EmbeddingBag(RemoteRows):
-    """torch.nn.EmbeddingBag with its rows on the servers. See Embedding."""
+    """torch.nn.EmbeddingBag with its rows on the servers. See Embedding.
+
+    With `pool_on_servers`, the servers sum the bags, so that one row travels for each bag. The last
+    bits of the sums then depend on the number of servers.
+    """
+
+    pool_on_servers = False
 
     def __init__(
         self,
@@ -247,6 +278,7 @@ class EmbeddingBag(RemoteRows):
         mode: Literal["sum", "mean", "max"] = "mean",
         include_last_offset: bool = False,
         padding_idx: int | None = None,
+        pool_on_servers: bool = False,
         sparse: bool = True,
         name: str | None = None,
         client: Client | None = None,
@@ -254,7 +286,8 @@ class EmbeddingBag(RemoteRows):
     ) -> None:
         settings = TableSettings(num_embeddings, embedding_dim, padding_idx, name, table_options)
         super().__init__(settings, client)
-        self.mode = mode
+        choose("mode", mode, ("sum", "mean") if pool_on_servers else ("sum", "mean", "max"))
+        self.mode, self.pool_on_servers = mode, pool_on_servers
         self.include_last_offset = include_last_offset
 
     def forward(
@@ -263,14 +296,44 @@ class EmbeddingBag(RemoteRows):
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | None = None,
     ) -> Tensor:
-        ids, places = torch.unique(input, return_inverse=True)
-        padding = [] if self.padding_idx is None else (ids == self.padding_idx).nonzero().tolist()
+        return outside_graphs(RemoteRows._look_up)(self, input, offsets, per_sample_weights)
+
+    def _with_plain_weight(  # type: ignore[override]
+        self, input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None
+    ) -> Tensor:
         return torch.nn.functional.embedding_bag(
-            places,
-            self._rows(ids),
-            offsets if offsets is None else offsets.long(),
+            input,
+            self.weight,
+            offsets,
+            self.max_norm,
             mode=self.mode,
             per_sample_weights=per_sample_weights,
             include_last_offset=self.include_last_offset,
-            padding_idx=padding[0][0] if padding else None,
+            padding_idx=self.padding_idx,
         )
+
+    def _plan(  # type: ignore[override]
+        self,
+        input: Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+    ) -> Plan:
+        feature, weights = self._feature_of(input), per_sample_weights
+        if self._needs_each_row(weights):
+            return feature, lambda rows: pool_rows(
+                rows,
+                input,
+                offsets,
+                self.padding_idx,
+                mode=self.mode,
+                per_sample_weights=weights,
+                include_last_offset=self.include_last_offset,
+            )
+        feature.cut_into_bags(self.mode, offsets, self.include_last_offset, weights)
+        feature.pools_on_servers = self.pool_on_servers
+        return feature, None
+
+    def _needs_each_row(self, weights: Tensor | None) -> bool:
+        """Whether backward does, so that PyTorch must pool them."""
+        learns_weights = weights is not None and weights.requires_grad and torch.is_grad_enabled()
+        return learns_weights or self.mode not in ("sum", "mean")

@@ -377,7 +377,7 @@ class Optimizer(torch.optim.Optimizer):
         }
         for name, weight in self._members.tables.items():
             if weight.gradient.exists():
-                gradients[name] = weight.gradient.for_wire(weight.like)
+                gradients[name] = weight.gradient.for_wire()
         return gradients
 
     def _store_rank_state(self, steps: dict[int, int]) -> None:

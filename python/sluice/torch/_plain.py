@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._bags import pool_rows
 from ._embedding import Embedding, EmbeddingBag, RemoteRows
 from ._limit import set_max_copy_bytes
 from ._rows import Rows, all_ids, lay_over
@@ -42,19 +43,14 @@ class EmbeddingBagById(nn.Module):
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | None = None,
     ) -> Tensor:
-        # Row 0 stands for the padding.
-        rows = nn.functional.pad(self.rows(input.reshape(-1)), (0, 0, 1, 0))
-        places = torch.arange(1, input.numel() + 1, device=input.device).reshape(input.shape)
-        if self.rows.padding_idx is not None:
-            places = places.masked_fill(input == self.rows.padding_idx, 0)
-        return nn.functional.embedding_bag(
-            places,
-            rows,
-            offsets if offsets is None else offsets.long(),
+        return pool_rows(
+            self.rows(input),
+            input,
+            offsets,
+            self.rows.padding_idx,
             mode=self.mode,
             per_sample_weights=per_sample_weights,
             include_last_offset=self.include_last_offset,
-            padding_idx=0,
         )
 
 

@@ -58,7 +58,16 @@ class LocalTable:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "original": None}
 
-    def read(self, ids: Tensor, training: bool = False) -> Tensor:
+    def before_read(self) -> None:
+        pass
+
+    def amends(self) -> bool:
+        return True
+
+    def amend(self, ids: Tensor, fetched: Tensor) -> Tensor:
+        return self.read(ids)
+
+    def read(self, ids: Tensor) -> Tensor:
         rows, height = self.rows or Rows.none(self.settings.width), self.settings.height
         if height and ids.numel() and not 0 <= int(ids.min()) <= int(ids.max()) < height:
             raise IndexError(f"an id is outside the table's height {height}")
@@ -132,9 +141,19 @@ class RemoteTable:
             }
             client.declare_table(name, settings.width, rule, **(settings.options | options))
 
-    def read(self, ids: Tensor, training: bool = False) -> Tensor:
+    def before_read(self) -> None:
         self.end_loan()
-        return self.edits.over(ids, fetch(self.client, self.settings, ids, training))
+
+    def amends(self) -> bool:
+        """Whether the rows that the servers give must pass through `amend`."""
+        return self.edits.ids.shape[0] > 0
+
+    def amend(self, ids: Tensor, fetched: Tensor) -> Tensor:
+        return self.edits.over(ids, fetched)
+
+    def read(self, ids: Tensor) -> Tensor:
+        self.before_read()
+        return self.amend(ids, fetch(self.client, self.settings, ids))
 
     @_writable_later
     def lend(self, like: Tensor, *, anew: bool = False) -> Rows:
@@ -218,6 +237,41 @@ class RemoteTable:
         return scan(self.client, self.settings)
 
 
+class TableReader:
+    """Reads a table that some other model trains. Its methods are as RemoteTable's."""
+
+    def __init__(self, client: Client, settings: TableSettings) -> None:
+        self.client, self.settings = client, settings
+        self._masks: bool | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TableReader":
+        return self
+
+    @property
+    def name(self) -> str:
+        return str(self.settings.name)
+
+    def before_read(self) -> None:
+        if self._masks is None:
+            fetch(self.client, self.settings, all_ids(0))
+            # Release 1 kept the padding out of its tables, and so does an import.
+            pads = self.settings.padding is not None
+            self._masks = pads and _calls.lacks_padding(self.client, self.name)
+
+    def amends(self) -> bool:
+        return bool(self._masks)
+
+    def amend(self, ids: Tensor, fetched: Tensor) -> Tensor:
+        return fetched.masked_fill(
+            (ids == self.settings.padding).unsqueeze(-1).to(fetched.device), 0
+        )
+
+    def read(self, ids: Tensor) -> Tensor:
+        self.before_read()
+        rows = fetch(self.client, self.settings, ids)
+        return self.amend(ids, rows) if self.amends() else rows
+
+
 Table = LocalTable | RemoteTable
 
 
@@ -230,8 +284,8 @@ def check_size(settings: TableSettings, rows: int) -> None:
         raise TooLargeError(settings.name, size)
 
 
-def fetch(client: Client, settings: TableSettings, ids: Tensor, training: bool) -> Tensor:
-    rows: Tensor = client.lookup(str(settings.name), ids, read_only=not training)
+def fetch(client: Client, settings: TableSettings, ids: Tensor) -> Tensor:
+    rows: Tensor = client.lookup(str(settings.name), ids, read_only=True)
     if rows.shape[-1] != settings.width:
         raise InvalidArgumentError(
             f"table {settings.name!r} has width {rows.shape[-1]}, not {settings.width}"

@@ -1,9 +1,31 @@
 import warnings
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .._variables import SelectedRows
+from .._variables import BagGradient, SelectedRows
+
+
+@dataclass(slots=True)
+class PooledPiece:
+    """The gradient of bags that the servers pooled. The tensors may describe other bags too."""
+
+    for_wire: BagGradient
+    ids: Tensor
+    offsets: Tensor
+    weights: Tensor | None
+    first_bag: int
+
+    def spread(self) -> tuple[Tensor, Tensor]:
+        """Its ids, and a row for each."""
+        rows = self.for_wire.rows
+        offsets = self.offsets[self.first_bag : self.first_bag + len(rows) + 1]
+        own = slice(int(offsets[0]), int(offsets[-1]))
+        rows = rows.repeat_interleave(offsets.diff().to(rows.device), 0)
+        return self.ids[own], rows if self.weights is None else rows * self.weights[own, None].to(
+            rows
+        )
 
 
 class TableGradient:
@@ -13,6 +35,8 @@ class TableGradient:
         self._width = width
         # Ids on the CPU, with their rows. None is no gradient, which is not the same as no rows.
         self._pieces: list[tuple[Tensor, Tensor]] | None = None
+        # It comes before the pieces, and is spread once anything but a step needs its rows.
+        self._pooled: PooledPiece | None = None
         # Set while the only piece is merged and in the user's hands: whether it had any value then.
         self._had_values: Tensor | None = None
         self._ever_cleared = False
@@ -20,25 +44,35 @@ class TableGradient:
         """Whether a step has applied it."""
 
     def add(self, ids: Tensor, rows: Tensor, padding: int | None) -> None:
+        if padding is not None:
+            kept = (ids != padding).nonzero().squeeze(1)
+            ids, rows = ids[kept], rows[kept]
+        self._begin_adding()
+        self._pieces = [*(self._pieces or ()), (ids, rows)]
+
+    def add_pooled(self, piece: PooledPiece) -> None:
+        self._begin_adding()
+        if self._pieces or self._pooled is not None:
+            self.add(*piece.spread(), None)
+        else:
+            self._pieces, self._pooled = [], piece
+
+    def _begin_adding(self) -> None:
         self._notice_zeroing()
         if self.stepped and not self._ever_cleared:
             self._ever_cleared = True
             warnings.warn(
                 "a table's gradient adds up over steps, as in PyTorch, until it is cleared; call "
                 "zero_grad() on the sluice.torch.Optimizer or on the model",
-                stacklevel=2,
+                stacklevel=3,
             )
-        if padding is not None:
-            kept = (ids != padding).nonzero().squeeze(1)
-            ids, rows = ids[kept], rows[kept]
-        self._pieces = [*(self._pieces or ()), (ids, rows)]
         self._had_values, self.stepped = None, False
 
     def clear(self, to_none: bool = True) -> None:
         if self._pieces is not None:
             self._pieces = None if to_none else []
             self._ever_cleared = True
-        self._had_values, self.stepped = None, False
+        self._pooled, self._had_values, self.stepped = None, None, False
 
     def exists(self) -> bool:
         return self._pieces is not None
@@ -67,14 +101,19 @@ class TableGradient:
             )
         self._pieces = [(ids, rows)]
 
-    def for_wire(self, like: Tensor) -> SelectedRows:
+    def for_wire(self) -> SelectedRows | BagGradient:
         self._notice_zeroing()
-        ids, rows = self._joined(like)
+        if self._pooled is not None and not self._pieces:
+            return self._pooled.for_wire
+        ids, rows = self._joined(None)
         return SelectedRows(ids, rows.float() if rows.dtype == torch.float64 else rows)
 
-    def _joined(self, like: Tensor) -> tuple[Tensor, Tensor]:
+    def _joined(self, like: Tensor | None) -> tuple[Tensor, Tensor]:
+        if self._pooled is not None:
+            self._pieces, self._pooled = [self._pooled.spread(), *(self._pieces or ())], None
         if not self._pieces:
-            return torch.arange(0, device="cpu"), like.new_empty(0, self._width)
+            none = torch.empty(0, self._width, device="cpu")
+            return torch.arange(0, device="cpu"), none if like is None else none.to(like)
         if len(self._pieces) == 1:
             return self._pieces[0]
         ids, rows = zip(*self._pieces, strict=True)

@@ -1,5 +1,4 @@
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,28 +25,19 @@ _REFUSED = {"grad", "register_hook", "register_post_accumulate_grad_hook"}
 NO_MAX_NORM = "max_norm is not supported; call weight.renorm_ under no_grad before forward"
 
 
-class _Lookup(torch.autograd.Function):
-    """Gives rows that were read, and keeps their gradient for the optimizer."""
+class _WholeTable(torch.autograd.Function):
+    """Gives a copy of all rows, and keeps its gradient for the optimizer."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        weight: "TableWeight",
-        ids: Tensor,
-        read: Callable[[], Tensor],
-        padding: int | None,
-    ) -> Tensor:
-        ctx.weight, ctx.ids, ctx.padding = weight, ids, padding
-        # Autograd forbids writing to a result that is a view.
-        return read().detach()
+    def forward(ctx: Any, weight: "TableWeight", rows: Rows) -> Tensor:
+        ctx.weight, ctx.ids = weight, rows.ids
+        return rows.values.clone()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, ...]:
-        weight = ctx.weight
-        if weight.trains:
-            rows = gradients[0].detach().reshape(-1, weight.table.settings.width)
-            weight.gradient.add(ctx.ids.reshape(-1), rows, ctx.padding)
-        return None, None, None, None
+        if ctx.weight.trains:
+            ctx.weight.gradient.add(ctx.ids, gradients[0].detach(), None)
+        return None, None
 
 
 class TableWeight(torch.nn.Parameter):
@@ -79,16 +69,9 @@ class TableWeight(torch.nn.Parameter):
         with _as_plain_tensor():
             return self.detach()
 
-    def rows(self, ids: Tensor, training: bool, padding: int | None) -> Tensor:
-        """The rows of `ids`, beside them. Only `training` with a gradient counts as use."""
-        on_host, dtype = ids.to("cpu", torch.int64, copy=True), self.like.dtype
-        learns = self.trains and torch.is_grad_enabled()
-
-        def read() -> Tensor:
-            return self.table.read(on_host, training and learns).to(ids.device)
-
-        rows: Tensor = _Lookup.apply(self, on_host, read, padding) if learns else read()
-        return rows.to(dtype)
+    def dtype_and_trains(self) -> tuple[torch.dtype, bool]:
+        with _as_plain_tensor():
+            return self.dtype, self.requires_grad
 
     def load(self, values: Tensor, ids: Tensor | None = None) -> None:
         """Replaces all rows."""
@@ -236,7 +219,7 @@ class TableWeight(torch.nn.Parameter):
             )
         if detached or not self.trains:
             return lent.values
-        values: Tensor = _Lookup.apply(self, lent.ids, lent.values.clone, None)
+        values: Tensor = _WholeTable.apply(self, lent)
         return values
 
     def _assign(self, values: Tensor) -> None:

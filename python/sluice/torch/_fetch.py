@@ -1,0 +1,159 @@
+"""Brings the distinct rows of many tables to a device in one round trip, or ahead of time."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _native
+from .._client import Client
+from .._errors import Error
+from .._pending import wait
+from .._variables import Transfer
+from ._feature import Feature, joined
+from ._numbering import number
+from ._table import LocalTable
+
+Request = tuple[str, _native.Tensor | _native.Bags, _native.Tensor]
+
+
+class Trip:
+    """Gathers lookups into one call for each client, or two if only some are read-only."""
+
+    def __init__(self) -> None:
+        self.transfer = Transfer()
+        self._calls: dict[tuple[Client, bool], tuple[list[Request], list[_native.EarlyRows]]] = {}
+
+    def add(self, client: Client, read_only: bool, request: Request | _native.EarlyRows) -> None:
+        requests, early = self._calls.setdefault((client, read_only), ([], []))
+        if isinstance(request, tuple):
+            requests.append(request)
+        else:
+            early.append(request)
+
+    def options(self, read_only: bool) -> dict[str, Any]:
+        return self.transfer.options(read_only=read_only) | {"in_place": True}
+
+    def run(self) -> None:
+        calls = [
+            client._handle.read_rows(requests, early, self.options(read_only))
+            for (client, read_only), (requests, early) in self._calls.items()
+        ]
+        for call in calls:
+            wait(call, call.cancel)
+
+
+class DistinctRows:
+    """The rows that some groups of features need. A group's features have one width."""
+
+    def __init__(self, groups: list[list[Feature]]) -> None:
+        features = list(itertools.chain(*groups))
+        self._key = _key_of(groups)
+        self._ids = joined([one.ids for one in features])
+        lengths = [len(one.ids) for one in features]
+        tables = (one.table for one in features)
+        client = next((table.client for table in tables if not isinstance(table, LocalTable)), None)
+        whole = number(self._ids, lengths, client)
+        bounds = itertools.pairwise([0, *itertools.accumulate(map(len, groups))])
+        self.numberings = [whole.part(lengths, begin, end) for begin, end in bounds]
+        self.rows = [
+            self._ids.new_empty(len(part.ids), group[0].table.settings.width, dtype=torch.float32)
+            for group, part in zip(groups, self.numberings, strict=True)
+        ]
+        """For each group, those of its numbering's ids."""
+        # The calls that fetch ahead of time, each with the indexes of its features.
+        self._early: list[
+            tuple[_native.Call, Callable[[], list[_native.EarlyRows]], list[int]]
+        ] = []
+
+    def start_early(self, groups: list[list[Feature]]) -> None:
+        """The read leaves no trace on the servers. `request` then asks what has changed."""
+        trip, by_client = Trip(), dict[Client, dict[int, Request]]()
+        for index, (feature, ids, rows) in enumerate(self._lent(groups, trip)):
+            table = feature.table
+            if not isinstance(table, LocalTable) and table.client.mode != "geo":
+                by_client.setdefault(table.client, {})[index] = table.name, ids, rows
+        for client, requests in by_client.items():
+            started = client._handle.read_early([*requests.values()], trip.options(read_only=True))
+            self._early.append((*started, [*requests]))
+        # The caller may write other ids into its tensor.
+        self._ids = self._ids.clone() if len(self._key) == 1 else self._ids
+
+    def are_for(self, groups: list[list[Feature]]) -> bool:
+        if self._key != _key_of(groups):
+            return False
+        return torch.equal(self._ids, joined([one.ids for group in groups for one in group]))
+
+    def request(self, groups: list[list[Feature]], trip: Trip) -> None:
+        """Call `amend` when the trip has run."""
+        early, lent = self._arrived(), functools.cache(lambda: self._lent(groups, trip))
+        for index, feature in enumerate(itertools.chain(*groups)):
+            if not isinstance(table := feature.table, LocalTable):
+                request = early.get(index) or (table.name, *lent()[index][1:])
+                trip.add(table.client, feature.read_only, request)
+
+    def amend(self, groups: list[list[Feature]]) -> None:
+        """Fills in what this process has and the servers do not."""
+        for group, part, rows in zip(groups, self.numberings, self.rows, strict=True):
+            if not any(feature.table.amends() for feature in group):
+                continue
+            ids, views = part.ids.split_with_sizes(part.counts), rows.split_with_sizes(part.counts)
+            for feature, some, view in zip(group, ids, views, strict=True):
+                if feature.table.amends():
+                    view.copy_(feature.table.amend(some, view))
+
+    def _arrived(self) -> dict[int, _native.EarlyRows]:
+        arrived: dict[int, _native.EarlyRows] = {}
+        for call, result, indexes in self._early:
+            try:
+                wait(call, call.cancel)
+                arrived.update(zip(indexes, result(), strict=True))
+            except Error as error:
+                # The ordinary lookup meets any other fault too, if that still holds.
+                if error.code == "UNIMPLEMENTED":
+                    raise
+        self._early = []
+        return arrived
+
+    def _lent(
+        self, groups: list[list[Feature]], trip: Trip
+    ) -> list[tuple[Feature, _native.Tensor, _native.Tensor]]:
+        lent: list[tuple[Feature, _native.Tensor, _native.Tensor]] = []
+        for group, part, rows in zip(groups, self.numberings, self.rows, strict=True):
+            ids, outs = (trip.transfer.tensor(t).split(part.counts) for t in (part.ids, rows))
+            lent += zip(group, ids, outs, strict=True)
+        return lent
+
+
+def _key_of(groups: list[list[Feature]]) -> list[tuple[object, int, int, torch.device]]:
+    return [
+        (one.table, index, len(one.ids), one.ids.device)
+        for index, group in enumerate(groups)
+        for one in group
+    ]
+
+
+class Prefetched:
+    """The batches whose rows were asked for ahead of time, oldest first. A copy has none."""
+
+    _MOST = 4
+
+    def __init__(self) -> None:
+        self._batches: list[DistinctRows] = []
+
+    def __reduce__(self) -> Any:
+        return Prefetched, ()
+
+    def add(self, groups: list[list[Feature]]) -> None:
+        rows = DistinctRows(groups)
+        rows.start_early(groups)
+        self._batches = [*self._batches[1 - self._MOST :], rows]
+
+    def take(self, groups: list[list[Feature]]) -> DistinctRows | None:
+        """Only the values of the ids can tell that these are the same, so it compares them."""
+        for index, rows in enumerate(self._batches):
+            if rows.are_for(groups):
+                return self._batches.pop(index)
+        return None

@@ -1,0 +1,113 @@
+#include "server/training/parameter_reader.h"
+
+#include <map>
+#include <utility>
+
+#include "core/status.h"
+#include "core/text.h"
+#include "core/thread/parallel.h"
+#include "params/row_digests.h"
+#include "params/sum.h"
+
+namespace sluice {
+namespace {
+
+// Probing for an id misses the cache about twice.
+constexpr uint64_t kBytesPerProbe = 128;
+
+}  // namespace
+
+Work ParameterReader::WorkOf(const TrainCommand& train, const Targets& targets) {
+  Work work{.locks_parameters = true};
+  // A float32 pull shares the parameter's memory, and only another type is converted.
+  for (const ParameterPtr& pulled : targets.pulls) {
+    if (train.dtype != DType::kFloat32) work.bytes += pulled->parameter()->bytes();
+  }
+  for (size_t i = 0; i < train.lookups.size(); ++i) {
+    const TrainCommand::Lookup& lookup = train.lookups[i];
+    const uint64_t row_bytes = targets.lookups[i]->row_width() * sizeof(float);
+    work.bytes += lookup.ids.numel() * (2 * row_bytes + kBytesPerProbe) +
+                  lookup.bags.offsets.numel() * row_bytes;
+  }
+  return work;
+}
+
+absl::StatusOr<Change> ParameterReader::Prepare(const TrainCommand& train, const Targets& targets,
+                                                Reply& reply) {
+  const auto add_value = [&](const std::string& name, LoDTensor value, uint64_t steps) {
+    reply.response.add_versions(DeclaredParameter::VersionAfter(steps));
+    reply.values.push_back({name, std::move(value)});
+  };
+  for (size_t i = 0; i < train.pulls.size(); ++i) {
+    uint64_t steps = 0;
+    ASSIGN_OR_RETURN(LoDTensor value, targets.pulls[i]->dense()->Read(train.dtype, &steps));
+    add_value(train.pulls[i], std::move(value), steps);
+  }
+  if (train.lookups.empty()) return Change();
+  const bool in_parallel = !WorkOf(train, targets).is_short();
+  std::vector<Found> found(train.lookups.size());
+  RETURN_IF_ERROR(RunTasks(in_parallel ? &pool_ : nullptr, std::ssize(found), [&](int64_t i) {
+    const absl::Status status = LookUp(train, train.lookups[i], *targets.lookups[i], found[i]);
+    return status.ok() ? status : Annotate(status, "look up ", Quote(train.lookups[i].name));
+  }));
+  for (size_t i = 0; i < found.size(); ++i) {
+    add_value(train.lookups[i].name, std::move(found[i].rows), found[i].steps);
+    if (found[i].more) add_value(train.lookups[i].name, *std::move(found[i].more), found[i].steps);
+  }
+  if (train.read_only) return Change();
+  return PrepareUses(targets.lookups, std::move(found), in_parallel);
+}
+
+absl::Status ParameterReader::LookUp(const TrainCommand& train, const TrainCommand::Lookup& lookup,
+                                     const DeclaredParameter& target, Found& found) const {
+  found.ids = lookup.ids.span<int64_t>();
+  if (lookup.form == v1::Train::BAGS) {
+    RETURN_IF_ERROR(lookup.bags.Check(lookup.ids.numel()));
+    ASSIGN_OR_RETURN(found.distinct, FindDistinctIds({&found.ids, 1}, budget_, &pool_));
+    found.ids = found.distinct.ids;
+  }
+  ASSIGN_OR_RETURN(found.rows,
+                   target.parameter()->ReadRows(
+                       found.ids, pool_, train.read_only ? nullptr : &found.absent, &found.steps));
+  if (lookup.form == v1::Train::BAGS) {
+    ASSIGN_OR_RETURN(found.rows,
+                     params::PoolRows(lookup.bags, found.distinct, found.rows, budget_, pool_));
+  }
+  ASSIGN_OR_RETURN(found.rows, params::ConvertIn(budget_, found.rows, train.dtype));
+  if (lookup.form == v1::Train::DIGESTED) {
+    ASSIGN_OR_RETURN(found.more, params::DigestRows(found.rows, budget_, pool_));
+  } else if (lookup.form == v1::Train::CHANGED) {
+    ASSIGN_OR_RETURN(
+        params::ChangedRows changed,
+        params::FindChangedRows(found.rows, lookup.digests.span<int64_t>(), budget_, pool_));
+    found.rows = std::move(changed.rows);
+    found.more = std::move(changed.places);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Change> ParameterReader::PrepareUses(std::span<const ParameterPtr> targets,
+                                                    std::vector<Found> found, bool in_parallel) {
+  std::map<DeclaredParameter*, std::vector<RowUse>> by_table;
+  for (size_t i = 0; i < found.size(); ++i) {
+    if (!targets[i]->is_table()) continue;
+    if (found[i].absent.empty() && !targets[i]->table()->tracks_use()) continue;
+    by_table[targets[i].get()].push_back({found[i].ids, found[i].absent});
+  }
+  const std::vector uses(by_table.begin(), by_table.end());
+  const auto prepare = [&](int64_t i) {
+    const DeclaredParameter& table = *uses[i].first;
+    auto record = table.parameter()->PrepareUse(uses[i].second, pool_);
+    if (!record.ok()) record = Annotate(record.status(), "look up ", Quote(table.name()));
+    return record;
+  };
+  ASSIGN_OR_RETURN(auto records, commit_point_.PrepareEach(in_parallel ? &pool_ : nullptr,
+                                                           std::ssize(uses), prepare));
+  if (records.empty()) return Change();
+  // The records point into `found`, whose elements stay where they are when it is moved.
+  return [this, found = std::move(found), records = std::move(records), in_parallel] {
+    CommitEach(records, pool_, in_parallel);
+  };
+}
+
+}  // namespace sluice

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "server/call.h"
+#include "server/commit_point.h"
+#include "server/store/declared_parameter.h"
+
+namespace sluice {
+
+// Answers the pulls and lookups of a TrainCommand, with many tables side by side. Thread-safe.
+class ParameterReader {
+ public:
+  // The parameters that the command's two lists name, in the same order.
+  struct Targets {
+    std::vector<ParameterPtr> pulls;
+    std::vector<ParameterPtr> lookups;
+  };
+
+  ParameterReader(const MemoryBudget& budget, ThreadPool& pool, CommitPoint& commit_point)
+      : budget_(budget), pool_(pool), commit_point_(commit_point) {}
+
+  static Work WorkOf(const TrainCommand& train, const Targets& targets);
+
+  // Fills the reply, from within the commit point. The change records the lookups in their tables.
+  absl::StatusOr<Change> Prepare(const TrainCommand& train, const Targets& targets, Reply& reply);
+
+ private:
+  // What one lookup has found.
+  struct Found {
+    LoDTensor rows;
+    // The answer's second value, in the forms that have one.
+    std::optional<LoDTensor> more;
+    uint64_t steps = 0;
+    // Of bags, only these are read.
+    DistinctIds distinct;
+    std::span<const int64_t> ids;
+    std::vector<int64_t> absent;
+  };
+
+  absl::Status LookUp(const TrainCommand& train, const TrainCommand::Lookup& lookup,
+                      const DeclaredParameter& target, Found& found) const;
+  absl::StatusOr<Change> PrepareUses(std::span<const ParameterPtr> targets,
+                                     std::vector<Found> found, bool in_parallel);
+
+  const MemoryBudget& budget_;
+  ThreadPool& pool_;
+  CommitPoint& commit_point_;
+};
+
+}  // namespace sluice
