@@ -4,7 +4,7 @@ python bench/python/loads.py OTHER_BIN [--bin build/bin] [--trainers 1,8] [--rou
 
 Both folders have pserver, sluice and load_bench. For release 1, after ./run test-release:
 
-  old=build/release1
+  old=build-release1
   g++ -std=c++20 -O2 bench/server/load_bench.cc -o $old/build/bin/load_bench \\
     -I$old/source/include -L$old/build/lib -Wl,-rpath,$PWD/$old/build/lib \\
     -lsluice $(pkg-config --libs absl_statusor)

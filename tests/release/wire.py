@@ -4,6 +4,7 @@ A recording is a list of (lane, sender, bytes), where a lane is one Session stre
 """
 
 import base64
+import copy
 import gzip
 import itertools
 import json
@@ -102,10 +103,19 @@ class Answers:
         return {f.response.call for f in self._responses.values() if f.response.code}
 
     def by_call(self):
-        """Each call's response, without the wording of errors, and its whole payload."""
+        """Each call's response, without the wording of errors, and its whole payload.
+
+        Clients only compare the numbers of commits, so those count from the server's first.
+        """
         answers = {}
-        for call, frame in self._responses.items():
+        first = min(
+            (f.response.commit for f in self._responses.values() if f.response.commit), default=1
+        )
+        for call, kept in self._responses.items():
+            frame = copy.deepcopy(kept)
             frame.response.ClearField("error")
+            if frame.response.commit:
+                frame.response.commit -= first - 1
             chunks = [data for key, data in sorted(self._chunks.items()) if key[0] == frame.message]
             answers[call] = (frame.response, frame.data + b"".join(chunks))
         return answers
