@@ -81,6 +81,7 @@ absl::Status JoinServers(internal::ClientState& state, Deadline deadline) {
   }
   RETURN_IF_ERROR(CheckOneJob(state.options.servers, welcomes));
   state.job = welcomes[0];
+  state.cores = ShareOfCores(state.options, CoreCount(), static_cast<int>(state.job.trainers()));
   if (state.options.rank && state.job.trainers() > 0) {
     if (state.mode() == Mode::kGeo) state.geo = std::make_shared<GeoWorker>(state);
     if (state.mode() == Mode::kSync) RETURN_IF_ERROR(EnterRun(state));

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/status.h"
-#include "core/tensor/shape.h"
 #include "params/sum.h"
 
 namespace sluice {
@@ -26,15 +25,15 @@ namespace params {
 namespace {
 
 // SumListedRows into a new tensor, across `pool`.
-absl::StatusOr<LoDTensor> SumLists(const LoDTensor& rows, std::span<const uint32_t> sources,
+absl::StatusOr<LoDTensor> SumLists(const RowPointers& rows, std::span<const uint32_t> sources,
                                    const float* weights, std::span<const int64_t> starts,
                                    const MemoryBudget& budget, ThreadPool& pool) {
   const int64_t count = std::ssize(starts) - 1;
-  const int64_t width = RowWidth(rows.dims());
+  const int64_t width = rows.width;
   ASSIGN_OR_RETURN(LoDTensor sums, AllocateIn(budget, DType::kFloat32, {count, width}));
   const int64_t grain = RowGrain(width) * count / (std::ssize(sources) + 1) + 1;
   pool.ParallelFor(count, grain, [&](int64_t begin, int64_t end) {
-    SumListedRows(rows.span<float>().data(), width, sources, weights,
+    SumListedRows(rows.rows().data(), width, sources, weights,
                   starts.subspan(begin, end - begin + 1),
                   sums.span<float>().data() + begin * width);
   });
@@ -44,7 +43,7 @@ absl::StatusOr<LoDTensor> SumLists(const LoDTensor& rows, std::span<const uint32
 }  // namespace
 
 absl::StatusOr<LoDTensor> PoolRows(const Bags& bags, const DistinctIds& distinct,
-                                   const LoDTensor& rows, const MemoryBudget& budget,
+                                   const RowPointers& rows, const MemoryBudget& budget,
                                    ThreadPool& pool) {
   const float* weights = bags.weights.numel() > 0 ? bags.weights.span<float>().data() : nullptr;
   return SumLists(rows, distinct.positions, weights, bags.offsets.span<const int64_t>(), budget,
@@ -77,7 +76,8 @@ absl::StatusOr<SelectedRows> SpreadGradient(const Bags& bags, std::span<const in
     std::ranges::transform(places, factors,
                            [given = bags.weights.span<float>()](int64_t i) { return given[i]; });
   }
-  ASSIGN_OR_RETURN(LoDTensor sums, SumLists(gradient, sources.span<uint32_t>(), factors,
+  ASSIGN_OR_RETURN(const RowPointers rows, PointAtCopies(gradient, budget));
+  ASSIGN_OR_RETURN(LoDTensor sums, SumLists(rows, sources.span<uint32_t>(), factors,
                                             starts.span<int64_t>(), budget, pool));
   return SelectedRows::Wrap(distinct.IdsAsTensor().buffer(), 0, std::move(sums));
 }

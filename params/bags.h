@@ -4,6 +4,7 @@
 
 #include "core/memory/memory_budget.h"
 #include "core/tensor/distinct_ids.h"
+#include "params/parameter.h"
 #include "sluice/variable.h"
 
 namespace sluice {
@@ -27,7 +28,7 @@ namespace params {
 
 // Returns float32 [bags, width]. `rows` are those of `distinct.ids`.
 absl::StatusOr<LoDTensor> PoolRows(const Bags& bags, const DistinctIds& distinct,
-                                   const LoDTensor& rows, const MemoryBudget& budget,
+                                   const RowPointers& rows, const MemoryBudget& budget,
                                    ThreadPool& pool);
 
 // The gradient of each distinct id, from that of each bag, which is float32 [bags, width].

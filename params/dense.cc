@@ -312,6 +312,12 @@ absl::StatusOr<std::unique_ptr<PreparedChange>> DenseBlock::PrepareUse(std::span
   return std::unique_ptr<PreparedChange>();
 }
 
+absl::StatusOr<RowPointers> DenseBlock::PointAtRows(std::span<const int64_t> ids, ThreadPool& pool,
+                                                    std::vector<int64_t>* absent, uint64_t& steps) {
+  ASSIGN_OR_RETURN(LoDTensor rows, GatherRows(ids, pool, absent, steps));
+  return params::PointAtCopies(std::move(rows), budget_);
+}
+
 void DenseBlock::SetLearningRate(double lr) {
   const std::unique_lock lock(mutex_);
   params::SetRate(optimizer_, lr);

@@ -62,6 +62,8 @@ class DenseBlock final : public Parameter {
                                          ThreadPool& pool) override;
   absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUse(std::span<const RowUse> uses,
                                                              ThreadPool& pool) override;
+  absl::StatusOr<RowPointers> PointAtRows(std::span<const int64_t> ids, ThreadPool& pool,
+                                          std::vector<int64_t>* absent, uint64_t& steps) override;
   void SetLearningRate(double lr) override;
   Optimizer optimizer() const override;
   int64_t optimizer_steps() const override;

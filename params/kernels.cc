@@ -6,6 +6,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "params/kernels.cc"
+#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
@@ -257,33 +258,44 @@ void AddElementsImpl(const Term& term, size_t begin, size_t count, float* sum) {
   AddRange(term, begin, count, sum);
 }
 
-void SumListedRowsImpl(const float* rows, size_t width, std::span<const uint32_t> sources,
+void SumListedRowsImpl(const float* const* rows, size_t width, std::span<const uint32_t> sources,
                        const float* weights, std::span<const int64_t> starts, float* out) {
+  const size_t lanes = hn::Lanes(Wide());
   for (size_t b = 0; b + 1 < starts.size(); ++b, out += width) {
     std::fill_n(out, width, 0.0f);
     for (size_t i = starts[b]; i < starts[b + 1]; ++i) {
-      if (i + kRowsAhead < sources.size())
-        PrefetchRow(rows + sources[i + kRowsAhead] * width, width);
-      AddRange({reinterpret_cast<const std::byte*>(rows), DType::kFloat32,
-                weights != nullptr ? weights[i] : 1},
-               sources[i] * width, width, out);
+      if (i + kRowsAhead < sources.size()) PrefetchRow(rows[sources[i + kRowsAhead]], width);
+      const float* row = rows[sources[i]];
+      const float weight = weights != nullptr ? weights[i] : 1;
+      const auto add = [&](auto d, size_t j) HWY_ATTR {
+        hn::StoreU(hn::Add(hn::LoadU(d, out + j), Scale(d, weight, hn::LoadU(d, row + j))), d,
+                   out + j);
+      };
+      size_t j = 0;
+      for (; j + lanes <= width; j += lanes) add(Wide(), j);
+      for (; j < width; ++j) add(Single(), j);
     }
   }
 }
 
-void GatherRowsImpl(std::span<const float* const> rows, size_t width, float* out) {
+void GatherRowsImpl(std::span<const float* const> rows, size_t width, float* out, bool uncached) {
+  constexpr size_t kLine = 64;
   const Wide d;
+  const bool streams =
+      uncached && (reinterpret_cast<uintptr_t>(out) | width * sizeof(float)) % kLine == 0;
   for (size_t i = 0; i < std::min(kRowsAhead, rows.size()); ++i) PrefetchRow(rows[i], width);
   for (size_t i = 0; i < rows.size(); ++i, out += width) {
     if (i + kRowsAhead < rows.size()) PrefetchRow(rows[i + kRowsAhead], width);
     const float* row = rows[i];
     if (row == nullptr) continue;
     size_t j = 0;
+    for (; streams && j < width; j += hn::Lanes(d)) hn::Stream(hn::LoadU(d, row + j), d, out + j);
     for (; j + hn::Lanes(d) <= width; j += hn::Lanes(d)) {
       hn::StoreU(hn::LoadU(d, row + j), d, out + j);
     }
     for (; j < width; ++j) out[j] = row[j];
   }
+  if (streams) hwy::FlushStream();
 }
 
 void FillUniformImpl(uint64_t seed, float scale, size_t count, float* out) {
@@ -347,13 +359,13 @@ void AddElements(const Term& term, size_t begin, size_t count, float* sum) {
   HWY_DYNAMIC_DISPATCH(AddElementsImpl)(term, begin, count, sum);
 }
 
-void SumListedRows(const float* rows, size_t width, std::span<const uint32_t> sources,
+void SumListedRows(const float* const* rows, size_t width, std::span<const uint32_t> sources,
                    const float* weights, std::span<const int64_t> starts, float* out) {
   HWY_DYNAMIC_DISPATCH(SumListedRowsImpl)(rows, width, sources, weights, starts, out);
 }
 
-void GatherRows(std::span<const float* const> rows, size_t width, float* out) {
-  HWY_DYNAMIC_DISPATCH(GatherRowsImpl)(rows, width, out);
+void GatherRows(std::span<const float* const> rows, size_t width, float* out, bool uncached) {
+  HWY_DYNAMIC_DISPATCH(GatherRowsImpl)(rows, width, out, uncached);
 }
 
 void FillUniform(uint64_t seed, float scale, size_t count, float* out) {

@@ -49,13 +49,15 @@ void AddRows(const Term& term, std::span<const int64_t> targets, size_t width, i
 // sum if the pair is a first one. The rows at `from` have `dtype`.
 void SumRowPairs(DType dtype, float weight, size_t width, std::span<const RowPair> pairs);
 
-// Sets row b of `out` to the sum of weights[i] * (row sources[i] of `rows`), for i from starts[b]
-// to starts[b + 1] - 1 in that order. Null weights are all 1.
-void SumListedRows(const float* rows, size_t width, std::span<const uint32_t> sources,
+// Sets row b of `out` to the sum of weights[i] * rows[sources[i]], for i from starts[b] to
+// starts[b + 1] - 1 in that order. Null weights are all 1.
+void SumListedRows(const float* const* rows, size_t width, std::span<const uint32_t> sources,
                    const float* weights, std::span<const int64_t> starts, float* out);
 
-// Copies the rows that `rows` points at to consecutive rows of `out`. Skips null ones.
-void GatherRows(std::span<const float* const> rows, size_t width, float* out);
+// Copies the rows that `rows` points at to consecutive rows of `out`. Skips null ones. If `out` is
+// `uncached`, it is written past the cache where that is possible, which saves reading it first.
+void GatherRows(std::span<const float* const> rows, size_t width, float* out,
+                bool uncached = false);
 
 // Values in (-scale, scale) that depend on `seed` and their position alone.
 void FillUniform(uint64_t seed, float scale, size_t count, float* out);

@@ -45,6 +45,20 @@ struct RowUse {
   std::span<const int64_t> absent;
 };
 
+// Where the rows of some ids are. They stay as they are for as long as this lives, which may keep
+// updates waiting, so its thread makes no other call on the parameter meanwhile.
+struct RowPointers {
+  std::span<const float* const> rows() const {
+    return {reinterpret_cast<const float* const*>(list.data()), list.size() / sizeof(float*)};
+  }
+
+  Buffer list;
+  int64_t width = 0;
+  // Holds the rows that are not the parameter's own memory.
+  LoDTensor copies;
+  std::shared_ptr<void> lock;
+};
+
 // Keeps a table's room for the rows that a gradient will create, until it is dropped. It must not
 // outlive the table.
 using RowPromise = std::shared_ptr<void>;
@@ -104,6 +118,11 @@ class Parameter {
     uint64_t unwanted = 0;
     return GatherRows(ids, pool, absent, steps != nullptr ? *steps : unwanted);
   }
+
+  // As ReadRows, for a reader that needs no copy of them all.
+  virtual absl::StatusOr<RowPointers> PointAtRows(std::span<const int64_t> ids, ThreadPool& pool,
+                                                  std::vector<int64_t>* absent,
+                                                  uint64_t& steps) = 0;
 
   // Prepares the sightings, new rows and use marks of these lookups, as if they were made one after
   // another. Returns null if there is nothing to record, as a dense block always does.

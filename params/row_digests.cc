@@ -1,6 +1,6 @@
 #include "params/row_digests.h"
 
-#include <cstring>
+#include <array>
 
 #include "core/hash.h"
 #include "core/status.h"
@@ -9,21 +9,26 @@
 
 namespace sluice::params {
 
-absl::StatusOr<LoDTensor> DigestRows(const LoDTensor& rows, const MemoryBudget& budget,
+absl::StatusOr<LoDTensor> DigestRows(const RowPointers& rows, const MemoryBudget& budget,
                                      ThreadPool& pool) {
-  const int64_t count = RowCount(rows.dims());
-  const int64_t width = RowWidth(rows.dims());
-  const size_t bytes = width * SizeOf(rows.dtype());
-  ASSIGN_OR_RETURN(LoDTensor digests, AllocateIn(budget, DType::kInt64, {count}));
-  ForRowBatches(&pool, count, width, [&](int64_t begin, int64_t end) {
-    const char* first = rows.span<const char>().data();
-    uint64_t* out = digests.span<uint64_t>().data();
-    for (int64_t i = begin; i < end; ++i) out[i] = HashBytes({first + i * bytes, bytes});
+  constexpr int64_t kAhead = 8;
+  const auto list = rows.rows();
+  const size_t bytes = rows.width * sizeof(float);
+  ASSIGN_OR_RETURN(LoDTensor digests, AllocateIn(budget, DType::kInt64, {std::ssize(list)}));
+  uint64_t* const out = digests.span<uint64_t>().data();
+  ForRowBatches(&pool, std::ssize(list), rows.width, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      if (i + kAhead < std::ssize(list)) {
+        for (int64_t j = 0; j < std::min<int64_t>(rows.width, 64); j += 16)
+          __builtin_prefetch(list[i + kAhead] + j);
+      }
+      out[i] = HashBytes({reinterpret_cast<const char*>(list[i]), bytes});
+    }
   });
   return digests;
 }
 
-absl::StatusOr<ChangedRows> FindChangedRows(const LoDTensor& rows, std::span<const int64_t> known,
+absl::StatusOr<ChangedRows> FindChangedRows(const RowPointers& rows, std::span<const int64_t> known,
                                             const MemoryBudget& budget, ThreadPool& pool) {
   ASSIGN_OR_RETURN(const LoDTensor digests, DigestRows(rows, budget, pool));
   // The places take the memory of the digests that have been compared.
@@ -34,14 +39,13 @@ absl::StatusOr<ChangedRows> FindChangedRows(const LoDTensor& rows, std::span<con
     list[count] = i;
     count += differs ? 1 : 0;
   }
-  const int64_t width = RowWidth(rows.dims());
-  const size_t bytes = width * SizeOf(rows.dtype());
-  ASSIGN_OR_RETURN(const LoDTensor changed, AllocateIn(budget, rows.dtype(), {count, width}));
+  const int64_t width = rows.width;
+  ASSIGN_OR_RETURN(const LoDTensor changed, AllocateIn(budget, DType::kFloat32, {count, width}));
   ForRowBatches(&pool, count, width, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      std::memcpy(changed.buffer().data() + i * bytes, rows.buffer().data() + list[i] * bytes,
-                  bytes);
-    }
+    std::array<const float*, kRowBatch> batch;
+    for (int64_t i = begin; i < end; ++i) batch[i - begin] = rows.rows()[list[i]];
+    GatherRows(std::span(batch).first(end - begin), width,
+               changed.span<float>().data() + begin * width);
   });
   return ChangedRows{changed, SliceRows(digests, 0, count)};
 }

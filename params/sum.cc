@@ -34,6 +34,15 @@ absl::StatusOr<LoDTensor> ConvertIn(const MemoryBudget& budget, const LoDTensor&
   return converted;
 }
 
+absl::StatusOr<RowPointers> PointAtCopies(LoDTensor rows, const MemoryBudget& budget) {
+  const int64_t count = RowCount(rows.dims());
+  const int64_t width = RowWidth(rows.dims());
+  ASSIGN_OR_RETURN(Buffer list, budget.Allocate(count * sizeof(float*)));
+  auto* pointers = reinterpret_cast<const float**>(list.data());
+  for (int64_t i = 0; i < count; ++i) pointers[i] = rows.span<float>().data() + i * width;
+  return RowPointers{std::move(list), width, std::move(rows)};
+}
+
 Term TermOf(const Gradient& gradient) {
   const LoDTensor& values = ValuesOf(gradient);
   return {values.buffer().data(), values.dtype(), gradient.weight};

@@ -9,6 +9,7 @@
 #include "params/gradient.h"
 #include "params/kernels.h"
 #include "params/optimizers.h"
+#include "params/parameter.h"
 
 // What dense parameters and tables both do with gradients before an optimizer sees them.
 namespace sluice::params {
@@ -36,6 +37,9 @@ absl::StatusOr<LoDTensor> AllocateIn(const MemoryBudget& budget, DType dtype, Di
 
 // As ConvertFloats, into memory that is charged to `budget`. Requires two training float types.
 absl::StatusOr<LoDTensor> ConvertIn(const MemoryBudget& budget, const LoDTensor& tensor, DType to);
+
+// `rows` are float32.
+absl::StatusOr<RowPointers> PointAtCopies(LoDTensor rows, const MemoryBudget& budget);
 
 Term TermOf(const Gradient& gradient);
 

@@ -13,6 +13,9 @@ namespace {
 
 using FoundRow = std::pair<int64_t, const float*>;
 
+// More rows than this of one table have left the cache by the time that they are sent.
+constexpr size_t kCachedRowBytes = 6 * kMiB;
+
 // Takes rows as they are found, up to a number that is fixed beforehand.
 class RowCollector {
  public:
@@ -79,6 +82,17 @@ bool FindLowestRows(const TableShard& shard, std::optional<int64_t> after, size_
   return !first_left_out;
 }
 
+// Sets rows[i] to the row of ids[i], or to null. Takes up to kRowBatch ids.
+void FindBatch(const ShardArray& shards, std::span<const int64_t> ids, const float** rows) {
+  std::array<IndexEntry*, kRowBatch> entries;
+  std::array<uint8_t, kRowBatch> numbers;
+  shards.Find(ids, entries.data(), numbers.data());
+  for (size_t i = 0; i < ids.size(); ++i) {
+    const bool has_row = entries[i] != nullptr && entries[i]->state.is_row();
+    rows[i] = has_row ? shards.Row({numbers[i], entries[i]->state}) : nullptr;
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<LoDTensor> LookUpRows(const TableState& table, std::span<const int64_t> ids,
@@ -89,6 +103,7 @@ absl::StatusOr<LoDTensor> LookUpRows(const TableState& table, std::span<const in
   RETURN_IF_ERROR(CheckHeight(ids, context.height));
   ASSIGN_OR_RETURN(LoDTensor out,
                    AllocateIn(context.budget, DType::kFloat32, {std::ssize(ids), width}));
+  const bool uncached = out.buffer().size() > kCachedRowBytes;
   std::vector<uint8_t> is_absent(ids.size());
   std::atomic<size_t> absent_count = 0;
   ShardLocks::Guard guard(table.locks, ids);
@@ -96,22 +111,16 @@ absl::StatusOr<LoDTensor> LookUpRows(const TableState& table, std::span<const in
   ForRowBatches(&pool, std::ssize(ids), width, [&](int64_t begin, int64_t end) {
     const std::span<const int64_t> batch = ids.subspan(begin, end - begin);
     float* values = &out.span<float>()[begin * width];
-    std::array<IndexEntry*, kRowBatch> entries;
-    std::array<uint8_t, kRowBatch> shards;
-    table.shards.Find(batch, entries.data(), shards.data());
     std::array<const float*, kRowBatch> sources;
+    FindBatch(table.shards, batch, sources.data());
     size_t missing = 0;
     for (size_t i = 0; i < batch.size(); ++i) {
-      if (entries[i] != nullptr && entries[i]->state.is_row()) {
-        sources[i] = table.shards.Row({shards[i], entries[i]->state});
-        continue;
-      }
-      sources[i] = nullptr;
+      if (sources[i] != nullptr) continue;
       InitialRow(context.options, batch[i], values + i * width);
       is_absent[begin + i] = 1;
       ++missing;
     }
-    GatherRows(std::span(sources).first(batch.size()), width, values);
+    GatherRows(std::span(sources).first(batch.size()), width, values, uncached);
     if (missing > 0) absent_count += missing;
   });
   guard.Unlock();
@@ -122,6 +131,34 @@ absl::StatusOr<LoDTensor> LookUpRows(const TableState& table, std::span<const in
     }
   }
   return out;
+}
+
+absl::StatusOr<RowPointers> PointAtRows(const TableState& table, std::span<const int64_t> ids,
+                                        ThreadPool& pool, std::vector<int64_t>* absent,
+                                        uint64_t& steps) {
+  const TableContext& context = table.context();
+  RETURN_IF_ERROR(CheckHeight(ids, context.height));
+  RowPointers found{.width = context.width};
+  ASSIGN_OR_RETURN(found.list, context.budget.Allocate(ids.size() * sizeof(float*)));
+  auto* rows = reinterpret_cast<const float**>(found.list.data());
+  found.lock = std::make_shared<ShardLocks::Guard>(table.locks, ids);
+  steps = table.steps;
+  ForRowBatches(&pool, std::ssize(ids), 1, [&](int64_t begin, int64_t end) {
+    FindBatch(table.shards, ids.subspan(begin, end - begin), rows + begin);
+  });
+  const int64_t missing = std::count(rows, rows + ids.size(), nullptr);
+  ASSIGN_OR_RETURN(found.copies,
+                   AllocateIn(context.budget, DType::kFloat32, {missing, context.width}));
+  if (absent != nullptr) absent->resize(missing);
+  for (int64_t i = 0, listed = 0; listed < missing; ++i) {
+    if (rows[i] != nullptr) continue;
+    float* first_value = found.copies.span<float>().data() + listed * context.width;
+    InitialRow(context.options, ids[i], first_value);
+    rows[i] = first_value;
+    if (absent != nullptr) (*absent)[listed] = ids[i];
+    ++listed;
+  }
+  return found;
 }
 
 absl::StatusOr<LoDTensor> FindRows(const TableState& table, std::span<const int64_t> ids) {

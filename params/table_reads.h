@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "params/parameter.h"
 #include "params/table_state.h"
 #include "sluice/variable.h"
 
@@ -26,6 +27,9 @@ namespace params {
 absl::StatusOr<LoDTensor> LookUpRows(const TableState& table, std::span<const int64_t> ids,
                                      ThreadPool& pool, std::vector<int64_t>* absent,
                                      uint64_t& steps);
+absl::StatusOr<RowPointers> PointAtRows(const TableState& table, std::span<const int64_t> ids,
+                                        ThreadPool& pool, std::vector<int64_t>* absent,
+                                        uint64_t& steps);
 absl::StatusOr<LoDTensor> FindRows(const TableState& table, std::span<const int64_t> ids);
 absl::StatusOr<SelectedRows> ReadAllRows(const TableState& table, uint64_t& steps);
 absl::StatusOr<SelectedRows> ScanRows(const TableState& table, ScanPosition& position,

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "core/thread/poll.h"
+#include "core/thread/thread_pool.h"
 #include "transport/poll_policy.h"
 
 namespace sluice {
@@ -9,7 +11,6 @@ namespace {
 
 constexpr std::chrono::milliseconds kAllThreadsFor(5);
 constexpr std::chrono::milliseconds kParkFor(1);
-constexpr std::chrono::microseconds kPollFor(250);
 constexpr std::chrono::milliseconds kPollForChunk(1);
 
 thread_local const EventLoop* polled_by_this_caller = nullptr;
@@ -121,6 +122,7 @@ void EventLoop::EndCallerPolling() {
 }
 
 void EventLoop::Serve() {
+  const std::chrono::microseconds poll_for(CoreCount() >= kCoresToSpareOne ? 1500 : 250);
   PollPolicy policy;
   void* tag = nullptr;
   bool ok = false;
@@ -129,11 +131,11 @@ void EventLoop::Serve() {
     RunPostponed();
     const Deadline now = RealNow();
     const Deadline poll_until =
-        std::max(policy.polls() ? now + kPollFor : now, chunk_due_by_.load());
+        std::max(policy.polls() ? now + poll_for : now, chunk_due_by_.load());
     const bool open = Poll(tag, ok, poll_until) || queue_.Next(tag, ok);
     --listening_;
     if (!open) return;
-    policy.Record(RealNow() < now + kPollFor);
+    policy.Record(RealNow() < now + poll_for);
     RunTag(tag, ok);
     ParkWhileUnneeded();
   }

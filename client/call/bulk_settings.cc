@@ -29,6 +29,10 @@ size_t DefaultChunkBytes(const ClientOptions& options, int cores) {
   return options.shared_memory && AllOnLoopback(options) ? 2 * over_sockets : over_sockets;
 }
 
+int ShareOfCores(const ClientOptions& options, int cores, int trainers) {
+  return AllOnLoopback(options) ? std::max(1, cores / std::max(1, trainers)) : cores;
+}
+
 int DefaultBulkLanes(const ClientOptions& options, int cores) {
   if (CoresForOneLane(options, cores)) return 1;
   return std::max(2, std::min(cores / 2, 8) / static_cast<int>(options.servers.size()));

@@ -9,6 +9,10 @@ namespace sluice {
 
 size_t DefaultChunkBytes(const ClientOptions& options, int cores);
 
+// Those that are one client's to use. A job whose servers are on loopback has all its trainers
+// here.
+int ShareOfCores(const ClientOptions& options, int cores, int trainers);
+
 // To each server.
 int DefaultBulkLanes(const ClientOptions& options, int cores);
 

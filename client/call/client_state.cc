@@ -59,7 +59,7 @@ ThreadPool* ClientState::PoolFor(uint64_t bytes) {
   static constexpr int kMostThreads = 16;
   if (bytes < kMiB) return nullptr;
   std::call_once(starting_pool_, [this] {
-    pool_ = std::make_unique<ThreadPool>(std::min(CoreCount(), kMostThreads) - 1);
+    pool_ = std::make_unique<ThreadPool>(std::min(cores.load(), kMostThreads) - 1);
   });
   return pool_.get();
 }

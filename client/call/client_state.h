@@ -74,7 +74,8 @@ struct ClientState {
 
   const ClientOptions options;
   const ShardMap map{servers()};
-  v1::Welcome job;  // Set by Connect.
+  v1::Welcome job;             // Set by Connect.
+  std::atomic<int> cores = 1;  // Likewise. See ShareOfCores.
   // A test may change this, to give an operation a capability to need.
   OperationTraits (*traits_of)(const v1::Request&) = TraitsOf;
   ClientTrace trace;

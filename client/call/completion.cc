@@ -28,7 +28,7 @@ Pending Finished(const absl::Status& status) {
 
 absl::Status Pending::Wait() const {
   internal::Completion& state = *completion_;
-  if (!state.done_) state.BeforeWait();
+  if (!state.done_) state.BeforeWait(absl::InfiniteDuration());
   MutexLock lock(state.mutex_);
   while (!state.done_) state.published_.Wait(state.mutex_);
   return state.status_;
@@ -38,7 +38,7 @@ bool Pending::WaitFor(absl::Duration timeout) const {
   const Deadline deadline = After(timeout);
   internal::Completion& state = *completion_;
   if (!state.done_)
-    timeout >= absl::Milliseconds(1) ? state.BeforeWait() : state.ContinueInBackground();
+    timeout >= absl::Milliseconds(1) ? state.BeforeWait(timeout) : state.ContinueInBackground();
   MutexLock lock(state.mutex_);
   while (!state.done_ && state.published_.WaitUntil(state.mutex_, deadline)) {
   }

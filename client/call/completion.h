@@ -27,8 +27,8 @@ class Completion {
   virtual void Cancel() {}
 
  protected:
-  // Called on a thread that is about to block until the end. It may do the work itself meanwhile.
-  virtual void BeforeWait() {}
+  // Called on a thread that is about to block, for at most that long. It may do the work meanwhile.
+  virtual void BeforeWait(absl::Duration) {}
   // Called on a thread that will not block, so that other threads must bring the work to its end.
   virtual void ContinueInBackground() {}
 

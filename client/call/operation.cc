@@ -5,6 +5,7 @@
 #include "client/call/client_state.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "core/thread/poll.h"
 #include "transport/event_loop.h"
 
 namespace sluice {
@@ -15,7 +16,13 @@ constexpr absl::Duration kWaitForServersReason = absl::Seconds(1);
 
 // After a call this short, the next waiter polls the network itself for as long, which saves the
 // two wake-ups of an I/O thread and its own. A busy machine or a far server never gets here.
-constexpr std::chrono::microseconds kQuickCall(300);
+std::chrono::microseconds QuickCall(const internal::ClientState& client) {
+  return std::chrono::microseconds(client.cores >= kCoresToSpareOne ? 1500 : 300);
+}
+
+// A trainer with cores to spare spins through this much of a longer call, as CUDA does. Its thread
+// would otherwise wake late, and on a cold core.
+constexpr absl::Duration kSpinOfTrainer = absl::Milliseconds(10);
 
 }  // namespace
 
@@ -80,17 +87,27 @@ void Operation::Round(std::vector<Exchange> exchanges, OnAnswers on_answers, OnE
   for (ClientSession* session : used) session->Flush();
 }
 
-void Operation::BeforeWait() {
+void Operation::BeforeWait(absl::Duration most) {
   std::shared_ptr<void> keep_loop_alive;
   EventLoop* loop = nullptr;
+  absl::Duration limit;
   {
     MutexLock lock(state_mutex_);
     if (ended_) return;
-    loop = &client_.dialer->loop();
-    if (!client_.calls_are_quick) return loop->EndCallerPolling();
-    keep_loop_alive = loop->KeepAlive();
+    if (client_.calls_are_quick) {
+      loop = &client_.dialer->loop();
+      keep_loop_alive = loop->KeepAlive();
+      limit = absl::FromChrono(QuickCall(client_));
+    } else {
+      client_.dialer->loop().EndCallerPolling();
+      if (client_.options.rank && client_.cores >= kCoresToSpareOne)
+        limit = kSpinOfTrainer - elapsed();
+    }
   }
-  loop->PollOnCaller([this] { return published(); }, kQuickCall);
+  const auto done = [this] { return published(); };
+  const auto until = absl::ToChronoNanoseconds(std::min(limit, most));
+  if (loop != nullptr) return loop->PollOnCaller(done, until);
+  Spin(until, done);
 }
 
 void Operation::ContinueInBackground() {
@@ -164,7 +181,7 @@ void Operation::Succeed(const std::function<absl::Status(Versions&)>& deliver) {
     FlushServers(*round);
   }
   client_.timer.Cancel(expiry);
-  client_.calls_are_quick = Clock::now() - began_ < kQuickCall;
+  client_.calls_are_quick = Clock::now() - began_ < QuickCall(client_);
   Versions versions;
   absl::Status status = deliver ? deliver(versions) : absl::OkStatus();
   if (absl::IsAborted(status)) client_.returning = true;

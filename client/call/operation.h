@@ -78,7 +78,7 @@ class Operation final : public internal::Completion,
     OnError on_error;
   };
 
-  void BeforeWait() override;
+  void BeforeWait(absl::Duration most) override;
   void ContinueInBackground() override;
   void OnAnswer(const std::shared_ptr<RoundState>& round, size_t index, Answer answer);
   void EndRound(const std::shared_ptr<RoundState>& round);

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/status.h"
+#include "core/thread/poll.h"
 
 namespace sluice {
 
@@ -25,12 +26,11 @@ void Fence::Cover(const std::vector<NamedVariable>& variables) {
 void Fence::DropIfPassed() {
   if (empty()) return;
   // Even an idle stream takes a few microseconds to reach an event.
-  const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(30);
-  for (const absl::StatusOr<gpu::Event>& event : events_) {
-    while (!event.ok() || !event->Reached().value_or(false)) {
-      if (std::chrono::steady_clock::now() > until) return;
-    }
-  }
+  const auto reached = [](const auto& event) {
+    return event.ok() && event->Reached().value_or(false);
+  };
+  if (!Spin(std::chrono::microseconds(30), [&] { return std::ranges::all_of(events_, reached); }))
+    return;
   devices_.clear();
   events_.clear();
 }

@@ -130,7 +130,9 @@ class EarlyLookupPlan final : public LookupPlan {
     return questions;
   }
 
-  uint64_t work() const override { return arrived_ ? received().buffer().size() : 0; }
+  uint64_t work() const override {
+    return arrived_ && !received().place().is_cuda() ? received().buffer().size() : 0;
+  }
 
   absl::Status Deliver(Answers answers, ThreadPool* pool) override {
     if (!std::exchange(arrived_, true)) return absl::OkStatus();
@@ -139,19 +141,24 @@ class EarlyLookupPlan final : public LookupPlan {
       const auto* rows = std::get_if<LoDTensor>(&answers[i][0].value);
       const auto* places = std::get_if<LoDTensor>(&answers[i][1].value);
       if (rows == nullptr || places == nullptr) return DataLoss("a server's answer is no tensor");
-      const absl::Status status =
-          ScatterRows(*rows, *places, ShareOf(questions[i].server, received()));
-      if (absl::IsInvalidArgument(status)) {
-        return DataLoss("it was dropped and declared again, since ", status.message(),
+      const auto copy = ScatterRows(*rows, *places, ShareOf(questions[i].server, received()));
+      if (absl::IsInvalidArgument(copy.status())) {
+        return DataLoss("it was dropped and declared again, since ", copy.status().message(),
                         "; repeat the call");
       }
-      RETURN_IF_ERROR(status);
+      RETURN_IF_ERROR(copy.status());
+      if (copy->has_value()) last_copy_ = *copy;
     }
     return LookupPlan::Deliver(answers, pool);
   }
 
+  absl::Status AwaitDelivery() override {
+    return last_copy_ ? last_copy_->Wait() : absl::OkStatus();
+  }
+
  private:
   const LoDTensor digests_;
+  std::optional<gpu::Event> last_copy_;
   bool arrived_ = false;
 };
 

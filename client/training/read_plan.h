@@ -41,6 +41,8 @@ class ReadPlan {
   virtual uint64_t work() const = 0;
   // Fills the result. `pool` may be null.
   virtual absl::Status Deliver(Answers answers, ThreadPool* pool) = 0;
+  // Waits for what Deliver has left to a GPU, which reads the answers until then.
+  virtual absl::Status AwaitDelivery() { return absl::OkStatus(); }
 
  private:
   const std::string parameter_;

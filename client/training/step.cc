@@ -79,6 +79,7 @@ absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>
     const auto [oldest, newest] = std::ranges::minmax_element(
         answers, {}, [](const Answer& answer) { return answer.response.step(); });
     if (answers.empty() || oldest->response.step() == newest->response.step() ||
+        step->leaves_early != nullptr ||
         TakesMixedRows(*operation, *step, oldest->response.step())) {
       return operation->Succeed(
           [&](auto& versions) { return plan->Deliver(answers, *step, versions); });
@@ -102,7 +103,11 @@ absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>
                   });
   };
   std::vector<Exchange> exchanges = plan->Requests(SettingsOf(client, *step));
-  for (Exchange& exchange : exchanges) exchange.request.set_at_step(at_step);
+  for (Exchange& exchange : exchanges) {
+    exchange.request.set_at_step(at_step);
+    // An early lookup may give rows of any age, and must not hold up the pushes after it.
+    exchange.request.set_ordered(step->leaves_early == nullptr);
+  }
   if (step->pushes) {
     SendPush(operation, std::move(exchanges), plan->costs(), step->refused, on_answers);
   } else {
@@ -190,7 +195,8 @@ Pending StartStep(ClientState& client, Step step) {
     fence.Cover(lookup.ids.place());
     destination.Protect(lookup.output, fence);
   }
-  if (!step.pushes) fence.DropIfPassed();
+  // The caller of a push that does not end its step has more to compute meanwhile.
+  if (!step.pushes || step.options.end_step) fence.DropIfPassed();
   const OperationPtr operation =
       Operation::Start(client, step.pushes ? "push" : "pull",
                        step.options.timeout.value_or(client.TrainingTimeout()));

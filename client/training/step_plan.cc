@@ -100,7 +100,6 @@ std::vector<Exchange> StepPlan::Requests(const v1::Train& settings) {
     requests_.IndexOf(server);
   }
   for (Exchange& exchange : requests_.exchanges()) {
-    exchange.request.set_ordered(true);
     v1::Train& train = *exchange.request.mutable_train();
     train.MergeFrom(settings);
     if (std::ranges::count(train.forms(), v1::Train::PLAIN) == train.forms_size())
@@ -138,14 +137,16 @@ absl::Status StepPlan::Deliver(const std::vector<Answer>& answers, const Step& s
   uint64_t work = 0;
   for (const Read& read : reads) work += read.plan->work();
   ThreadPool* const pool = client_.PoolFor(work);
-  RETURN_IF_ERROR(RunTasks(pool, std::ssize(reads), [&](int64_t i) {
+  absl::Status delivered = RunTasks(pool, std::ssize(reads), [&](int64_t i) {
     absl::InlinedVector<std::span<const NamedVariable>, 4> values;
     for (const auto [exchange, first, count] : reads[i].answers) {
       values.push_back(std::span(answers[exchange].values).subspan(first, count));
     }
     const absl::Status status = reads[i].plan->Deliver(values, pool);
     return status.ok() ? status : Annotate(status, "read ", Quote(reads[i].plan->parameter()));
-  }));
+  });
+  for (const Read& read : reads) delivered.Update(read.plan->AwaitDelivery());
+  RETURN_IF_ERROR(delivered);
   for (const Read& read : reads) {
     if (step.leaves_early != nullptr) {
       step.leaves_early->push_back(read.plan);

@@ -107,6 +107,10 @@ class LaunchCommand final : public Command {
     ASSIGN_OR_RETURN(plan_.variables["SLUICE_JOB_ID"], RandomHex(8));
     // Python holds back its output when that goes to a pipe.
     plan_.variables["PYTHONUNBUFFERED"] = "1";
+    // By default, PyTorch's idle threads spin for milliseconds on the cores that the servers need.
+    if (std::getenv("OMP_WAIT_POLICY") == nullptr && std::getenv("GOMP_SPINCOUNT") == nullptr) {
+      plan_.variables["GOMP_SPINCOUNT"] = "10000";
+    }
     return absl::OkStatus();
   }
 

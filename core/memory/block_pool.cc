@@ -14,8 +14,6 @@
 namespace sluice {
 namespace {
 
-constexpr size_t kMaxIdleBlocks = 256;
-
 // Rounds `size` up to one of eight sizes for each power of two, so that similar requests share
 // blocks.
 size_t BlockSizeFor(size_t size) {
@@ -90,12 +88,14 @@ absl::StatusOr<Buffer> BlockPool::Acquire(size_t size, size_t most_spare, size_t
   Block block{nullptr, BlockSizeFor(std::max<size_t>(size, 1)), size};
   {
     MutexLock lock(mutex_);
-    auto fit = std::find_if(idle_.begin(), idle_.end(), [&](const Block& idle) {
-      return idle.size == block.size && std::max(idle.touched, size) - size <= most_spare;
+    auto& candidates = idle_by_size_[block.size];
+    const auto fit = std::find_if(candidates.rbegin(), candidates.rend(), [&](const auto& idle) {
+      return std::max(idle->touched, size) - size <= most_spare;
     });
-    if (fit != idle_.end()) {
-      block = {fit->data, fit->size, std::max(fit->touched, size)};
-      idle_.erase(fit);
+    if (fit != candidates.rend()) {
+      block = {(*fit)->data, block.size, std::max((*fit)->touched, size)};
+      idle_.erase(*fit);
+      candidates.erase(std::next(fit).base());
       idle_bytes_ -= block.size;
       lent_bytes_ += block.size;
     }
@@ -134,6 +134,7 @@ void BlockPool::Release(Block block) {
       surplus.push_back(block);
     } else {
       idle_.push_front(block);
+      idle_by_size_[block.size].push_back(idle_.begin());
       idle_bytes_ += block.size;
     }
     TakeSurplus(options_.max_idle_bytes, surplus);
@@ -142,7 +143,8 @@ void BlockPool::Release(Block block) {
 }
 
 void BlockPool::TakeSurplus(size_t bytes, std::list<Block>& surplus) {
-  while (idle_bytes_ > bytes || idle_.size() > kMaxIdleBlocks) {
+  while (idle_bytes_ > bytes) {
+    idle_by_size_[idle_.back().size].pop_front();
     idle_bytes_ -= idle_.back().size;
     surplus.splice(surplus.end(), idle_, std::prev(idle_.end()));
   }

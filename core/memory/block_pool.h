@@ -2,7 +2,9 @@
 
 #include <atomic>
 #include <cstddef>
+#include <deque>
 #include <list>
+#include <map>
 
 #include "absl/status/statusor.h"
 #include "core/thread/mutex.h"
@@ -60,7 +62,7 @@ class BlockPool {
   };
 
   void Release(Block block);
-  // Moves idle blocks to `surplus` until the rest hold at most `bytes`, and are not too many.
+  // Moves idle blocks to `surplus` until the rest hold at most `bytes`.
   void TakeSurplus(size_t bytes, std::list<Block>& surplus) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Options options_;
@@ -69,6 +71,8 @@ class BlockPool {
 
   mutable Mutex mutex_;
   std::list<Block> idle_ ABSL_GUARDED_BY(mutex_);  // Most recently returned first.
+  // The same by size, most recently returned last.
+  std::map<size_t, std::deque<std::list<Block>::iterator>> idle_by_size_ ABSL_GUARDED_BY(mutex_);
   size_t lent_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/gpu/gpu.h"
 #include "core/gpu/scatter_kernel.h"
 #include "core/status.h"
 #include "core/tensor/shape.h"
@@ -11,7 +10,9 @@
 
 namespace sluice {
 
-absl::Status ScatterRows(const LoDTensor& rows, const LoDTensor& places, const LoDTensor& into) {
+absl::StatusOr<std::optional<gpu::Event>> ScatterRows(const LoDTensor& rows,
+                                                      const LoDTensor& places,
+                                                      const LoDTensor& into) {
   const int64_t width = RowWidth(into.dims());
   const auto list = places.span<const int64_t>();
   const auto is_outside = [height = RowCount(into.dims())](int64_t at) {
@@ -22,25 +23,27 @@ absl::Status ScatterRows(const LoDTensor& rows, const LoDTensor& places, const L
     return InvalidArgument(FormatShape(rows.dtype(), rows.dims()), " are not rows of ",
                            FormatShape(into.dtype(), into.dims()));
   }
-  if (rows.numel() == 0) return absl::OkStatus();
+  if (rows.numel() == 0) return std::nullopt;
 #if SLUICE_WITH_CUDA
   if (into.place().is_cuda()) {
     const int device = into.place().device;
     ASSIGN_OR_RETURN(Stream stream, gpu::ThreadStream(device));
+    ASSIGN_OR_RETURN(const gpu::Event copied, gpu::Event::Create(device));
     const gpu::DeviceGuard guard(device);
     RETURN_IF_ERROR(guard.status());
     RETURN_IF_ERROR(
         gpu::Check(gpu::LaunchScatter(rows.span<float>().data(), list.data(), places.numel(), width,
                                       into.span<float>().data(), stream),
                    "copy rows to the GPU"));
-    return gpu::Synchronize(device, stream);
+    RETURN_IF_ERROR(copied.Record(stream));
+    return copied;
   }
 #endif
   const size_t bytes = width * SizeOf(into.dtype());
   for (size_t i = 0; i < list.size(); ++i) {
     std::memcpy(into.buffer().data() + list[i] * bytes, rows.buffer().data() + i * bytes, bytes);
   }
-  return absl::OkStatus();
+  return std::nullopt;
 }
 
 }  // namespace sluice

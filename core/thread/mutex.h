@@ -1,5 +1,7 @@
 #pragma once
 
+#include <pthread.h>
+
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
@@ -13,6 +15,12 @@ namespace sluice {
 // see into a packaged Abseil.
 class ABSL_LOCKABLE Mutex {
  public:
+#ifdef PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP
+  // This kind spins for a moment before it sleeps. Most locks are held for far less time than
+  // waking a thread takes.
+  Mutex() { *mutex_.native_handle() = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP; }
+#endif
+
   void lock() ABSL_EXCLUSIVE_LOCK_FUNCTION() { mutex_.lock(); }
   void unlock() ABSL_UNLOCK_FUNCTION() { mutex_.unlock(); }
 

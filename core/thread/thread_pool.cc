@@ -9,16 +9,14 @@
 #include <utility>
 
 #include "core/cgroup.h"
+#include "core/thread/poll.h"
 
 namespace sluice {
 namespace {
 
-// Polls for about as long as waking a sleeping core takes. Loops often come in quick succession.
-template <typename Condition>
-void PollBriefly(const Condition& condition) {
-  const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
-  while (!condition() && std::chrono::steady_clock::now() < until) std::this_thread::yield();
-}
+// About as long as waking a sleeping core takes. Threads that poll for longer are in the way of the
+// network's.
+constexpr std::chrono::microseconds kPollForLoop(100);
 
 }  // namespace
 
@@ -31,6 +29,42 @@ int CoreCount() {
   return static_cast<int>(std::min(cores, kQuota));
 }
 
+// One call of ParallelFor.
+class ThreadPool::Loop {
+ public:
+  Loop(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body)
+      : count_(count), grain_(grain), pieces_((count + grain - 1) / grain), body_(body) {}
+
+  int64_t pieces_left() const { return pieces_ - next_; }
+
+  // A thread that comes late finds no piece left, and so never touches the body.
+  void Run() {
+    int64_t done = 0;
+    for (int64_t piece; (piece = next_++) < pieces_; ++done) {
+      body_(piece * grain_, std::min(count_, (piece + 1) * grain_));
+    }
+    if (done == 0 || (done_ += done) < pieces_) return;
+    MutexLock lock(mutex_);
+    finished_.NotifyOne();
+  }
+
+  void Wait() {
+    Spin(kPollForLoop, [this] { return done_ == pieces_; });
+    MutexLock lock(mutex_);
+    while (done_ < pieces_) finished_.Wait(mutex_);
+  }
+
+ private:
+  const int64_t count_;
+  const int64_t grain_;
+  const int64_t pieces_;
+  const std::function<void(int64_t, int64_t)>& body_;
+  std::atomic<int64_t> next_ = 0;
+  std::atomic<int64_t> done_ = 0;
+  Mutex mutex_;
+  CondVar finished_;
+};
+
 ThreadPool::ThreadPool(int threads) {
   for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Work(); });
 }
@@ -39,81 +73,82 @@ ThreadPool::~ThreadPool() {
   {
     MutexLock lock(mutex_);
     stopping_ = true;
+    ++changes_;
   }
-  changed_.NotifyAll();
+  changes_.notify_all();
   for (std::thread& thread : threads_) thread.join();
 }
 
 void ThreadPool::Submit(std::function<void()> task) {
   MutexLock lock(mutex_);
   tasks_.push_back(std::move(task));
-  changed_.NotifyOne();
+  ++changes_;
+  changes_.notify_one();
 }
 
 void ThreadPool::ParallelFor(int64_t count, int64_t grain,
                              const std::function<void(int64_t, int64_t)>& body) {
-  const int64_t pieces = (count + grain - 1) / grain;
-  if (pieces <= 1) {
+  if (count <= grain) {
     if (count > 0) body(0, count);
     return;
   }
-  struct Progress {
-    std::atomic<int64_t> next = 0;
-    std::atomic<int64_t> done = 0;
-    Mutex mutex;
-    CondVar finished;
-  };
-  // A thread that starts late finds no piece left, and so never touches `body`.
-  auto progress = std::make_shared<Progress>();
-  auto work = [progress, pieces, count, grain, &body] {
-    int64_t done = 0;
-    for (int64_t piece; (piece = progress->next++) < pieces; ++done) {
-      body(piece * grain, std::min(count, (piece + 1) * grain));
-    }
-    if (done == 0 || (progress->done += done) < pieces) return;
-    MutexLock lock(progress->mutex);
-    progress->finished.NotifyOne();
-  };
-  Recruit(pieces - 1, work);
-  work();
-  PollBriefly([&] { return progress->done == pieces; });
-  MutexLock lock(progress->mutex);
-  while (progress->done < pieces) progress->finished.Wait(progress->mutex);
-}
-
-void ThreadPool::Recruit(int64_t most, const std::function<void()>& task) {
-  int64_t helpers = 0;
+  const auto loop = std::make_shared<Loop>(count, grain, body);
+  const int64_t wanted = std::min<int64_t>(loop->pieces_left() - 1, size()) - polling_;
   {
     MutexLock lock(mutex_);
-    helpers = std::min<int64_t>(most, size() - working_ - std::ssize(tasks_));
-    if (helpers <= 0) return;
-    tasks_.insert(tasks_.end(), helpers, task);
-    ++recruitments_;
+    loops_.push_back(loop);
+    ++changes_;
   }
-  if (2 * helpers > size()) return changed_.NotifyAll();
-  for (; helpers > 0; --helpers) changed_.NotifyOne();
+  if (2 * wanted > size()) {
+    changes_.notify_all();
+  } else {
+    for (int64_t i = 0; i < wanted; ++i) changes_.notify_one();
+  }
+  loop->Run();
+  {
+    MutexLock lock(mutex_);
+    std::erase(loops_, loop);
+  }
+  loop->Wait();
+}
+
+std::shared_ptr<ThreadPool::Loop> ThreadPool::LoopToJoin() const {
+  const auto open =
+      std::ranges::find_if(loops_, [](const auto& loop) { return loop->pieces_left() > 0; });
+  return open != loops_.end() ? *open : nullptr;
 }
 
 void ThreadPool::Work() {
-  // Only a pool that runs loops polls for the next task.
-  uint64_t recruitments = 0;
+  bool has_helped = false;
   while (true) {
     std::function<void()> task;
+    std::shared_ptr<Loop> loop;
+    uint32_t seen = 0;
     {
       MutexLock lock(mutex_);
-      while (tasks_.empty() && !stopping_) changed_.Wait(mutex_);
-      if (tasks_.empty()) return;
-      task = std::move(tasks_.front());
-      tasks_.pop_front();
-      ++working_;
+      seen = changes_;
+      if (!tasks_.empty()) {
+        task = std::move(tasks_.front());
+        tasks_.pop_front();
+      } else if (stopping_) {
+        return;
+      } else {
+        loop = LoopToJoin();
+      }
     }
-    std::exchange(task, nullptr)();
-    {
-      MutexLock lock(mutex_);
-      --working_;
-      if (std::exchange(recruitments, recruitments_) == recruitments_ || !tasks_.empty()) continue;
+    if (task) {
+      task();
+    } else if (loop != nullptr) {
+      loop->Run();
+      has_helped = true;
+    } else if (has_helped) {
+      // Loops often come in quick succession.
+      ++polling_;
+      has_helped = Poll(kPollForLoop, [&] { return changes_ != seen; });
+      --polling_;
+    } else {
+      changes_.wait(seen);
     }
-    PollBriefly([&] { return recruitments_ != recruitments; });
   }
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <thread>
 #include <vector>
 
@@ -27,21 +28,25 @@ class ThreadPool {
   void Submit(std::function<void()> task);
 
   // Calls body(begin, end) on each `grain`-sized piece of [0, count), and returns when all are
-  // done. The caller works too, and only idle threads help, so calls may nest.
+  // done. The caller works too, so calls may nest, and finish even if the pool is busy or has no
+  // threads.
   void ParallelFor(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body);
 
  private:
+  class Loop;
+
   void Work();
-  // Has up to `most` idle threads run `task`.
-  void Recruit(int64_t most, const std::function<void()>& task);
+  // The oldest that has pieces left, so that an inner loop gets help only when the outer one needs
+  // none. Null if there is none.
+  std::shared_ptr<Loop> LoopToJoin() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Mutex mutex_;
-  CondVar changed_;
   std::deque<std::function<void()>> tasks_ ABSL_GUARDED_BY(mutex_);
-  int working_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::vector<std::shared_ptr<Loop>> loops_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
-  // Counts the calls of Recruit that found a thread.
-  std::atomic<uint64_t> recruitments_ = 0;
+  // Rises after each change of those three. Idle threads poll it or sleep on it.
+  std::atomic<uint32_t> changes_ = 0;
+  std::atomic<int> polling_ = 0;
 
   std::vector<std::thread> threads_;
 };

@@ -68,6 +68,13 @@ Call StartRestart(const ClientHandle& self, const nb::dict& optimizer, const Nam
   });
 }
 
+bool TakesEdits(const ClientHandle& self) {
+  v1::Request edit;
+  edit.mutable_edit();
+  const std::shared_ptr<Client> client = self.Get();
+  return ClientState::Of(*client).sessions[0]->CheckCapability(edit, TraitsOf(edit)).ok();
+}
+
 Call StartWithdraw(const ClientHandle& self, bool whole_step) {
   return self.Run([whole_step](Client& client) {
     return Withdraw(ClientState::Of(client),
@@ -86,6 +93,7 @@ void BindForTorch(nb::class_<ClientHandle>& handle) {
            [](const ClientHandle& self) {
              return absl::ToDoubleSeconds(ClientState::Of(*self.Get()).StepTimeout());
            })
+      .def("takes_edits", &TakesEdits)
       .def("read_state", &StartReadState)
       .def("lacks_padding", &StartLacksPadding)
       .def("set_array", &StartSetArray, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())

@@ -60,29 +60,32 @@ absl::StatusOr<Change> ParameterReader::Prepare(const TrainCommand& train, const
 
 absl::Status ParameterReader::LookUp(const TrainCommand& train, const TrainCommand::Lookup& lookup,
                                      const DeclaredParameter& target, Found& found) const {
+  const std::shared_ptr<Parameter> parameter = target.parameter();
+  std::vector<int64_t>* const absent = train.read_only ? nullptr : &found.absent;
   found.ids = lookup.ids.span<int64_t>();
   if (lookup.form == v1::Train::BAGS) {
     RETURN_IF_ERROR(lookup.bags.Check(lookup.ids.numel()));
     ASSIGN_OR_RETURN(found.distinct, FindDistinctIds({&found.ids, 1}, budget_, &pool_));
     found.ids = found.distinct.ids;
-  }
-  ASSIGN_OR_RETURN(found.rows,
-                   target.parameter()->ReadRows(
-                       found.ids, pool_, train.read_only ? nullptr : &found.absent, &found.steps));
-  if (lookup.form == v1::Train::BAGS) {
+    ASSIGN_OR_RETURN(const RowPointers rows,
+                     parameter->PointAtRows(found.ids, pool_, absent, found.steps));
     ASSIGN_OR_RETURN(found.rows,
-                     params::PoolRows(lookup.bags, found.distinct, found.rows, budget_, pool_));
-  }
-  ASSIGN_OR_RETURN(found.rows, params::ConvertIn(budget_, found.rows, train.dtype));
-  if (lookup.form == v1::Train::DIGESTED) {
-    ASSIGN_OR_RETURN(found.more, params::DigestRows(found.rows, budget_, pool_));
+                     params::PoolRows(lookup.bags, found.distinct, rows, budget_, pool_));
   } else if (lookup.form == v1::Train::CHANGED) {
-    ASSIGN_OR_RETURN(
-        params::ChangedRows changed,
-        params::FindChangedRows(found.rows, lookup.digests.span<int64_t>(), budget_, pool_));
+    ASSIGN_OR_RETURN(const RowPointers rows,
+                     parameter->PointAtRows(found.ids, pool_, absent, found.steps));
+    ASSIGN_OR_RETURN(params::ChangedRows changed,
+                     params::FindChangedRows(rows, lookup.digests.span<int64_t>(), budget_, pool_));
     found.rows = std::move(changed.rows);
     found.more = std::move(changed.places);
+  } else {
+    ASSIGN_OR_RETURN(found.rows, parameter->ReadRows(found.ids, pool_, absent, &found.steps));
   }
+  if (lookup.form == v1::Train::DIGESTED) {
+    ASSIGN_OR_RETURN(const RowPointers rows, params::PointAtCopies(found.rows, budget_));
+    ASSIGN_OR_RETURN(found.more, params::DigestRows(rows, budget_, pool_));
+  }
+  ASSIGN_OR_RETURN(found.rows, params::ConvertIn(budget_, found.rows, train.dtype));
   return absl::OkStatus();
 }
 

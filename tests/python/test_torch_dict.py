@@ -8,6 +8,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from waiting import wait_until
 
 ROWS = 40
 REQUESTS = r'sluice_request_duration_seconds_count{op="train"}'
@@ -214,7 +215,9 @@ def test_after_a_prefetch_only_changed_rows_travel(sluice, torch, counted, devic
     optimizer = sluice.torch.Optimizer(tables, sluice.SGD(1), client=client)
     now, coming = torch.arange(0, 1000, device=device), torch.arange(900, 1900, device=device)
     loss = tables({"t": now})["t"].sum()
+    before = metric(server, BYTES_SENT)
     tables.prefetch({"t": coming})
+    wait_until(lambda: metric(server, BYTES_SENT) >= before + 1000 * 4 * width)
     step(optimizer, loss)
     client.set_rows("t", [1500], torch.ones(1, width))
     client.delete_rows("t", [900])

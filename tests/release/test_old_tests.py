@@ -85,7 +85,8 @@ def test_python(release1, pairings, pairing, suite, environment, tmp_path):
     build, server = pairings[pairing]
     assert build.has_python(), "the old tests would skip, because the Python module is not built"
     command = [sys.executable, "-m", "pytest", "-q", f"tests/{suite}"]
-    command += [f"--deselect={name}" for name in EXEMPT["python"]]
+    exempt = EXEMPT["python"] | EXEMPT.get(f"python_{pairing}", {})
+    command += [f"--deselect={name}" for name in exempt]
     if build is not server:
         build = mix(tmp_path, build, server)
         command += ["-p", "pserver_as_server"]
@@ -95,6 +96,6 @@ def test_python(release1, pairings, pairing, suite, environment, tmp_path):
 
 
 def test_every_exempt_python_test_exists(release1):
-    for name in EXEMPT["python"]:
+    for name in EXEMPT["python"] | EXEMPT["python_old_client"]:
         path, test = name.split("::")
         assert f"def {test.partition('[')[0]}(" in (release1.source / path).read_text()

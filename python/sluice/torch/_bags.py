@@ -46,7 +46,7 @@ class Bags:
 
     def _join_offsets(self) -> Tensor:
         features, device = self._features, self._device
-        sizes, counts = [len(one.ids) for one in features], [one.results for one in features]
+        sizes, counts = [one.ids.shape[0] for one in features], [one.results for one in features]
         if all(one.offsets is None for one in features):
             lengths = {size // max(count, 1) for size, count in zip(sizes, counts, strict=True)}
             if len(lengths) == 1 and (length := lengths.pop()):
@@ -70,7 +70,9 @@ class Bags:
         """Whether each feature's bags have exactly its own ids."""
         firsts = [0, *itertools.accumulate(one.results for one in self._features)]
         ends = [
-            (one.end, one.origin + len(one.ids)) for one in self._features if one.end is not None
+            (one.end, one.origin + one.ids.shape[0])
+            for one in self._features
+            if one.end is not None
         ]
         falls = (offsets[1:] < offsets[:-1]).sum(0, keepdim=True)
         found = [falls, offsets[on_device(firsts, self._device)], *(end for end, _ in ends)]

@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from .._errors import InvalidArgumentError
 from ._embedding import Embedding, EmbeddingBag, Plan, RemoteRows, outside_graphs
-from ._fetch import Prefetched
 from ._jagged import Jagged, in_batch_order, is_jagged, split_jagged
 from ._lookup import look_up, prefetch
+from ._prefetch import Prefetched
 
 Input = tuple[Any, ...] | Jagged
 

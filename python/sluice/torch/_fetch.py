@@ -1,18 +1,18 @@
 """Brings the distinct rows of many tables to a device in one round trip, or ahead of time."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import _native
 from .._client import Client
 from .._errors import Error
 from .._pending import wait
 from .._variables import Transfer
-from ._feature import Feature, joined
+from ._feature import Feature
 from ._numbering import number
 from ._table import LocalTable
 
@@ -48,18 +48,17 @@ class Trip:
 class DistinctRows:
     """The rows that some groups of features need. A group's features have one width."""
 
-    def __init__(self, groups: list[list[Feature]]) -> None:
+    def __init__(self, groups: list[list[Feature]], ids: Tensor) -> None:
+        """`ids` are those of all features."""
         features = list(itertools.chain(*groups))
-        self._key = _key_of(groups)
-        self._ids = joined([one.ids for one in features])
-        lengths = [len(one.ids) for one in features]
+        lengths = [one.ids.shape[0] for one in features]
         tables = (one.table for one in features)
         client = next((table.client for table in tables if not isinstance(table, LocalTable)), None)
-        whole = number(self._ids, lengths, client)
+        whole = number(ids, lengths, client)
         bounds = itertools.pairwise([0, *itertools.accumulate(map(len, groups))])
         self.numberings = [whole.part(lengths, begin, end) for begin, end in bounds]
         self.rows = [
-            self._ids.new_empty(len(part.ids), group[0].table.settings.width, dtype=torch.float32)
+            ids.new_empty(len(part.ids), group[0].table.settings.width, dtype=torch.float32)
             for group, part in zip(groups, self.numberings, strict=True)
         ]
         """For each group, those of its numbering's ids."""
@@ -78,20 +77,18 @@ class DistinctRows:
         for client, requests in by_client.items():
             started = client._handle.read_early([*requests.values()], trip.options(read_only=True))
             self._early.append((*started, [*requests]))
-        # The caller may write other ids into its tensor.
-        self._ids = self._ids.clone() if len(self._key) == 1 else self._ids
 
-    def are_for(self, groups: list[list[Feature]]) -> bool:
-        if self._key != _key_of(groups):
-            return False
-        return torch.equal(self._ids, joined([one.ids for group in groups for one in group]))
+    def tensors(self) -> list[Tensor]:
+        """All that it has on the device of the ids."""
+        return self.rows + [t for n in self.numberings for t in (n.places, n.order, n.starts)]
 
     def request(self, groups: list[list[Feature]], trip: Trip) -> None:
         """Call `amend` when the trip has run."""
-        early, lent = self._arrived(), functools.cache(lambda: self._lent(groups, trip))
-        for index, feature in enumerate(itertools.chain(*groups)):
+        features, early = list(itertools.chain(*groups)), self._arrived()
+        lent = self._lent(groups, trip) if len(early) < len(features) else []
+        for index, feature in enumerate(features):
             if not isinstance(table := feature.table, LocalTable):
-                request = early.get(index) or (table.name, *lent()[index][1:])
+                request = early.get(index) or (table.name, *lent[index][1:])
                 trip.add(table.client, feature.read_only, request)
 
     def amend(self, groups: list[list[Feature]]) -> None:
@@ -125,35 +122,3 @@ class DistinctRows:
             ids, outs = (trip.transfer.tensor(t).split(part.counts) for t in (part.ids, rows))
             lent += zip(group, ids, outs, strict=True)
         return lent
-
-
-def _key_of(groups: list[list[Feature]]) -> list[tuple[object, int, int, torch.device]]:
-    return [
-        (one.table, index, len(one.ids), one.ids.device)
-        for index, group in enumerate(groups)
-        for one in group
-    ]
-
-
-class Prefetched:
-    """The batches whose rows were asked for ahead of time, oldest first. A copy has none."""
-
-    _MOST = 4
-
-    def __init__(self) -> None:
-        self._batches: list[DistinctRows] = []
-
-    def __reduce__(self) -> Any:
-        return Prefetched, ()
-
-    def add(self, groups: list[list[Feature]]) -> None:
-        rows = DistinctRows(groups)
-        rows.start_early(groups)
-        self._batches = [*self._batches[1 - self._MOST :], rows]
-
-    def take(self, groups: list[list[Feature]]) -> DistinctRows | None:
-        """Only the values of the ids can tell that these are the same, so it compares them."""
-        for index, rows in enumerate(self._batches):
-            if rows.are_for(groups):
-                return self._batches.pop(index)
-        return None

@@ -11,8 +11,9 @@ from .. import _native
 from .._variables import BagGradient
 from ._bags import Bags, sum_lists
 from ._feature import Feature, host_copy, joined
-from ._fetch import DistinctRows, Prefetched, Trip
+from ._fetch import DistinctRows, Trip
 from ._numbering import Numbering
+from ._prefetch import Prefetched
 from ._table import LocalTable
 from ._table_gradient import PooledPiece
 
@@ -50,7 +51,7 @@ class _Group:
             else g.reshape(count, self.width)
             for g, count in zip(gradients, self.counts, strict=True)
         ]
-        rows = torch.cat(flat).detach().to(self.dtype)
+        rows = joined(flat).detach().to(self.dtype)
         if self.bags is not None and self.bags.divisors is not None:
             rows = rows / self.bags.divisors
         pieces = self._pieces(rows)
@@ -87,7 +88,7 @@ class _PooledHere(_Group):
         numbering, order = self._numbering, self._numbering.order
         sources = order if self.bags is None or self.bags.length == 1 else self.bags.bags_of(order)
         weights = None if self._weights is None else self._weights.index_select(0, order)
-        sums = sum_lists(rows, sources, numbering.starts, weights).float()
+        sums = sum_lists(rows.contiguous(), sources, numbering.starts, weights).float()
         ids, parts = (tensor.split_with_sizes(numbering.counts) for tensor in (numbering.ids, sums))
         return list(zip(ids, parts, strict=True))
 
@@ -115,10 +116,9 @@ class _PooledOnServers(_Group):
         return sums
 
     def _pieces(self, rows: Tensor) -> list[PooledPiece]:
-        parts, firsts = (
-            rows.float().split_with_sizes(self.counts),
-            itertools.accumulate([0, *self.counts]),
-        )
+        # They are kept, and autograd may still write to what it has passed in.
+        parts = rows.to(torch.float32, copy=len(self.counts) == 1).split_with_sizes(self.counts)
+        firsts = itertools.accumulate([0, *self.counts])
         return [
             PooledPiece(BagGradient(bags, part), self._ids, self._offsets, self._weights, first)
             for bags, part, first in zip(self._lent, parts, firsts, strict=False)
@@ -189,7 +189,8 @@ def _read(groups: list[_Group], prefetched: Prefetched | None) -> list[Tensor]:
     lists = [group.features for group in here]
     distinct = None
     if here:
-        distinct = (prefetched and prefetched.take(lists)) or DistinctRows(lists)
+        ids = joined([one.ids for some in lists for one in some])
+        distinct = (prefetched and prefetched.take(lists, ids)) or DistinctRows(lists, ids)
         distinct.request(lists, trip)
     sums = [group.request(trip) for group in groups if isinstance(group, _PooledOnServers)]
     trip.run()

@@ -117,9 +117,11 @@ class Optimizer(torch.optim.Optimizer):
         self._members.dense.exchange(None)
         self._rank_state.load(progress.steps)
         rules = self._team.rules
+        # The servers have the settings of the last step, and not the declared ones. On those of
+        # release 1, a scheduler can have changed only the rate.
+        only_rate = scheduler is None or not self.client._handle.takes_edits()
         for name in self._members.names.values():
-            # The servers have the settings of the last step, and not the declared ones.
-            known = rules[name] if scheduler is None else None
+            known = rules[name] if only_rate else None
             rules[name] = known and dataclasses.replace(known, lr=math.nan)
         steps = self._team.steps.get(self._slot, 0)
         with warnings.catch_warnings():
@@ -311,8 +313,10 @@ class Optimizer(torch.optim.Optimizer):
         # Any optimizer's step would apply all that the client has pushed.
         if not self._overlap or self._team.optimizers() != [self]:
             return False
-        if self.client.mode != "sync":
-            self._changes.send(self._groups.rules(self._members.names))
+        if self.client.mode == "sync":
+            # Servers of release 1 cannot give a gradient back.
+            return self.client._handle.takes_edits()
+        self._changes.send(self._groups.rules(self._members.names))
         return True
 
     def _unscale(self, scaler: Any) -> bool:

@@ -15,7 +15,7 @@ _BLIND = (Caller.MOVE, Caller.DDP, Caller.OTHER_OPTIMIZER, Caller.OTHER_ZERO_GRA
 _VIEWS = {"data", "T", "mT", "H", "mH", "real"}
 # These methods need no values, and neither do `is_...` and the properties that are not views.
 _WITHOUT_VALUES = {
-    *("requires_grad_", "element_size", "get_device", "__hash__", "__dir__"),
+    *("requires_grad_", "element_size", "get_device", "__dir__"),
     *("_has_compatible_shallow_copy_type", "_is_view", "has_names", "backward", "data_ptr"),
     *("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "share_memory_"),
 }
@@ -153,6 +153,10 @@ class TableWeight(torch.nn.Parameter):
         """PyTorch's does not pass through __torch_function__."""
         self._assign(source)
         return self
+
+    def __hash__(self) -> int:
+        """As Tensor's, which is slow to reach through __torch_function__."""
+        return id(self)
 
     def __len__(self) -> int:
         return self.shape[0]
