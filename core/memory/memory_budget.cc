@@ -172,6 +172,11 @@ absl::StatusOr<MemoryBudget::Lease> MemoryBudget::Hold(uint64_t bytes) const {
   return lease;
 }
 
+std::shared_ptr<void> MemoryBudget::CountAsYielding(uint64_t bytes) const {
+  state_->yielding += bytes;
+  return {state_.get(), [state = state_, bytes](void*) { state->yielding -= bytes; }};
+}
+
 uint64_t MemoryBudget::used() const {
   return Surplus(state_->taken, state_->reserved) + excess_overhead();
 }

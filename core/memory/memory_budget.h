@@ -153,6 +153,8 @@ class MemoryBudget {
   uint64_t excess_overhead() const { return state_->excess_overhead(); }
   // What work that yields has allocated while it still runs.
   uint64_t yielding_bytes() const { return state_->yielding; }
+  // Adds to that, until the result is dropped, memory that other work may be about to let go of.
+  std::shared_ptr<void> CountAsYielding(uint64_t bytes) const;
   BlockPool::Usage pool_usage() const { return state_->pool.usage(); }
 
  private:

@@ -350,6 +350,8 @@ absl::Status Saver::Save(ServerIndex server, std::optional<uint64_t> again) {
   const absl::StatusOr<FileName> name =
       claim.ok() ? ChooseName(snapshot.step(), server, again) : claim;
   const bool trains_beside = ReserveToTrainBeside(snapshot);
+  // What writers replace meanwhile is freed only after the save, so they wait for that.
+  std::shared_ptr<void> coming_back = engine_.budget.CountAsYielding(snapshot.StoredBytes());
   AnswerRequests(moment.progress, save);
   if (trains_beside) {
     everyone_waits = nullptr;
@@ -370,6 +372,7 @@ absl::Status Saver::Save(ServerIndex server, std::optional<uint64_t> again) {
     chain_.Break();
     engine_.store.uploads().EndSave(std::nullopt);
   }
+  coming_back = nullptr;
   if (claim.ok()) folder_.Prune(engine_.options.checkpoint_keep);
   {
     MutexLock lock(mutex_);

@@ -6,6 +6,7 @@
 #include "core/log.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "params/sum.h"
 #include "server/checkpoint/file_format.h"
 #include "transport/messages/declarations.h"
 
@@ -157,6 +158,19 @@ uint64_t Snapshot::ParameterBytes() const {
 uint64_t Snapshot::DenseValueBytes() const {
   uint64_t bytes = 0;
   for (const DenseSnapshot& block : dense_) bytes += block.value.buffer().size();
+  return bytes;
+}
+
+uint64_t Snapshot::StoredBytes() const {
+  uint64_t bytes = 0;
+  for (const StoredImage& stored : image_.stored) {
+    if (const auto* value = std::get_if<Variable>(&stored.content))
+      bytes += params::BytesOf(*value);
+  }
+  for (const UploadImage& upload : image_.uploads) {
+    for (const UploadImage::Part& part : upload.parts)
+      bytes += params::BytesOf(part.variable.value);
+  }
   return bytes;
 }
 

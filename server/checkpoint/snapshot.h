@@ -28,6 +28,8 @@ class Snapshot {
   uint64_t ParameterBytes() const;
   // What one trainer's dense gradients take at most.
   uint64_t DenseValueBytes() const;
+  // The stored values and parts that it keeps in memory.
+  uint64_t StoredBytes() const;
 
   Increment MeasureIncrement() const;
 

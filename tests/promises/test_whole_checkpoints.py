@@ -8,6 +8,7 @@ import threading
 
 import numpy as np
 import pytest
+from jobs import repeatedly
 from site_of_servers import MIB
 from waiting import PATIENCE, wait_until
 
@@ -445,3 +446,13 @@ def test_the_parts_of_a_writer_that_never_commits_are_freed(
     with pytest.raises(sluice.AbortedError, match="write it again"):
         put.wait()
     assert [info.name for info in other.list()] == ["kept"]
+
+
+def test_a_write_waits_for_the_memory_that_a_save_holds(start_site, connect, folder):
+    """Two versions fit, and a save that is under way holds a third."""
+    site = start_site(1, "--max-memory", 30 * MIB, "--checkpoint-dir", folder)
+    writer, saver = (connect(site.addresses, shared_memory=False) for _ in range(2))
+    value = np.zeros(3 << 20, np.float32)
+    with repeatedly(saver.checkpoint):
+        for version in range(1, 61):
+            assert writer.put("w", value) == version
