@@ -376,6 +376,8 @@ def test_a_bad_batch_is_refused_by_name(sluice, torch, client, twins):
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             tables(batch_of(torch, 0) | change)
+    with pytest.raises(NotImplementedError, match="'mean' was given weights.*mode 'sum'"):
+        tables({"mean": (ids, tensor([0]), torch.ones(4))})
     short = tables({"ended": (ids, tensor([0, 1, 3]))})["ended"]
     torch.testing.assert_close(short, tables["ended"](ids[:3], tensor([0, 1, 3])))
 
@@ -391,3 +393,38 @@ def test_readers_hooks_and_other_modules_can_be_members(sluice, torch, client, t
     torch.testing.assert_close(
         list(tables(dict.fromkeys(reversed(members), ids)).values()), expected
     )
+
+
+def test_backward_for_one_table_leaves_the_others_alone(sluice, torch, client, twins):
+    tables, _ = twins()
+    _optimizer = sluice.torch.Optimizer(tables, sluice.SGD(), client=client)
+    tables["word"].requires_grad_(False)
+    loss_of(tables(batch_of(torch, 0))).backward(inputs=[tables["square"].weight])
+    assert [name for name in tables if tables[name].weight.grad is not None] == ["square"]
+
+
+def test_a_hook_on_all_modules_sees_the_members(sluice, torch, client, twins):
+    tables, _ = twins()
+    _optimizer, seen = sluice.torch.Optimizer(tables, sluice.SGD(), client=client), []
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, *_: seen.append(module)
+    ):
+        tables(batch_of(torch, 0))
+    assert seen == [*tables.values(), tables]
+
+
+def test_a_forked_child_can_prefetch_from_local_tables(run, torch):
+    script = """
+import os, signal, torch, sluice.torch
+tables = sluice.torch.EmbeddingDict({"t": sluice.torch.Embedding.from_pretrained(torch.ones(2, 2))})
+batch = {"t": torch.tensor([1])}
+tables.prefetch(batch)
+tables(batch)
+if os.fork() == 0:
+    signal.alarm(20)
+    tables.prefetch(batch)
+    print("child", tables(batch)["t"].tolist(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert "child [[1.0, 1.0]]" in run("-c", script)

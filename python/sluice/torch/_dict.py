@@ -83,8 +83,8 @@ class EmbeddingDict(nn.ModuleDict):
 
     def _plans(self, inputs: dict[str, Input]) -> dict[str, Plan]:
         """For the modules whose call it can stand in for."""
-        plans = {}
-        for name, given in inputs.items():
+        plans: dict[str, Plan] = {}
+        for name, given in () if _has_global_hooks() else inputs.items():
             module: Any = self._modules[name]
             if not _has_table(module) or _has_own_ways(module):
                 continue
@@ -107,7 +107,13 @@ def _has_own_ways(module: nn.Module) -> bool:
         or module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
+        or module.__dict__.get("_backward_pre_hooks")
     )
+
+
+def _has_global_hooks() -> bool:
+    kinds = ("forward", "forward_pre", "backward", "backward_pre")
+    return any(getattr(nn.modules.module, f"_global_{kind}_hooks", None) for kind in kinds)
 
 
 def _as_input(name: str, given: Any) -> Input:

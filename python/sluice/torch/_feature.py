@@ -44,7 +44,10 @@ class Feature:
         """Takes the arguments of torch.nn.EmbeddingBag. The values of `offsets` are not read."""
         if weights is not None:
             if mode != "sum":
-                raise NotImplementedError(f"per_sample_weights need mode 'sum', not {mode!r}")
+                raise NotImplementedError(
+                    f"table {self.table.settings.name!r} was given weights, which need mode 'sum' "
+                    f"and not {mode!r}; pass its ids in a batch that has no weights"
+                )
             if weights.shape != self.shape:
                 raise self.error(f"weights of shape {[*weights.shape]} for ids of {[*self.shape]}")
             self.weights = weights.reshape(-1)

@@ -141,7 +141,13 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
-        rest = iter(gradients)
+        # `backward(inputs=...)` may want only some of the tables, and `ctx` does not tell which.
+        wanted = (torch._C._will_engine_execute_node(node) for node, _ in ctx.next_functions)
+        features = (one for group in ctx.groups for one in group.features)
+        rest = (
+            gradient if one.learner is not None and next(wanted) else None
+            for one, gradient in zip(features, gradients, strict=True)
+        )
         for group in ctx.groups:
             group.backward(list(itertools.islice(rest, len(group.features))))
         return (None,) * ctx.inputs

@@ -1,3 +1,4 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -57,6 +58,10 @@ class Prefetched:
     """
 
     def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
+        self._process = os.getpid()
         self._batches: list[_Batch] = []
         self._worker = ThreadPoolExecutor(1, "sluice-prefetch")
         self._streams: dict[torch.device, Any] = {}
@@ -65,6 +70,7 @@ class Prefetched:
         return Prefetched, ()
 
     def add(self, groups: list[list[Feature]]) -> None:
+        self._notice_fork()
         device = groups[0][0].ids.device
         if device.type == "cuda" and device not in self._streams:
             self._streams[device] = torch.cuda.Stream(device)
@@ -73,8 +79,14 @@ class Prefetched:
 
     def take(self, groups: list[list[Feature]], ids: Tensor) -> DistinctRows | None:
         """Only their values can tell that the ids are the same, so it compares them."""
+        self._notice_fork()
         key = _key_of(groups) if self._batches else None
         for index, batch in enumerate(self._batches):
             if batch.key == key and torch.equal(batch.ids, ids):
                 return self._batches.pop(index).rows()
         return None
+
+    def _notice_fork(self) -> None:
+        """A child has none of its parent's threads."""
+        if self._process != os.getpid():
+            self._reset()
