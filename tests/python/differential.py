@@ -381,7 +381,8 @@ class Twin(Actor):
             def step(self):
                 twin.step_lazily(self, super().step)
 
-        return Lazy(part.parameters(), **settings)
+        # With foreach, which is the default on a GPU, Nesterov's momentum overwrites the gradients.
+        return Lazy(part.parameters(), foreach=False, **settings)
 
     def step_lazily(self, optimizer, step):
         def arrays(weight):

@@ -7,9 +7,13 @@ parameter.
 
 import enum
 import sys
+from collections.abc import Callable
 from types import FrameType
+from typing import Any, TypeVar
 
 import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _BETWEEN = ("sluice.torch._table_weight", "torch._tensor", "torch.overrides")
 _DDP = ("torch.nn.parallel.distributed", "torch.distributed.utils")
@@ -54,6 +58,11 @@ def find_caller() -> Caller:
 def compiler_is(doing: str) -> bool:
     """Asks torch.compiler, which an old PyTorch lacks."""
     return bool(getattr(getattr(torch, "compiler", None), f"is_{doing}", bool)())
+
+
+def eagerly(function: F) -> F:
+    """Keeps torch.compile from tracing into what talks to the servers."""
+    return torch.compiler.disable(function) if compiler_is("compiling") else function
 
 
 def keep_out_of_graphs(kind: type) -> None:

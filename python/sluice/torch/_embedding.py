@@ -9,7 +9,7 @@ from .._client import Client
 from .._errors import InvalidArgumentError, choose
 from .._variables import as_ids
 from ._bags import pool_rows
-from ._callers import compiler_is
+from ._callers import F, compiler_is, eagerly
 from ._feature import Feature
 from ._lookup import look_up
 from ._rows import Rows, all_ids
@@ -19,7 +19,6 @@ from ._table_weight import NO_MAX_NORM, TableWeight
 from ._team import live_optimizers
 
 T = TypeVar("T", bound="RemoteRows")
-F = TypeVar("F", bound=Callable[..., Any])
 Plan = tuple[Feature, Callable[[Tensor], Tensor] | None]
 """What to look up for a module, and what to do with the result, if anything."""
 
@@ -225,7 +224,7 @@ def outside_graphs(function: F) -> F:
     exporting = compiler_is("exporting") and not compiler_is("dynamo_compiling")
     if exporting or getattr(torch.jit, "is_tracing", bool)():
         raise RuntimeError("a graph cannot hold a table; convert it with sluice.torch.to_plain")
-    return torch.compiler.disable(function) if compiler_is("compiling") else function
+    return eagerly(function)
 
 
 class Embedding(RemoteRows):

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._callers import Caller, find_caller
+from ._callers import Caller, eagerly, find_caller
 from ._rows import Rows, all_ids
 from ._table import LocalTable, Table
 from ._table_gradient import TableGradient
@@ -203,7 +203,9 @@ class TableWeight(torch.nn.Parameter):
                 return type(item)(map(values_of, item))
             if not isinstance(item, TableWeight):
                 return item
-            return item._values(name, detached or (in_place and item is target))
+            return eagerly(TableWeight._values)(
+                item, name, detached or (in_place and item is target)
+            )
 
         result = func(*values_of(args), **{key: values_of(item) for key, item in kwargs.items()})
         return target if in_place and result is not None and isinstance(target, cls) else result
