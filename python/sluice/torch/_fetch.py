@@ -17,6 +17,8 @@ from ._numbering import number
 from ._table import LocalTable
 
 Request = tuple[str, _native.Tensor | _native.Bags, _native.Tensor]
+EarlyCall = tuple[_native.Call, Callable[[], list[_native.EarlyRows]], list[int]]
+"""A call that fetches ahead of time, what gives its result, and the indexes of its features."""
 
 
 class Trip:
@@ -62,10 +64,7 @@ class DistinctRows:
             for group, part in zip(groups, self.numberings, strict=True)
         ]
         """For each group, those of its numbering's ids."""
-        # The calls that fetch ahead of time, each with the indexes of its features.
-        self._early: list[
-            tuple[_native.Call, Callable[[], list[_native.EarlyRows]], list[int]]
-        ] = []
+        self._early: list[EarlyCall] = []
 
     def start_early(self, groups: list[list[Feature]]) -> None:
         """The read leaves no trace on the servers. `request` then asks what has changed."""

@@ -44,11 +44,7 @@ class _Group:
         if some is None:
             return
         flat = [
-            some.new_zeros(count, self.width)
-            if g is None
-            else g
-            if g.dim() == 2
-            else g.reshape(count, self.width)
+            some.new_zeros(count, self.width) if g is None else _as_rows(g)
             for g, count in zip(gradients, self.counts, strict=True)
         ]
         rows = joined(flat).detach().to(self.dtype)
@@ -66,6 +62,10 @@ class _Group:
     def _pieces(self, rows: Tensor) -> Sequence[tuple[Tensor, Tensor] | PooledPiece]:
         """Each feature's gradient, from that of the sums."""
         raise NotImplementedError
+
+
+def _as_rows(gradient: Tensor) -> Tensor:
+    return gradient if gradient.dim() == 2 else gradient.reshape(-1, gradient.shape[-1])
 
 
 class _PooledHere(_Group):
@@ -108,9 +108,8 @@ class _PooledOnServers(_Group):
         self._lent = _native.Bags.split(
             lend(self._ids), lend(self._offsets), lent_weights, self.counts
         )
-        for one, some, out in zip(
-            self.features, self._lent, lend(sums).split(self.counts), strict=True
-        ):
+        outs = lend(sums).split(self.counts)
+        for one, some, out in zip(self.features, self._lent, outs, strict=True):
             table: Any = one.table
             trip.add(table.client, one.read_only, (table.name, some, out))
         return sums
