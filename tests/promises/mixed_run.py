@@ -353,7 +353,13 @@ class MixedRun:
         self.disconnect()
         for history in self.histories.values():
             history.current = history.saved
-        self.connect()
+        try:
+            self.connect()
+        except self.sluice.AbortedError:
+            # Only the second trainer's last push was cut short, which the first could not know.
+            self.log.append("  the second trainer has returned the job to a checkpoint")
+            self.disconnect()
+            self.connect()
         self.read()
 
     def kill(self):
