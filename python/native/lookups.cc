@@ -134,9 +134,9 @@ std::vector<int> ServersOfShards(const ClientHandle& self) {
 }  // namespace
 
 void BindLookups(nb::module_& module, nb::class_<ClientHandle>& handle) {
-  nb::class_<EarlyRows>(module,
-                        "EarlyRows");  // NOLINT(bugprone-unused-raii): it registers the class.
-  nb::class_<BagGradient>(module, "BagGradient");  // NOLINT(bugprone-unused-raii)
+  // Python only hands these two back.
+  const nb::class_<EarlyRows> early_rows(module, "EarlyRows");
+  const nb::class_<BagGradient> bag_gradient(module, "BagGradient");
   nb::class_<BaggedIds>(module, "Bags")
       .def_static("split", &SplitBags, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("with_gradient", [](const BaggedIds& bagged, const LoDTensor& rows) {
