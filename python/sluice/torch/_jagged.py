@@ -23,18 +23,20 @@ class Jagged:
         """A module that does not pool gives a row for each id."""
         if not _pools(module):
             return (self.ids,)
-        offsets = self.offsets if module.include_last_offset else self.offsets[:-1]
-        return self.ids, (offsets - self.origin).to(self.ids.dtype), self.weights
+        offsets = self._offsets_for(module) - self.origin
+        return self.ids, offsets.to(self.ids.dtype), self.weights
 
     def plan_for(self, module: EmbeddingBag) -> Plan:
         """As that of `arguments_for`, but mostly with no work on the GPU."""
         if module._needs_each_row(self.weights):
             arguments: Any = self.arguments_for(module)
             return module._plan(*arguments)
-        offsets = self.offsets if module.include_last_offset else self.offsets[:-1]
-        feature, finish = module._plan(self.ids, offsets, self.weights)
+        feature, finish = module._plan(self.ids, self._offsets_for(module), self.weights)
         feature.origin = self.origin
         return feature, finish
+
+    def _offsets_for(self, module: nn.Module) -> Tensor:
+        return self.offsets if module.include_last_offset else self.offsets[:-1]
 
 
 def is_jagged(batch: Any) -> bool:
@@ -42,11 +44,9 @@ def is_jagged(batch: Any) -> bool:
 
 
 def split_jagged(batch: Any) -> dict[str, Jagged]:
-    sizes, offsets, weights = (
-        batch.length_per_key(),
-        batch.offsets().long(),
-        batch.weights_or_none(),
-    )
+    sizes = batch.length_per_key()
+    offsets = batch.offsets().long()
+    weights = batch.weights_or_none()
     firsts = [0, *itertools.accumulate(batch.stride_per_key())]
     origins = [0, *itertools.accumulate(sizes)]
     ids = batch.values().split_with_sizes(sizes)
