@@ -254,6 +254,99 @@ def test_export_gives_a_file_that_the_plain_model_loads(
         torch.testing.assert_close(imported.eval()(ids), plain.eval()(ids))
 
 
+def negate_through_data(torch, model):
+    model.frozen.data.neg_()
+
+
+def swap_rows_through_data(torch, model):
+    model.large.data[[0, 1]] = model.large[[1, 0]]
+
+
+def assign_data(torch, model):
+    model.frozen.data = torch.rand(7)
+
+
+def replace_large_buffer(torch, model):
+    model.large = model.large + 1
+
+
+def grow_small_buffer(torch, model):
+    model.small = torch.rand(9)
+
+
+def add_buffer(torch, model):
+    model.register_buffer("late", torch.rand(2))
+
+
+@pytest.fixture
+def exports(sluice, torch, start_pserver, sluice_command, tmp_path):
+    """Gives a model with weights that nothing trains, a step of it, and what export has of it."""
+    address, out = start_pserver("--trainers", 1).address, tmp_path / "model.safetensors"
+
+    def exported():
+        result = sluice_command("export", out, "--torch", "--servers", address)
+        assert result.returncode == 0, result.stderr
+        return read_safetensors(torch, out)
+
+    def start(frozen_rows):
+        model = torch.nn.Linear(2, 1)
+        model.frozen = torch.nn.Parameter(torch.rand(frozen_rows, 256), requires_grad=False)
+        for name, shape in {"small": (3,), "large": (99, 256), "last": (2,)}.items():
+            model.register_buffer(name, torch.rand(shape))
+        return model, sluice.torch.Optimizer(model, sluice.SGD(0.1), client=client), exported
+
+    with sluice.Client(address, rank=0) as client:
+        yield start
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        negate_through_data,
+        swap_rows_through_data,
+        assign_data,
+        replace_large_buffer,
+        grow_small_buffer,
+        add_buffer,
+    ],
+)
+def test_export_follows_edits_of_what_is_not_trained(torch, exports, edit):
+    model, optimizer, exported = exports(frozen_rows=64)
+    for _ in range(2):
+        train(model, optimizer, torch.ones(1, 2), 1)
+        edit(torch, model)
+        train(model, optimizer, torch.ones(1, 2), 1)
+        torch.testing.assert_close(exported(), dict(model.state_dict()), rtol=0, atol=0)
+
+
+def test_large_frozen_weights_warn_of_an_edit_that_was_found_late(torch, exports, monkeypatch):
+    monkeypatch.setattr("sluice.torch._watch.TIME_BETWEEN_SEARCHES", 1e9)
+    model, optimizer, exported = exports(frozen_rows=1 << 15)
+    train(model, optimizer, torch.ones(1, 2), 2)
+    negate_through_data(torch, model)
+    train(model, optimizer, torch.ones(1, 2), 1)
+    with pytest.warns(UserWarning, match=r"frozen was edited through \.data.*no_grad"):
+        optimizer.finish()
+    assert torch.equal(exported()["frozen"], model.frozen)
+
+
+def test_an_edit_just_before_exit_is_exported(torch, run, start_pserver, sluice_command, tmp_path):
+    address, out = start_pserver("--trainers", 1).address, tmp_path / "m.safetensors"
+    script = f"""
+import torch, sluice.torch
+sluice.torch._watch.TIME_BETWEEN_SEARCHES = 1e9
+model = torch.nn.Linear(2, 1)
+model.register_buffer("large", torch.zeros(1 << 23))
+optimizer = sluice.torch.Optimizer(model, sluice.SGD(), client=sluice.Client("{address}", rank=0))
+optimizer.step()
+model.large.data[5] = 1
+optimizer.step()
+"""
+    assert "large was edited through .data" in run("-c", script)
+    assert sluice_command("export", out, "--torch", "--servers", address).returncode == 0
+    assert read_safetensors(torch, out)["large"].nonzero().tolist() == [[5]]
+
+
 def test_a_module_that_release_1_pickled_opens(sluice, torch, client):
     old = sluice.torch.Embedding.__new__(sluice.torch.Embedding)
     torch.nn.Module.__init__(old)

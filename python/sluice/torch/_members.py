@@ -1,3 +1,4 @@
+import atexit
 import contextlib
 import warnings
 import weakref
@@ -6,8 +7,9 @@ from collections.abc import Callable, Container, Mapping
 import torch
 from torch import Tensor, nn
 
+from .. import _native
 from .._client import Client
-from .._errors import DeadlineExceededError, InvalidArgumentError, NotFoundError
+from .._errors import DeadlineExceededError, Error, InvalidArgumentError, NotFoundError
 from .._optimizers import Optimizer as Rule
 from .._results import VariableInfo
 from .._variables import SelectedRows
@@ -38,6 +40,17 @@ def own_name(path: str, parameter: Tensor) -> str:
     return parameter.table.settings.name or path.rpartition(".")[0] or "embedding"
 
 
+_living: "weakref.WeakSet[Members]" = weakref.WeakSet()
+
+
+def _update_records_at_exit() -> None:
+    """An edit that no search has reached yet must not go unnoticed."""
+    for members in list(_living):
+        if members.record.watch.is_behind and not _native.forked():
+            with contextlib.suppress(Error):
+                members.update_record()
+
+
 class Members:
     """The parameters that one optimizer has on the servers, by their names there."""
 
@@ -49,6 +62,10 @@ class Members:
         """By the parameter's id."""
         self.record = ModelRecord(client, slot, model)
         self.keeps_record = client.rank == 0
+        _living.add(self)
+        # Handlers run last to first, and this one needs the client.
+        atexit.unregister(_update_records_at_exit)
+        atexit.register(_update_records_at_exit)
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tables[name] if name in self.tables else self.dense.parameters[name]
@@ -128,9 +145,11 @@ class Members:
         self.tables = {name: weight for name, weight in self.tables.items() if name not in names}
         self.names = {key: name for key, name in self.names.items() if name not in names}
 
-    def update_record(self) -> None:
+    def update_record(self, *, in_step: bool = False) -> None:
+        """`in_step` is for the end of a step, which must not wait long for a search of edits."""
         if self.keeps_record:
-            self.record.update(self.names)
+            await_readers = self._team.await_other_ranks if in_step else lambda: None
+            self.record.update(self.names, await_readers, thorough=not in_step)
 
     def _await_record(self) -> object | None:
         """None if this rank is to write the first one."""

@@ -357,9 +357,7 @@ class Optimizer(torch.optim.Optimizer):
         gradients = self._unsent_gradients(sent) if usable else {}
         steps = team.steps | {self._slot: team.steps.get(self._slot, 0) + 1}
         self._store_rank_state(steps)
-        if members.keeps_record and members.record.is_outdated():
-            team.await_other_ranks()
-        members.update_record()
+        members.update_record(in_step=True)
         members.dense.exchange(gradients, samples=samples if usable else 0, position=position)
         team.steps = steps
         early.end_step()

@@ -8,10 +8,11 @@ The other ranks start from it, and `sluice export --torch` reads it. For the mod
 @resume/torch.modelN.at.KEY    A frozen parameter or a large buffer, as bytes
 """
 
+import functools
 import json
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from . import _calls
 from ._limit import fits
 from ._rank_state import bytes_of, join_on_host, load_bytes
 from ._table_weight import TableWeight
+from ._watch import Watch, Watched
 
 _SMALL_BYTES = 1 << 16
 Entry = dict[str, Any]
@@ -42,14 +44,30 @@ def _digest(tensor: Tensor) -> int:
     return zlib.crc32(bytes_of(tensor).cpu().numpy().data)
 
 
+def _always(tensor: Tensor) -> Callable[[], Tensor]:
+    return lambda: tensor
+
+
+def _untrained(
+    model: nn.Module, trained: Mapping[int, str]
+) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """Its buffers and frozen parameters, each with the module and attribute that has it."""
+    for module in model.modules():
+        for tensors in (module._parameters, module._buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None and id(tensor) not in trained:
+                    yield module, name, tensor
+
+
 class ModelRecord:
     def __init__(self, client: Client, slot: int, model: nn.Module) -> None:
         self._client, self._model = client, unwrapped(model)
         self.name = f"@resume/torch.model{slot}"
         self._buffers: list[tuple[nn.Module, str]] = []
         self._last_buffers: Tensor | None = None
-        # The tensors that are stored one by one, with their count of writes at that time.
-        self._stored: dict[str, tuple[Tensor, int]] = {}
+        self._layout: list[tuple[Any, ...]] = []
+        self.watch = Watch()
+        """Has the tensors that are stored one by one."""
         self.has_other_layers = False
         """Whether the model has gained or lost a trained parameter since the record was saved."""
 
@@ -80,14 +98,13 @@ class ModelRecord:
 
     def save(self, trained: Mapping[int, str]) -> None:
         """Writes all of it. The JSON comes last, since the other ranks wait for that."""
-        owners = {
-            id(buffer): (module, name)
-            for module in self._model.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-        }
+        owners = {id(t): (module, name) for module, name, t in _untrained(self._model, trained)}
+        buffers = set(map(id, self._model.buffers()))
         entries, places, offset, total = [], {}, 0, 0
         self._buffers, self._last_buffers, self.has_other_layers = [], None, False
-        earlier, self._stored = self._stored, {}
+        edited = self.watch.edited(thorough=True)
+        unchanged = {name: one for name, one in self.watch.by_name.items() if name not in edited}
+        self.watch.by_name, self._layout = {}, self._layout_now(trained)
         for key, (tensor, persistent) in self._tensors().items():
             if id(tensor) in places:
                 pass
@@ -95,13 +112,15 @@ class ModelRecord:
                 places[id(tensor)] = self._place_of_trained(tensor, trained[id(tensor)])
             elif not isinstance(tensor, Tensor) or tensor.is_sparse or tensor.is_meta:
                 places[id(tensor)] = {}
-            elif id(tensor) in owners and _size(tensor) <= _SMALL_BYTES:
+            elif id(tensor) in buffers and _size(tensor) <= _SMALL_BYTES:
                 places[id(tensor)] = {"offset": offset}
                 offset += _size(tensor)
                 self._buffers.append(owners[id(tensor)])
             else:
                 total += _size(tensor)
-                places[id(tensor)] = self._store(key, tensor, earlier, fits(total))
+                owner = owners.get(id(tensor))
+                find = functools.partial(getattr, *owner) if owner else _always(tensor)
+                places[id(tensor)] = self._store(key, find, unchanged, fits(total))
             entries.append(
                 {**self._describe(key, tensor), "saved": persistent} | places[id(tensor)]
             )
@@ -111,20 +130,22 @@ class ModelRecord:
         text = json.dumps({"tensors": entries}).encode()
         self._client.put(self.name, torch.frombuffer(bytearray(text), dtype=torch.uint8))
 
-    def is_outdated(self) -> bool:
-        """Whether `update` would replace what a rank that starts late must still read."""
-        edited = (tensor._version != version for tensor, version in self._stored.values())
-        return self.has_other_layers or any(edited)
-
-    def update(self, trained: Mapping[int, str]) -> None:
-        """Writes what has changed."""
-        if self.has_other_layers:
+    def update(
+        self, trained: Mapping[int, str], await_readers: Callable[[], None], thorough: bool
+    ) -> None:
+        """Writes what has changed. It first calls `await_readers` if a late rank may need that."""
+        if self.has_other_layers or self._layout != self._layout_now(trained):
+            await_readers()
             return self.save(trained)
-        for name, (tensor, version) in self._stored.items():
-            if tensor._version != version:
-                self._client.put(name, bytes_of(tensor))
-                self._stored[name] = tensor, tensor._version
+        if edited := self.watch.edited(thorough):
+            await_readers()
+        for name in edited:
+            self._client.put(name, bytes_of(self.watch.by_name[name].find()))
+            self.watch.by_name[name].accept()
         self._update_buffers()
+
+    def _layout_now(self, trained: Mapping[int, str]) -> list[tuple[Any, ...]]:
+        return [(m, name, t.shape, t.dtype) for m, name, t in _untrained(self._model, trained)]
 
     def _update_buffers(self) -> None:
         if not self._buffers:
@@ -157,18 +178,17 @@ class ModelRecord:
         return {"parameter": name, **first, "padding_id": settings.padding}
 
     def _store(
-        self, key: str, tensor: Tensor, earlier: dict[str, tuple[Tensor, int]], small_enough: bool
+        self, key: str, find: Callable[[], Tensor], unchanged: dict[str, Watched], small: bool
     ) -> Entry:
-        name = f"{self.name}.at.{key.replace('/', '.')}"
-        known, version = earlier.get(name, (None, 0))
+        name, tensor = f"{self.name}.at.{key.replace('/', '.')}", find()
         try:
-            if small_enough and (known is not tensor or version != tensor._version):
+            if small and (name not in unchanged or unchanged[name].tensor is not tensor):
                 self._client.put(name, bytes_of(tensor))
         except Error as error:
             if error.code != "RESOURCE_EXHAUSTED":
                 raise
-            small_enough = False
-        if not small_enough:
+            small = False
+        if not small:
             return {"digest": _digest(tensor) if self._client.trainers > 1 else None}
-        self._stored[name] = tensor, tensor._version
+        self.watch.by_name[name] = Watched(key, find)
         return {"stored": name}
