@@ -5,7 +5,8 @@
 namespace sluice::checkpoint {
 namespace {
 
-constexpr size_t kMostBases = 16;
+// Each costs a restore up to a thirtieth more time, however few rows it has.
+constexpr size_t kMostBases = 8;
 // A restore reads the rows that later files replace, so these may be a fifth of all at most.
 constexpr uint64_t kRowsPerChange = 5;
 // Of its bases, a file needs only the tables, but they stay whole on the disk.
