@@ -84,8 +84,14 @@ void SumRowPairsOf(float weight, size_t width, std::span<const RowPair> pairs) {
   std::array<float, 16> empty;
   empty.fill(kEmptySum);
   const size_t whole = width - width % hn::Lanes(Wide());
-  for (const RowPair& next : pairs) {
-    const RowPair pair = next;
+  const size_t floats_to_read = kDType == DType::kFloat32 ? width : (width + 1) / 2;
+  for (size_t ahead = 0; ahead < pairs.size() + kRowsAhead; ++ahead) {
+    if (ahead < pairs.size()) {
+      PrefetchRow(reinterpret_cast<const float*>(pairs[ahead].from), floats_to_read);
+      PrefetchRow(reinterpret_cast<const float*>(pairs[ahead].to), width);
+    }
+    if (ahead < kRowsAhead) continue;
+    const RowPair pair = pairs[ahead - kRowsAhead];
     const std::array<const float*, 2> starts = {reinterpret_cast<float*>(pair.to), empty.data()};
     const float* before = starts[pair.first];
     const size_t mask = size_t{pair.first} - 1;

@@ -31,13 +31,14 @@ absl::StatusOr<LoDTensor> DigestRows(const RowPointers& rows, const MemoryBudget
 absl::StatusOr<ChangedRows> FindChangedRows(const RowPointers& rows, std::span<const int64_t> known,
                                             const MemoryBudget& budget, ThreadPool& pool) {
   ASSIGN_OR_RETURN(const LoDTensor digests, DigestRows(rows, budget, pool));
-  // The places take the memory of the digests that have been compared.
-  int64_t* const list = digests.span<int64_t>().data();
+  ASSIGN_OR_RETURN(const LoDTensor places, AllocateIn(budget, DType::kInt64, digests.dims()));
+  int64_t* const now = digests.span<int64_t>().data();
+  int64_t* const list = places.span<int64_t>().data();
   int64_t count = 0;
   for (int64_t i = 0; i < std::ssize(known); ++i) {
-    const bool differs = list[i] != known[i];
+    now[count] = now[i];
     list[count] = i;
-    count += differs ? 1 : 0;
+    count += now[i] != known[i] ? 1 : 0;
   }
   const int64_t width = rows.width;
   ASSIGN_OR_RETURN(const LoDTensor changed, AllocateIn(budget, DType::kFloat32, {count, width}));
@@ -47,7 +48,7 @@ absl::StatusOr<ChangedRows> FindChangedRows(const RowPointers& rows, std::span<c
     GatherRows(std::span(batch).first(end - begin), width,
                changed.span<float>().data() + begin * width);
   });
-  return ChangedRows{changed, SliceRows(digests, 0, count)};
+  return ChangedRows{changed, SliceRows(places, 0, count), SliceRows(digests, 0, count)};
 }
 
 }  // namespace sluice::params

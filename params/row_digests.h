@@ -18,6 +18,7 @@ struct ChangedRows {
   LoDTensor rows;
   // int64, ascending: where each was among the rows given.
   LoDTensor places;
+  LoDTensor digests;
 };
 
 // Those of `rows` that have another digest than `known`, which has one for each.

@@ -68,15 +68,20 @@ void ShardArray::Find(std::span<const int64_t> ids, IndexEntry** entries, uint8_
   IdIndex::Find(std::span(probes).first(ids.size()), ids.data(), entries);
 }
 
-void ShardArray::Locate(std::span<const int64_t> ids, Location* out, ThreadPool* pool) const {
+bool ShardArray::Locate(std::span<const int64_t> ids, Location* out, ThreadPool* pool) const {
+  std::atomic<bool> all_have_rows = true;
   ForRowBatches(pool, std::ssize(ids), 1, [&](int64_t begin, int64_t end) {
     std::array<IndexEntry*, kRowBatch> entries;
     std::array<uint8_t, kRowBatch> shards;
     Find(ids.subspan(begin, end - begin), entries.data(), shards.data());
+    bool have_rows = true;
     for (int64_t i = 0; i < end - begin; ++i) {
       out[begin + i] = {shards[i], entries[i] != nullptr ? entries[i]->state : IdState()};
+      have_rows &= out[begin + i].state.is_row();
     }
+    if (!have_rows) all_have_rows = false;
   });
+  return all_have_rows;
 }
 
 void ShardArray::Unshare(size_t number) {

@@ -47,8 +47,8 @@ class ShardArray {
   // Finds up to kRowBatch ids, whichever shards they are in, with their loads from memory
   // overlapped. entries[i] becomes the entry of ids[i] or null, and shards[i] its shard's number.
   void Find(std::span<const int64_t> ids, IndexEntry** entries, uint8_t* shards) const;
-  // Finds any number of ids, across `pool` if that is not null.
-  void Locate(std::span<const int64_t> ids, Location* out, ThreadPool* pool) const;
+  // Finds any number of ids, across `pool` if that is not null. Returns whether each has a row.
+  bool Locate(std::span<const int64_t> ids, Location* out, ThreadPool* pool) const;
   // Requires that the id has a row.
   float* Row(Location location) const {
     return RowStore::RowIn(routes_[location.shard].row_pages, page_shift_, stride_,

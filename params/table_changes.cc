@@ -57,7 +57,7 @@ class WriteOfRows final : public PreparedChange {
     const std::span<const int64_t> ids = rows_.distinct.ids;
     ASSIGN_OR_RETURN(locations_, context.budget.Allocate(ids.size() * sizeof(Location)));
     RETURN_IF_ERROR(shards_.MakeWritable(guard_.shards()));
-    shards_.Locate(ids, locations(), &pool);
+    const bool all_have_rows = shards_.Locate(ids, locations(), &pool);
     if (context.snapshots > 0) {
       for (const Location& location : std::span(locations(), ids.size())) {
         if (!location.state.is_row()) continue;
@@ -66,7 +66,7 @@ class WriteOfRows final : public PreparedChange {
     }
     // Where admission takes several sightings, only lookups count, and the gradient is dropped.
     const bool creates = write_ == RowWrite::kReplaceRows || write_ == RowWrite::kReplaceArray;
-    if (context.admit_after > 1 && !creates) return absl::OkStatus();
+    if (all_have_rows || (context.admit_after > 1 && !creates)) return absl::OkStatus();
     RETURN_IF_ERROR(
         admission_.Reserve(SightingsOf(ids, locations(), context.admit_after), table_.steps, pool));
     admission_.ForEach(

@@ -129,6 +129,7 @@ struct TrainCommand {
   std::vector<Lookup> lookups;
   bool read_only = false;
   DType dtype = DType::kFloat32;
+  std::optional<uint64_t> if_stamp;
   // The answer to a push that named a dropped parameter, once the rest of it has been taken.
   absl::Status dropped;
 };

@@ -15,7 +15,11 @@ absl::Status CommitPoint::Commit(Extent extent,
     if (change == nullptr) return absl::OkStatus();
     // Counted first, so that whoever sees any effect of the change also sees a new number.
     ++sequence_;
+    // The stamp changes afterwards too, since a reader may take it before the change has its locks.
+    const int seen_by_readers = extent != Extent::kUses ? 1 : 0;
+    stamp_ += seen_by_readers;
     change();
+    stamp_ += seen_by_readers;
   }
   if (listener_) listener_();
   return absl::OkStatus();
@@ -23,7 +27,7 @@ absl::Status CommitPoint::Commit(Extent extent,
 
 CommitPoint::Locks CommitPoint::Lock(Extent extent) {
   Locks locks;
-  if (extent == Extent::kParameters) {
+  if (extent == Extent::kParameters || extent == Extent::kUses) {
     locks.some_parameters = std::shared_lock(parameters_);
   } else if (extent != Extent::kNames) {
     locks.all_parameters = std::unique_lock(parameters_);

@@ -11,6 +11,7 @@
 #include "absl/functional/any_invocable.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "core/hash.h"
 #include "core/thread/fair_shared_mutex.h"
 #include "params/parameter.h"
 
@@ -32,6 +33,8 @@ class CommitPoint {
     // Some parameters, or a trainer's progress. These run beside each other and beside readers, and
     // each parameter's own locks keep it whole.
     kParameters,
+    // The same, for what lookups record in their tables. Every row reads as it did before.
+    kUses,
     // A synchronous step. It runs alone among parameters, so that a reader sees one step of all.
     kStep,
     // A return to a checkpoint.
@@ -59,6 +62,9 @@ class CommitPoint {
 
   // Counts the changes so far.
   uint64_t sequence() const { return sequence_; }
+  // Differs after each change that a lookup could see, and from server to server. Take it before
+  // reading: while it stays the same, what was read is still current.
+  uint64_t stamp() const { return stamp_; }
 
   // `listener` runs after each change, with no lock held. Set it before the first.
   void set_listener(std::function<void()> listener) { listener_ = std::move(listener); }
@@ -69,6 +75,7 @@ class CommitPoint {
   // Only its holder waits for one parameter while it has locked another, so any order will do.
   std::mutex gathering_;
   std::atomic<uint64_t> sequence_ = 0;
+  std::atomic<uint64_t> stamp_ = RandomId();
   std::function<void()> listener_;
 };
 

@@ -5,7 +5,6 @@
 
 #include "core/status.h"
 #include "core/tensor/copy.h"
-#include "core/tensor/scatter_rows.h"
 #include "core/tensor/shape.h"
 #include "params/sum.h"
 #include "transport/messages/values.h"
@@ -84,7 +83,7 @@ class PullPlan final : public RowsPlan {
   const std::vector<int> servers_;
 };
 
-class LookupPlan : public RowsPlan {
+class LookupPlan final : public RowsPlan {
  public:
   using RowsPlan::RowsPlan;
 
@@ -99,67 +98,11 @@ class LookupPlan : public RowsPlan {
     return questions;
   }
 
- protected:
+ private:
   // `rows` has one for each routed id.
   LoDTensor ShareOf(int server, const LoDTensor& rows) const {
     return SliceRows(rows, routed().starts[server], routed().starts[server + 1]);
   }
-};
-
-class EarlyLookupPlan final : public LookupPlan {
- public:
-  EarlyLookupPlan(const RowLookup& lookup, LoDTensor result, LoDTensor received, RoutedIds routed,
-                  LoDTensor digests)
-      : LookupPlan(lookup.table, lookup.output, std::move(result), std::move(received),
-                   std::move(routed)),
-        digests_(std::move(digests)) {}
-
-  std::vector<Question> Questions() const override {
-    std::vector<Question> questions = LookupPlan::Questions();
-    const Place staging = received().place().is_cuda() ? Place::Pinned() : Place::Host();
-    for (Question& question : questions) {
-      LoDTensor digests = ShareOf(question.server, digests_);
-      question.form = arrived_ ? v1::Train::CHANGED : v1::Train::DIGESTED;
-      if (arrived_) {
-        question.values.push_back(std::move(digests));
-        question.slots = {staging, staging};
-      } else {
-        question.slots.emplace_back(digests.buffer());
-      }
-    }
-    return questions;
-  }
-
-  uint64_t work() const override {
-    return arrived_ && !received().place().is_cuda() ? received().buffer().size() : 0;
-  }
-
-  absl::Status Deliver(Answers answers, ThreadPool* pool) override {
-    if (!std::exchange(arrived_, true)) return absl::OkStatus();
-    const std::vector<Question> questions = LookupPlan::Questions();
-    for (size_t i = 0; i < questions.size(); ++i) {
-      const auto* rows = std::get_if<LoDTensor>(&answers[i][0].value);
-      const auto* places = std::get_if<LoDTensor>(&answers[i][1].value);
-      if (rows == nullptr || places == nullptr) return DataLoss("a server's answer is no tensor");
-      const auto copy = ScatterRows(*rows, *places, ShareOf(questions[i].server, received()));
-      if (absl::IsInvalidArgument(copy.status())) {
-        return DataLoss("it was dropped and declared again, since ", copy.status().message(),
-                        "; repeat the call");
-      }
-      RETURN_IF_ERROR(copy.status());
-      if (copy->has_value()) last_copy_ = *copy;
-    }
-    return LookupPlan::Deliver(answers, pool);
-  }
-
-  absl::Status AwaitDelivery() override {
-    return last_copy_ ? last_copy_->Wait() : absl::OkStatus();
-  }
-
- private:
-  const LoDTensor digests_;
-  std::optional<gpu::Event> last_copy_;
-  bool arrived_ = false;
 };
 
 class PooledLookupPlan final : public ReadPlan {
@@ -226,7 +169,7 @@ absl::StatusOr<ReadPlanPtr> PlanPull(internal::ClientState& client, const std::s
 }
 
 absl::StatusOr<ReadPlanPtr> PlanLookup(internal::ClientState& client, const RowLookup& lookup,
-                                       const Destination& destination, bool early) {
+                                       const Destination& destination) {
   RETURN_IF_ERROR(CheckLookup(lookup));
   const auto layout = client.FindLayout(lookup.table);
   ASSIGN_OR_RETURN(const LoDTensor ids, ToHost(lookup.ids, HostCopy::kStaged));
@@ -238,13 +181,8 @@ absl::StatusOr<ReadPlanPtr> PlanLookup(internal::ClientState& client, const RowL
   if (RowCount(ids.dims()) == ids.numel()) RETURN_IF_ERROR(result.SetLoD(ids.lod()));
   ASSIGN_OR_RETURN(LoDTensor received,
                    MemoryToReceive(client, result, {distinct, width}, routed.positions.empty()));
-  if (!early) {
-    return std::make_shared<LookupPlan>(lookup.table, lookup.output, std::move(result),
-                                        std::move(received), std::move(routed));
-  }
-  ASSIGN_OR_RETURN(LoDTensor digests, LoDTensor::Allocate(DType::kInt64, {distinct}));
-  return std::make_shared<EarlyLookupPlan>(lookup, std::move(result), std::move(received),
-                                           std::move(routed), std::move(digests));
+  return std::make_shared<LookupPlan>(lookup.table, lookup.output, std::move(result),
+                                      std::move(received), std::move(routed));
 }
 
 absl::StatusOr<ReadPlanPtr> PlanPooledLookup(internal::ClientState& client, const RowLookup& lookup,

@@ -23,8 +23,12 @@ class ReadPlan {
     // Where each value of the answer goes: into that very memory, or into new memory of that place.
     std::vector<std::variant<Buffer, Place>> slots;
   };
-  // The values of each question's answer.
-  using Answers = std::span<const std::span<const NamedVariable>>;
+  // The answer to one question.
+  struct Reply {
+    std::span<const NamedVariable> values;
+    const v1::Response* response;
+  };
+  using Answers = std::span<const Reply>;
 
   ReadPlan(std::string parameter, std::string output, LoDTensor result)
       : parameter_(std::move(parameter)), output_(std::move(output)), result_(std::move(result)) {}
@@ -56,10 +60,8 @@ using ReadPlanPtr = std::shared_ptr<ReadPlan>;
 
 absl::StatusOr<ReadPlanPtr> PlanPull(internal::ClientState& client, const std::string& name,
                                      const Destination& destination);
-// An `early` plan serves two calls. The first brings the rows, and the second only those that have
-// changed since. The result is whole after the second.
 absl::StatusOr<ReadPlanPtr> PlanLookup(internal::ClientState& client, const RowLookup& lookup,
-                                       const Destination& destination, bool early);
+                                       const Destination& destination);
 // The result has the sum of each bag. Each server sums its own ids, and the client adds those sums
 // in the order of the servers.
 absl::StatusOr<ReadPlanPtr> PlanPooledLookup(internal::ClientState& client, const RowLookup& lookup,

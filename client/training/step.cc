@@ -116,6 +116,19 @@ absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>
   return absl::OkStatus();
 }
 
+// A step that only completes early lookups may need no more than a small call.
+absl::Status ConfirmOrSendStep(const OperationPtr& operation, const std::shared_ptr<Step>& step) {
+  if (step->completes_early.empty() || step->expects_changes || !step->reads.rows.empty())
+    return SendStep(operation, step);
+  const bool read_only = SettingsOf(operation->client(), *step).read_only();
+  EarlyLookup::Confirm(operation, step->completes_early, read_only, [=](bool all_current) {
+    if (all_current) return operation->Succeed();
+    if (const absl::Status status = SendStep(operation, step); !status.ok())
+      operation->Fail(status);
+  });
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 std::vector<std::string> ReadNames(const Step& step) {
@@ -219,7 +232,7 @@ Pending StartStep(ClientState& client, Step step) {
       [operation, pushed, read, shared = std::make_shared<Step>(std::move(step))] {
         RETURN_IF_ERROR(FetchLayouts(*operation, pushed, false));
         RETURN_IF_ERROR(FetchLayouts(*operation, read, true));
-        return SendStep(operation, shared);
+        return ConfirmOrSendStep(operation, shared);
       });
   return Pending(operation);
 }

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "client/call/client_state.h"
+#include "client/training/early_lookup.h"
 #include "client/training/gradient_parts.h"
 #include "client/training/push.h"
-#include "client/training/read_plan.h"
 
 namespace sluice {
 
@@ -35,10 +35,12 @@ struct Step {
   std::vector<BagGradient> bag_gradients;
   // The lookups of `reads` that the servers pool, by their index.
   std::map<size_t, Bags> bags;
-  // If not null, the reads are early lookups as PlanLookup describes them, whose plans go here.
-  std::shared_ptr<std::vector<ReadPlanPtr>> leaves_early;
-  // The plans that such a step has left.
-  std::vector<ReadPlanPtr> completes_early;
+  // If not null, the reads are early lookups, which go here.
+  std::shared_ptr<std::vector<EarlyLookupPtr>> leaves_early;
+  // What such a step has left, to be brought up to date.
+  std::vector<EarlyLookupPtr> completes_early;
+  // Spares asking first whether anything has changed.
+  bool expects_changes = false;
 };
 
 // The parameters and tables that it reads.

@@ -70,13 +70,15 @@ absl::Status StepPlan::AddReads(const Step& step) {
     const auto bags = step.bags.find(i);
     auto plan = bags != step.bags.end()
                     ? PlanPooledLookup(client_, lookups[i], bags->second, destination)
-                    : PlanLookup(client_, lookups[i], destination, step.leaves_early != nullptr);
+                    : PlanLookup(client_, lookups[i], destination);
+    if (plan.ok() && step.leaves_early != nullptr)
+      plan = EarlyLookup::Create(*plan, client_.options.wire_dtype);
     if (!plan.ok()) return Annotate(plan.status(), "look up ", Quote(lookups[i].table));
     plans[i] = *std::move(plan);
     return absl::OkStatus();
   }));
   for (ReadPlanPtr& plan : plans) AddRead(std::move(plan));
-  for (const ReadPlanPtr& plan : step.completes_early) AddRead(plan);
+  for (const EarlyLookupPtr& plan : step.completes_early) AddRead(plan);
   return absl::OkStatus();
 }
 
@@ -138,9 +140,10 @@ absl::Status StepPlan::Deliver(const std::vector<Answer>& answers, const Step& s
   for (const Read& read : reads) work += read.plan->work();
   ThreadPool* const pool = client_.PoolFor(work);
   absl::Status delivered = RunTasks(pool, std::ssize(reads), [&](int64_t i) {
-    absl::InlinedVector<std::span<const NamedVariable>, 4> values;
+    absl::InlinedVector<ReadPlan::Reply, 4> values;
     for (const auto [exchange, first, count] : reads[i].answers) {
-      values.push_back(std::span(answers[exchange].values).subspan(first, count));
+      const Answer& answer = answers[exchange];
+      values.push_back({std::span(answer.values).subspan(first, count), &answer.response});
     }
     const absl::Status status = reads[i].plan->Deliver(values, pool);
     return status.ok() ? status : Annotate(status, "read ", Quote(reads[i].plan->parameter()));
@@ -149,7 +152,7 @@ absl::Status StepPlan::Deliver(const std::vector<Answer>& answers, const Step& s
   RETURN_IF_ERROR(delivered);
   for (const Read& read : reads) {
     if (step.leaves_early != nullptr) {
-      step.leaves_early->push_back(read.plan);
+      step.leaves_early->push_back(std::static_pointer_cast<EarlyLookup>(read.plan));
     } else {
       step.into.Set(read.plan->output(), read.plan->result());
     }

@@ -18,23 +18,23 @@ constexpr size_t kPairBatch = 256;
 void MergeRange(std::span<const RowList> lists, const uint32_t* positions, size_t begin, size_t end,
                 std::byte* sums, size_t sum_bytes, CombineRows combine) {
   std::vector<uint8_t> begun(end - begin);
+  std::array<uint32_t, kPairBatch> rows;
   std::array<RowPair, kPairBatch> pairs;
-  for (size_t number = 0; number < lists.size(); ++number) {
+  for (size_t number = 0; number < lists.size(); positions += lists[number++].rows) {
     const RowList list = lists[number];
-    const std::byte* from = list.data;
-    for (size_t left = list.rows; left > 0;) {
-      const std::span batch(positions, std::min(left, kPairBatch));
-      RowPair* pair = pairs.data();
-      for (const uint32_t position : batch) {
-        if (position >= begin && position < end) {
-          const bool first = std::exchange(begun[position - begin], 1) == 0;
-          *pair++ = {from, sums + position * sum_bytes, first};
-        }
-        from += list.row_bytes;
+    for (size_t row = 0; row < list.rows;) {
+      // The processor could not foresee a branch on whether a row is this range's.
+      size_t count = 0;
+      for (; row < list.rows && count < kPairBatch; ++row) {
+        rows[count] = row;
+        count += positions[row] - begin < end - begin ? 1 : 0;
       }
-      combine(number, {pairs.data(), pair});
-      positions += batch.size();
-      left -= batch.size();
+      for (size_t i = 0; i < count; ++i) {
+        const uint32_t position = positions[rows[i]];
+        pairs[i] = {list.data + rows[i] * list.row_bytes, sums + position * sum_bytes,
+                    std::exchange(begun[position - begin], 1) == 0};
+      }
+      combine(number, {pairs.data(), count});
     }
   }
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/gpu/gpu.h"
 #include "core/gpu/scatter_kernel.h"
 #include "core/status.h"
 #include "core/tensor/shape.h"
@@ -10,9 +11,8 @@
 
 namespace sluice {
 
-absl::StatusOr<std::optional<gpu::Event>> ScatterRows(const LoDTensor& rows,
-                                                      const LoDTensor& places,
-                                                      const LoDTensor& into) {
+absl::StatusOr<std::optional<Stream>> ScatterRows(const LoDTensor& rows, const LoDTensor& places,
+                                                  const LoDTensor& into) {
   const int64_t width = RowWidth(into.dims());
   const auto list = places.span<const int64_t>();
   const auto is_outside = [height = RowCount(into.dims())](int64_t at) {
@@ -28,15 +28,13 @@ absl::StatusOr<std::optional<gpu::Event>> ScatterRows(const LoDTensor& rows,
   if (into.place().is_cuda()) {
     const int device = into.place().device;
     ASSIGN_OR_RETURN(Stream stream, gpu::ThreadStream(device));
-    ASSIGN_OR_RETURN(const gpu::Event copied, gpu::Event::Create(device));
     const gpu::DeviceGuard guard(device);
     RETURN_IF_ERROR(guard.status());
     RETURN_IF_ERROR(
         gpu::Check(gpu::LaunchScatter(rows.span<float>().data(), list.data(), places.numel(), width,
                                       into.span<float>().data(), stream),
                    "copy rows to the GPU"));
-    RETURN_IF_ERROR(copied.Record(stream));
-    return copied;
+    return stream;
   }
 #endif
   const size_t bytes = width * SizeOf(into.dtype());

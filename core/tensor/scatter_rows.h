@@ -2,7 +2,6 @@
 
 #include <optional>
 
-#include "core/gpu/gpu.h"
 #include "sluice/tensor.h"
 
 namespace sluice {
@@ -11,9 +10,8 @@ namespace sluice {
 // nothing, if they do not fit each other. `rows` and `places` are in host memory.
 //
 // If `into` is on a GPU, that memory must be pinned, and `into` must be float32 that no kernel
-// still uses. The copy may then go on until the event that this returns.
-absl::StatusOr<std::optional<gpu::Event>> ScatterRows(const LoDTensor& rows,
-                                                      const LoDTensor& places,
-                                                      const LoDTensor& into);
+// still uses. The copy is then only queued, on the stream that this returns.
+absl::StatusOr<std::optional<Stream>> ScatterRows(const LoDTensor& rows, const LoDTensor& places,
+                                                  const LoDTensor& into);
 
 }  // namespace sluice

@@ -1,10 +1,10 @@
 #include <nanobind/stl/tuple.h>
 
-#include <numeric>
 #include <tuple>
 
+#include "core/hash.h"
+#include "core/tensor/numbering.h"
 #include "core/tensor/shape.h"
-#include "core/thread/parallel.h"
 #include "python/native/client.h"
 
 namespace sluice::python {
@@ -16,7 +16,7 @@ using BaggedIds = RoutedBags;
 using RowRequest = std::tuple<std::string, std::variant<LoDTensor, BaggedIds>, LoDTensor>;
 
 struct EarlyRows {
-  ReadPlanPtr plan;
+  EarlyLookupPtr lookup;
 };
 
 Step StepToRead(const std::vector<RowRequest>& requests) {
@@ -35,7 +35,15 @@ Step StepToRead(const std::vector<RowRequest>& requests) {
 Call StartReadRows(const ClientHandle& self, const std::vector<RowRequest>& requests,
                    const std::vector<EarlyRows>& early, const nb::dict& given) {
   Step step = StepToRead(requests);
-  for (const EarlyRows& rows : early) step.completes_early.push_back(rows.plan);
+  for (const EarlyRows& rows : early) step.completes_early.push_back(rows.lookup);
+  return StartStepOf(self, std::move(step), given);
+}
+
+// Fetches the rows that have changed so far, so that a later StartReadRows may find none.
+Call StartRefreshEarly(const ClientHandle& self, const std::vector<EarlyRows>& early,
+                       const nb::dict& given) {
+  Step step = {.expects_changes = true};
+  for (const EarlyRows& rows : early) step.completes_early.push_back(rows.lookup);
   return StartStepOf(self, std::move(step), given);
 }
 
@@ -43,10 +51,10 @@ Call StartReadRows(const ClientHandle& self, const std::vector<RowRequest>& requ
 nb::tuple StartReadEarly(const ClientHandle& self, const std::vector<RowRequest>& requests,
                          const nb::dict& given) {
   Step step = StepToRead(requests);
-  const auto plans = step.leaves_early = std::make_shared<std::vector<ReadPlanPtr>>();
-  return nb::make_tuple(StartStepOf(self, std::move(step), given), nb::cpp_function([plans] {
+  const auto lookups = step.leaves_early = std::make_shared<std::vector<EarlyLookupPtr>>();
+  return nb::make_tuple(StartStepOf(self, std::move(step), given), nb::cpp_function([lookups] {
                           std::vector<EarlyRows> early;
-                          for (const ReadPlanPtr& plan : *plans) early.push_back({plan});
+                          for (const EarlyLookupPtr& one : *lookups) early.push_back({one});
                           return early;
                         }));
 }
@@ -72,63 +80,32 @@ std::vector<BaggedIds> SplitBags(const LoDTensor& ids, const LoDTensor& offsets,
   return runs;
 }
 
-// Does in host memory what python/sluice/torch/_numbering.py describes. `lists` are its lists of
-// ids, and `out` takes `places`, `order` and `starts`, one after another. Returns the `counts`.
-std::vector<int64_t> NumberIdLists(const ClientHandle* handle, const std::vector<LoDTensor>& lists,
-                                   const LoDTensor& distinct, const LoDTensor& out) {
-  std::vector<int64_t> firsts = {0};
-  for (const LoDTensor& list : lists)
-    firsts.push_back(firsts.back() + std::ssize(list.span<int64_t>()));
-  const int64_t total = firsts.back();
-  if (distinct.span<int64_t>().size() < total || out.span<int64_t>().size() <= 3 * total) {
-    Check(InvalidArgument("the outputs are too small"));
-  }
-  const std::shared_ptr<Client> client = handle != nullptr ? handle->Get() : nullptr;
-  std::vector<int64_t> counts(lists.size());
-  absl::Status status;
-  {
+// `scratch` is for ids on a GPU. Returns each list's distinct ids, and how many those are.
+std::pair<std::vector<LoDTensor>, std::vector<int64_t>> NumberIdLists(
+    const ClientHandle* handle, const LoDTensor& ids, std::vector<int64_t> lengths,
+    const LoDTensor& out, const std::optional<LoDTensor>& scratch, const nb::dict& given) {
+  const std::shared_ptr<Client> owner = handle != nullptr ? handle->Get() : nullptr;
+  internal::ClientState* const client = owner ? &internal::ClientState::Of(*owner) : nullptr;
+  const IdListsToNumber lists = {ids, std::move(lengths), out};
+  NumberedLists numbered;
+  if (scratch) {
+    std::vector<int> servers(client != nullptr && client->servers() > 1 ? kShards : 0);
+    for (int shard = 0; shard < std::ssize(servers); ++shard)
+      servers[shard] = client->map.ServerOfShard(shard);
+    GpuNumberingOptions options = {.scratch = scratch->buffer(), .server_of_shard = servers};
+    Options(given).Read("stream", options.stream);
+    Options(given).Read("height", options.height);
     const WithoutGil unlocked;
-    ThreadPool* const pool =
-        client ? internal::ClientState::Of(*client).PoolFor(total * kBytesPerRoutedId) : nullptr;
-    std::vector<DistinctIds> found(lists.size());
-    status = RunTasks(pool, std::ssize(lists), [&](int64_t i) {
-      const auto ids = lists[i].span<const int64_t>();
-      ASSIGN_OR_RETURN(found[i], FindDistinctIds({&ids, 1}, MemoryBudget(), pool));
-      counts[i] = std::ssize(found[i].ids);
-      return absl::OkStatus();
-    });
-    std::vector<int64_t> bases(lists.size() + 1);
-    std::partial_sum(counts.begin(), counts.end(), bases.begin() + 1);
-    int64_t* const places = out.span<int64_t>().data();
-    int64_t* const starts = places + 2 * total;
-    const auto write = [&](int64_t i) {
-      const std::span<const uint32_t> positions = found[i].positions;
-      const std::span order(places + total + firsts[i], positions.size());
-      const std::span own_starts(starts + bases[i], counts[i]);
-      std::ranges::copy(found[i].ids, distinct.span<int64_t>().data() + bases[i]);
-      std::ranges::transform(positions, places + firsts[i],
-                             [base = bases[i]](int64_t at) { return base + at; });
-      GroupByPosition(positions, own_starts, order);
-      for (const std::span<int64_t> indexes : {order, own_starts}) {
-        std::ranges::for_each(indexes, [first = firsts[i]](int64_t& index) { index += first; });
-      }
-      return absl::OkStatus();
-    };
-    if (status.ok()) status = RunTasks(pool, std::ssize(lists), write);
-    starts[bases.back()] = total;
+    numbered = NumberOnGpu(lists, options);
+  } else {
+    const WithoutGil unlocked;
+    numbered = NumberOnHost(
+        lists, client != nullptr ? client->PoolFor(ids.numel() * kBytesPerRoutedId) : nullptr);
   }
-  Check(status);
-  return counts;
-}
-
-// Empty if there is one server.
-std::vector<int> ServersOfShards(const ClientHandle& self) {
-  const std::shared_ptr<Client> client = self.Get();
-  const ShardMap& map = internal::ClientState::Of(*client).map;
-  std::vector<int> servers(map.servers() > 1 ? kShards : 0);
-  for (int shard = 0; shard < std::ssize(servers); ++shard)
-    servers[shard] = map.ServerOfShard(shard);
-  return servers;
+  std::vector<LoDTensor> distinct = Checked(std::move(numbered));
+  std::vector<int64_t> counts(distinct.size());
+  std::ranges::transform(distinct, counts.begin(), &LoDTensor::numel);
+  return {std::move(distinct), std::move(counts)};
 }
 
 }  // namespace
@@ -142,10 +119,15 @@ void BindLookups(nb::module_& module, nb::class_<ClientHandle>& handle) {
       .def("with_gradient", [](const BaggedIds& bagged, const LoDTensor& rows) {
         return BagGradient{"", bagged.ids, bagged.bags, rows};
       });
-  module.def("number_ids", &NumberIdLists, nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+  module.def("number_ids", &NumberIdLists, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg().none(), nb::arg());
+  module.def("gpu_numbering_bytes", [](int device, int64_t ids, int64_t lists) {
+    return Checked(GpuNumberingBytes(device, ids, lists));
+  });
+  module.attr("with_cuda") = SLUICE_WITH_CUDA != 0;
   handle.def("read_rows", &StartReadRows)
       .def("read_early", &StartReadEarly)
-      .def("servers_of_shards", &ServersOfShards);
+      .def("refresh_early", &StartRefreshEarly);
 }
 
 }  // namespace sluice::python

@@ -3,6 +3,7 @@
 
 #include <nanobind/ndarray.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 
@@ -102,6 +103,17 @@ std::vector<LoDTensor> SplitTensor(const LoDTensor& tensor, const std::vector<in
   return parts;
 }
 
+// Gives each list of ids as many consecutive rows of `values`.
+std::vector<SelectedRows> SplitRows(const std::vector<LoDTensor>& ids, const LoDTensor& values) {
+  std::vector<int64_t> counts(ids.size());
+  std::ranges::transform(ids, counts.begin(), &LoDTensor::numel);
+  std::vector<SelectedRows> rows;
+  rows.reserve(ids.size());
+  for (LoDTensor& part : SplitTensor(values, counts))
+    rows.push_back(Checked(SelectedRows::Wrap(ids[rows.size()].buffer(), 0, std::move(part))));
+  return rows;
+}
+
 NcclId NcclIdOf(const nb::bytes& bytes) {
   NcclId id;
   if (bytes.size() != id.bytes.size()) {
@@ -150,6 +162,7 @@ void BindVariables(nb::module_& module) {
                   [](const LoDTensor& rows, int64_t height, const LoDTensor& values) {
                     return Checked(SelectedRows::Wrap(rows.buffer(), height, values));
                   })
+      .def_static("split", &SplitRows)
       .def("rows",
            [](const SelectedRows& sparse) {
              const auto count = static_cast<int64_t>(sparse.rows().size());

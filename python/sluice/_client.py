@@ -279,6 +279,7 @@ class Client(Resource, Edits):
 
         `lookups` has ids by table, whose rows then come with the results.
         """
+        gradients = checked_mapping(gradients)
         if names is None:
             names = (name for name, g in gradients.items() if not isinstance(g, SelectedRows))
         options = {"samples": samples, "position": position, "timeout": timeout}

@@ -40,12 +40,12 @@ class SelectedRows:
     height: int = 0
 
 
-@dataclass(frozen=True, eq=False)
-class BagGradient:
-    """A row for each bag, which the servers spread over its ids. Only sluice.torch makes one."""
+@dataclass(slots=True, eq=False)
+class Lent:
+    """A gradient that the library has borrowed already. Only sluice.torch makes one."""
 
-    bags: _native.Bags
-    rows: Array
+    native: _native.Rows | _native.BagGradient
+    gpu: int | None
 
 
 class NcclId(bytes):
@@ -208,12 +208,12 @@ class Transfer:
         return {name: self._variable(value) for name, value in checked_mapping(values).items()}
 
     def gradients(self, values: Mapping[str, Any]) -> dict[str, Native | _native.BagGradient]:
-        pooled = {
-            name: value.bags.with_gradient(self.tensor(value.rows))
-            for name, value in checked_mapping(values).items()
-            if isinstance(value, BagGradient)
-        }
-        return {**self.variables({n: v for n, v in values.items() if n not in pooled}), **pooled}
+        natives: dict[str, Native | _native.BagGradient] = {}
+        for name, value in values.items():
+            natives[name] = value.native if type(value) is Lent else self._variable(value)
+            if type(value) is Lent and value.gpu is not None:
+                self._gpus.add(value.gpu)
+        return natives
 
     def output(self, array: Array) -> _native.Tensor:
         """For an array to write to. If it is not contiguous, `finish` copies the result into it."""
@@ -235,9 +235,8 @@ class Transfer:
         """Call it after the arrays have been lent."""
         options.update(gpu=gpu_of(self._device), in_place=bool(self._outputs))
         if self._gpus:
-            import torch
-
-            streams = {torch.cuda.current_stream(gpu).cuda_stream for gpu in self._gpus}
+            # torch.cuda.current_stream takes many times as long.
+            streams = set(map(sys.modules["torch"]._C._cuda_getCurrentRawStream, self._gpus))
             if len(streams) > 1:
                 raise InvalidArgumentError("one call cannot follow the streams of several GPUs")
             options["stream"] = streams.pop()
@@ -266,7 +265,9 @@ class Transfer:
             if value.is_sparse:
                 raise InvalidArgumentError("pass a sparse tensor as sluice.SelectedRows")
             plain = type(value) is sys.modules["torch"].Tensor and not value.requires_grad
-            return (value if plain else value.detach()).resolve_neg().contiguous()
+            value = value if plain else value.detach()
+            ready = value.is_contiguous() and not value.is_neg()
+            return value if ready else value.resolve_neg().contiguous()
         array = as_array(value)
         if is_foreign_gpu_array(array):
             return array

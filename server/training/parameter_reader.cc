@@ -1,5 +1,6 @@
 #include "server/training/parameter_reader.h"
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -14,6 +15,14 @@ namespace {
 
 // Probing for an id misses the cache about twice.
 constexpr uint64_t kBytesPerProbe = 128;
+
+bool HasDigests(const TrainCommand::Lookup& lookup) {
+  return lookup.form == v1::Train::DIGESTED || lookup.form == v1::Train::CHANGED;
+}
+
+bool LeavesTrace(const DeclaredParameter& target, std::span<const int64_t> absent) {
+  return target.is_table() && (!absent.empty() || target.table()->tracks_use());
+}
 
 }  // namespace
 
@@ -34,6 +43,9 @@ Work ParameterReader::WorkOf(const TrainCommand& train, const Targets& targets) 
 
 absl::StatusOr<Change> ParameterReader::Prepare(const TrainCommand& train, const Targets& targets,
                                                 Reply& reply) {
+  const bool stamps = train.if_stamp || std::ranges::any_of(train.lookups, HasDigests);
+  if (stamps) reply.response.set_stamp(commit_point_.stamp());
+  if (train.if_stamp && *train.if_stamp != reply.response.stamp()) return Change();
   const auto add_value = [&](const std::string& name, LoDTensor value, uint64_t steps) {
     reply.response.add_versions(DeclaredParameter::VersionAfter(steps));
     reply.values.push_back({name, std::move(value)});
@@ -51,8 +63,10 @@ absl::StatusOr<Change> ParameterReader::Prepare(const TrainCommand& train, const
     return status.ok() ? status : Annotate(status, "look up ", Quote(train.lookups[i].name));
   }));
   for (size_t i = 0; i < found.size(); ++i) {
-    add_value(train.lookups[i].name, std::move(found[i].rows), found[i].steps);
-    if (found[i].more) add_value(train.lookups[i].name, *std::move(found[i].more), found[i].steps);
+    for (LoDTensor& value : found[i].values)
+      add_value(train.lookups[i].name, std::move(value), found[i].steps);
+    if (stamps && LeavesTrace(*targets.lookups[i], found[i].absent))
+      reply.response.set_leaves_trace(true);
   }
   if (train.read_only) return Change();
   return PrepareUses(targets.lookups, std::move(found), in_parallel);
@@ -61,31 +75,35 @@ absl::StatusOr<Change> ParameterReader::Prepare(const TrainCommand& train, const
 absl::Status ParameterReader::LookUp(const TrainCommand& train, const TrainCommand::Lookup& lookup,
                                      const DeclaredParameter& target, Found& found) const {
   const std::shared_ptr<Parameter> parameter = target.parameter();
-  std::vector<int64_t>* const absent = train.read_only ? nullptr : &found.absent;
+  std::vector<int64_t>* const absent =
+      train.read_only && !HasDigests(lookup) ? nullptr : &found.absent;
   found.ids = lookup.ids.span<int64_t>();
+  const auto point_at_rows = [&] {
+    return parameter->PointAtRows(found.ids, pool_, absent, found.steps);
+  };
+  if (lookup.form == v1::Train::UNREAD) return point_at_rows().status();
+  auto& values = found.values;
   if (lookup.form == v1::Train::BAGS) {
     RETURN_IF_ERROR(lookup.bags.Check(lookup.ids.numel()));
     ASSIGN_OR_RETURN(found.distinct, FindDistinctIds({&found.ids, 1}, budget_, &pool_));
     found.ids = found.distinct.ids;
-    ASSIGN_OR_RETURN(const RowPointers rows,
-                     parameter->PointAtRows(found.ids, pool_, absent, found.steps));
-    ASSIGN_OR_RETURN(found.rows,
+    ASSIGN_OR_RETURN(const RowPointers rows, point_at_rows());
+    ASSIGN_OR_RETURN(values.emplace_back(),
                      params::PoolRows(lookup.bags, found.distinct, rows, budget_, pool_));
   } else if (lookup.form == v1::Train::CHANGED) {
-    ASSIGN_OR_RETURN(const RowPointers rows,
-                     parameter->PointAtRows(found.ids, pool_, absent, found.steps));
-    ASSIGN_OR_RETURN(params::ChangedRows changed,
+    ASSIGN_OR_RETURN(const RowPointers rows, point_at_rows());
+    ASSIGN_OR_RETURN(const params::ChangedRows changed,
                      params::FindChangedRows(rows, lookup.digests.span<int64_t>(), budget_, pool_));
-    found.rows = std::move(changed.rows);
-    found.more = std::move(changed.places);
+    values = {changed.rows, changed.places, changed.digests};
   } else {
-    ASSIGN_OR_RETURN(found.rows, parameter->ReadRows(found.ids, pool_, absent, &found.steps));
+    ASSIGN_OR_RETURN(values.emplace_back(),
+                     parameter->ReadRows(found.ids, pool_, absent, &found.steps));
   }
   if (lookup.form == v1::Train::DIGESTED) {
-    ASSIGN_OR_RETURN(const RowPointers rows, params::PointAtCopies(found.rows, budget_));
-    ASSIGN_OR_RETURN(found.more, params::DigestRows(rows, budget_, pool_));
+    ASSIGN_OR_RETURN(const RowPointers rows, params::PointAtCopies(values[0], budget_));
+    ASSIGN_OR_RETURN(values.emplace_back(), params::DigestRows(rows, budget_, pool_));
   }
-  ASSIGN_OR_RETURN(found.rows, params::ConvertIn(budget_, found.rows, train.dtype));
+  ASSIGN_OR_RETURN(values[0], params::ConvertIn(budget_, values[0], train.dtype));
   return absl::OkStatus();
 }
 
@@ -93,8 +111,7 @@ absl::StatusOr<Change> ParameterReader::PrepareUses(std::span<const ParameterPtr
                                                     std::vector<Found> found, bool in_parallel) {
   std::map<DeclaredParameter*, std::vector<RowUse>> by_table;
   for (size_t i = 0; i < found.size(); ++i) {
-    if (!targets[i]->is_table()) continue;
-    if (found[i].absent.empty() && !targets[i]->table()->tracks_use()) continue;
+    if (!LeavesTrace(*targets[i], found[i].absent)) continue;
     by_table[targets[i].get()].push_back({found[i].ids, found[i].absent});
   }
   const std::vector uses(by_table.begin(), by_table.end());

@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "server/call.h"
 #include "server/commit_point.h"
 #include "server/store/declared_parameter.h"
@@ -29,9 +30,8 @@ class ParameterReader {
  private:
   // What one lookup has found.
   struct Found {
-    LoDTensor rows;
-    // The answer's second value, in the forms that have one.
-    std::optional<LoDTensor> more;
+    // The answer's values. The first has rows.
+    absl::InlinedVector<LoDTensor, 3> values;
     uint64_t steps = 0;
     // Of bags, only these are read.
     DistinctIds distinct;

@@ -236,8 +236,8 @@ void ParameterService::StartRead(const CallPtr& call, const TargetsPtr& targets)
     for (const ParameterPtr& pulled : targets->pulls) work.bytes += pulled->parameter()->bytes();
   }
   call->RunOn(with_.workers, work, [this, call, targets] {
-    call->Finish(with_.commit_point.Commit(
-        CommitPoint::Extent::kParameters, [&]() -> absl::StatusOr<Change> {
+    call->Finish(
+        with_.commit_point.Commit(CommitPoint::Extent::kUses, [&]() -> absl::StatusOr<Change> {
           // If the job has returned to a checkpoint since the call was woken, `targets` are out of
           // date.
           if (call->in_run) RETURN_IF_ERROR(with_.monitor.Admit(call->caller));

@@ -111,6 +111,7 @@ absl::StatusOr<Command> DecodeTrain(v1::Train& train, std::vector<NamedVariable>
                        .pulls = {std::make_move_iterator(train.mutable_pull()->begin()),
                                  std::make_move_iterator(train.mutable_pull()->end())},
                        .read_only = train.read_only()};
+  if (train.has_if_stamp()) command.if_stamp = train.if_stamp();
   if (train.has_dtype()) {
     ASSIGN_OR_RETURN(command.dtype, DTypeFromNumber(train.dtype()));
   }

@@ -33,6 +33,8 @@ EDITED = [f"row {row}" for row in range(6)]
 OPERATIONS = {
     "step": 8,
     "refuse_push": 2,
+    "prefetch": 3,
+    "pooled_step": 2,
     "write": 8,
     "refuse_write": 1,
     "read": 4,
@@ -44,7 +46,7 @@ OPERATIONS = {
     "cut_links": 2,
     "stall_followers": 1,
 }
-NEEDS_TRAINERS = {"step", "refuse_push"}
+NEEDS_TRAINERS = {"step", "refuse_push", "prefetch", "pooled_step"}
 
 
 class History:
@@ -124,7 +126,7 @@ class MixedRun:
         self.trainers = [self.client(linked, rank=r, shared_memory=r == 0) for r in ranks]
         self.writer, self.reader = self.client(linked), self.client(self.site.addresses)
         self.clients = [*self.trainers, self.writer, self.reader]
-        self.followed = None
+        self.followed, self.prefetched = None, []
         progress = [trainer.resume().steps for trainer in self.trainers]
         self.log.append(f"  the trainers resume at {progress} of {self.steps}")
         sgd = self.sluice.SGD(lr=1)
@@ -203,6 +205,48 @@ class MixedRun:
         )
         self.finish(self.start_step())
         self.check_weights()
+
+    # The next three use what sluice.torch does, which a geo trainer does for itself.
+
+    def lend(self, array):
+        return self.sluice._variables.Transfer().tensor(array)
+
+    def prefetch(self):
+        """Takes the rows that the last call of this fetched, whatever has happened since."""
+        if self.mode == "geo":
+            return
+        wait, table = self.sluice._pending.wait, self.expected_weights()["table"]
+        for trainer, call, result, ids, rows in self.prefetched:
+            wait(call)
+            if self.random.random() < 0.5:
+                wait(trainer._handle.refresh_early(result(), {"read_only": True}))
+            wait(trainer._handle.read_rows([], result(), {}))
+            assert np.array_equal(rows, table[ids]), "a prefetched row is stale"
+        trainer = self.random.choice(self.trainers)
+        ids, rows = np.array(self.random.sample(range(TABLE_ROWS), 90)), np.empty((90, 4), "f")
+        request = "table", self.lend(ids), self.lend(rows)
+        started = trainer._handle.read_early([request], {"read_only": True, "in_place": True})
+        self.prefetched = [(trainer, *started, ids, rows)]
+
+    def pooled_step(self):
+        """Pushes the table's gradient as that of bags, and has the servers sum some."""
+        if self.mode == "geo":
+            return
+        native, calls = self.sluice._native, []
+        for trainer in self.trainers:
+            pushed = self.gradients(trainer.rank, self.steps)
+            ids, rows = pushed["table"].rows, pushed["table"].values
+            (bags,) = native.Bags.split(self.lend(ids), self.lend(np.arange(41)), None, [40])
+            pushed["table"] = self.sluice._variables.Lent(bags.with_gradient(self.lend(rows)), None)
+            calls.append(trainer.start_push(pushed))
+        self.steps += 1
+        self.finish(calls)
+        (bags,) = native.Bags.split(self.lend(ids), self.lend(np.arange(0, 41, 8)), None, [5])
+        sums, options = np.empty((5, 4), "f"), {"in_place": True}
+        self.sluice._pending.wait(
+            self.reader._handle.read_rows([("table", bags, self.lend(sums))], [], options)
+        )
+        assert np.array_equal(sums, self.expected_weights()["table"][ids].reshape(5, 8, 4).sum(1))
 
     def refuse_push(self):
         trainer = self.random.choice(self.trainers)

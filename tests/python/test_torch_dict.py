@@ -26,13 +26,6 @@ BAGS = {
 }
 
 
-@pytest.fixture(params=["on_host", "by_sorting"])
-def numbering(request, sluice, torch, monkeypatch):
-    """Has every batch numbered in one way, whatever its size and device."""
-    function = getattr(sluice.torch._numbering, f"number_{request.param}")
-    monkeypatch.setattr(sluice.torch._fetch, "number", function)
-
-
 @pytest.fixture
 def twins(sluice, torch):
     """Makes an EmbeddingDict of every kind of table, and the same of PyTorch's modules."""
@@ -97,7 +90,7 @@ def step(optimizer, loss):
     ("servers", "how"), [(1, "here"), (3, "here"), (3, "prefetch"), (1, "pooled"), (3, "pooled")]
 )
 def test_every_kind_of_table_learns_as_in_pytorch(
-    sluice, torch, serve, twins, device, numbering, servers, how
+    sluice, torch, serve, twins, device, servers, how
 ):
     tables, plain = twins(device, pool_on_servers=how == "pooled")
     client = serve(servers, trainers=1)(rank=0)
@@ -218,13 +211,61 @@ def test_after_a_prefetch_only_changed_rows_travel(sluice, torch, counted, devic
     before = metric(server, BYTES_SENT)
     tables.prefetch({"t": coming})
     wait_until(lambda: metric(server, BYTES_SENT) >= before + 1000 * 4 * width)
+    before = metric(server, BYTES_SENT)
     step(optimizer, loss)
     client.set_rows("t", [1500], torch.ones(1, width))
     client.delete_rows("t", [900])
-    before = metric(server, BYTES_SENT)
     rows = tables({"t": coming.clone()})["t"]
     assert 100 * 4 * width <= metric(server, BYTES_SENT) - before < 110 * 4 * width
     assert torch.equal(rows, client.lookup("t", coming, read_only=True))
+
+
+def test_rows_that_a_step_changes_come_with_it_and_are_then_only_confirmed(
+    sluice, torch, counted, device
+):
+    server, client = counted
+    tables = sluice.torch.EmbeddingDict({"t": sluice.torch.Embedding(None, 8)})
+    optimizer = sluice.torch.Optimizer(tables, sluice.SGD(1), client=client)
+    coming = torch.arange(5, 15, device=device)
+    loss = tables({"t": torch.arange(10, device=device)})["t"].sum()
+    tables.prefetch({"t": coming})
+    step(optimizer, loss)
+    expected = client.lookup("t", coming, read_only=True)
+    before = [metric(server, name) for name in (BYTES_SENT, REQUESTS)]
+    assert torch.equal(tables({"t": coming})["t"], expected)
+    assert [metric(server, name) for name in (BYTES_SENT, REQUESTS)] == [before[0], before[1] + 1]
+    assert client.get("t").rows.tolist() == [*range(15)]
+
+
+def test_a_row_that_gets_its_prefetched_value_back_is_not_stale(sluice, torch, client, device):
+    tables = sluice.torch.EmbeddingDict({"t": sluice.torch.Embedding(9, 2, init_scale=0)})
+    optimizer = sluice.torch.Optimizer(tables, sluice.SGD(1), client=client)
+    batch = {"t": torch.arange(9, device=device)}
+    loss = tables(batch)["t"].sum()
+    tables.prefetch(batch)
+    step(optimizer, loss)
+    assert client.lookup("t", [3]).tolist() == [[-1, -1]]
+    client.set_rows("t", [3], torch.zeros(1, 2))
+    assert tables(batch)["t"][:, 0].tolist() == [-1, -1, -1, 0, -1, -1, -1, -1, -1]
+
+
+@pytest.mark.parametrize("height", [0, 1, 50_000])
+@pytest.mark.parametrize("lengths", [[0], [1], [3000], [0, 7, 0, 5, 0], [40_000, 1, 90_000]])
+def test_ids_are_numbered_list_by_list(sluice, torch, client, device, height, lengths):
+    torch.manual_seed(0)
+    ids = (max(height, 1) ** torch.rand(sum(lengths)) - 1).long().clamp(0, max(height - 1, 0))
+    if not height:
+        ids = torch.randint(-999, 999, ids.shape) * ((1 << 53) + 1)
+    found = sluice.torch._numbering.number(ids.to(device), lengths, height, client)
+    distinct = [found.ids_of(index) for index in range(len(lengths))]
+    assert [one.sort().values.tolist() for one in distinct] == [
+        one.unique().tolist() for one in ids.split(lengths)
+    ]
+    assert found.counts == [len(one) for one in distinct]
+    places = found.places.cpu()
+    assert torch.equal(torch.cat(distinct)[places], ids)
+    assert torch.equal(found.order.cpu(), places.sort(stable=True).indices)
+    assert found.starts.diff().tolist() == places.bincount().tolist() and found.starts[0] == 0
 
 
 def test_a_prefetch_is_not_taken_for_ids_that_were_overwritten(sluice, torch, client):
@@ -243,7 +284,7 @@ def test_a_prefetch_is_not_taken_for_ids_that_were_overwritten(sluice, torch, cl
 
 @pytest.mark.parametrize("wire_dtype", ["float32", "bfloat16"])
 def test_prefetch_changes_no_bit_with_admission_and_eviction(
-    sluice, torch, serve, device, numbering, wire_dtype
+    sluice, torch, serve, device, wire_dtype
 ):
     options = {
         "admits": {"admit_after": 3},

@@ -45,10 +45,10 @@ OperationTraits TraitsOf(const v1::Request& request) {
               .ends_with_job = true,
               .frequent = true,
               .server_list = kWhole,
-              .capability = !train.forms().empty()                    ? kRowForms
-                            : train.withdraws() != v1::Train::NOTHING ? kEdits
-                            : train.ticket() != 0                     ? kHeldPushes
-                                                                      : ""};
+              .capability = !train.forms().empty() || train.has_if_stamp() ? kRowForms
+                            : train.withdraws() != v1::Train::NOTHING      ? kEdits
+                            : train.ticket() != 0                          ? kHeldPushes
+                                                                           : ""};
     }
     case v1::Request::kConfirm:
       return {.writes = true, .trains = true, .ends_with_job = true, .capability = kHeldPushes};

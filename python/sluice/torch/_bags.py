@@ -12,11 +12,10 @@ class Bags:
 
     def __init__(self, features: list[Feature], dtype: torch.dtype) -> None:
         """Sums are of `dtype`. If a feature has offsets, this waits for the GPU to check them."""
-        self._features, self._device = features, features[0].ids.device
+        self._features, self._device = features, features[0].device
         self.length: int | None = None
         """That of every bag, if it is known to be the same and not 0."""
-        self.offsets = self._join_offsets()
-        """Where each bag begins, and the end."""
+        self._offsets = self._join_offsets()
         self.kept: Tensor | None = None
         """Which ids are no padding, or None for all."""
         self.weights: Tensor | None = None
@@ -28,6 +27,14 @@ class Bags:
             self.weights = torch.cat([_weights_of(one, dtype) for one in features])
         if features[0].mode == "mean" and not self.are_single_ids():
             self.divisors = self.offsets_of_kept().diff().clamp_(min=1).to(dtype).unsqueeze(1)
+
+    @property
+    def offsets(self) -> Tensor:
+        """Where each bag begins, and the end."""
+        if self._offsets is None:
+            total = sum(one.count for one in self._features)
+            self._offsets = torch.arange(0, total + 1, self.length or 1, device=self._device)
+        return self._offsets
 
     def are_single_ids(self) -> bool:
         return self.length == 1 and self.kept is None and self.weights is None
@@ -44,14 +51,15 @@ class Bags:
             return indexes.div(self.length, rounding_mode="floor")
         return torch.bucketize(indexes, self.offsets[1:], right=True)
 
-    def _join_offsets(self) -> Tensor:
+    def _join_offsets(self) -> Tensor | None:
+        """None if it sets `length`."""
         features, device = self._features, self._device
-        sizes, counts = [one.ids.shape[0] for one in features], [one.results for one in features]
+        sizes, counts = [one.count for one in features], [one.results for one in features]
         if all(one.offsets is None for one in features):
             lengths = {size // max(count, 1) for size, count in zip(sizes, counts, strict=True)}
             if len(lengths) == 1 and (length := lengths.pop()):
                 self.length = length
-                return torch.arange(0, sum(sizes) + 1, length, device=device)
+                return None
         bases = [0, *itertools.accumulate(sizes)]
         shifts = [base - one.origin for base, one in zip(bases, features, strict=False)] + bases[
             -1:
@@ -69,11 +77,7 @@ class Bags:
     def _are_sound(self, offsets: Tensor, bases: list[int]) -> bool:
         """Whether each feature's bags have exactly its own ids."""
         firsts = [0, *itertools.accumulate(one.results for one in self._features)]
-        ends = [
-            (one.end, one.origin + one.ids.shape[0])
-            for one in self._features
-            if one.end is not None
-        ]
+        ends = [(one.end, one.origin + one.count) for one in self._features if one.end is not None]
         falls = (offsets[1:] < offsets[:-1]).sum(0, keepdim=True)
         found = [falls, offsets[on_device(firsts, self._device)], *(end for end, _ in ends)]
         return torch.cat(found).tolist() == [0, *bases, *(due for _, due in ends)]
@@ -82,8 +86,8 @@ class Bags:
 def _own_offsets(feature: Feature) -> Tensor:
     if feature.offsets is not None:
         return feature.offsets
-    length = len(feature.ids) // max(feature.results, 1)
-    return torch.arange(feature.results, device=feature.ids.device) * length
+    length = feature.count // max(feature.results, 1)
+    return torch.arange(feature.results, device=feature.device) * length
 
 
 def _is_kept(feature: Feature) -> Tensor:
@@ -95,7 +99,7 @@ def _is_kept(feature: Feature) -> Tensor:
 def _weights_of(feature: Feature, dtype: torch.dtype) -> Tensor:
     if feature.weights is None:
         return torch.ones_like(feature.ids, dtype=dtype)
-    return feature.weights.detach().to(feature.ids.device, dtype)
+    return feature.weights.detach().to(feature.device, dtype)
 
 
 def sum_lists(rows: Tensor, sources: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:

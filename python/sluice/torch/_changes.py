@@ -51,7 +51,7 @@ class Changes:
         for table in tables:
             table.end_loan()
         edited = self._members.dense.edited()
-        return edited if edited or self.states or any(table.edits for table in tables) else None
+        return edited if edited or self.states or any(table.amends() for table in tables) else None
 
     def _write(self, edited: list[str], rules: dict[str, Rule]) -> None:
         restarts: dict[tuple[Rule, int], list[str]] = {}

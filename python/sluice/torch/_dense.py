@@ -1,14 +1,17 @@
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._client import Client
+from .._errors import Error
 from .._variables import SelectedRows
 
 # Smaller parameters are compared together, which on a GPU takes one wait in place of many.
 _JOINED_BELOW = 1 << 18
+_JOINED_BELOW_ON_GPU = 1 << 22
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -29,19 +32,22 @@ def for_wire(gradient: Tensor) -> Tensor | SelectedRows:
     return SelectedRows(gradient.indices()[0], gradient.values())
 
 
-def _joined(tensors: Iterable[Tensor]) -> Tensor:
-    flat = [as_real(tensor).reshape(-1) for tensor in tensors]
-    return flat[0] if len(flat) == 1 else torch.cat(flat)
+def _joined(tensors: list[Tensor]) -> Tensor:
+    """In one dimension. A lone tensor may share its memory."""
+    with torch.no_grad():
+        joined = as_real(torch._utils._flatten_dense_tensors(tensors))
+    return joined if joined.dim() == 1 else joined.reshape(-1)
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         return False
-    a, b = (tensor.reshape(-1).contiguous() for tensor in (a, b))
-    ends = (x * a.element_size() for x in (len(a), a.storage_offset(), b.storage_offset()))
+    a, b = (t if t.stride() == (1,) else t.reshape(-1).contiguous() for t in (a, b))
+    ends = (x * a.element_size() for x in (a.numel(), a.storage_offset(), b.storage_offset()))
     # PyTorch compares element by element, so wide ones are quicker.
-    wide = torch.int64 if len(a) and not any(end % 8 for end in ends) else a.dtype
-    return torch.equal(a.view(wide), b.view(wide))
+    if a.is_cuda or not a.numel() or any(end % 8 for end in ends):
+        return torch.equal(a, b)
+    return torch.equal(a.view(torch.int64), b.view(torch.int64))
 
 
 class DenseWeights:
@@ -74,8 +80,7 @@ class DenseWeights:
     def edited(self) -> list[str]:
         found = set(self._replaced)
         for names, copy in self._copies:
-            now = [self.parameters[name] for name in names]
-            if len({(p.device, p.dtype) for p in now}) > 1 or not same_bits(_joined(now), copy):
+            if (now := self._now(names)) is None or not same_bits(now, copy):
                 before = self._split(names, copy)
                 found.update(n for n in names if self._differs(n, before[n]).any())
         return sorted(found)
@@ -97,27 +102,49 @@ class DenseWeights:
         self._copies, self._replaced = [], set()
         self._remember(self.parameters)
 
-    def exchange(self, gradients: dict[str, Any] | None, **options: Any) -> None:
-        """Pushes, unless `gradients` is None, and loads every parameter."""
-        client = self._client
+    def exchange(
+        self,
+        gradients: dict[str, Any] | None,
+        meanwhile: Callable[[], None] = lambda: None,
+        **options: Any,
+    ) -> None:
+        """Pushes, unless `gradients` is None, and loads every parameter.
+
+        `meanwhile` runs once the call has started.
+        """
+
+        def read(out: dict[str, Tensor]) -> None:
+            call = self._client._start(gradients, [*out], {}, out, None, **options)
+            try:
+                meanwhile()
+            except BaseException:
+                call.cancel()
+                with contextlib.suppress(Error):
+                    call.wait()
+                raise
+            call.wait()
+
         try:
-            if gradients is None:
-                self._load(self.parameters, lambda out: client.pull(out, out=out))
-            else:
-                self._load(
-                    self.parameters,
-                    lambda out: client.push_pull(gradients, out, out=out, **options),
-                )
+            self._load(self.parameters, read)
         finally:
             self._replaced.clear()
             self._refresh_copies()
 
     def _refresh_copies(self) -> None:
         for names, copy in self._copies:
-            now = [self.parameters[name] for name in names]
-            if any((p.device, as_real(p).dtype) != (copy.device, copy.dtype) for p in now):
+            now = self._now(names)
+            if now is None or (now.shape, now.dtype, now.device) != (
+                copy.shape,
+                copy.dtype,
+                copy.device,
+            ):
                 return self.accept()
-            torch.cat([as_real(p).reshape(-1) for p in now], out=copy)
+            copy.copy_(now)
+
+    def _now(self, names: list[str]) -> Tensor | None:
+        """Those parameters joined, unless they have come to differ in device or dtype."""
+        some = [self.parameters[name] for name in names]
+        return _joined(some) if len({(p.device, p.dtype) for p in some}) == 1 else None
 
     @staticmethod
     def _load(parameters: dict[str, Tensor], read: Callable[[dict[str, Tensor]], Any]) -> None:
@@ -134,10 +161,11 @@ class DenseWeights:
     def _remember(self, parameters: dict[str, Tensor]) -> None:
         groups: dict[Any, list[str]] = {}
         for name, p in parameters.items():
-            key = (p.device, p.dtype) if p.numel() < _JOINED_BELOW else name
+            small = p.numel() < (_JOINED_BELOW_ON_GPU if p.is_cuda else _JOINED_BELOW)
+            key = (p.device, p.dtype) if small else name
             groups.setdefault(key, []).append(name)
         for names in groups.values():
-            self._copies.append((names, _joined(parameters[name] for name in names).clone()))
+            self._copies.append((names, _joined([parameters[name] for name in names]).clone()))
 
     def _split(self, names: list[str], copy: Tensor) -> dict[str, Tensor]:
         sizes = [as_real(self.parameters[name]).numel() for name in names]

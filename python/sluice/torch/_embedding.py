@@ -134,21 +134,19 @@ class RemoteRows(torch.nn.Module):
         """For a row for each id. Requires a table."""
         if self.max_norm is not None:
             raise RuntimeError(NO_MAX_NORM)
-        flat, shape = ids.reshape(-1), tuple(ids.shape)
-        if flat.dtype != torch.int64:
-            flat = as_ids(flat)
+        ids = ids if ids.dtype is torch.int64 else as_ids(ids)
+        count = ids.numel()
+        given = ids, ids.device, count, tuple(ids.shape), count
         if (weight := self._table_weight) is None:
             reader: Any = self._reader
-            return Feature(
-                reader, None, True, self._follows_model.dtype, self.padding_idx, flat, shape
-            )
+            return Feature(reader, None, True, self._follows_model.dtype, self.padding_idx, *given)
         if _is_blank(weight):
             _find_optimizer(weight)
         dtype, trains = weight.dtype_and_trains()
         learner = weight if trains and torch.is_grad_enabled() else None
         # Only training with a gradient counts as use.
         read_only = learner is None or not self.training
-        return Feature(weight.table, learner, read_only, dtype, self.padding_idx, flat, shape)
+        return Feature(weight.table, learner, read_only, dtype, self.padding_idx, *given)
 
     def _plan(self, *arguments: Any) -> Plan:
         """Takes the arguments of `forward`. Requires a table."""

@@ -1,4 +1,3 @@
-import math
 from dataclasses import dataclass
 
 import torch
@@ -19,11 +18,17 @@ class Feature:
     read_only: bool
     dtype: torch.dtype
     padding: int | None
-    ids: Tensor
-    """In one dimension, as int64."""
+    given: Tensor
+    """The ids as int64, in any shape."""
+    device: torch.device
+    count: int
     shape: tuple[int, ...]
     """That of the result, without the width."""
+    results: int
+    """How many rows that has."""
 
+    amends: bool = False
+    """What its table said of that just before the lookup."""
     mode: str | None = None
     """How a bag is pooled, or None for a row for each id."""
     offsets: Tensor | None = None
@@ -35,8 +40,8 @@ class Feature:
     pools_on_servers: bool = False
 
     @property
-    def results(self) -> int:
-        return math.prod(self.shape)
+    def ids(self) -> Tensor:
+        return self.given.reshape(-1)
 
     def cut_into_bags(
         self, mode: str, offsets: Tensor | None, has_end: bool, weights: Tensor | None
@@ -53,16 +58,16 @@ class Feature:
             self.weights = weights.reshape(-1)
         self.mode = mode
         if len(self.shape) == 2 and offsets is None:
-            self.shape = self.shape[:1]
+            self.shape, self.results = self.shape[:1], self.shape[0]
             return
         if len(self.shape) != 1 or offsets is None or offsets.dim() != 1:
             raise self.error("neither ids of two dimensions, nor ids and offsets of one")
         if offsets.is_floating_point() and len(offsets):
             raise self.error(f"offsets of {offsets.dtype}, which must be integers")
-        offsets = offsets.to(self.ids.device, torch.int64)
+        offsets = offsets.to(self.device, torch.int64)
         if has_end and len(offsets):
             offsets, self.end = offsets[:-1], offsets[-1:]
-        self.offsets, self.shape = offsets, (len(offsets),)
+        self.offsets, self.shape, self.results = offsets, (len(offsets),), len(offsets)
         if not len(offsets):
             self._keep_first(0)
 
@@ -71,9 +76,9 @@ class Feature:
         if self.offsets is None or not len(self.offsets):
             return
         ends = [] if self.end is None else self.end.tolist()
-        bounds = [at - self.origin for at in self.offsets.tolist() + ends] + [len(self.ids)]
+        bounds = [at - self.origin for at in self.offsets.tolist() + ends] + [self.count]
         if bounds[0] != 0 or bounds != sorted(bounds):
-            raise self.error(f"offsets that do not rise from 0 to at most {len(self.ids)}")
+            raise self.error(f"offsets that do not rise from 0 to at most {self.count}")
         if ends:
             self._keep_first(bounds[-2])
 
@@ -81,13 +86,23 @@ class Feature:
         return InvalidArgumentError(f"table {self.table.settings.name!r} was given {what}")
 
     def _keep_first(self, count: int) -> None:
-        self.ids, self.end = self.ids[:count], None
+        self.given, self.count, self.end = self.ids[:count], count, None
         self.weights = None if self.weights is None else self.weights[:count]
 
 
 def joined(tensors: list[Tensor]) -> Tensor:
     """It may be one of them."""
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+
+
+def ids_of(features: list[Feature], *, copy: bool = False) -> Tensor:
+    """In one dimension. Unless `copy`, it may share the memory of one."""
+    given = [one.given for one in features]
+    if len(given) == 1:
+        return given[0].reshape(-1).clone() if copy else given[0].reshape(-1)
+    # Most batches need no reshaping of each.
+    alike = len({tensor.shape[1:] for tensor in given}) == 1 and all(map(Tensor.dim, given))
+    return torch.cat(given if alike else [one.ids for one in features]).reshape(-1)
 
 
 def on_device(numbers: list[int], device: torch.device) -> Tensor:

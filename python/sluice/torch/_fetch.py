@@ -1,8 +1,6 @@
 """Brings the distinct rows of many tables to a device in one round trip, or ahead of time."""
 
 import itertools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,11 +12,9 @@ from .._pending import wait
 from .._variables import Transfer
 from ._feature import Feature
 from ._numbering import number
-from ._table import LocalTable
+from ._table import LocalTable, TableReader
 
 Request = tuple[str, _native.Tensor | _native.Bags, _native.Tensor]
-EarlyCall = tuple[_native.Call, Callable[[], list[_native.EarlyRows]], list[int]]
-"""A call that fetches ahead of time, what gives its result, and the indexes of its features."""
 
 
 class Trip:
@@ -35,16 +31,43 @@ class Trip:
         else:
             early.append(request)
 
-    def options(self, read_only: bool) -> dict[str, Any]:
-        return self.transfer.options(read_only=read_only) | {"in_place": True}
-
     def run(self) -> None:
         calls = [
-            client._handle.read_rows(requests, early, self.options(read_only))
+            client._handle.read_rows(
+                requests, early, self.transfer.options(read_only=read_only) | {"in_place": True}
+            )
             for (client, read_only), (requests, early) in self._calls.items()
         ]
         for call in calls:
             wait(call, call.cancel)
+
+
+class EarlyRead:
+    """The rows that one client fetches ahead of time, by the indexes of their features."""
+
+    def __init__(self, client: Client, requests: dict[int, Request], transfer: Transfer) -> None:
+        """It leaves no trace on the servers."""
+        self.client, self._indexes = client, [*requests]
+        options = transfer.options(read_only=True) | {"in_place": True}
+        self._call, self._result = client._handle.read_early([*requests.values()], options)
+        self._failed = False
+
+    def refresh(self) -> None:
+        """Starts to fetch those that the client's calls so far will have changed."""
+        if early := self.arrived():
+            self._call = self.client._handle.refresh_early([*early.values()], {"read_only": True})
+
+    def arrived(self) -> dict[int, _native.EarlyRows]:
+        """Waits for them. There are none after a fault."""
+        try:
+            if not self._failed:
+                wait(self._call, self._call.cancel)
+        except Error as error:
+            # The ordinary lookup meets any other fault too, if that still holds.
+            if error.code == "UNIMPLEMENTED":
+                raise
+            self._failed = True
+        return {} if self._failed else dict(zip(self._indexes, self._result(), strict=True))
 
 
 class DistinctRows:
@@ -53,29 +76,31 @@ class DistinctRows:
     def __init__(self, groups: list[list[Feature]], ids: Tensor) -> None:
         """`ids` are those of all features."""
         features = list(itertools.chain(*groups))
-        lengths = [one.ids.shape[0] for one in features]
-        tables = (one.table for one in features)
+        lengths = [one.count for one in features]
+        tables = [one.table for one in features]
         client = next((table.client for table in tables if not isinstance(table, LocalTable)), None)
-        whole = number(ids, lengths, client)
+        # A reader's module need not have the height of its table.
+        heights = [type(table) is not TableReader and table.settings.height for table in tables]
+        height = max(map(int, heights)) if all(heights) else 0
+        whole = number(ids, lengths, height, client)
         bounds = itertools.pairwise([0, *itertools.accumulate(map(len, groups))])
         self.numberings = [whole.part(lengths, begin, end) for begin, end in bounds]
         self.rows = [
-            ids.new_empty(len(part.ids), group[0].table.settings.width, dtype=torch.float32)
+            ids.new_empty(sum(part.counts), group[0].table.settings.width, dtype=torch.float32)
             for group, part in zip(groups, self.numberings, strict=True)
         ]
         """For each group, those of its numbering's ids."""
-        self._early: list[EarlyCall] = []
+        self.early: list[EarlyRead] = []
 
     def start_early(self, groups: list[list[Feature]]) -> None:
-        """The read leaves no trace on the servers. `request` then asks what has changed."""
-        trip, by_client = Trip(), dict[Client, dict[int, Request]]()
-        for index, (feature, ids, rows) in enumerate(self._lent(groups, trip)):
+        """`request` then asks only for what has changed."""
+        transfer, by_client = Transfer(), dict[Client, dict[int, Request]]()
+        lent = self._lent(transfer)
+        for index, feature in enumerate(itertools.chain(*groups)):
             table = feature.table
             if not isinstance(table, LocalTable) and table.client.mode != "geo":
-                by_client.setdefault(table.client, {})[index] = table.name, ids, rows
-        for client, requests in by_client.items():
-            started = client._handle.read_early([*requests.values()], trip.options(read_only=True))
-            self._early.append((*started, [*requests]))
+                by_client.setdefault(table.client, {})[index] = table.name, *lent[index]
+        self.early = [EarlyRead(client, some, transfer) for client, some in by_client.items()]
 
     def tensors(self) -> list[Tensor]:
         """All that it has on the device of the ids."""
@@ -83,41 +108,27 @@ class DistinctRows:
 
     def request(self, groups: list[list[Feature]], trip: Trip) -> None:
         """Call `amend` when the trip has run."""
-        features, early = list(itertools.chain(*groups)), self._arrived()
-        lent = self._lent(groups, trip) if len(early) < len(features) else []
+        features, early = list(itertools.chain(*groups)), dict[int, _native.EarlyRows]()
+        while self.early:
+            early |= self.early.pop().arrived()
+        lent = self._lent(trip.transfer) if len(early) < len(features) else []
         for index, feature in enumerate(features):
             if not isinstance(table := feature.table, LocalTable):
-                request = early.get(index) or (table.name, *lent[index][1:])
+                request = early.get(index) or (table.name, *lent[index])
                 trip.add(table.client, feature.read_only, request)
 
     def amend(self, groups: list[list[Feature]]) -> None:
         """Fills in what this process has and the servers do not."""
         for group, part, rows in zip(groups, self.numberings, self.rows, strict=True):
-            if not any(feature.table.amends() for feature in group):
+            if not any(feature.amends for feature in group):
                 continue
-            ids, views = part.ids.split_with_sizes(part.counts), rows.split_with_sizes(part.counts)
-            for feature, some, view in zip(group, ids, views, strict=True):
-                if feature.table.amends():
-                    view.copy_(feature.table.amend(some, view))
+            for index, view in enumerate(rows.split_with_sizes(part.counts)):
+                if group[index].amends:
+                    view.copy_(group[index].table.amend(part.ids_of(index), view))
 
-    def _arrived(self) -> dict[int, _native.EarlyRows]:
-        arrived: dict[int, _native.EarlyRows] = {}
-        for call, result, indexes in self._early:
-            try:
-                wait(call, call.cancel)
-                arrived.update(zip(indexes, result(), strict=True))
-            except Error as error:
-                # The ordinary lookup meets any other fault too, if that still holds.
-                if error.code == "UNIMPLEMENTED":
-                    raise
-        self._early = []
-        return arrived
-
-    def _lent(
-        self, groups: list[list[Feature]], trip: Trip
-    ) -> list[tuple[Feature, _native.Tensor, _native.Tensor]]:
-        lent: list[tuple[Feature, _native.Tensor, _native.Tensor]] = []
-        for group, part, rows in zip(groups, self.numberings, self.rows, strict=True):
-            ids, outs = (trip.transfer.tensor(t).split(part.counts) for t in (part.ids, rows))
-            lent += zip(group, ids, outs, strict=True)
+    def _lent(self, transfer: Transfer) -> list[tuple[_native.Tensor, _native.Tensor]]:
+        """Each feature's distinct ids, and the memory for their rows."""
+        lent: list[tuple[_native.Tensor, _native.Tensor]] = []
+        for part, rows in zip(self.numberings, self.rows, strict=True):
+            lent += zip(part.ids, transfer.tensor(rows).split(part.counts), strict=True)
         return lent

@@ -1,21 +1,24 @@
 """Looks up and pools the rows of many features at once, and sums their gradients by id."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _native
-from .._variables import BagGradient
+from .._variables import Lent, Transfer
 from ._bags import Bags, sum_lists
-from ._feature import Feature, host_copy, joined
+from ._feature import Feature, host_copy, ids_of, joined
 from ._fetch import DistinctRows, Trip
 from ._numbering import Numbering
 from ._prefetch import Prefetched
 from ._table import LocalTable
-from ._table_gradient import PooledPiece
+from ._table_gradient import PackedPiece
+
+Unpack = Callable[[int], tuple[Tensor, Tensor]]
+Packed = tuple[Sequence[_native.Rows | _native.BagGradient], Unpack]
 
 
 class _Group:
@@ -50,16 +53,18 @@ class _Group:
         rows = joined(flat).detach().to(self.dtype)
         if self.bags is not None and self.bags.divisors is not None:
             rows = rows / self.bags.divisors
-        pieces = self._pieces(rows)
-        for one, gradient, piece in zip(self.features, gradients, pieces, strict=True):
+        natives, unpack = self._pack(rows)
+        gpu = rows.get_device() if rows.is_cuda else None
+        for index, (one, gradient) in enumerate(zip(self.features, gradients, strict=True)):
             if gradient is None or one.learner is None or not one.learner.trains:
                 continue
-            if isinstance(piece, PooledPiece):
-                one.learner.gradient.add_pooled(piece)
+            if one.padding is None or isinstance(self, _PooledOnServers):
+                piece = PackedPiece(Lent(natives[index], gpu), unpack, index)
+                one.learner.gradient.add_packed(piece)
             else:
-                one.learner.gradient.add(*piece, one.padding)
+                one.learner.gradient.add(*unpack(index), one.padding)
 
-    def _pieces(self, rows: Tensor) -> Sequence[tuple[Tensor, Tensor] | PooledPiece]:
+    def _pack(self, rows: Tensor) -> Packed:
         """Each feature's gradient, from that of the sums."""
         raise NotImplementedError
 
@@ -84,20 +89,24 @@ class _PooledHere(_Group):
             )
         return sum_lists(rows, numbering.places, bags.offsets, self._weights)
 
-    def _pieces(self, rows: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def _pack(self, rows: Tensor) -> Packed:
         numbering, order = self._numbering, self._numbering.order
         sources = order if self.bags is None or self.bags.length == 1 else self.bags.bags_of(order)
         weights = None if self._weights is None else self._weights.index_select(0, order)
         sums = sum_lists(rows.contiguous(), sources, numbering.starts, weights).float()
-        ids, parts = (tensor.split_with_sizes(numbering.counts) for tensor in (numbering.ids, sums))
-        return list(zip(ids, parts, strict=True))
+
+        def unpack(index: int) -> tuple[Tensor, Tensor]:
+            first = sum(numbering.counts[:index])
+            return numbering.ids_of(index), sums[first : first + numbering.counts[index]]
+
+        return _native.Rows.split(numbering.ids, Transfer().tensor(sums)), unpack
 
 
 class _PooledOnServers(_Group):
     def request(self, trip: Trip) -> Tensor:
         """Returns the tensor that the trip fills with the sums."""
         bags: Any = self.bags
-        ids, weights = joined([one.ids for one in self.features]), bags.weights
+        ids, weights = ids_of(self.features), bags.weights
         sums = ids.new_empty(sum(self.counts), self.width, dtype=torch.float32)
         if bags.kept is not None:
             ids, weights = ids[bags.kept], None if weights is None else weights[bags.kept]
@@ -114,14 +123,23 @@ class _PooledOnServers(_Group):
             trip.add(table.client, one.read_only, (table.name, some, out))
         return sums
 
-    def _pieces(self, rows: Tensor) -> list[PooledPiece]:
+    def _pack(self, rows: Tensor) -> Packed:
         # They are kept, and autograd may still write to what it has passed in.
-        parts = rows.to(torch.float32, copy=len(self.counts) == 1).split_with_sizes(self.counts)
-        firsts = itertools.accumulate([0, *self.counts])
-        return [
-            PooledPiece(BagGradient(bags, part), self._ids, self._offsets, self._weights, first)
-            for bags, part, first in zip(self._lent, parts, firsts, strict=False)
-        ]
+        rows = rows.to(torch.float32, copy=len(self.counts) == 1).contiguous()
+
+        def unpack(index: int) -> tuple[Tensor, Tensor]:
+            first, count = sum(self.counts[:index]), self.counts[index]
+            offsets = self._offsets[first : first + count + 1]
+            own = slice(int(offsets[0]), int(offsets[-1]))
+            spread = rows[first : first + count].repeat_interleave(
+                offsets.diff().to(rows.device), 0
+            )
+            if self._weights is not None:
+                spread = spread * self._weights[own, None].to(rows)
+            return self._ids[own], spread
+
+        parts = Transfer().tensor(rows).split(self.counts)
+        return list(map(_native.Bags.with_gradient, self._lent, parts)), unpack
 
 
 class _Lookup(torch.autograd.Function):
@@ -156,6 +174,8 @@ def look_up(features: list[Feature], prefetched: Prefetched | None = None) -> li
     """Each feature's result, on the device of its ids."""
     for one in features:
         one.table.before_read()
+    for one in features:
+        one.amends = one.table.amends()
     results: dict[Feature, Tensor] = {}
     for here, on_servers in _grouped(features):
         groups = [*map(_PooledHere, here), *map(_PooledOnServers, on_servers)]
@@ -183,7 +203,7 @@ def _grouped(features: list[Feature]) -> list[tuple[list[list[Feature]], ...]]:
             and table.client.mode != "geo"
             and not table.amends()
         )
-        groups = devices.setdefault(one.ids.device, ({}, {}))[on_servers]
+        groups = devices.setdefault(one.device, ({}, {}))[on_servers]
         groups.setdefault((table.settings.width, one.dtype, one.mode), []).append(one)
     return [tuple([*groups.values()] for groups in both) for both in devices.values()]
 
@@ -194,7 +214,7 @@ def _read(groups: list[_Group], prefetched: Prefetched | None) -> list[Tensor]:
     lists = [group.features for group in here]
     distinct = None
     if here:
-        ids = joined([one.ids for some in lists for one in some])
+        ids = ids_of([one for some in lists for one in some])
         distinct = (prefetched and prefetched.take(lists, ids)) or DistinctRows(lists, ids)
         distinct.request(lists, trip)
     sums = [group.request(trip) for group in groups if isinstance(group, _PooledOnServers)]

@@ -358,7 +358,12 @@ class Optimizer(torch.optim.Optimizer):
         steps = team.steps | {self._slot: team.steps.get(self._slot, 0) + 1}
         self._store_rank_state(steps)
         members.update_record(in_step=True)
-        members.dense.exchange(gradients, samples=samples if usable else 0, position=position)
+        members.dense.exchange(
+            gradients,
+            meanwhile=team.refresh_prefetched,
+            samples=samples if usable else 0,
+            position=position,
+        )
         team.steps = steps
         early.end_step()
         for weight in members.tables.values():

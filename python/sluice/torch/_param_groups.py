@@ -9,6 +9,7 @@ from torch import Tensor
 from .._errors import InvalidArgumentError
 from .._optimizers import Optimizer as Rule
 from ._groups import rule_of, settings_of
+from ._layers import Layers
 from ._members import own_name, wants_a_name
 
 Group = dict[str, Any]
@@ -18,7 +19,7 @@ class ParamGroups:
     """A parameter that appears in the model joins the group that began with its rule."""
 
     def __init__(self, model: torch.nn.Module, rule: Rule | Callable[[str], Rule]) -> None:
-        self._model, self._rule = model, rule
+        self._layers, self._rule = Layers(model), rule
         # Parameters that were added to a group and are not in the model, by their paths.
         self._outsiders: dict[str, Tensor] = {}
         self._first_rules: dict[Rule, Group] = {}
@@ -32,7 +33,7 @@ class ParamGroups:
 
     def parameters(self) -> dict[str, Tensor]:
         """Those that there are now, by their paths."""
-        found: dict[str, Tensor] = dict(self._model.named_parameters())
+        found = self._layers.parameters()
         inside = set(map(id, found.values()))
         for number, group in enumerate(self.all):
             for place, p in enumerate(group["params"]):

@@ -1,3 +1,4 @@
+import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -5,8 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._feature import Feature
+from .._client import Client
+from .._errors import Error
+from ._feature import Feature, ids_of
 from ._fetch import DistinctRows
+from ._table import RemoteTable
+from ._team import Team
 
 # An older batch is taken never to come.
 _MOST_BATCHES = 4
@@ -18,10 +23,17 @@ class _Batch:
     ) -> None:
         self.key = _key_of(groups)
         # It is a copy, since the caller may write other ids into its tensors.
-        self.ids = torch.cat([one.ids for group in groups for one in group])
+        self.ids = ids_of([one for group in groups for one in group], copy=True)
         if stream is not None:
             stream.wait_stream(torch.cuda.current_stream(self.ids.device))
         self._rows = worker.submit(_fetch_early, groups, self.ids, stream)
+
+    def refresh(self, client: Client) -> None:
+        # The call that uses the batch reports what has gone wrong.
+        with contextlib.suppress(Error):
+            for early in () if self._rows.exception() else self._rows.result().early:
+                if early.client == client:
+                    early.refresh()
 
     def rows(self) -> DistinctRows:
         rows = self._rows.result()
@@ -45,7 +57,7 @@ def _fetch_early(groups: list[list[Feature]], ids: Tensor, stream: Any) -> Disti
 
 def _key_of(groups: list[list[Feature]]) -> list[tuple[object, int, int, torch.device]]:
     return [
-        (one.table, index, one.ids.shape[0], one.ids.device)
+        (one.table, index, one.count, one.device)
         for index, group in enumerate(groups)
         for one in group
     ]
@@ -71,11 +83,20 @@ class Prefetched:
 
     def add(self, groups: list[list[Feature]]) -> None:
         self._notice_fork()
-        device = groups[0][0].ids.device
+        device = groups[0][0].device
         if device.type == "cuda" and device not in self._streams:
             self._streams[device] = torch.cuda.Stream(device)
         batch = _Batch(groups, self._worker, self._streams.get(device))
         self._batches = [*self._batches[1 - _MOST_BATCHES :], batch]
+        tables = (one.table for group in groups for one in group)
+        for client in {table.client for table in tables if isinstance(table, RemoteTable)}:
+            Team.of(client).prefetching.add(self)
+
+    def refresh(self, client: Client) -> None:
+        """Call it once a step's push has started. The rows that it changes then follow at once."""
+        self._notice_fork()
+        for batch in self._batches[:1]:
+            batch.refresh(client)
 
     def take(self, groups: list[list[Feature]], ids: Tensor) -> DistinctRows | None:
         """Only their values can tell that the ids are the same, so it compares them."""

@@ -12,7 +12,7 @@ import functools
 import json
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from .._client import Client
 from .._errors import Error
 from . import _calls
+from ._layers import Layers, Slot
 from ._limit import fits
 from ._rank_state import bytes_of, join_on_host, load_bytes
 from ._table_weight import TableWeight
@@ -48,22 +49,12 @@ def _always(tensor: Tensor) -> Callable[[], Tensor]:
     return lambda: tensor
 
 
-def _untrained(
-    model: nn.Module, trained: Mapping[int, str]
-) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    """Its buffers and frozen parameters, each with the module and attribute that has it."""
-    for module in model.modules():
-        for tensors in (module._parameters, module._buffers):
-            for name, tensor in tensors.items():
-                if tensor is not None and id(tensor) not in trained:
-                    yield module, name, tensor
-
-
 class ModelRecord:
     def __init__(self, client: Client, slot: int, model: nn.Module) -> None:
         self._client, self._model = client, unwrapped(model)
         self.name = f"@resume/torch.model{slot}"
-        self._buffers: list[tuple[nn.Module, str]] = []
+        self._layers = Layers(self._model)
+        self._buffers: list[Slot] = []
         self._last_buffers: Tensor | None = None
         self._layout: list[tuple[Any, ...]] = []
         self.watch = Watch()
@@ -98,7 +89,7 @@ class ModelRecord:
 
     def save(self, trained: Mapping[int, str]) -> None:
         """Writes all of it. The JSON comes last, since the other ranks wait for that."""
-        owners = {id(t): (module, name) for module, name, t in _untrained(self._model, trained)}
+        owners = {id(tensor): slot for slot, tensor in self._layers.tensors()}
         buffers = set(map(id, self._model.buffers()))
         entries, places, offset, total = [], {}, 0, 0
         self._buffers, self._last_buffers, self.has_other_layers = [], None, False
@@ -145,7 +136,8 @@ class ModelRecord:
         self._update_buffers()
 
     def _layout_now(self, trained: Mapping[int, str]) -> list[tuple[Any, ...]]:
-        return [(m, name, t.shape, t.dtype) for m, name, t in _untrained(self._model, trained)]
+        tensors = self._layers.tensors()
+        return [(slot, t.shape, t.dtype) for slot, t in tensors if id(t) not in trained]
 
     def _update_buffers(self) -> None:
         if not self._buffers:

@@ -22,11 +22,6 @@ def _mix(x: Tensor) -> Tensor:
     return _fold(_fold(x, 27) * _signed(0x94D049BB133111EB), 31)
 
 
-def shard_of(ids: Tensor) -> Tensor:
-    """As ShardOf in core/hash.h."""
-    return (_mix(ids) >> 56) & 255
-
-
 def _scramble(x: Tensor) -> Tensor:
     x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _LOW
     x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _LOW

@@ -125,7 +125,7 @@ class RemoteTable:
         self.pretrained = local if local.pretrained else None
         self.defers = False
         """Whether edits wait for `send_edits`, because other ranks may still be reading."""
-        self.edits = Rows.none(self.settings.width)
+        self.edits = self._no_edits = Rows.none(self.settings.width)
         self._erases = False
         # What `lend` gave, and the values that it had then.
         self._loan: tuple[Rows, Tensor] | None = None
@@ -146,7 +146,7 @@ class RemoteTable:
 
     def amends(self) -> bool:
         """Whether the rows that the servers give must pass through `amend`."""
-        return self.edits.ids.shape[0] > 0
+        return self.edits is not self._no_edits and len(self.edits) > 0
 
     def amend(self, ids: Tensor, fetched: Tensor) -> Tensor:
         return self.edits.over(ids, fetched)
@@ -208,7 +208,7 @@ class RemoteTable:
             _calls.set_array(self.client, self.name, batch.ids, batch.values, 0)
 
     def drop_edits(self) -> None:
-        self.edits, self._erases, self._loan = Rows.none(self.settings.width), False, None
+        self.edits, self._erases, self._loan = self._no_edits, False, None
 
     def _edit(self, changed: Rows) -> None:
         if not changed.values.isfinite().all():

@@ -1,31 +1,21 @@
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .._variables import BagGradient, SelectedRows
+from .._variables import Lent, SelectedRows
 
 
 @dataclass(slots=True)
-class PooledPiece:
-    """The gradient of bags that the servers pooled. The tensors may describe other bags too."""
+class PackedPiece:
+    """A gradient that is ready for the wire, as most are never looked at before they leave."""
 
-    for_wire: BagGradient
-    ids: Tensor
-    offsets: Tensor
-    weights: Tensor | None
-    first_bag: int
-
-    def spread(self) -> tuple[Tensor, Tensor]:
-        """Its ids, and a row for each."""
-        rows = self.for_wire.rows
-        offsets = self.offsets[self.first_bag : self.first_bag + len(rows) + 1]
-        own = slice(int(offsets[0]), int(offsets[-1]))
-        rows = rows.repeat_interleave(offsets.diff().to(rows.device), 0)
-        return self.ids[own], rows if self.weights is None else rows * self.weights[own, None].to(
-            rows
-        )
+    for_wire: Lent
+    unpack: Callable[[int], tuple[Tensor, Tensor]]
+    """Given `index`, it returns the ids, and a row for each."""
+    index: int
 
 
 class TableGradient:
@@ -35,8 +25,8 @@ class TableGradient:
         self._width = width
         # Ids on the CPU, with their rows. None is no gradient, which is not the same as no rows.
         self._pieces: list[tuple[Tensor, Tensor]] | None = None
-        # It comes before the pieces, and is spread once anything but a step needs its rows.
-        self._pooled: PooledPiece | None = None
+        # It comes before the pieces, and is unpacked once anything but a step needs its rows.
+        self._packed: PackedPiece | None = None
         # Set while the only piece is merged and in the user's hands: whether it had any value then.
         self._had_values: Tensor | None = None
         self._ever_cleared = False
@@ -50,12 +40,12 @@ class TableGradient:
         self._begin_adding()
         self._pieces = [*(self._pieces or ()), (ids, rows)]
 
-    def add_pooled(self, piece: PooledPiece) -> None:
+    def add_packed(self, piece: PackedPiece) -> None:
         self._begin_adding()
-        if self._pieces or self._pooled is not None:
-            self.add(*piece.spread(), None)
+        if self._pieces or self._packed is not None:
+            self.add(*piece.unpack(piece.index), None)
         else:
-            self._pieces, self._pooled = [], piece
+            self._pieces, self._packed = [], piece
 
     def _begin_adding(self) -> None:
         self._notice_zeroing()
@@ -72,7 +62,7 @@ class TableGradient:
         if self._pieces is not None:
             self._pieces = None if to_none else []
             self._ever_cleared = True
-        self._pooled, self._had_values, self.stepped = None, None, False
+        self._packed, self._had_values, self.stepped = None, None, False
 
     def exists(self) -> bool:
         return self._pieces is not None
@@ -101,16 +91,17 @@ class TableGradient:
             )
         self._pieces = [(ids, rows)]
 
-    def for_wire(self) -> SelectedRows | BagGradient:
+    def for_wire(self) -> SelectedRows | Lent:
         self._notice_zeroing()
-        if self._pooled is not None and not self._pieces:
-            return self._pooled.for_wire
+        if self._packed is not None and not self._pieces:
+            return self._packed.for_wire
         ids, rows = self._joined(None)
         return SelectedRows(ids, rows.float() if rows.dtype == torch.float64 else rows)
 
     def _joined(self, like: Tensor | None) -> tuple[Tensor, Tensor]:
-        if self._pooled is not None:
-            self._pieces, self._pooled = [self._pooled.spread(), *(self._pieces or ())], None
+        if self._packed is not None:
+            first = self._packed.unpack(self._packed.index)
+            self._pieces, self._packed = [first, *(self._pieces or ())], None
         if not self._pieces:
             none = torch.empty(0, self._width, device="cpu")
             return torch.arange(0, device="cpu"), none if like is None else none.to(like)

@@ -12,6 +12,7 @@ from . import _calls
 
 if TYPE_CHECKING:
     from ._optimizer import Optimizer
+    from ._prefetch import Prefetched
 
 T = TypeVar("T")
 
@@ -44,6 +45,7 @@ class Team:
         """How many each slot has ended."""
         self.slot_of: dict[str, int] = {}
         self.scopes: dict[int, str] = {}
+        self.prefetching: weakref.WeakSet[Prefetched] = weakref.WeakSet()
         self.posted = (-1, 0)
         """The last step in which the ranks exchanged messages, and how many times."""
 
@@ -55,6 +57,10 @@ class Team:
 
     def optimizers(self) -> list["Optimizer"]:
         return [optimizer for slot in self.slots if (optimizer := slot()) is not None]
+
+    def refresh_prefetched(self) -> None:
+        for prefetched in list(self.prefetching):
+            prefetched.refresh(self.client)
 
     def retire(self, older: list["Optimizer"], slot: int, successor: "Optimizer") -> None:
         for optimizer in older:
