@@ -10,11 +10,10 @@
 #include <cerrno>
 #include <cstdint>
 #include <cstring>
-#include <memory>
-#include <system_error>
 
 #include "core/endpoint.h"
 #include "core/loopback.h"
+#include "core/socket_address.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -22,35 +21,6 @@ namespace sluice::collective {
 namespace {
 
 constexpr uint32_t kMaxMessageBytes = 1 << 20;
-
-struct SocketAddress {
-  sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
-
-  sockaddr_storage storage{};
-  socklen_t size = sizeof(storage);
-};
-
-absl::Status SocketError(const std::string& what) {
-  return Unavailable(what, ": ", std::generic_category().message(errno));
-}
-
-// Prefers IPv4, since Gloo needs every rank to choose the same family.
-absl::StatusOr<SocketAddress> Resolve(const std::string& host, int port) {
-  addrinfo hints{};
-  hints.ai_socktype = SOCK_STREAM;
-  addrinfo* list = nullptr;
-  if (const int error = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &list)) {
-    return Unavailable("cannot resolve ", Quote(host), ": ", gai_strerror(error));
-  }
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(list, freeaddrinfo);
-  const addrinfo* best = list;
-  while (best != nullptr && best->ai_family != AF_INET) best = best->ai_next;
-  if (best == nullptr) best = list;
-  SocketAddress address;
-  address.size = best->ai_addrlen;
-  std::memcpy(&address.storage, best->ai_addr, address.size);
-  return address;
-}
 
 std::string NumericHost(const sockaddr* address) {
   char text[NI_MAXHOST] = "";
@@ -74,17 +44,11 @@ std::vector<LocalAddress> LocalAddresses() {
   return all;
 }
 
-absl::StatusOr<Descriptor> OpenSocket(const SocketAddress& address, int type) {
-  Descriptor fd(socket(address.storage.ss_family, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (fd.get() < 0) return SocketError("open a socket");
-  return fd;
-}
-
 }  // namespace
 
 absl::StatusOr<LocalAddress> AddressToward(const std::string& host) {
-  ASSIGN_OR_RETURN(SocketAddress remote, Resolve(host, 1));
-  ASSIGN_OR_RETURN(const Descriptor probe, OpenSocket(remote, SOCK_DGRAM));
+  ASSIGN_OR_RETURN(SocketAddress remote, SocketAddress::Resolve(host, 1));
+  ASSIGN_OR_RETURN(const Descriptor probe, remote.Open(SOCK_DGRAM));
   SocketAddress local;
   if (connect(probe.get(), remote.get(), remote.size) != 0 ||
       getsockname(probe.get(), local.get(), &local.size) != 0) {
@@ -102,7 +66,7 @@ absl::StatusOr<LocalAddress> AddressNamed(const std::string& name) {
   for (const LocalAddress& own : all) {
     if (own.interface == name) return own;
   }
-  absl::StatusOr<SocketAddress> resolved = Resolve(name, 0);
+  absl::StatusOr<SocketAddress> resolved = SocketAddress::Resolve(name, 0);
   std::string choices;
   for (const LocalAddress& own : all) {
     if (resolved.ok() && own.address == NumericHost(resolved->get())) return own;
@@ -115,14 +79,14 @@ absl::StatusOr<LocalAddress> AddressNamed(const std::string& name) {
 std::string ListenAddressFor(const std::string& endpoint) {
   const absl::StatusOr<HostPort> parsed = ParseHostPort(endpoint);
   if (!parsed.ok() || IsLoopbackHost(parsed->host)) return endpoint;
-  absl::StatusOr<SocketAddress> resolved = Resolve(parsed->host, parsed->port);
+  absl::StatusOr<SocketAddress> resolved = SocketAddress::Resolve(parsed->host, parsed->port);
   if (!resolved.ok() || !IsLoopbackHost(NumericHost(resolved->get()))) return endpoint;
   return HostPort{"0.0.0.0", parsed->port}.ToString();
 }
 
 absl::StatusOr<ListeningSocket> ListenOnFreePort(const std::string& address) {
-  ASSIGN_OR_RETURN(SocketAddress local, Resolve(address, 0));
-  ASSIGN_OR_RETURN(Descriptor fd, OpenSocket(local, SOCK_STREAM));
+  ASSIGN_OR_RETURN(SocketAddress local, SocketAddress::Resolve(address, 0));
+  ASSIGN_OR_RETURN(Descriptor fd, local.Open(SOCK_STREAM));
   if (bind(fd.get(), local.get(), local.size) != 0 || listen(fd.get(), SOMAXCONN) != 0 ||
       getsockname(fd.get(), local.get(), &local.size) != 0) {
     return SocketError(Cat("listen on ", address));
@@ -138,11 +102,7 @@ MessageSocket::MessageSocket(Descriptor socket) : socket_(std::move(socket)) {
 }
 
 absl::StatusOr<MessageSocket> MessageSocket::Dial(const std::string& address, int port) {
-  ASSIGN_OR_RETURN(SocketAddress remote, Resolve(address, port));
-  ASSIGN_OR_RETURN(Descriptor fd, OpenSocket(remote, SOCK_STREAM));
-  if (connect(fd.get(), remote.get(), remote.size) != 0 && errno != EINPROGRESS) {
-    return SocketError(Cat("connect to ", address, " port ", port));
-  }
+  ASSIGN_OR_RETURN(Descriptor fd, StartConnecting(address, port));
   return MessageSocket(std::move(fd));
 }
 

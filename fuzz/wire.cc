@@ -65,6 +65,8 @@ class ScriptedLane final : public Lane {
     reader_ = nullptr;
   }
 
+  std::string peer() const override { return ""; }
+
   void Feed(std::string_view frame) {
     if (!reader_) return;
     received() = InSlices(frame);

@@ -6,6 +6,7 @@
 #include "core/status.h"
 #include "core/thread/thread_pool.h"
 #include "core/token.h"
+#include "transport/channel/socket_channel.h"
 #include "transport/frame.h"
 #include "transport/grpc_settings.h"
 #include "transport/lane.h"
@@ -32,6 +33,7 @@ class GrpcClientLane final : public ClientLane {
   }
 
   void Cancel() override { context_.TryCancel(); }
+  std::string peer() const override { return AddressOfGrpcPeer(context_.peer()); }
 
   void Finish(std::function<void(const absl::Status&)> done) override {
     stream_->Finish(&status_, Hold([this, done = std::move(done)](bool) {
@@ -98,7 +100,15 @@ std::shared_ptr<Lane> Dialer::Dial(const std::string& address, v1::Hello hello, 
   return lane;
 }
 
-void Dialer::AddThread() { loop_.Grow(std::min({++bulk_lanes_, CoreCount(), 16})); }
+void Dialer::AddThreadsFor(const Channel& channel) {
+  const int most = std::min(CoreCount(), 16);
+  if (dynamic_cast<const SocketChannel*>(&channel) != nullptr) {
+    // A streamed step sends and receives at once.
+    sockets_.Grow(std::min(2 * ++socket_channels_, std::max(most, 2)));
+  } else {
+    loop_.Grow(std::min(++lane_channels_, most));
+  }
+}
 
 absl::StatusOr<std::unique_ptr<Dialer>> NewGrpcDialer(const Credentials& credentials) {
   std::string token = credentials.token;

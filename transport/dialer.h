@@ -9,9 +9,11 @@
 #include "proto/sluice.pb.h"
 #include "sluice/options.h"
 #include "transport/event_loop.h"
+#include "transport/socket_threads.h"
 
 namespace sluice {
 
+class Channel;
 class ClientLane;
 
 // Opens a client's lanes to its servers, and owns the threads that serve them. Thread-safe.
@@ -20,7 +22,7 @@ class Dialer {
   // Makes a lane to `address` that is not started yet, and whose events go to the dialer's queue.
   using NewLane =
       std::function<std::shared_ptr<ClientLane>(EventLoop& loop, const std::string& address)>;
-  using Done = std::function<void(const std::shared_ptr<Lane>&, absl::StatusOr<v1::Welcome>)>;
+  using Done = std::function<void(const std::shared_ptr<ClientLane>&, absl::StatusOr<v1::Welcome>)>;
 
   // Destroying it waits until every lane is destroyed.
   Dialer(std::unique_ptr<EventQueue> queue, NewLane new_lane);
@@ -31,14 +33,19 @@ class Dialer {
 
   EventLoop& loop() { return loop_; }
 
-  // Starts one more thread for a bulk lane, while there are cores for it.
-  void AddThread();
+  SocketThreads& sockets() { return sockets_; }
+
+  // Starts more threads for a new data channel, while there are cores for them.
+  void AddThreadsFor(const Channel& channel);
 
  private:
   const NewLane new_lane_;
-  std::atomic<int> bulk_lanes_ = 0;
+  std::atomic<int> lane_channels_ = 0;
+  std::atomic<int> socket_channels_ = 0;
   const std::unique_ptr<EventQueue> queue_;
   EventLoop loop_;
+  // Its callbacks may still use lanes, so it ends first.
+  SocketThreads sockets_;
 };
 
 // A dialer whose lanes are gRPC streams, each on a socket of its own.

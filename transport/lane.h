@@ -29,6 +29,8 @@ class Lane : public std::enable_shared_from_this<Lane> {
   virtual void Write(grpc::ByteBuffer&& frame, bool more, Callback done) = 0;
   // Fails the operations in flight and all later ones. Thread-safe.
   virtual void Cancel() = 0;
+  // The numeric HOST:PORT of the other end, once a frame has come.
+  virtual std::string peer() const = 0;
 
   EventLoop& loop() const { return loop_; }
   grpc::ByteBuffer& received() { return received_; }
@@ -43,6 +45,9 @@ class Lane : public std::enable_shared_from_this<Lane> {
   grpc::ByteBuffer received_;
 };
 
+// Turns gRPC's name of a peer, such as "ipv6:%5B::1%5D:4711", into HOST:PORT.
+std::string AddressOfGrpcPeer(std::string_view uri);
+
 // The end that opens the stream.
 class ClientLane : public Lane {
  public:
@@ -50,7 +55,7 @@ class ClientLane : public Lane {
 
   // Connects. Reads and writes may begin once that has succeeded.
   virtual void Start(Callback done) = 0;
-  // After an operation has failed: gives the status with which the stream ended.
+  // Gives the status with which the stream ends. No frame may be on its way here any more.
   virtual void Finish(std::function<void(const absl::Status&)> done) = 0;
 };
 
@@ -61,8 +66,6 @@ class ServerLane : public Lane {
 
   // Ends the stream, and tells the client why. No write may be in flight.
   virtual void Finish(const absl::Status& status) = 0;
-  // The client's HOST:PORT.
-  virtual std::string peer() const = 0;
   // Returns a function that breaks the lane and frees all that was written to it, even if the
   // client has stopped reading. It does not block, and may outlive the lane.
   virtual std::function<void()> Breaker();

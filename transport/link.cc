@@ -1,5 +1,6 @@
 #include "transport/link.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/status.h"
@@ -46,6 +47,13 @@ void Link::Send(v1::Frame frame) {
   Flush();
 }
 
+std::vector<std::string_view> Link::ChannelKinds() {
+  MutexLock lock(mutex_);
+  std::vector<std::string_view> kinds(channels_.size());
+  std::ranges::transform(channels_, kinds.begin(), &Channel::kind);
+  return kinds;
+}
+
 void Link::Close(const absl::Status& why) {
   std::shared_ptr<Handler> handler;
   std::vector<std::shared_ptr<Channel>> channels;
@@ -69,13 +77,13 @@ void Link::OnChunk(const std::shared_ptr<Channel>& channel, const Chunk& chunk) 
 }
 
 void Link::OnChunkReceived(Channel& channel, const Chunk& chunk, const absl::Status& status) {
-  receiver_.OnChunkReceived(channel.loop(), chunk.message, status);
+  receiver_.OnChunkReceived(channel, chunk.message, status);
 }
 
 absl::Status Link::OnFrame(ControlLane& lane, ParsedFrame& parsed) {
   v1::Frame& frame = parsed.frame;
   if (frame.abandon() != 0) receiver_.OnAbandon(frame.abandon());
-  if (frame.seal() != 0) receiver_.OnSeal(lane.loop(), frame.seal());
+  if (frame.seal() != 0) receiver_.OnSeal(lane, frame.seal());
   if (frame.chunk_of() != 0) return absl::OkStatus();
 
   const std::shared_ptr<Handler> current = handler();

@@ -82,6 +82,9 @@ class Link final : public std::enable_shared_from_this<Link>,
 
   void Close(const absl::Status& why);
 
+  // One for each data channel.
+  std::vector<std::string_view> ChannelKinds();
+
   // The time since anything came from the other end.
   absl::Duration silence() const { return Since(last_heard_.load()); }
 

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "core/status.h"
-#include "transport/event_loop.h"
 #include "transport/frame.h"
 
 namespace sluice {
@@ -62,18 +61,18 @@ absl::Status MessageReceiver::OnChunk(const std::shared_ptr<Channel>& channel, c
   return absl::OkStatus();
 }
 
-void MessageReceiver::OnChunkReceived(EventLoop& loop, uint64_t message,
+void MessageReceiver::OnChunkReceived(Channel& channel, uint64_t message,
                                       const absl::Status& status) {
-  CountPart(loop, message, status);
+  CountPart(channel, message, status);
 }
 
-void MessageReceiver::OnSeal(EventLoop& loop, uint64_t message) {
+void MessageReceiver::OnSeal(Channel& channel, uint64_t message) {
   {
     MutexLock lock(mutex_);
     const auto found = incoming_.find(message);
     if (found == incoming_.end() || !std::exchange(found->second.awaits_seal, false)) return;
   }
-  CountPart(loop, message, absl::OkStatus());
+  CountPart(channel, message, absl::OkStatus());
 }
 
 void MessageReceiver::OnAbandon(uint64_t message) {
@@ -85,7 +84,7 @@ void MessageReceiver::OnAbandon(uint64_t message) {
   if (abandoned) abandoned.mapped().buffer->Finish(Cancelled("the sender gave up"));
 }
 
-void MessageReceiver::CountPart(EventLoop& loop, uint64_t message, const absl::Status& status) {
+void MessageReceiver::CountPart(Channel& channel, uint64_t message, const absl::Status& status) {
   std::shared_ptr<ReceiveBuffer> buffer;
   {
     MutexLock lock(mutex_);
@@ -94,7 +93,7 @@ void MessageReceiver::CountPart(EventLoop& loop, uint64_t message, const absl::S
     buffer = std::move(found->second.buffer);
     incoming_.erase(found);
   }
-  loop.EnsureListener();
+  channel.ExpectLongCallback();
   buffer->Finish(status);
 }
 

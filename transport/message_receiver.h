@@ -30,9 +30,9 @@ class MessageReceiver {
   absl::Status OnChunk(const std::shared_ptr<Channel>& channel, const Chunk& chunk,
                        bool may_overtake);
 
-  // `loop` is the one whose thread calls.
-  void OnChunkReceived(EventLoop& loop, uint64_t message, const absl::Status& status);
-  void OnSeal(EventLoop& loop, uint64_t message);
+  // `channel` is the one whose thread calls.
+  void OnChunkReceived(Channel& channel, uint64_t message, const absl::Status& status);
+  void OnSeal(Channel& channel, uint64_t message);
   void OnAbandon(uint64_t message);
 
   // Closes the buffers of the unfinished messages, and takes no more.
@@ -53,7 +53,7 @@ class MessageReceiver {
   };
 
   // Counts one chunk or the seal, and finishes the message after the last or after an error.
-  void CountPart(EventLoop& loop, uint64_t message, const absl::Status& status);
+  void CountPart(Channel& channel, uint64_t message, const absl::Status& status);
 
   const size_t chunk_bytes_;
   const size_t max_unfinished_;

@@ -5,7 +5,6 @@
 
 #include "core/status.h"
 #include "core/text.h"
-#include "transport/event_loop.h"
 
 namespace sluice {
 namespace {
@@ -105,9 +104,7 @@ void MessageSender::Flush() {
   if (control != nullptr) SendNext(*control);
   if (ready.empty()) return;
   // Sending copies a whole chunk, so the other channels start on other threads.
-  for (const std::shared_ptr<Channel>& channel : std::span(ready).subspan(1)) {
-    channel->loop().Post([this, channel] { SendNext(*channel); });
-  }
+  for (const std::shared_ptr<Channel>& channel : std::span(ready).subspan(1)) channel->Wake();
   SendNext(*ready.front());
 }
 

@@ -61,18 +61,19 @@ void Reconnector::OpenChannels(uint64_t epoch) {
   if (epoch != hello_.epoch() || link_ == nullptr || lanes_.size() > 1 || !stopped_.ok()) return;
   v1::Hello hello = hello_;
   RequestChannel(options_.channel, hello);
-  auto on_dialed = [link = link_, options = options_.channel](
-                       const std::shared_ptr<Lane>& lane,
+  auto on_dialed = [link = link_, options = options_.channel, &dialer = dialer_](
+                       const std::shared_ptr<ClientLane>& lane,
                        const absl::StatusOr<v1::Welcome>& welcome) {
     // A lane that cannot open only leaves more work to the others.
     if (!welcome.ok()) return;
     AcceptChannel(lane, *welcome, options,
-                  [link](const absl::StatusOr<std::shared_ptr<Channel>>& channel) {
-                    channel.ok() ? link->AddChannel(*channel) : link->Close(channel.status());
+                  [link, &dialer](const absl::StatusOr<std::shared_ptr<Channel>>& channel) {
+                    if (!channel.ok()) return link->Close(channel.status());
+                    dialer.AddThreadsFor(**channel);
+                    link->AddChannel(*channel);
                   });
   };
   for (int i = 0; i < options_.channels; ++i) {
-    dialer_.AddThread();
     lanes_.push_back(dialer_.Dial(address(), hello, on_dialed));
   }
 }

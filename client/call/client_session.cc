@@ -14,12 +14,18 @@
 namespace sluice {
 namespace {
 
-Reconnector::Options ReconnectorOptions(const ClientOptions& options, int index) {
+Reconnector::Options ReconnectorOptions(const ClientOptions& options, int index, Dialer& dialer,
+                                        Timer& timer) {
+  // A socket would carry the data past TLS.
+  const bool uses_sockets = options.data_sockets && options.credentials.ca_file.empty();
   return {.address = options.servers[index],
           .timeout = options.timeout,
           .channels = options.connections != 0 ? options.connections
                                                : DefaultBulkLanes(options, CoreCount()),
-          .channel = {.chunk_bytes = options.chunk_bytes, .shared_memory = options.shared_memory}};
+          .channel = {.chunk_bytes = options.chunk_bytes,
+                      .shared_memory = options.shared_memory,
+                      .sockets = uses_sockets ? &dialer.sockets() : nullptr,
+                      .timer = &timer}};
 }
 
 absl::Status StatusOf(const v1::Response& response, const std::string& server) {
@@ -37,7 +43,7 @@ ClientSession::ClientSession(const ClientOptions& options, int index, Dialer& di
       index_(index),
       trace_(trace),
       on_review_(std::move(on_review)),
-      reconnector_(ReconnectorOptions(options, index), dialer, timer, *this) {
+      reconnector_(ReconnectorOptions(options, index, dialer, timer), dialer, timer, *this) {
   reconnector_.Start();
 }
 

@@ -1,6 +1,8 @@
 #include "cmd/sluice/status_report.h"
 
+#include <map>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "core/status.h"
@@ -74,6 +76,18 @@ std::string TrainerText(const TrainerReport& trainer, const std::string& rate) {
   return text + (trainer.holding_up() ? "  <- holding up the step\n" : "\n");
 }
 
+std::string LinkText(const v1::ServerStatus::Link& link) {
+  std::map<std::string, int> counts;
+  for (const std::string& kind : link.channels()) ++counts[kind];
+  std::string text =
+      Cat("  client ", link.address(), link.has_rank() ? Cat(" (rank ", link.rank(), ")") : "");
+  const char* separator = "  ";
+  for (const auto& [kind, count] : counts)
+    text += Cat(std::exchange(separator, ", "), kind, " on ", count,
+                count == 1 ? " channel" : " channels");
+  return text + "\n";
+}
+
 std::string ServerText(const v1::ServerStatus& status, const std::optional<Rates>& rates) {
   std::string text = ModeWord(status);
   if (!status.trainers().empty()) text += Cat(", step ", status.step());
@@ -90,6 +104,7 @@ std::string ServerText(const v1::ServerStatus& status, const std::optional<Rates
   for (int i = 0; i < status.trainers_size(); ++i) {
     text += TrainerText(status.trainers(i), rates ? rates->OfTrainer(i) : "");
   }
+  for (const v1::ServerStatus::Link& link : status.links()) text += LinkText(link);
   return text;
 }
 
@@ -127,6 +142,12 @@ StatusObject ServerObject(const v1::ServerStatus& status) {
                         {"held_up_seconds", InSeconds(trainer.held_up_ms())},
                         {"holding_up", trainer.holding_up()}});
   }
+  auto clients = StatusObject::array();
+  for (const v1::ServerStatus::Link& link : status.links()) {
+    clients.push_back({{"address", link.address()},
+                       {"rank", link.has_rank() ? StatusObject(link.rank()) : StatusObject()},
+                       {"channels", std::vector(link.channels().begin(), link.channels().end())}});
+  }
   return {{"mode", ModeWord(status)},
           {"step", status.step()},
           {"failure", TextOrNull(status.failure())},
@@ -138,7 +159,8 @@ StatusObject ServerObject(const v1::ServerStatus& status) {
           {"checkpoints",
            status.has_checkpoints() ? CheckpointsObject(status.checkpoints()) : StatusObject()},
           {"tables", tables},
-          {"trainers", trainers}};
+          {"trainers", trainers},
+          {"clients", clients}};
 }
 
 const char* ServerState(const absl::Status& answer) {

@@ -43,6 +43,9 @@ struct ClientOptions {
   // job then takes only the checkpoints that a trainer asks for, after a Put of that state, and
   // returns to the last one whenever such a trainer restarts.
   bool local_state = false;
+  // Gives bulk data TCP connections of its own where it can, which is never with TLS. Otherwise
+  // gRPC carries everything.
+  bool data_sockets = true;
 };
 
 struct PutOptions {

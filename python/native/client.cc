@@ -67,6 +67,7 @@ Call OpenClient(ClientHandle& self, const nb::dict& given) {
   values.Read("split_bytes", options.split_bytes);
   values.Read("shared_memory", options.shared_memory);
   values.Read("local_state", options.local_state);
+  values.Read("data_sockets", options.data_sockets);
   std::string wire_dtype = "float32";
   values.Read("wire_dtype", wire_dtype);
   options.wire_dtype = DTypeNamed(wire_dtype);

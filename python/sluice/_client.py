@@ -40,6 +40,7 @@ class Client(Resource, Edits):
         chunk_bytes: int | None = None,
         split_bytes: int | None = None,
         shared_memory: bool = True,
+        data_sockets: bool = True,
         local_state: bool = False,
         wire_dtype: Literal["float32", "float16", "bfloat16"] = "float32",
     ) -> None:
@@ -58,6 +59,7 @@ class Client(Resource, Edits):
             "chunk_bytes": chunk_bytes,
             "split_bytes": split_bytes,
             "shared_memory": shared_memory,
+            "data_sockets": data_sockets,
             "local_state": local_state,
             "wire_dtype": wire_dtype,
         }

@@ -23,36 +23,35 @@ namespace sluice {
 namespace {
 
 // An IPv4 or IPv6 address. The port is at the same place in both.
-union SocketAddress {
+union IpAddress {
   sockaddr any;
   sockaddr_in v4;
   sockaddr_in6 v6;
 };
 
-bool IsWildcard(const SocketAddress& address) {
+bool IsWildcard(const IpAddress& address) {
   return address.any.sa_family == AF_INET ? address.v4.sin_addr.s_addr == INADDR_ANY
                                           : IN6_IS_ADDR_UNSPECIFIED(&address.v6.sin6_addr);
 }
 
-absl::StatusOr<std::vector<SocketAddress>> AddressesOf(const std::string& host) {
+absl::StatusOr<std::vector<IpAddress>> AddressesOf(const std::string& host) {
   const addrinfo hints = {.ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
   const int error = getaddrinfo(host.c_str(), nullptr, &hints, &found);
   if (error != 0) return Unavailable(gai_strerror(error));
-  std::vector<SocketAddress> addresses;
+  std::vector<IpAddress> addresses;
   for (const addrinfo* next = found; next != nullptr; next = next->ai_next) {
-    SocketAddress& address = addresses.emplace_back();
+    IpAddress& address = addresses.emplace_back();
     std::memcpy(&address, next->ai_addr, std::min<size_t>(next->ai_addrlen, sizeof address));
   }
   freeaddrinfo(found);
   if (std::none_of(addresses.begin(), addresses.end(), IsWildcard)) return addresses;
   // The second can be bound only where the first cannot, on a host without IPv6.
-  return std::vector<SocketAddress>{{.v6 = {.sin6_family = AF_INET6}},
-                                    {.v4 = {.sin_family = AF_INET}}};
+  return std::vector<IpAddress>{{.v6 = {.sin6_family = AF_INET6}}, {.v4 = {.sin_family = AF_INET}}};
 }
 
 // If `port` is 0, it becomes the one that the kernel chose. Accepted sockets inherit the options.
-absl::StatusOr<Descriptor> BindAndListen(SocketAddress address, int& port, int send_timeout_ms) {
+absl::StatusOr<Descriptor> BindAndListen(IpAddress address, int& port, int send_timeout_ms) {
   const bool is_v6 = address.any.sa_family == AF_INET6;
   socklen_t size = is_v6 ? sizeof address.v6 : sizeof address.v4;
   address.v4.sin_port = htons(port);
@@ -67,6 +66,7 @@ absl::StatusOr<Descriptor> BindAndListen(SocketAddress address, int& port, int s
     return Unavailable(std::generic_category().message(errno));
   }
   set(IPPROTO_TCP, TCP_USER_TIMEOUT, send_timeout_ms);
+  set(IPPROTO_TCP, TCP_DEFER_ACCEPT, /*seconds=*/1);
   port = ntohs(address.v4.sin_port);
   return listener;
 }
@@ -84,12 +84,12 @@ bool LeavesSpareDescriptors(int newest) {
 
 absl::StatusOr<std::unique_ptr<Acceptor>> Acceptor::Listen(const HostPort& endpoint,
                                                            absl::Duration send_timeout) {
-  ASSIGN_OR_RETURN(const std::vector<SocketAddress> addresses, AddressesOf(endpoint.host));
+  ASSIGN_OR_RETURN(const std::vector<IpAddress> addresses, AddressesOf(endpoint.host));
   const int timeout_ms = std::min<int64_t>(absl::ToInt64Milliseconds(send_timeout), INT_MAX);
   std::unique_ptr<Acceptor> acceptor(new Acceptor);
   acceptor->port_ = endpoint.port;
   absl::Status failure;
-  for (const SocketAddress& address : addresses) {
+  for (const IpAddress& address : addresses) {
     absl::StatusOr<Descriptor> listener = BindAndListen(address, acceptor->port_, timeout_ms);
     failure = listener.status();
     if (listener.ok()) acceptor->listeners_.push_back(*std::move(listener));

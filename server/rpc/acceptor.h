@@ -17,6 +17,7 @@ namespace sluice {
 class Acceptor {
  public:
   // Takes over a connected socket that does not block, or returns false to have it closed.
+  // The socket's first bytes have come by then, unless it has been silent for a second.
   using Handler = std::function<bool(int listener, int socket)>;
 
   // Binds every address of the host that can be bound, and fails if there is none. 0.0.0.0 and [::]

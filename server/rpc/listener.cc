@@ -2,7 +2,6 @@
 
 #include <grpcpp/completion_queue.h>
 
-#include "absl/strings/str_replace.h"
 #include "core/log.h"
 #include "core/status.h"
 #include "server/rpc/compression.h"
@@ -81,11 +80,7 @@ void GrpcServerLane::Finish(const grpc::ByteBuffer& reply) {
   stream_.WriteAndFinish(reply, {}, grpc::Status::OK, Hold([](bool) {}));
 }
 
-// gRPC gives a URI, such as "ipv6:%5B::1%5D:4711".
-std::string GrpcServerLane::peer() const {
-  return absl::StrReplaceAll(context_.peer(),
-                             {{"ipv4:", ""}, {"ipv6:", ""}, {"%5B", "["}, {"%5D", "]"}});
-}
+std::string GrpcServerLane::peer() const { return AddressOfGrpcPeer(context_.peer()); }
 
 Listener::Listener(const std::string& service, std::vector<std::string> methods, Accept accept)
     : methods_(std::move(methods)), accept_(std::move(accept)) {

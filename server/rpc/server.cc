@@ -44,6 +44,8 @@ struct Server::State {
   void Stop(absl::Duration grace);
 
   Engine engine;
+  std::unique_ptr<SocketThreads> sockets = std::make_unique<SocketThreads>();
+  SocketDoor door{*sockets};
   Sessions sessions;
   ConnectionTable connections;
   FluidService fluid;
@@ -91,7 +93,11 @@ absl::Status Server::State::Listen() {
                          });
 
   grpc::ServerBuilder builder;
-  ConfigureServer(builder, std::max(options.heartbeat_timeout, kShortestPingTimeout));
+  const absl::Duration ping_timeout = std::max(options.heartbeat_timeout, kShortestPingTimeout);
+  ConfigureServer(builder, ping_timeout);
+  // A socket would carry the data past TLS.
+  if (options.credentials.cert_file.empty()) sessions.OfferSockets(door, ping_timeout);
+  sockets->Grow(ThreadsOfEachKind(options));
   const std::shared_ptr<grpc::experimental::ExternalConnectionAcceptor> grpc_door =
       builder.experimental().AddExternalConnectionAcceptor(
           grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
@@ -106,6 +112,7 @@ absl::Status Server::State::Listen() {
   loop->Grow(ThreadsOfEachKind(options));
   sessions.WatchHeartbeats(*loop);
   acceptor->Start([this, grpc_door](int listener, int socket) {
+    if (door.Take(socket)) return true;
     if (!connections.Add(socket)) return false;
     grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters accepted;
     accepted.listener_fd = listener;
@@ -160,6 +167,7 @@ void Server::State::Stop(absl::Duration grace) {
     acceptor.reset();
     if (server != nullptr) server->Shutdown(absl::ToChronoTime(absl::Now() + Until(deadline)));
     engine.timer().Stop();
+    sockets.reset();
     loop.reset();
     engine.StopThreads();
     metrics.reset();

@@ -25,7 +25,7 @@ namespace {
 constexpr size_t kMaxUnfinishedUploads = 4096;
 // Parsed. It is enough for a Hello that lists as many unfinished calls as a client may have.
 constexpr uint64_t kMostHelloBytes = 4 * kMiB;
-// gRPC keeps buffers for the next read of a connection, the more the busier that has been.
+// gRPC or the kernel keeps buffers for a connection, the more the busier that has been.
 constexpr uint64_t kBytesOfBulkReads = 256 * kKiB;
 // The network threads that may be added while others wait for evicted memory.
 constexpr int kMostStandInThreads = 8;
@@ -125,7 +125,7 @@ class Sessions::LinkHandler final : public Link::Handler {
       long_head = nullptr;
       const std::shared_ptr<Link> open = link.lock();
       if (open == nullptr) return;
-      if (result.response.has_status()) sessions.AddAddresses(*result.response.mutable_status());
+      if (result.response.has_status()) sessions.AddLinks(*result.response.mutable_status());
       SendReply(*open, account, sessions.engine_.telemetry(), arrival, std::move(result));
     };
     if (head.has_trace()) {
@@ -262,14 +262,18 @@ absl::Status Sessions::AddChannel(const std::shared_ptr<ServerLane>& lane, const
   if (!open.account->AddBreaker(lane->Breaker(), kBytesOfConnection + kBytesOfLane)) {
     return Unavailable("the link takes no more lanes");
   }
-  lane->Keep(entry);
-  const size_t shared_bytes = OfferChannel(
-      lane, hello,
-      {.chunk_bytes = open.chunk_bytes, .shared_memory = engine_.options().shared_memory},
-      engine_.budget(),
-      [link = open.link](const absl::StatusOr<std::shared_ptr<Channel>>& channel) {
-        if (channel.ok()) link->AddChannel(*channel);
-      });
+  const size_t shared_bytes =
+      OfferChannel(lane, hello,
+                   {.chunk_bytes = open.chunk_bytes,
+                    .shared_memory = engine_.options().shared_memory,
+                    .door = door_,
+                    .timer = &engine_.timer(),
+                    .patience = patience_with_sockets_,
+                    .memory = entry},
+                   engine_.budget(),
+                   [link = open.link](const absl::StatusOr<std::shared_ptr<Channel>>& channel) {
+                     if (channel.ok()) link->AddChannel(*channel);
+                   });
   entry->Pin(shared_bytes);
   return absl::OkStatus();
 }
@@ -333,13 +337,24 @@ Reply Sessions::Trace(const Caller& caller, const v1::Trace& request) {
   return reply;
 }
 
-void Sessions::AddAddresses(v1::ServerStatus& status) {
+void Sessions::AddLinks(v1::ServerStatus& status) {
+  constexpr int kMostLinks = 4096;
   std::map<int, v1::ServerStatus::Trainer*> by_rank;
   for (auto& trainer : *status.mutable_trainers()) by_rank[trainer.rank()] = &trainer;
-  MutexLock lock(mutex_);
-  for (const auto& [client, open] : open_) {
+  std::vector<OpenLink> links;
+  {
+    MutexLock lock(mutex_);
+    for (const auto& [client, open] : open_) links.push_back(open);
+  }
+  for (const OpenLink& open : links) {
     const auto found = by_rank.find(open.caller.rank);
     if (found != by_rank.end()) found->second->set_address(open.address);
+    const std::vector<std::string_view> kinds = open.link->ChannelKinds();
+    if (kinds.empty() || status.links_size() == kMostLinks) continue;
+    v1::ServerStatus::Link& link = *status.add_links();
+    link.set_address(open.address);
+    if (open.caller.rank >= 0) link.set_rank(open.caller.rank);
+    for (const std::string_view kind : kinds) link.add_channels(std::string(kind));
   }
 }
 

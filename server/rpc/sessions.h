@@ -7,6 +7,7 @@
 #include "server/rpc/access.h"
 #include "server/rpc/evictor.h"
 #include "server/rpc/trace_relay.h"
+#include "transport/channel/socket_door.h"
 #include "transport/link.h"
 #include "transport/messages/version.h"
 
@@ -26,6 +27,12 @@ class Sessions {
 
   // Reclaims memory for the engine's budget. Other services keep their accounts in it too.
   Evictor& evictor() { return *evictor_; }
+
+  // From now on, offers sockets to the clients' bulk lanes. Call it before the first Accept.
+  void OfferSockets(SocketDoor& door, absl::Duration patience) {
+    door_ = &door;
+    patience_with_sockets_ = patience;
+  }
 
   // Reads the Hello of a new lane, whose token has been checked, and serves the lane.
   void Accept(const std::shared_ptr<ServerLane>& lane, Access access);
@@ -58,12 +65,14 @@ class Sessions {
   void Remove(const Caller& caller);
   std::vector<std::shared_ptr<Link>> Links(uint64_t except_client = 0);
   Reply Trace(const Caller& caller, const v1::Trace& request);
-  void AddAddresses(v1::ServerStatus& status);
+  void AddLinks(v1::ServerStatus& status);
 
   Engine& engine_;
   const Version version_;
   const std::shared_ptr<Evictor> evictor_;
   TraceRelay traces_;
+  SocketDoor* door_ = nullptr;
+  absl::Duration patience_with_sockets_;
   std::atomic<uint64_t> last_client_ = 0;  // Who sent the newest request.
 
   Mutex mutex_;

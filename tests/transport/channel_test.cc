@@ -2,11 +2,13 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <sys/socket.h>
 
 #include <cstring>
 #include <future>
 #include <map>
 
+#include "server/rpc/acceptor.h"
 #include "server/rpc/listener.h"
 #include "tests/support/testing.h"
 #include "tests/transport/memory_channel.h"
@@ -179,6 +181,9 @@ class ChannelRig : public ::testing::Test {
 
   ChannelRig() {
     dialer_->loop().Grow(2);
+    socket_threads_.Grow(3);
+    door_port_->Start([this](int, int socket) { return door_.Take(socket); });
+    bulk_.set_peer(door_address());
     control_.Listen(host_, Acceptor());
     bulk_.Listen(host_, Acceptor());
   }
@@ -190,9 +195,19 @@ class ChannelRig : public ::testing::Test {
     for (const std::shared_ptr<Channel>& channel : channels_) channel->Close();
   }
 
+  std::string door_address() const { return Cat("127.0.0.1:", door_port_->port()); }
+
   void UseSockets() {
     socket_server_ = std::make_unique<SocketServer>(Acceptor());
     socket_dialer_ = Must(NewGrpcDialer({.token = "unchecked"}));
+  }
+
+  // Lets the channel have a socket of its own.
+  ChannelOptions WithSocket(ChannelOptions options) {
+    options.sockets = &socket_threads_;
+    options.door = &door_;
+    options.timer = &timer_;
+    return options;
   }
 
   ChannelEnds Handshake(const ChannelOptions& client, const ChannelOptions& server,
@@ -207,7 +222,7 @@ class ChannelRig : public ::testing::Test {
                   AcceptChannel(lane, Must(welcome), client,
                                 [ends](auto channel) { (*ends)[0].Add(std::move(channel)); });
                 });
-    const std::shared_ptr<Lane> lane = NextAccepted();
+    const std::shared_ptr<ServerLane> lane = NextAccepted();
     OfferChannel(lane, Must(ParseFrame(lane->received())).frame.hello(), server, budget,
                  [ends](auto channel) { (*ends)[1].Add(std::move(channel)); });
     return Keep({Must((*ends)[0][0]), Must((*ends)[1][0])});
@@ -262,6 +277,11 @@ class ChannelRig : public ::testing::Test {
   MemoryRoute& bulk_ = network_.AddRoute();
   MemoryHost host_{network_, 2};
   std::unique_ptr<Dialer> dialer_ = network_.NewDialer();
+  Timer timer_;
+  SocketThreads socket_threads_;
+  SocketDoor door_{socket_threads_};
+  const std::unique_ptr<sluice::Acceptor> door_port_ =
+      Must(sluice::Acceptor::Listen({"127.0.0.1", 0}, absl::Minutes(1)));
   std::unique_ptr<SocketServer> socket_server_;
   std::unique_ptr<Dialer> socket_dialer_;
   LinkEnd client_;
@@ -274,15 +294,15 @@ class ChannelRig : public ::testing::Test {
       lane->Read([this, lane](bool) { accepted_.Add(lane); });
     };
   }
-  std::shared_ptr<Lane> NextAccepted() { return accepted_[taken_++]; }
+  std::shared_ptr<ServerLane> NextAccepted() { return accepted_[taken_++]; }
 
-  Log<std::shared_ptr<Lane>> accepted_;
+  Log<std::shared_ptr<ServerLane>> accepted_;
   size_t taken_ = 0;
   std::vector<std::shared_ptr<Channel>> channels_;
 };
 
 struct ChannelKind {
-  enum Carrier { kNoLane, kMemoryLane, kSocket };
+  enum Carrier { kNoLane, kMemoryLane, kGrpcLane, kOwnSocket };
 
   const char* name;
   Carrier carrier;
@@ -297,9 +317,12 @@ std::vector<ChannelKind> ChannelKinds() {
       {"Memory", ChannelKind::kNoLane, false, kMemoryChannelWindow},
       {"Grpc", ChannelKind::kMemoryLane, false, 256},
       {"SharedMemory", ChannelKind::kMemoryLane, true, SharedSegment::kSlots}};
+  kinds.push_back({"Tcp", ChannelKind::kOwnSocket, false, 256});
+  kinds.push_back(
+      {"SharedMemoryOnOwnSocket", ChannelKind::kOwnSocket, true, SharedSegment::kSlots});
 #ifndef ABSL_HAVE_THREAD_SANITIZER
-  kinds.push_back({"GrpcOnSocket", ChannelKind::kSocket, false, 256});
-  kinds.push_back({"SharedMemoryOnSocket", ChannelKind::kSocket, true, SharedSegment::kSlots});
+  kinds.push_back({"GrpcOnSocket", ChannelKind::kGrpcLane, false, 256});
+  kinds.push_back({"SharedMemoryOnSocket", ChannelKind::kGrpcLane, true, SharedSegment::kSlots});
 #endif
   return kinds;
 }
@@ -307,14 +330,15 @@ std::vector<ChannelKind> ChannelKinds() {
 class EveryChannel : public ChannelRig, public ::testing::WithParamInterface<ChannelKind> {
  protected:
   EveryChannel() {
-    if (GetParam().carrier == ChannelKind::kSocket) UseSockets();
+    if (GetParam().carrier == ChannelKind::kGrpcLane) UseSockets();
   }
 
   ChannelEnds NewChannel(size_t chunk_bytes = kChunk) {
     if (GetParam().carrier == ChannelKind::kNoLane) {
       return Keep(NewMemoryChannel(dialer_->loop(), host_.loop));
     }
-    const ChannelOptions options = {chunk_bytes, GetParam().shared_memory};
+    ChannelOptions options = {chunk_bytes, GetParam().shared_memory};
+    if (GetParam().carrier == ChannelKind::kOwnSocket) options = WithSocket(options);
     return Handshake(options, options);
   }
 
@@ -607,6 +631,62 @@ TEST_F(ChannelHandshake, PicksSharedMemoryOnlyIfBothEndsWantItAndCanHaveIt) {
   EXPECT_EQ(shared_ends(Handshake({2 * kChunk, true}, {kChunk, true}, budget)), 0);
   network_.AwaitIdle();
   EXPECT_EQ(budget.used(), 0);
+}
+
+TEST_F(ChannelHandshake, PicksASocketOnlyIfBothEndsWantItAndItIsAdmitted) {
+  const auto kinds = [this](const ChannelOptions& client, const ChannelOptions& server) {
+    const ChannelEnds ends = Handshake(client, server);
+    return Cat(ends.client->kind(), " ", ends.server->kind());
+  };
+  const ChannelOptions with = WithSocket({kChunk});
+  EXPECT_EQ(kinds(with, with), "TCP TCP");
+  EXPECT_EQ(kinds({kChunk}, with), "gRPC gRPC");
+  EXPECT_EQ(kinds(with, {kChunk}), "gRPC gRPC");
+  // What a proxy may do: refuse the connection, answer it itself, or never answer.
+  const auto proxy = Must(sluice::Acceptor::Listen({"127.0.0.1", 0}, absl::Minutes(1)));
+  const auto held = std::make_shared<Log<std::shared_ptr<Descriptor>>>();
+  proxy->Start([held](int, int socket) {
+    if (held->size() == 0) send(socket, "HTTP/1.1 400", 12, MSG_NOSIGNAL);
+    held->Add(std::make_shared<Descriptor>(socket));
+    return true;
+  });
+  const std::string address = Cat("127.0.0.1:", proxy->port());
+  for (const std::string& peer : {std::string("127.0.0.1:0"), address, address}) {
+    bulk_.set_peer(peer);
+    EXPECT_EQ(kinds(with, with), "gRPC gRPC") << peer;
+  }
+  EXPECT_EQ(held->size(), 2);
+}
+
+TEST_F(ChannelHandshake, ATicketAdmitsOneConnectionWhileItExists) {
+  const auto admits = [this](const std::string& secret) {
+    const auto answer = std::make_shared<Log<bool>>();
+    PresentTicket(socket_threads_, timer_, door_address(), secret,
+                  [answer](const auto& socket) { answer->Add(socket != nullptr); });
+    return (*answer)[0];
+  };
+  SocketDoor::Ticket ticket(door_);
+  std::string wrong = ticket.secret();
+  wrong.back() ^= 1;
+  EXPECT_FALSE(admits(wrong));
+  EXPECT_FALSE(admits(ticket.secret().substr(0, 8)));
+  const std::string expired = SocketDoor::Ticket(door_).secret();
+  EXPECT_FALSE(admits(expired));
+  EXPECT_TRUE(admits(ticket.secret()));
+  EXPECT_FALSE(admits(ticket.secret()));
+  EXPECT_NE(ticket.Redeem(), nullptr);
+  EXPECT_FALSE(admits(ticket.secret()));
+}
+
+TEST_F(ChannelHandshake, AServerBreaksASocketThatDoesNotAnswerItsPings) {
+  ChannelOptions options = WithSocket({kChunk});
+  options.patience = absl::Seconds(1);
+  const std::array logs = {std::make_shared<ChannelLog>(), std::make_shared<ChannelLog>()};
+  const std::array ends = {Handshake(options, options), Handshake(options, options)};
+  for (const int i : {0, 1}) ends[i].server->Start(logs[i]);
+  ends[0].client->Start(std::make_shared<ChannelLog>());
+  EXPECT_ERROR(logs[1]->broken[0], kUnavailable, "broke");
+  EXPECT_EQ(logs[0]->broken.size(), 0);
 }
 
 }  // namespace

@@ -72,7 +72,11 @@ class MemoryChannel final : public Channel, public std::enable_shared_from_this<
     peer->Later([](MemoryChannel& self) { self.AnnounceNext(); });
   }
 
-  EventLoop& loop() const override { return loop_; }
+  void Wake() override {
+    Later([](MemoryChannel& self) { self.listener_->OnReady(self); });
+  }
+  void ExpectLongCallback() override { loop_.EnsureListener(); }
+  std::string_view kind() const override { return "memory"; }
 
  private:
   bool Ready() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {

@@ -220,16 +220,21 @@ class MemoryLane : public End {
 
 class MemoryClientLane final : public MemoryLane<ClientLane, kToServer> {
  public:
-  using MemoryLane::MemoryLane;
+  MemoryClientLane(EventLoop& loop, EventQueue& queue, std::shared_ptr<MemoryPipe> pipe,
+                   std::string peer)
+      : MemoryLane(loop, queue, std::move(pipe)), peer_(std::move(peer)) {}
 
+  std::string peer() const override { return peer_; }
   void Start(Callback done) override {
     MemoryPipe::Operation start = NewOperation(std::move(done));
     MemoryPipe::Complete(start, pipe_->status().ok());
   }
   void Finish(std::function<void(const absl::Status&)> done) override {
-    queue_.Post(
-        [this, self = shared_from_this(), done = std::move(done)] { done(pipe_->status()); });
+    Read([this, done = std::move(done)](bool) { done(pipe_->status()); });
   }
+
+ private:
+  const std::string peer_;
 };
 
 class MemoryServerLane final : public MemoryLane<ServerLane, kToClient> {
@@ -273,6 +278,11 @@ void MemoryRoute::StallChunks(bool stalled) {
   for (const auto& pipe : Pipes()) pipe->StallChunks(stalled);
 }
 
+void MemoryRoute::set_peer(std::string peer) {
+  MutexLock lock(mutex_);
+  peer_ = std::move(peer);
+}
+
 void MemoryRoute::Cut() {
   MutexLock lock(mutex_);
   for (const auto& pipe : Pipes()) pipe->End(Unavailable("the lane was cut"));
@@ -297,7 +307,7 @@ std::shared_ptr<ClientLane> MemoryRoute::NewLane(EventLoop& loop, EventQueue& qu
     host_->queue->Post([accept = accept_, lane = std::make_shared<MemoryServerLane>(
                                               host_->loop, *host_->queue, pipe)] { accept(lane); });
   }
-  return std::make_shared<MemoryClientLane>(loop, queue, pipe);
+  return std::make_shared<MemoryClientLane>(loop, queue, pipe, peer_);
 }
 
 bool MemoryRoute::Pass(const grpc::ByteBuffer& bytes) {

@@ -53,6 +53,9 @@ class MemoryRoute {
   // Breaks the lane that carries every n-th chunk, in place of delivering it. 0 stops that.
   void CutEvery(uint64_t chunks) { cut_every_ = chunks; }
 
+  // What new lanes take for the address of their server. Nothing listens on the first.
+  void set_peer(std::string peer);
+
   // Attempts to open a lane, also those that were refused.
   int dials() const { return dials_; }
   int requests() const { return requests_; }
@@ -75,6 +78,7 @@ class MemoryRoute {
 
   Mutex mutex_;
   MemoryHost* host_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  std::string peer_ ABSL_GUARDED_BY(mutex_) = "127.0.0.1:0";
   Accept accept_ ABSL_GUARDED_BY(mutex_);
   std::array<bool, 2> stalled_ ABSL_GUARDED_BY(mutex_) = {};
   bool chunks_stalled_ ABSL_GUARDED_BY(mutex_) = false;

@@ -2,13 +2,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <string_view>
 
 #include "absl/status/status.h"
 #include "transport/payload.h"
 
 namespace sluice {
-
-class EventLoop;
 
 // Says which piece of which message a channel carries. It never holds an address. The receiver
 // checks all of it against the message before it names a place for the bytes.
@@ -27,7 +26,7 @@ struct Chunk {
 // in tests/transport/channel_test.cc.
 class Channel {
  public:
-  // Called on the event loop, or inside Receive, with none of the channel's locks held.
+  // Called on the channel's threads, or inside Send or Receive, with none of its locks held.
   class Listener {
    public:
     virtual ~Listener() = default;
@@ -73,8 +72,13 @@ class Channel {
   // Breaks the channel for the other end too. Callbacks that have begun may still run.
   virtual void Close() = 0;
 
-  // The threads that run the callbacks. The channel keeps the loop alive.
-  virtual EventLoop& loop() const = 0;
+  // Has one of the channel's own threads call OnReady soon.
+  virtual void Wake() = 0;
+  // Says that the callback which is running may take long, so another thread should listen.
+  virtual void ExpectLongCallback() = 0;
+
+  // For people, such as "TCP".
+  virtual std::string_view kind() const = 0;
 };
 
 }  // namespace sluice

@@ -15,6 +15,8 @@ class GrpcChannel : public LaneChannel {
       : LaneChannel(std::move(lane), LaneWindow::Adaptive(chunk_bytes),
                     LaneWindow::CreditBatch(chunk_bytes)) {}
 
+  std::string_view kind() const final { return "gRPC"; }
+
  private:
   absl::StatusOr<grpc::ByteBuffer> EncodeChunk(v1::Frame& frame, const Payload& from,
                                                uint64_t offset, uint64_t size) final;

@@ -142,6 +142,12 @@ void LaneChannel::Close() {
   lane_->Cancel();
 }
 
+void LaneChannel::Wake() {
+  loop().Post([self = shared_from_this()] { self->listener_->OnReady(*self); });
+}
+
+void LaneChannel::ExpectLongCallback() { loop().EnsureListener(); }
+
 void LaneChannel::Break(const absl::Status& why) {
   {
     MutexLock lock(mutex_);

@@ -21,7 +21,8 @@ class LaneChannel : public Channel, public std::enable_shared_from_this<LaneChan
   absl::Status Send(const Chunk& chunk, const Payload& from, uint64_t offset) final;
   void Receive(const std::shared_ptr<ReceiveBuffer>& into, uint64_t offset) final;
   void Close() final;
-  EventLoop& loop() const final { return lane_->loop(); }
+  void Wake() final;
+  void ExpectLongCallback() final;
 
  protected:
   // Credit goes back with the next chunk, or in a frame of its own after `credit_batch` chunks.
@@ -51,6 +52,8 @@ class LaneChannel : public Channel, public std::enable_shared_from_this<LaneChan
   void WriteFrame(grpc::ByteBuffer&& frame, bool more) { Write(std::move(frame), more, Chunk()); }
 
  private:
+  EventLoop& loop() const { return lane_->loop(); }
+
   // `chunk.message` is 0 for a frame that is no chunk.
   void Write(grpc::ByteBuffer&& frame, bool more, const Chunk& chunk);
   void OnWritten(const Chunk& chunk, bool ok);

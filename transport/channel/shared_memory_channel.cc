@@ -7,9 +7,7 @@ namespace sluice {
 absl::StatusOr<grpc::ByteBuffer> SharedMemoryChannel::EncodeChunk(v1::Frame& frame,
                                                                   const Payload& from,
                                                                   uint64_t offset, uint64_t size) {
-  if (from.on_gpu()) segment_->PinOnce();
-  RETURN_IF_ERROR(from.Gather(offset, segment_->SendSlot(slots_written_, size)));
-  ++slots_written_;
+  RETURN_IF_ERROR(segment_->FillNextSlot(from, offset, size));
   frame.set_shared_bytes(size);
   return EncodeFrame(frame);
 }
@@ -28,10 +26,19 @@ absl::Status SharedMemoryChannel::CopyChunk(ParsedFrame& parsed, ReceiveBuffer* 
                                             uint64_t offset) {
   const uint64_t size = parsed.frame.shared_bytes();
   if (size == 0) return into != nullptr ? into->Fill(offset, parsed.data) : absl::OkStatus();
-  const Buffer slot = segment_->ReceiveSlot(slots_read_++, size);
-  if (into == nullptr) return absl::OkStatus();
-  if (into->on_gpu()) segment_->PinOnce();
-  return into->Fill([&](const Payload& payload) { return payload.Scatter(offset, slot); });
+  return segment_->EmptyNextSlot(into, offset, size);
+}
+
+absl::StatusOr<std::vector<Buffer>> SharedMemorySocketChannel::BodyOf(const Payload& from,
+                                                                      uint64_t offset,
+                                                                      uint64_t size) {
+  RETURN_IF_ERROR(segment_->FillNextSlot(from, offset, size));
+  return std::vector<Buffer>();
+}
+
+absl::StatusOr<SocketChannel::Progress> SharedMemorySocketChannel::TakeBody(Arrival& arrival) {
+  arrival.status = segment_->EmptyNextSlot(arrival.into.get(), arrival.offset, arrival.chunk.size);
+  return Progress::kWhole;
 }
 
 }  // namespace sluice

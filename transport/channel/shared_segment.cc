@@ -83,6 +83,20 @@ v1::Segment SharedSegment::offer() const {
   return offer;
 }
 
+absl::Status SharedSegment::FillNextSlot(const Payload& from, uint64_t offset, size_t size) {
+  if (from.on_gpu()) PinOnce();
+  RETURN_IF_ERROR(from.Gather(offset, Slot(created_, slots_filled_, size)));
+  ++slots_filled_;
+  return absl::OkStatus();
+}
+
+absl::Status SharedSegment::EmptyNextSlot(ReceiveBuffer* into, uint64_t offset, size_t size) {
+  const Buffer slot = Slot(!created_, slots_emptied_++, size);
+  if (into == nullptr) return absl::OkStatus();
+  if (into->on_gpu()) PinOnce();
+  return into->Fill([&](const Payload& payload) { return payload.Scatter(offset, slot); });
+}
+
 void SharedSegment::PinOnce() {
   std::call_once(pin_once_, [this] { pin_ = gpu::Pin(data_, size()).value_or(nullptr); });
 }

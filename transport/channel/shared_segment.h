@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "core/memory/memory_budget.h"
 #include "proto/sluice.pb.h"
-#include "sluice/buffer.h"
+#include "transport/payload.h"
 
 namespace sluice {
 
@@ -35,23 +35,27 @@ class SharedSegment {
   size_t slot_bytes() const { return slot_bytes_; }
   size_t size() const { return 2 * kSlots * slot_bytes_; }
 
-  // The first `size` bytes of the slot for the n-th chunk that this end sends, or receives.
-  Buffer SendSlot(uint64_t n, size_t size) const { return Slot(created_, n, size); }
-  Buffer ReceiveSlot(uint64_t n, size_t size) const { return Slot(!created_, n, size); }
+  // One thread at a time calls each of these two, with at most a slot's bytes.
 
-  // Lets a GPU copy straight to and from the slots. If that fails, copies are only slower.
-  void PinOnce();
+  // Copies a range to the next slot that this end sends. A failure uses up no slot.
+  absl::Status FillNextSlot(const Payload& from, uint64_t offset, size_t size);
+  // Copies the next slot that this end receives, or passes over it if `into` is null.
+  absl::Status EmptyNextSlot(ReceiveBuffer* into, uint64_t offset, size_t size);
 
  private:
   SharedSegment(int fd, size_t slot_bytes) : fd_(fd), slot_bytes_(slot_bytes) {}
 
   absl::Status Map();
+  // Lets a GPU copy straight to and from the slots. If that fails, copies are only slower.
+  void PinOnce();
   Buffer Slot(bool from_server, uint64_t n, size_t size) const;
 
   const int fd_;
   const size_t slot_bytes_;
   bool created_ = false;
   uint64_t id_ = 0;
+  uint64_t slots_filled_ = 0;
+  uint64_t slots_emptied_ = 0;
   std::byte* data_ = nullptr;
   MemoryBudget budget_;  // Charged if created_.
   std::once_flag pin_once_;
