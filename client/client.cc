@@ -37,7 +37,8 @@ absl::Status CheckClientOptions(const ClientOptions& options) {
   if (options.connections < 0 || options.connections > Link::kMaxChannels) {
     return InvalidArgument("connections must be between 0 and ", Link::kMaxChannels);
   }
-  if (options.chunk_bytes < kMinChunkBytes || options.chunk_bytes > kMaxChunkBytes) {
+  if (options.chunk_bytes != 0 &&
+      (options.chunk_bytes < kMinChunkBytes || options.chunk_bytes > kMaxChunkBytes)) {
     return InvalidArgument("chunk_bytes must be between ", kMinChunkBytes, " and ", kMaxChunkBytes);
   }
   const DType wire = options.wire_dtype;
@@ -94,7 +95,6 @@ absl::Status JoinServers(internal::ClientState& state, Deadline deadline) {
 
 absl::StatusOr<Client> internal::ClientState::Connect(ClientOptions options,
                                                       const NewDialer& new_dialer) {
-  if (options.chunk_bytes == 0) options.chunk_bytes = DefaultChunkBytes(options, CoreCount());
   RETURN_IF_ERROR(CheckClientOptions(options));
   const Deadline deadline = After(options.timeout);
   while (true) {

@@ -21,6 +21,7 @@ endfunction()
 
 sluice_fuzzer(checkpoint sluice_fuzz_mutator sluice_engine)
 sluice_fuzzer(data_readers sluice_trainer_data sluice_cluster)
+sluice_fuzzer(data_socket sluice_transport)
 sluice_fuzzer(tensor_files sluice_files)
 sluice_fuzzer(wire sluice_fuzz_mutator sluice_fluid sluice_transport sluice_files)
 target_sources(wire_fuzzer PRIVATE wire_script.cc ../server/rpc/metrics_server.cc)

@@ -1,8 +1,6 @@
 // What a server reads: frames and chunks into a link and on into the engine, Fluid's messages, the
 // config file and requests for metrics. Every Fluid call must get one answer, and all memory must
 // come back.
-#include <grpcpp/completion_queue.h>
-
 #include <array>
 #include <fstream>
 #include <optional>
@@ -11,6 +9,7 @@
 #include "core/control_characters.h"
 #include "core/text.h"
 #include "fuzz/harness.h"
+#include "fuzz/scripted_lane.h"
 #include "fuzz/wire_script.h"
 #include "serde/files/tensor_file.h"
 #include "server/config/config.h"
@@ -18,65 +17,17 @@
 #include "server/rpc/metrics_server.h"
 #include "sluice/serde.h"
 #include "transport/channel/grpc_channel.h"
-#include "transport/event_loop.h"
 #include "transport/link.h"
 #include "transport/messages/values.h"
 
 namespace sluice::fuzz {
 namespace {
 
-// Cut into slices of a size that varies with the message.
-grpc::ByteBuffer InSlices(std::string_view bytes) {
-  const size_t size = 1 + bytes.size() % 37 + bytes.size() / 8;
-  std::vector<grpc::Slice> slices;
-  for (size_t at = 0; at < bytes.size(); at += size) {
-    slices.push_back(SliceOf(ExactCopy(bytes.substr(at, size))));
-  }
-  return {slices.data(), slices.size()};
-}
-
 // Errors end up in logs, and protobuf refuses a reply whose text is not UTF-8.
 void RequireOneLineOfText(const absl::Status& status) {
   const std::string text(status.message());
   Require(IsUtf8(text) && !HasControlCharacter(text), text);
 }
-
-// It gets no events, but a lane needs one.
-EventLoop& IdleLoop() {
-  static auto* const kLoop =
-      new EventLoop(*new GrpcEventQueue(std::make_unique<grpc::CompletionQueue>()));
-  return *kLoop;
-}
-
-// A stream on which every write succeeds at once.
-class ScriptedLane final : public Lane {
- public:
-  ScriptedLane() : Lane(IdleLoop()) {}
-
-  void Read(Callback done) override {
-    if (!cancelled_) reader_ = std::move(done);
-  }
-  void Write(grpc::ByteBuffer&& frame, bool, Callback done) override {
-    RequireOk(ParseFrame(frame).status());
-    done(true);
-  }
-  void Cancel() override {
-    cancelled_ = true;
-    reader_ = nullptr;
-  }
-
-  std::string peer() const override { return ""; }
-
-  void Feed(std::string_view frame) {
-    if (!reader_) return;
-    received() = InSlices(frame);
-    std::exchange(reader_, nullptr)(true);
-  }
-
- private:
-  Callback reader_;
-  bool cancelled_ = false;
-};
 
 // Passes a link's requests to the engine, in the two steps that the server takes.
 class ScriptedSession final : public Link::Handler {

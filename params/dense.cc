@@ -22,12 +22,6 @@ constexpr int64_t kSumBytes = 8 * kMiB;
 
 bool IsDense(const Gradient& gradient) { return std::holds_alternative<LoDTensor>(gradient.value); }
 
-Arrays ArraysOf(const Tensors& tensors) {
-  Arrays arrays{tensors[0].span<float>().data(), {}};
-  for (size_t i = 1; i < tensors.size(); ++i) arrays.state[i - 1] = tensors[i].span<float>().data();
-  return arrays;
-}
-
 }  // namespace
 }  // namespace params
 
@@ -156,6 +150,27 @@ class DenseBlock::Update final : public PreparedChange {
   params::Arrays target_{};
 };
 
+class DenseBlock::Adoption final : public PreparedChange {
+ public:
+  Adoption(DenseBlock& block, params::Tensors tensors)
+      : block_(block), tensors_(std::move(tensors)) {}
+
+  void Commit(ThreadPool&) override {
+    const std::unique_lock lock(block_.mutex_);
+    block_.tensors_.swap(tensors_);
+    block_.halves_.clear();
+    ++block_.steps_;
+  }
+
+ private:
+  DenseBlock& block_;
+  params::Tensors tensors_;
+};
+
+std::unique_ptr<PreparedChange> DenseBlock::PrepareToAdopt(const DenseShadow& shadow) {
+  return std::make_unique<Adoption>(*this, shadow.results());
+}
+
 DenseBlock::DenseBlock(const DenseSnapshot& start, MemoryBudget budget)
     : dims_(start.value.dims()),
       first_row_(start.first_row),
@@ -251,10 +266,10 @@ DenseSnapshot DenseBlock::Snapshot() const {
           optimizer_start_};
 }
 
-absl::Status DenseBlock::CheckOn(const Variable& gradient, ThreadPool* pool) const {
+absl::Status DenseBlock::CheckOn(const Variable& gradient, ElementCheck elements) const {
   if (const auto* sparse = std::get_if<SelectedRows>(&gradient)) {
     RETURN_IF_ERROR(CheckRows(sparse->rows()));
-    return params::CheckSparse(*sparse, width_, pool);
+    return params::CheckSparse(*sparse, width_, elements);
   }
   const auto* dense = std::get_if<LoDTensor>(&gradient);
   if (dense == nullptr) return InvalidArgument("an NCCL id is not a gradient");
@@ -262,7 +277,7 @@ absl::Status DenseBlock::CheckOn(const Variable& gradient, ThreadPool* pool) con
     return InvalidArgument("the gradient has dims ", FormatDims(dense->dims()),
                            " but the parameter has ", FormatDims(dims_));
   }
-  return params::CheckElements(*dense, pool);
+  return params::CheckElements(*dense, elements);
 }
 
 UpdateCost DenseBlock::CostOfUpdate(const Variable& gradient) const {

@@ -6,7 +6,7 @@
 
 #include "core/memory/memory_budget.h"
 #include "core/thread/fair_shared_mutex.h"
-#include "params/dense_snapshot.h"
+#include "params/dense_shadow.h"
 #include "params/optimizers.h"
 #include "params/parameter.h"
 
@@ -53,7 +53,11 @@ class DenseBlock final : public Parameter {
   // Copies nothing. As with Read, the next step moves to new buffers.
   DenseSnapshot Snapshot() const;
 
-  absl::Status CheckOn(const Variable& gradient, ThreadPool* pool) const override;
+  // Prepares a step whose results `shadow` has. Requires that it Matches, and that nothing else
+  // changes the block meanwhile.
+  std::unique_ptr<PreparedChange> PrepareToAdopt(const DenseShadow& shadow);
+
+  absl::Status CheckOn(const Variable& gradient, ElementCheck elements) const override;
   absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUpdate(UpdateKind kind,
                                                                 std::span<const Gradient> gradients,
                                                                 ThreadPool& pool) override;
@@ -74,6 +78,7 @@ class DenseBlock final : public Parameter {
   uint64_t bytes() const override;
 
  private:
+  class Adoption;
   class Update;
 
   DenseBlock(const DenseSnapshot& start, MemoryBudget budget);

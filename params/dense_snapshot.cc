@@ -34,6 +34,12 @@ Tensors TensorsOf(const DenseSnapshot& snapshot) {
   return tensors;
 }
 
+Arrays ArraysOf(const Tensors& tensors) {
+  Arrays arrays{tensors[0].span<float>().data(), {}};
+  for (size_t i = 1; i < tensors.size(); ++i) arrays.state[i - 1] = tensors[i].span<float>().data();
+  return arrays;
+}
+
 absl::Status CheckPart(const LoDTensor& value, int64_t first_row, int64_t height) {
   if (value.dtype() != DType::kFloat32) {
     return InvalidArgument("a parameter must be float32, not ", NameOf(value.dtype()));

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/memory/memory_budget.h"
+#include "params/kernels.h"
 #include "sluice/optimizer.h"
 #include "sluice/tensor.h"
 
@@ -30,6 +31,7 @@ namespace params {
 // The value, then the optimizer's state.
 using Tensors = std::vector<LoDTensor>;
 Tensors TensorsOf(const DenseSnapshot& snapshot);
+Arrays ArraysOf(const Tensors& tensors);
 
 // Fails unless `value` can be the rows from `first_row` on of a parameter with that height.
 absl::Status CheckPart(const LoDTensor& value, int64_t first_row, int64_t height);

@@ -38,6 +38,14 @@ enum class UpdateKind {
   kAddDeltas,
 };
 
+// How a gradient's elements are checked for NaN and infinity.
+struct ElementCheck {
+  // If not null, it shares the reading of many.
+  ThreadPool* pool = nullptr;
+  // They were read as they arrived, and need not be again.
+  bool known_finite = false;
+};
+
 // One training lookup. Both spans must outlive the change that is prepared from them.
 struct RowUse {
   std::span<const int64_t> ids;
@@ -89,9 +97,8 @@ class Parameter {
 
   // Checks dtype, shape, row range and finiteness, and in a table that refuses when full, room.
   // Changes nothing.
-  absl::Status Check(const Variable& gradient) const { return CheckOn(gradient, nullptr); }
-  // The same, with a large gradient read across `pool` if that is not null.
-  virtual absl::Status CheckOn(const Variable& gradient, ThreadPool* pool) const = 0;
+  absl::Status Check(const Variable& gradient) const { return CheckOn(gradient, {}); }
+  virtual absl::Status CheckOn(const Variable& gradient, ElementCheck elements) const = 0;
 
   // These two let a server promise an update long before it is prepared. They require that Check
   // passed.

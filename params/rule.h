@@ -9,6 +9,9 @@ enum class Formula { kSgd, kMomentum, kAdagrad, kRowAdagrad, kAdam, kFtrl };
 struct Rule {
   // FTRL divides by the rate. At 0 it must not run, and so stands still as the others do.
   bool halted() const { return formula == Formula::kFtrl && lr == 0; }
+#if __cplusplus >= 202002L
+  bool operator==(const Rule&) const = default;
+#endif
 
   Formula formula = Formula::kSgd;
   // Adam's includes the bias corrections.

@@ -56,18 +56,20 @@ uint64_t BytesOf(const Variable& gradient) {
   return dense != nullptr ? dense->buffer().size() : 0;
 }
 
-absl::Status CheckElements(const LoDTensor& values, ThreadPool* pool) {
+absl::Status CheckElements(const LoDTensor& values, ElementCheck how) {
   if (!IsTrainingFloat(values.dtype())) {
     return InvalidArgument("the gradient is ", NameOf(values.dtype()),
                            " but must be float32, float16 or bfloat16");
   }
   if (values.place().is_cuda()) return InvalidArgument("the gradient must be in host memory");
+  if (how.known_finite) return absl::OkStatus();
   std::atomic<bool> finite = true;
   auto check = [&](int64_t begin, int64_t end) {
     const std::byte* first = values.buffer().data() + begin * SizeOf(values.dtype());
     if (!ElementsFinite(first, values.dtype(), end - begin)) finite = false;
   };
-  pool != nullptr ? pool->ParallelFor(values.numel(), 1 << 18, check) : check(0, values.numel());
+  how.pool != nullptr ? how.pool->ParallelFor(values.numel(), 1 << 18, check)
+                      : check(0, values.numel());
   if (!finite) {
     return InvalidArgument("the gradient holds NaN or infinity",
                            values.dtype() == DType::kFloat16 ? " (float16 ends at 65504)" : "");
@@ -75,13 +77,13 @@ absl::Status CheckElements(const LoDTensor& values, ThreadPool* pool) {
   return absl::OkStatus();
 }
 
-absl::Status CheckSparse(const SelectedRows& gradient, int64_t width, ThreadPool* pool) {
+absl::Status CheckSparse(const SelectedRows& gradient, int64_t width, ElementCheck how) {
   if (gradient.rows().empty()) return absl::OkStatus();
   if (const int64_t given = RowWidth(gradient.value().dims()); given != width) {
     return InvalidArgument("the gradient's rows have width ", given, " but must have width ",
                            width);
   }
-  return CheckElements(gradient.value(), pool);
+  return CheckElements(gradient.value(), how);
 }
 
 absl::Status CheckHeight(std::span<const int64_t> ids, int64_t height) {

@@ -47,9 +47,9 @@ Term TermOf(const Gradient& gradient);
 uint64_t BytesOf(const Variable& gradient);
 
 // Checks the place, dtype and finiteness of a gradient's elements.
-absl::Status CheckElements(const LoDTensor& values, ThreadPool* pool = nullptr);
+absl::Status CheckElements(const LoDTensor& values, ElementCheck how = {});
 // The same, and that the rows have `width` elements.
-absl::Status CheckSparse(const SelectedRows& gradient, int64_t width, ThreadPool* pool);
+absl::Status CheckSparse(const SelectedRows& gradient, int64_t width, ElementCheck how);
 // Height 0 is no bound.
 absl::Status CheckHeight(std::span<const int64_t> ids, int64_t height);
 

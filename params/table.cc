@@ -95,7 +95,7 @@ absl::Status Table::CheckNewRows(const SelectedRows& rows, ThreadPool& pool, uin
   RETURN_IF_ERROR(context().CheckArray(array));
   RETURN_IF_ERROR(params::CheckHeight(rows.rows(), context().height));
   if (!AllFinite(rows.value())) return InvalidArgument("the values hold NaN or infinity");
-  RETURN_IF_ERROR(params::CheckSparse(rows, context().WidthOf(array), &pool));
+  RETURN_IF_ERROR(params::CheckSparse(rows, context().WidthOf(array), {&pool}));
   const bool ascending =
       std::ranges::adjacent_find(rows.rows(), std::greater_equal()) == rows.rows().end();
   return ascending ? absl::OkStatus() : DistinctRows(rows, pool).status();
@@ -201,7 +201,7 @@ std::unique_ptr<TableSnapshot> Table::SnapshotWithChanges() {
                                          state_.shards, std::move(changes));
 }
 
-absl::Status Table::CheckOn(const Variable& gradient, ThreadPool* pool) const {
+absl::Status Table::CheckOn(const Variable& gradient, ElementCheck elements) const {
   const auto* sparse = std::get_if<SelectedRows>(&gradient);
   if (sparse == nullptr) {
     return InvalidArgument("a table takes its gradient as selected_rows, not as ",
@@ -209,7 +209,7 @@ absl::Status Table::CheckOn(const Variable& gradient, ThreadPool* pool) const {
   }
   const std::span<const int64_t> ids = sparse->rows();
   RETURN_IF_ERROR(params::CheckHeight(ids, context().height));
-  RETURN_IF_ERROR(params::CheckSparse(*sparse, context().width, pool));
+  RETURN_IF_ERROR(params::CheckSparse(*sparse, context().width, elements));
   const params::ShardArray& shards = state_.shards;
   if (context().admit_after > 1 || !shards.MayRefuse(std::ssize(ids))) return absl::OkStatus();
   ASSIGN_OR_RETURN(const DistinctIds distinct, FindDistinctIds({&ids, 1}, context().budget));

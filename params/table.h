@@ -95,7 +95,7 @@ class Table final : public Parameter {
   // The same, and the snapshot knows what has changed since the last such call, if it can.
   std::unique_ptr<TableSnapshot> SnapshotWithChanges();
 
-  absl::Status CheckOn(const Variable& gradient, ThreadPool* pool) const override;
+  absl::Status CheckOn(const Variable& gradient, ElementCheck elements) const override;
   absl::StatusOr<std::unique_ptr<PreparedChange>> PrepareUpdate(UpdateKind kind,
                                                                 std::span<const Gradient> gradients,
                                                                 ThreadPool& pool) override;

@@ -118,6 +118,8 @@ struct TrainCommand {
   // Whether it has gradients, withdraws some, or ends a step.
   bool pushes = false;
   std::vector<Push> gradients;
+  // Their elements need no further check.
+  bool known_finite = false;
   bool end_step = false;
   int64_t samples = 0;
   std::string position;

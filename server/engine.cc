@@ -66,9 +66,10 @@ Engine::Engine(ServerOptions options)
       store_({budget_, commit_point_, waiting_, workers_, index_, instance_,
               !options_.checkpoint_dir.empty(), [this] { return steps_.applied(); }}),
       job_(options_),
+      stream_(job_, store_.variables(), budget_),
       applier_(options_.trainers > 0 ? ThreadsOfEachKind(options_) : 1, options_.step_timeout,
                budget_, backlog_, pool_, commit_point_, store_.variables(), telemetry_),
-      steps_(job_, applier_, commit_point_, waiting_, telemetry_),
+      steps_(job_, stream_, applier_, commit_point_, waiting_, telemetry_),
       monitor_(job_, steps_),
       recovery_(job_, steps_, waiting_, store_.variables()),
       reserver_(options_, budget_, pool_),
@@ -187,9 +188,11 @@ bool Engine::Announce(const Caller& caller, const v1::Request& request, ReplyCal
 }
 
 void Engine::Deliver(const Caller& caller, v1::Request request,
-                     absl::StatusOr<std::vector<NamedVariable>> values) {
+                     absl::StatusOr<std::vector<NamedVariable>> values, bool known_finite) {
   const Workers::Arrival arrival;
-  sessions_.Deliver(NewCall(caller, std::move(request), std::move(values)));
+  const CallPtr call = NewCall(caller, std::move(request), std::move(values));
+  if (auto* train = std::get_if<TrainCommand>(&call->command)) train->known_finite = known_finite;
+  sessions_.Deliver(call);
 }
 
 void Engine::Forget(const Caller& caller, std::span<const uint64_t> calls) {

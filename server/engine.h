@@ -50,6 +50,7 @@ class Engine {
   PushReserver::Room RoomFor(const Caller& caller, const v1::Request& request) const {
     return request.train().gradients() > 0 ? reserver_.RoomOf(caller) : nullptr;
   }
+  StepStream& stream() { return stream_; }
   Timer& timer() { return timer_; }
   // For a service's own long work.
   Workers& workers() { return workers_; }
@@ -78,8 +79,9 @@ class Engine {
   void Disconnect(const Caller& caller, bool for_good, bool returning = false);
   bool Announce(const Caller& caller, const v1::Request& request, ReplyCallback done,
                 std::shared_ptr<void> memory = nullptr);
+  // `known_finite` is what an ArrivingPush has found.
   void Deliver(const Caller& caller, v1::Request request,
-               absl::StatusOr<std::vector<NamedVariable>> values);
+               absl::StatusOr<std::vector<NamedVariable>> values, bool known_finite = false);
   void Forget(const Caller& caller, std::span<const uint64_t> calls);
 
   // Stopping takes these four steps.
@@ -140,6 +142,7 @@ class Engine {
   Store store_;
 
   JobState job_;
+  StepStream stream_;
   Applier applier_;
   StepCoordinator steps_;
   JobMonitor monitor_;

@@ -31,6 +31,7 @@ absl::StatusOr<bool> ByteRanges::Move(const Socket& socket, bool writes) {
       writes ? sendmsg(socket.fd(), &message, MSG_NOSIGNAL) : recvmsg(socket.fd(), &message, 0);
   if (moved < 0 && (errno == EAGAIN || errno == EINTR)) return false;
   if (moved <= 0) return Unavailable("the connection broke");
+  socket.GiveWayToSmallCalls();
   remaining_ -= moved;
   for (size_t left = moved; left > 0;) {
     iovec& range = ranges_[next_];

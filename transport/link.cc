@@ -10,7 +10,7 @@ namespace sluice {
 Link::Link(Options options, std::shared_ptr<Handler> handler)
     : chunk_bytes_(options.chunk_bytes),
       parse_(std::move(options.parse)),
-      sender_(options.chunk_bytes, options.seal, std::move(options.on_backlog),
+      sender_(options.chunk_bytes, options.fits_chunks, options.seal, std::move(options.on_backlog),
               [this](uint64_t message, const absl::Status& why) {
                 if (const auto current = this->handler()) current->OnSendFailed(message, why);
               }),
@@ -77,7 +77,7 @@ void Link::OnChunk(const std::shared_ptr<Channel>& channel, const Chunk& chunk) 
 }
 
 void Link::OnChunkReceived(Channel& channel, const Chunk& chunk, const absl::Status& status) {
-  receiver_.OnChunkReceived(channel, chunk.message, status);
+  receiver_.OnChunkReceived(channel, chunk, status);
 }
 
 absl::Status Link::OnFrame(ControlLane& lane, ParsedFrame& parsed) {
@@ -89,9 +89,10 @@ absl::Status Link::OnFrame(ControlLane& lane, ParsedFrame& parsed) {
   const std::shared_ptr<Handler> current = handler();
   if (current == nullptr) return Cancelled("the link is closed");
   const uint64_t message = frame.message();
+  const uint64_t chunk_bytes = frame.chunk_bytes();
   const bool awaits_seal = frame.await_seal();
   const std::shared_ptr<ReceiveBuffer> buffer = current->OnFrame(frame);
-  if (message != 0) return receiver_.Begin(message, awaits_seal, buffer);
+  if (message != 0) return receiver_.Begin(message, chunk_bytes, awaits_seal, buffer);
   if (buffer == nullptr) return absl::OkStatus();
   if (buffer->size() == parsed.data.remaining()) {
     buffer->Finish(buffer->Fill(0, parsed.data));

@@ -57,6 +57,8 @@ class Link final : public std::enable_shared_from_this<Link>,
     std::function<absl::StatusOr<ParsedFrame>(const grpc::ByteBuffer&)> parse;
     // If set, it hears of changes in the memory of the frames that wait to be written.
     MessageSender::OnBacklog on_backlog;
+    // Whether the other end takes messages with smaller chunks than the link's.
+    bool fits_chunks = false;
   };
 
   Link(Options options, std::shared_ptr<Handler> handler);
@@ -66,11 +68,20 @@ class Link final : public std::enable_shared_from_this<Link>,
   // Closes `channel` instead if the link is closed or has kMaxChannels.
   void AddChannel(const std::shared_ptr<Channel>& channel);
 
-  // These two only queue and never call the handler, so the caller may hold its own lock.
+  // These four only queue and never call the handler, so the caller may hold its own lock.
 
   // Returns the message's number if it goes in chunks, and otherwise 0.
   absl::StatusOr<uint64_t> Enqueue(v1::Frame& head, std::vector<Buffer> blobs = {}) {
     return sender_.Enqueue(head, std::move(blobs));
+  }
+  // The same for a payload that is not there yet. It always goes in chunks, each as soon as all its
+  // bytes have been released.
+  absl::StatusOr<uint64_t> EnqueueUnfinished(v1::Frame& head, std::vector<Buffer> blobs) {
+    return sender_.EnqueueUnfinished(head, std::move(blobs));
+  }
+  // Each byte of such a message is released once.
+  void Release(uint64_t message, uint64_t offset, uint64_t size) {
+    sender_.Release(message, offset, size);
   }
   // Sends no more of that message, and has the receiver drop it if it is still incomplete.
   void Abandon(uint64_t message) { sender_.Abandon(message); }

@@ -7,8 +7,11 @@
 
 namespace sluice {
 
-absl::Status MessageReceiver::Begin(uint64_t message, bool awaits_seal,
+absl::Status MessageReceiver::Begin(uint64_t message, uint64_t chunk_bytes, bool awaits_seal,
                                     const std::shared_ptr<ReceiveBuffer>& buffer) {
+  if (chunk_bytes == 0) chunk_bytes = chunk_bytes_;
+  if (chunk_bytes < kMinChunkBytes || chunk_bytes > chunk_bytes_)
+    return InvalidArgument("chunks of ", chunk_bytes, " bytes do not fit the link");
   std::vector<EarlyChunk> early;
   absl::Status refusal;
   {
@@ -23,8 +26,9 @@ absl::Status MessageReceiver::Begin(uint64_t message, bool awaits_seal,
       refusal = ResourceExhausted("this client has ", incoming_.size(),
                                   " half-finished uploads, which is the limit");
     } else if (buffer != nullptr) {
-      const uint64_t chunks = ChunkCount(buffer->size(), chunk_bytes_);
-      incoming_[message] = {buffer, std::vector<bool>(chunks), chunks + awaits_seal, awaits_seal};
+      const uint64_t chunks = ChunkCount(buffer->size(), chunk_bytes);
+      incoming_[message] = {buffer, chunk_bytes, std::vector<bool>(chunks), chunks + awaits_seal,
+                            awaits_seal};
     }
   }
   if (!refusal.ok()) buffer->Finish(refusal);
@@ -47,23 +51,34 @@ absl::Status MessageReceiver::OnChunk(const std::shared_ptr<Channel>& channel, c
     }
     if (const auto found = incoming_.find(chunk.message); found != incoming_.end()) {
       std::vector<bool>& seen = found->second.seen;
+      const uint64_t chunk_bytes = found->second.chunk_bytes;
       buffer = found->second.buffer;
       if (chunk.index >= seen.size() || seen[chunk.index] ||
-          chunk.size != ChunkBytesAt(chunk.index, buffer->size(), chunk_bytes_)) {
+          chunk.size != ChunkBytesAt(chunk.index, buffer->size(), chunk_bytes)) {
         return InvalidArgument("chunk ", chunk.index, " of ", chunk.size,
                                " bytes does not fit its message");
       }
       seen[chunk.index] = true;
-      offset = chunk.index * chunk_bytes_;
+      offset = chunk.index * chunk_bytes;
     }
   }
   channel->Receive(buffer, offset);
   return absl::OkStatus();
 }
 
-void MessageReceiver::OnChunkReceived(Channel& channel, uint64_t message,
+void MessageReceiver::OnChunkReceived(Channel& channel, const Chunk& chunk,
                                       const absl::Status& status) {
-  CountPart(channel, message, status);
+  std::shared_ptr<ReceiveBuffer> buffer;
+  uint64_t offset = 0;
+  {
+    MutexLock lock(mutex_);
+    const auto found = incoming_.find(chunk.message);
+    if (found == incoming_.end()) return;
+    offset = chunk.index * found->second.chunk_bytes;
+    buffer = found->second.buffer;
+  }
+  if (status.ok()) buffer->NoteFilled(offset, chunk.size);
+  CountPart(channel, chunk.message, status);
 }
 
 void MessageReceiver::OnSeal(Channel& channel, uint64_t message) {

@@ -22,7 +22,8 @@ class MessageReceiver {
       : chunk_bytes_(chunk_bytes), max_unfinished_(max_unfinished) {}
 
   // The head of a chunked message has come. With a null `buffer`, its chunks are dropped.
-  absl::Status Begin(uint64_t message, bool awaits_seal,
+  // `chunk_bytes` is 0 for the link's.
+  absl::Status Begin(uint64_t message, uint64_t chunk_bytes, bool awaits_seal,
                      const std::shared_ptr<ReceiveBuffer>& buffer);
 
   // Has `channel` receive the chunk. Heads come on the control lane, so a chunk on another lane
@@ -31,7 +32,7 @@ class MessageReceiver {
                        bool may_overtake);
 
   // `channel` is the one whose thread calls.
-  void OnChunkReceived(Channel& channel, uint64_t message, const absl::Status& status);
+  void OnChunkReceived(Channel& channel, const Chunk& chunk, const absl::Status& status);
   void OnSeal(Channel& channel, uint64_t message);
   void OnAbandon(uint64_t message);
 
@@ -41,6 +42,7 @@ class MessageReceiver {
  private:
   struct Incoming {
     std::shared_ptr<ReceiveBuffer> buffer;
+    uint64_t chunk_bytes = 0;
     std::vector<bool> seen;
     uint64_t missing = 0;  // The chunks not yet copied, and the seal if there is to be one.
     bool awaits_seal = false;

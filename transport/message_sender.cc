@@ -1,5 +1,7 @@
 #include "transport/message_sender.h"
 
+#include <bit>
+#include <cmath>
 #include <span>
 #include <utility>
 
@@ -22,6 +24,20 @@ absl::StatusOr<grpc::ByteBuffer> EncodeWithPayload(const v1::Frame& head, const 
   return EncodeFrame(head, {std::move(copy)});
 }
 
+// Each chunk has a cost of its own, and the first and the last keep all other channels idle. The
+// sum of the two is least at a size that grows with the payload's root.
+uint64_t ChunkBytesToFit(uint64_t payload_bytes) {
+  const auto root = static_cast<uint64_t>(std::sqrt(static_cast<double>(payload_bytes)));
+  return std::max(256 * kKiB, std::bit_floor(160 * root));
+}
+
+absl::Status CheckHeadSize(const v1::Frame& head) {
+  const size_t bytes = head.ByteSizeLong();
+  if (bytes <= kMaxHeadBytes - kKiB) return absl::OkStatus();
+  return ResourceExhausted("names, dims and LoD take ", FormatBytes(bytes), "; the limit is ",
+                           FormatBytes(kMaxHeadBytes), " a call");
+}
+
 }  // namespace
 
 void MessageSender::SetControlLane(std::shared_ptr<ControlLane> control) {
@@ -35,10 +51,7 @@ void MessageSender::AddChannel(std::shared_ptr<Channel> channel) {
 }
 
 absl::StatusOr<uint64_t> MessageSender::Enqueue(v1::Frame& head, std::vector<Buffer> blobs) {
-  if (const size_t bytes = head.ByteSizeLong(); bytes > kMaxHeadBytes - kKiB) {
-    return ResourceExhausted("names, dims and LoD take ", FormatBytes(bytes), "; the limit is ",
-                             FormatBytes(kMaxHeadBytes), " a call");
-  }
+  RETURN_IF_ERROR(CheckHeadSize(head));
   Payload payload(std::move(blobs));
   if (payload.size() <= std::min(kMaxInlineBytes, chunk_bytes_)) {
     const bool shares = !seal_ && !payload.on_gpu() && backlog_ >= kLongBacklog &&
@@ -49,18 +62,56 @@ absl::StatusOr<uint64_t> MessageSender::Enqueue(v1::Frame& head, std::vector<Buf
     if (!closed_) Queue(std::move(frame), shares ? payload.size() : 0);
     return 0;
   }
-  auto message = std::make_shared<Outgoing>();
-  message->chunks = ChunkCount(payload.size(), chunk_bytes_);
-  message->payload = std::move(payload);
   MutexLock lock(mutex_);
   if (closed_) return 0;
+  const std::shared_ptr<Outgoing> message = Announce(head, std::move(payload));
+  outgoing_.push_back({message, 0, message->chunks});
+  return message->number;
+}
+
+absl::StatusOr<uint64_t> MessageSender::EnqueueUnfinished(v1::Frame& head,
+                                                          std::vector<Buffer> blobs) {
+  RETURN_IF_ERROR(CheckHeadSize(head));
+  Payload payload(std::move(blobs));
+  payload.KeepInCache();
+  MutexLock lock(mutex_);
+  if (closed_) return 0;
+  const std::shared_ptr<Outgoing> message = Announce(head, std::move(payload));
+  unfinished_[message->number] = {message, std::vector<uint32_t>(message->chunks)};
+  return message->number;
+}
+
+std::shared_ptr<MessageSender::Outgoing> MessageSender::Announce(v1::Frame& head, Payload payload) {
+  auto message = std::make_shared<Outgoing>();
   message->number = ++last_message_;
+  message->chunk_bytes = fits_chunks_
+                             ? std::min<uint64_t>(chunk_bytes_, ChunkBytesToFit(payload.size()))
+                             : chunk_bytes_;
+  if (message->chunk_bytes != chunk_bytes_) head.set_chunk_bytes(message->chunk_bytes);
+  message->chunks = ChunkCount(payload.size(), message->chunk_bytes);
+  message->payload = std::move(payload);
   head.set_message(message->number);
   head.set_await_seal(seal_);
   Queue(EncodeFrame(head));
-  outgoing_.push_back(message);
   if (seal_) unsealed_[message->number] = message->chunks;
-  return message->number;
+  return message;
+}
+
+void MessageSender::Release(uint64_t message, uint64_t offset, uint64_t size) {
+  MutexLock lock(mutex_);
+  const auto found = unfinished_.find(message);
+  if (found == unfinished_.end()) return;
+  Unfinished& unfinished = found->second;
+  const uint64_t total = unfinished.message->payload.size();
+  const uint64_t chunk_bytes = unfinished.message->chunk_bytes;
+  for (const uint64_t end = offset + size; offset < end;) {
+    const uint64_t index = offset / chunk_bytes;
+    const uint64_t bytes = std::min(end, (index + 1) * chunk_bytes) - offset;
+    offset += bytes;
+    if ((unfinished.released_bytes[index] += bytes) == ChunkBytesAt(index, total, chunk_bytes))
+      outgoing_.push_back({unfinished.message, index, index + 1});
+  }
+  if ((unfinished.total_released += size) == total) unfinished_.erase(found);
 }
 
 void MessageSender::Queue(grpc::ByteBuffer&& frame, uint64_t shared_bytes) {
@@ -81,7 +132,8 @@ void MessageSender::Abandon(uint64_t message) {
   notice.set_abandon(message);
   MutexLock lock(mutex_);
   if (closed_) return;
-  std::erase_if(outgoing_, [&](const auto& outgoing) { return outgoing->number == message; });
+  std::erase_if(outgoing_, [&](const Run& run) { return run.message->number == message; });
+  unfinished_.erase(message);
   unsealed_.erase(message);
   Queue(EncodeFrame(notice));
 }
@@ -95,7 +147,7 @@ void MessageSender::Flush() {
     control = control_;
     uint64_t chunks = 0;
     for (size_t i = 0; i < outgoing_.size() && chunks < channels_.size(); ++i) {
-      chunks += outgoing_[i]->chunks - outgoing_[i]->taken;
+      chunks += outgoing_[i].end - outgoing_[i].next;
     }
     for (size_t i = 0; i < channels_.size() && ready.size() < chunks; ++i) {
       if (channels_[i]->ready()) ready.push_back(channels_[i]);
@@ -129,15 +181,16 @@ void MessageSender::SendNext(Channel& channel) {
         SetBacklog(backlog_ - std::exchange(writing_memory_, 0));
       }
       if (outgoing_.empty() || (is_control && !channels_.empty()) || !channel.TryReserve()) return;
-      message = outgoing_.front();
-      index = message->taken++;
-      if (message->taken == message->chunks) outgoing_.pop_front();
+      Run& run = outgoing_.front();
+      message = run.message;
+      index = run.next++;
+      if (run.next == run.end) outgoing_.pop_front();
     }
   }
   if (frame_lane != nullptr) return frame_lane->WriteFrame(std::move(frame), more_frames);
   const Chunk chunk = {message->number, index,
-                       ChunkBytesAt(index, message->payload.size(), chunk_bytes_)};
-  const absl::Status sent = channel.Send(chunk, message->payload, index * chunk_bytes_);
+                       ChunkBytesAt(index, message->payload.size(), message->chunk_bytes)};
+  const absl::Status sent = channel.Send(chunk, message->payload, index * message->chunk_bytes);
   if (sent.ok()) return;
   // Several threads may each have failed with a chunk of this message.
   if (!message->failed.exchange(true)) {
@@ -170,6 +223,7 @@ void MessageSender::Close() {
   writing_memory_ = 0;
   SetBacklog(0);
   outgoing_.clear();
+  unfinished_.clear();
   unsealed_.clear();
 }
 

@@ -26,6 +26,8 @@ Payload::Payload(std::vector<Buffer> blobs) : blobs_(std::move(blobs)) {
   }
 }
 
+bool Payload::is_uncached() const { return size() >= kUncachedBytes && !stays_in_cache_; }
+
 template <typename Visit>
 void Payload::ForEachPiece(uint64_t offset, uint64_t size, const Visit& visit) const {
   const uint64_t end = offset + size;
@@ -77,7 +79,7 @@ absl::Status Payload::Scatter(uint64_t offset, uint64_t size, SliceReader& from)
   }
   absl::Status status;
   ForEachPiece(offset, size, [&](const Buffer&, const Buffer& piece) {
-    if (status.ok()) status = from.ReadInto(piece, this->size() >= kUncachedBytes);
+    if (status.ok()) status = from.ReadInto(piece, is_uncached());
   });
   return status;
 }
@@ -88,7 +90,7 @@ absl::Status Payload::Copy(uint64_t offset, const Buffer& flat, bool into_flat) 
     std::byte* to = into_flat ? other : piece.data();
     const std::byte* from = into_flat ? piece.data() : other;
     if (!piece.place().is_cuda()) {
-      if (size() < kUncachedBytes) {
+      if (!is_uncached()) {
         std::memcpy(to, from, piece.size());
       } else if (into_flat) {
         CopyFromUncached(to, from, piece.size());
@@ -114,6 +116,19 @@ absl::Status Payload::Copy(uint64_t offset, const Buffer& flat, bool into_flat) 
   return status;
 }
 
+void ReceiveBuffer::Observe(std::function<void(uint64_t, uint64_t)> observer) {
+  observer_ = std::move(observer);
+  payload_.KeepInCache();
+}
+
+// The observer may send on the link, which may break and close this buffer, so it runs unlocked.
+void ReceiveBuffer::NoteFilled(uint64_t offset, uint64_t size) {
+  std::shared_lock lock(mutex_);
+  const auto observer = observer_;
+  lock.unlock();
+  if (observer) observer(offset, size);
+}
+
 absl::Status ReceiveBuffer::Fill(const std::function<absl::Status(const Payload&)>& write) {
   const std::shared_lock lock(mutex_);
   return done_ ? write(payload_) : absl::OkStatus();
@@ -128,7 +143,10 @@ void ReceiveBuffer::Finish(const absl::Status& status) {
   std::unique_lock lock(mutex_);
   const Done done = std::exchange(done_, nullptr);
   std::vector<Buffer> blobs = std::move(payload_).Release();
+  auto observer = std::exchange(observer_, nullptr);
   lock.unlock();
+  // It holds the blobs too.
+  observer = nullptr;
   if (!done) return;
   if (status.ok()) {
     done(std::move(blobs));
@@ -141,6 +159,7 @@ void ReceiveBuffer::Close() {
   std::unique_lock lock(mutex_);
   const Done done = std::exchange(done_, nullptr);
   const Payload payload = std::move(payload_);
+  const auto observer = std::exchange(observer_, nullptr);
   lock.unlock();
 }
 

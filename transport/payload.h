@@ -34,6 +34,9 @@ class Payload {
   absl::Status Scatter(uint64_t offset, const Buffer& from) const;
   absl::Status Scatter(uint64_t offset, uint64_t size, SliceReader& from) const;
 
+  // Says that each range is used just before or after it is copied, however large the whole is.
+  void KeepInCache() { stays_in_cache_ = true; }
+
   std::vector<Buffer> Release() && { return std::move(blobs_); }
 
  private:
@@ -41,10 +44,12 @@ class Payload {
   template <typename Visit>
   void ForEachPiece(uint64_t offset, uint64_t size, const Visit& visit) const;
   absl::Status Copy(uint64_t offset, const Buffer& flat, bool into_flat) const;
+  bool is_uncached() const;
 
   std::vector<Buffer> blobs_;
   std::vector<uint64_t> ends_;
   bool on_gpu_ = false;
+  bool stays_in_cache_ = false;
 };
 
 // The memory that the payload of one incoming message goes to, and the callback for its end. The
@@ -62,6 +67,11 @@ class ReceiveBuffer {
   uint64_t size() const { return size_; }
   bool on_gpu() const { return on_gpu_; }
 
+  // Has `observer` told of each range that a chunk has filled, before `done` runs. It will read the
+  // range at once, so the bytes are left in the cache. Call it before the first chunk.
+  void Observe(std::function<void(uint64_t offset, uint64_t size)> observer);
+  void NoteFilled(uint64_t offset, uint64_t size);
+
   // Runs `write` unless the buffer is closed. Several may run at once.
   absl::Status Fill(const std::function<absl::Status(const Payload&)>& write);
   // Copies the rest of `from`, which must fit, to `offset`, unless the buffer is closed.
@@ -77,7 +87,8 @@ class ReceiveBuffer {
   Payload payload_;
   const uint64_t size_;
   const bool on_gpu_;
-  Done done_;  // Empty once closed.
+  Done done_;                                                     // Empty once closed.
+  std::function<void(uint64_t offset, uint64_t size)> observer_;  // Likewise.
 };
 
 }  // namespace sluice

@@ -6,6 +6,7 @@
 #include "core/status.h"
 #include "core/text.h"
 #include "transport/link.h"
+#include "transport/messages/version.h"
 
 namespace sluice {
 namespace {
@@ -106,6 +107,7 @@ void Reconnector::Dial() {
   v1::Hello hello;
   hello.set_epoch(hello_.epoch() + 1);
   hello.set_chunk_bytes(options_.channel.chunk_bytes);
+  hello.set_fits_chunks(options_.fits_chunks);
   listener_.OnDialing(hello);
   hello_ = hello;
   hello_.clear_unfinished();
@@ -123,7 +125,10 @@ void Reconnector::OnDialed(const std::shared_ptr<Lane>& lane, absl::StatusOr<v1:
     if (!stopped_.ok()) return lane->Cancel();
     if (welcome.ok()) {
       link_ = std::make_shared<Link>(
-          Link::Options{.chunk_bytes = options_.channel.chunk_bytes, .seal = true},
+          Link::Options{
+              .chunk_bytes = options_.channel.chunk_bytes,
+              .seal = true,
+              .fits_chunks = options_.fits_chunks && Version::Of(*welcome).Has(kChunkSizes)},
           std::make_shared<LinkHandler>(*this, hello_.epoch()));
       backoff_ = absl::ZeroDuration();
       last_error_ = absl::OkStatus();

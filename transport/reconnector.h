@@ -25,8 +25,10 @@ class Reconnector {
     std::string address;
     // How long the server may be out of reach before the listener hears that it is lost.
     absl::Duration timeout;
-    // How many data channels a link gets, and of which kind.
+    // How many data channels a link gets.
     int channels = 1;
+    // As in Hello.
+    bool fits_chunks = false;
     ChannelOptions channel;
   };
 

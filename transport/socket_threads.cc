@@ -29,7 +29,9 @@ struct SocketThreads::Shared {
   Descriptor epoll;
   Descriptor stop;
   std::atomic<int> idle = 0;
-  // Those that wait or run, and 1 more until the owner is destroyed. From 0 it never rises again.
+  std::atomic<int> busy = 0;
+  std::atomic<Deadline> give_way_until = Deadline();
+  // Those that wait or run, and 1 more until Stop. From 0 it never rises again.
   std::atomic<int> callbacks = 1;
 
   Mutex mutex;
@@ -63,7 +65,9 @@ void SocketThreads::Shared::Serve() {
     --idle;
     if (count < 1) continue;
     if (event.data.u64 == kStop) return;
+    ++busy;
     if (const std::shared_ptr<Socket> socket = Find(event.data.u64)) socket->OnEvents(event.events);
+    --busy;
   }
 }
 
@@ -79,12 +83,12 @@ void SocketThreads::Shared::CountCallback(int change) {
 
 SocketThreads::SocketThreads() : shared_(std::make_shared<Shared>()) {}
 
-SocketThreads::~SocketThreads() {
+void SocketThreads::Stop() {
   std::vector<std::thread> threads;
   std::vector<std::shared_ptr<Socket>> sockets;
   {
     MutexLock lock(shared_->mutex);
-    shared_->stopping = true;
+    if (std::exchange(shared_->stopping, true)) return;
     threads.swap(shared_->threads);
     for (const auto& [id, socket] : shared_->sockets) sockets.push_back(socket.lock());
   }
@@ -114,6 +118,10 @@ absl::StatusOr<std::shared_ptr<Socket>> SocketThreads::Adopt(Descriptor fd) {
   return socket;
 }
 
+void SocketThreads::NoteSmallCall() {
+  if (shared_->busy > 0) shared_->give_way_until = After(absl::Milliseconds(200));
+}
+
 Socket::~Socket() {
   // A forked child may have the descriptor too, and closing this one would then do neither.
   Shutdown();
@@ -134,6 +142,10 @@ void Socket::WhenWritable(Callback writer) { Await(writer_, EPOLLOUT, std::move(
 void Socket::Shutdown() const { shutdown(fd(), SHUT_RDWR); }
 
 bool Socket::all_threads_busy() const { return threads_->idle == 0; }
+
+void Socket::GiveWayToSmallCalls() const {
+  if (Clock::now() < threads_->give_way_until.load()) std::this_thread::yield();
+}
 
 // The callback that is not kept is destroyed after the lock.
 void Socket::Await(Side& side, uint32_t events, Callback callback) {

@@ -18,13 +18,20 @@ class Socket;
 class SocketThreads {
  public:
   SocketThreads();
-  // Shuts all sockets down, and runs the callbacks that this sets off.
-  ~SocketThreads();
+  ~SocketThreads() { Stop(); }
+
+  // Shuts all sockets down, runs the callbacks that this sets off, and ends the threads.
+  void Stop();
 
   // There are this many threads from the first Adopt on. It never lowers the number.
   void Grow(int threads);
   // `fd` must not block.
   absl::StatusOr<std::shared_ptr<Socket>> Adopt(Descriptor fd);
+
+  // Says that a small call has just ended. If that was beside bulk data, the threads offer their
+  // core to others after every transfer for a while. On a busy machine the next small call would
+  // otherwise wait for their turns to end, and offering it always would slow them by an eighth.
+  void NoteSmallCall();
 
  private:
   friend class Socket;
@@ -56,6 +63,8 @@ class Socket {
   void Shutdown() const;
   // If so, a callback that could go on for long should return and queue again.
   bool all_threads_busy() const;
+  // Call it after moving bytes. See NoteSmallCall.
+  void GiveWayToSmallCalls() const;
 
  private:
   friend struct SocketThreads::Shared;

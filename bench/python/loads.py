@@ -1,6 +1,8 @@
-"""Compares two builds on the sparse loads of bench/server/load_bench.cc, which must agree in bits.
+"""Compares two builds on the loads of bench/server/load_bench.cc, which must agree in bits.
 
-python bench/python/loads.py OTHER_BIN [--bin build/bin] [--trainers 1,8] [--rounds N]
+python bench/python/loads.py OTHER_BIN [CASE...] [--bin build/bin] [--rounds N]
+
+A case is LOAD,WAY,SERVERS,TRAINERS, such as dense,tcp,4,1.
 
 Both folders have pserver, sluice and load_bench. For release 1, after ./run test-release:
 
@@ -19,11 +21,19 @@ import sys
 from pathlib import Path
 
 STEPS = 24
+CASES = [
+    *(
+        f"{load},{way},1,{trainers}"
+        for way, load, trainers in itertools.product(("shm", "tcp"), ("dlrm", "sparse"), (1, 8))
+    ),
+    *(f"dense,tcp,{layout}" for layout in ("1,1", "4,1", "4,4")),
+]
 
 
-def run(folder: Path, trainers: int, load: str, way: str) -> tuple[float, str]:
+def run(folder: Path, case: str) -> tuple[float, str]:
     """A step's milliseconds, and the digest."""
-    launch = [folder / "sluice", "launch", "--trainers", trainers, "--"]
+    load, way, servers, trainers = case.split(",")
+    launch = [folder / "sluice", "launch", "--servers", servers, "--trainers", trainers, "--"]
     command = [*map(str, [*launch, folder / "load_bench", load, way, STEPS])]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     if not (found := re.search(r"step_ms (\S+) digest (\S+)", done.stdout + done.stderr)):
@@ -31,13 +41,12 @@ def run(folder: Path, trainers: int, load: str, way: str) -> tuple[float, str]:
     return float(found[1]), found[2]
 
 
-def compare(ours: Path, other: Path, counts: list[int], rounds: int) -> None:
-    for way, load, trainers in itertools.product(("shm", "tcp"), ("dlrm", "sparse"), counts):
-        runs = [run(folder, trainers, load, way) for folder in [ours, other] * rounds]
+def compare(ours: Path, other: Path, cases: list[str], rounds: int) -> None:
+    for case in cases:
+        runs = [run(folder, case) for folder in [ours, other] * rounds]
         if len({digest for _, digest in runs}) > 1:
-            sys.exit(f"{load} with {trainers} trainers ends with different rows")
+            sys.exit(f"{case} ends with different weights")
         own, theirs = (statistics.median(ms for ms, _ in runs[first::2]) for first in (0, 1))
-        case = f"{load} {way}, {trainers} trainers"
         print(f"{case:24} {own:6.1f} ms against {theirs:6.1f}: {theirs / own:.2f}x", flush=True)
 
 
@@ -46,8 +55,8 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("other", type=Path)
+    parser.add_argument("cases", nargs="*", metavar="case", default=CASES)
     parser.add_argument("--bin", type=Path, default=Path("build/bin"))
-    parser.add_argument("--trainers", default="1,8")
     parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
-    compare(flags.bin, flags.other, [*map(int, flags.trainers.split(","))], flags.rounds)
+    compare(flags.bin, flags.other, flags.cases, flags.rounds)

@@ -1,7 +1,8 @@
-// One trainer of a job that looks rows up and pushes their gradients. Rank 0 prints the median time
-// of a step, and a digest of the rows that it reads at the end. bench/python/loads.py runs it:
+// One trainer of a job that looks rows up and pushes their gradients, or that steps on 64 MiB of
+// dense weights. Rank 0 prints the median time of a step, and a digest of what it has read last.
+// bench/python/loads.py runs it:
 //
-//   sluice launch --trainers N -- load_bench dlrm|sparse shm|tcp STEPS
+//   sluice launch --trainers N -- load_bench dlrm|sparse|dense shm|tcp STEPS
 //
 // It uses only what release 1's public headers have, so that it can be built against those too.
 
@@ -46,12 +47,25 @@ Load LoadNamed(std::string_view name) {
       }};
 }
 
+LoDTensor RandomGradient(const Dims& dims, std::mt19937_64& random) {
+  LoDTensor gradient = *LoDTensor::Zeros(DType::kFloat32, dims);
+  for (float& element : gradient.span<float>()) element = static_cast<float>(random() % 251);
+  return gradient;
+}
+
 class LoadTrainer {
  public:
-  LoadTrainer(Client& client, const Load& load, int rank) : client_(client) {
+  LoadTrainer(Client& client, std::string_view kind, int rank) : client_(client) {
     std::mt19937_64 random(rank + 1);
-    const LoDTensor gradient = *LoDTensor::Zeros(DType::kFloat32, {load.ids, load.width});
-    for (float& element : gradient.span<float>()) element = static_cast<float>(random() % 251);
+    if (kind == "dense") {
+      dense_ = {{"w", RandomGradient({16 << 20}, random)}};
+      const LoDTensor weights = *LoDTensor::Zeros(DType::kFloat32, {16 << 20});
+      Require(client.Declare("w", weights, Sgd{.lr = 0.5}));
+      rows_.Set("w", weights);
+      return;
+    }
+    const Load load = LoadNamed(kind);
+    const LoDTensor gradient = RandomGradient({load.ids, load.width}, random);
     for (int table = 0; table < load.tables; ++table) {
       const std::string name = "t" + std::to_string(table);
       Require(client.DeclareTable(name, {.width = load.width, .optimizer = load.optimizer}));
@@ -69,13 +83,17 @@ class LoadTrainer {
   // Returns its milliseconds.
   double Step(int number) {
     const auto start = std::chrono::steady_clock::now();
-    Require(client_.Pull(reads_[number % kBatches], rows_, {.in_place = true}).Wait());
-    Require(client_.Push(gradients_[number % kBatches]).Wait());
+    if (dense_.empty()) {
+      Require(client_.Pull(reads_[number % kBatches], rows_, {.in_place = true}).Wait());
+      Require(client_.Push(gradients_[number % kBatches]).Wait());
+    } else {
+      Require(client_.PushPull(dense_, rows_, {.in_place = true}).Wait());
+    }
     return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
         .count();
   }
 
-  // Of the last step's rows.
+  // Of what the last step has read.
   size_t Digest() const {
     size_t digest = 0;
     for (const std::string& name : rows_.Names()) {
@@ -88,11 +106,12 @@ class LoadTrainer {
  private:
   Client& client_;
   const Scope rows_;
+  std::vector<NamedVariable> dense_;
   std::vector<Reads> reads_{kBatches};
   std::vector<std::vector<NamedVariable>> gradients_{kBatches};
 };
 
-void Run(const Load& load, bool shared_memory, int steps) {
+void Run(std::string_view load, bool shared_memory, int steps) {
   TuneProcessForTransfers();
   const absl::StatusOr<Job> job = FindJob();
   Require(job.status());
@@ -100,7 +119,7 @@ void Run(const Load& load, bool shared_memory, int steps) {
       Client::Connect({.servers = job->servers, .rank = job->rank, .shared_memory = shared_memory});
   Require(client.status());
   LoadTrainer trainer(*client, load, job->rank);
-  for (int number = 0; number < kBatches; ++number) trainer.Step(number);
+  for (int number = 0; number < (load == "dense" ? 4 : kBatches); ++number) trainer.Step(number);
   std::vector<double> times(steps);
   for (int number = 0; number < steps; ++number) times[number] = trainer.Step(number);
   Require(client->Finish());
@@ -113,6 +132,7 @@ void Run(const Load& load, bool shared_memory, int steps) {
 
 int main(int argc, char** argv) {
   const int steps = argc == 4 ? std::atoi(argv[3]) : 0;
-  if (steps < 1) sluice::Require(absl::InvalidArgumentError("usage: dlrm|sparse shm|tcp STEPS"));
-  sluice::Run(sluice::LoadNamed(argv[1]), std::string_view(argv[2]) == "shm", steps);
+  if (steps < 1)
+    sluice::Require(absl::InvalidArgumentError("usage: dlrm|sparse|dense shm|tcp STEPS"));
+  sluice::Run(argv[1], std::string_view(argv[2]) == "shm", steps);
 }

@@ -1,7 +1,11 @@
 #include <algorithm>
+#include <array>
+#include <atomic>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 #include <random>
+#include <thread>
 
 #include "absl/time/clock.h"
 #include "bench/suite/protobuf_baseline.h"
@@ -17,7 +21,9 @@ namespace sluice::bench {
 namespace {
 
 enum class Way { kPut, kGet };
-enum class Path { kTcp, kSharedMemory };
+enum class Path { kTcp, kGrpc, kSharedMemory };
+
+constexpr std::array kSocketCounts = {1, 2, 4, 8};
 
 int Rounds(const Setting& setting) { return setting.quick ? 3 : 9; }
 
@@ -27,6 +33,7 @@ absl::StatusOr<Client> ConnectTo(const Setting& setting, Path path) {
   options.rank = 0;
   options.credentials.token = setting.peer.token();
   options.shared_memory = path == Path::kSharedMemory;
+  options.data_sockets = path != Path::kGrpc;
   return Client::Connect(std::move(options));
 }
 
@@ -59,27 +66,28 @@ struct Carrier {
   Work put;
   Work get;
   int repeats;
+  // What `get` fills, if that is not the case's own tensor.
+  std::optional<LoDTensor> received;
 };
 
 absl::Status AddTcpCarriers(const Setting& setting, const LoDTensor& sent,
                             const LoDTensor& received, std::vector<Carrier>& carriers) {
-  for (const int sockets : {1, 2, 4, 8}) {
+  for (const int sockets : kSocketCounts) {
     ASSIGN_OR_RETURN(const std::shared_ptr<TcpClient> tcp,
                      TcpClient::Connect(setting.peer.tcp(), sockets));
-    carriers.push_back({Cat("tcp_", sockets),
-                        [tcp, sent] { return tcp->Exchange(sent.buffer(), {}); },
-                        [tcp, received] { return tcp->Exchange({}, received.buffer()); }, 3});
+    carriers.push_back(
+        {Cat("tcp_", sockets), [tcp, sent] { return tcp->Exchange(sent.buffer(), {}); },
+         [tcp, received] { return tcp->Exchange({}, received.buffer()); }, 3, received});
   }
   return absl::OkStatus();
 }
 
-void KeepBestOfSeveralSockets(Result& result) {
-  if (!result.baselines.contains("tcp_1")) return;
-  double best = result.baselines["tcp_1"];
-  for (const char* name : {"tcp_2", "tcp_4", "tcp_8"}) {
-    best = std::min(best, result.baselines.extract(name).mapped());
-  }
-  result.baselines["tcp_n"] = best;
+// Takes the baselines that are `prefix` and a number of sockets out of the result.
+double BestOfSeveralSockets(Result& result, const std::string& prefix) {
+  double best = INFINITY;
+  for (const int sockets : kSocketCounts)
+    best = std::min(best, result.baselines.extract(Cat(prefix, sockets)).mapped());
+  return best;
 }
 
 absl::StatusOr<Result> Transfer(const Setting& setting, Way way, size_t bytes, Place place,
@@ -96,7 +104,7 @@ absl::StatusOr<Result> Transfer(const Setting& setting, Way way, size_t bytes, P
        },
        [&] { return client.Get({"tensor"}, scope, {.in_place = true}).Wait(); }, 5}};
   ProtobufClient protobuf(setting.peer.protobuf().ToString());
-  if (path == Path::kTcp) {
+  if (path != Path::kSharedMemory) {
     carriers.push_back({"protobuf", [&] { return protobuf.Put("tensor", sent.buffer()); },
                         [&] { return protobuf.Get("tensor", received.buffer()); }, 1});
   } else {
@@ -104,7 +112,13 @@ absl::StatusOr<Result> Transfer(const Setting& setting, Way way, size_t bytes, P
     carriers.push_back({"pinned_copy", [=] { return CopySettledBytes(pinned, sent.buffer()); },
                         [=] { return CopySettledBytes(received.buffer(), pinned); }, 5});
   }
-  if (!place.is_cuda()) RETURN_IF_ERROR(AddTcpCarriers(setting, sent, received, carriers));
+  // Raw sockets carry host memory, also beside a GPU's tensor.
+  if (path != Path::kSharedMemory) {
+    ASSIGN_OR_RETURN(const LoDTensor from, place.is_cuda() ? Sample(sent.dims()) : sent);
+    ASSIGN_OR_RETURN(const LoDTensor to,
+                     place.is_cuda() ? LoDTensor::Zeros(DType::kFloat32, sent.dims()) : received);
+    RETURN_IF_ERROR(AddTcpCarriers(setting, from, to, carriers));
+  }
 
   std::vector<Contender> contenders;
   for (const Carrier& carrier : carriers) {
@@ -116,15 +130,19 @@ absl::StatusOr<Result> Transfer(const Setting& setting, Way way, size_t bytes, P
   ASSIGN_OR_RETURN(Result result, Race(Rounds(setting), contenders));
   for (const Carrier& carrier : carriers) {
     RETURN_IF_ERROR(carrier.get());
-    RETURN_IF_ERROR(Verify(received, sent));
+    RETURN_IF_ERROR(Verify(carrier.received.value_or(received), sent));
   }
-  KeepBestOfSeveralSockets(result);
+  if (result.baselines.contains("tcp_1")) {
+    const double one = result.baselines["tcp_1"];
+    result.baselines["tcp_n"] = BestOfSeveralSockets(result, "tcp_");
+    result.baselines["tcp_1"] = one;
+  }
   result.bytes = bytes;
   return result;
 }
 
 absl::StatusOr<Result> PushPull(const Setting& setting, Path path) {
-  const std::string name = path == Path::kTcp ? "weights" : "shared weights";
+  const std::string name = Cat("weights", static_cast<int>(path));
   ASSIGN_OR_RETURN(const LoDTensor gradient, Sample(FloatsOf(64 * kMiB)));
   ASSIGN_OR_RETURN(const LoDTensor weights, LoDTensor::Zeros(DType::kFloat32, gradient.dims()));
   ASSIGN_OR_RETURN(Client client, ConnectTo(setting, path));
@@ -138,8 +156,22 @@ absl::StatusOr<Result> PushPull(const Setting& setting, Path path) {
     return client.PushPull({{name, gradient}}, scope, {.in_place = true}).Wait();
   };
   const Work both_ways = [&] { return tcp->Exchange(gradient.buffer(), weights.buffer()); };
-  ASSIGN_OR_RETURN(Result result,
-                   Race(Rounds(setting), {{"tcp_1", both_ways, 3}, {"", step, 5, &setting.peer}}));
+  std::vector<Contender> contenders = {{"tcp_1", both_ways, 3}};
+  ASSIGN_OR_RETURN(const LoDTensor streamed, LoDTensor::Zeros(DType::kFloat32, gradient.dims()));
+  float raw_steps = 0;
+  for (const int sockets : kSocketCounts) {
+    ASSIGN_OR_RETURN(const std::shared_ptr<TcpClient> raw,
+                     TcpClient::Connect(setting.peer.tcp(), sockets));
+    const Work raw_step = [&, raw, sockets] {
+      raw_steps += sockets == kSocketCounts.back() ? 1 : 0;
+      return raw->Step(gradient.buffer(), streamed.buffer());
+    };
+    contenders.push_back({Cat("streamed_", sockets), raw_step, 3});
+  }
+  contenders.push_back({"", step, 5, &setting.peer});
+  ASSIGN_OR_RETURN(Result result, Race(Rounds(setting), contenders));
+  result.baselines["tcp_streamed"] = BestOfSeveralSockets(result, "streamed_");
+  RETURN_IF_ERROR(Verify(streamed, gradient, -kRate * raw_steps));
   RETURN_IF_ERROR(Verify(weights, gradient, -kRate * steps));
   result.bytes = 2 * gradient.buffer().size();
   return result;
@@ -165,6 +197,37 @@ absl::StatusOr<Result> Small(const Setting& setting) {
   RETURN_IF_ERROR(client.Get({"small"}, scope).Wait());
   RETURN_IF_ERROR(Verify(*scope.Get<LoDTensor>("small"), tensor));
   return result;
+}
+
+// The small puts come from the client that sends the large ones, a millisecond apart.
+absl::StatusOr<Result> SmallBesideBulk(const Setting& setting) {
+  ASSIGN_OR_RETURN(const LoDTensor small, Sample(FloatsOf(kKiB)));
+  ASSIGN_OR_RETURN(const LoDTensor large, Sample(FloatsOf(64 * kMiB)));
+  ASSIGN_OR_RETURN(Client client, ConnectTo(setting, Path::kTcp));
+  std::atomic<bool> done = false;
+  absl::Status bulk = client.Put({{"tensor", large}}).Wait();
+  std::thread beside([&] {
+    while (bulk.ok() && !done) bulk = client.Put({{"tensor", large}}).Wait();
+  });
+  std::vector<double> times;
+  absl::Status status;
+  while (status.ok() && std::ssize(times) < 300 * Rounds(setting)) {
+    absl::SleepFor(absl::Milliseconds(1));
+    const auto seconds = SecondsOf([&] { return client.Put({{"small", small}}).Wait(); });
+    status = seconds.status();
+    times.push_back(seconds.value_or(0));
+  }
+  done = true;
+  beside.join();
+  RETURN_IF_ERROR(status);
+  RETURN_IF_ERROR(bulk);
+  const Scope scope;
+  RETURN_IF_ERROR(client.Get({"small", "tensor"}, scope).Wait());
+  RETURN_IF_ERROR(Verify(*scope.Get<LoDTensor>("small"), small));
+  RETURN_IF_ERROR(Verify(*scope.Get<LoDTensor>("tensor"), large));
+  std::ranges::sort(times);
+  return Result{.seconds = times[times.size() / 2],
+                .notes = {{"p99_seconds", times[times.size() * 99 / 100]}}};
 }
 
 absl::StatusOr<Result> ManySmall(const Setting& setting) {
@@ -290,7 +353,11 @@ std::vector<Case> Cases() {
       {"pushpull_64mib", false, [](const Setting& s) { return PushPull(s, Path::kTcp); }},
       {"shm_pushpull_64mib", false,
        [](const Setting& s) { return PushPull(s, Path::kSharedMemory); }},
+      TransferCase("grpc_put_64mib", Way::kPut, 64 * kMiB, Place::Host(), Path::kGrpc),
+      TransferCase("grpc_get_64mib", Way::kGet, 64 * kMiB, Place::Host(), Path::kGrpc),
+      {"grpc_pushpull_64mib", false, [](const Setting& s) { return PushPull(s, Path::kGrpc); }},
       {"small_1kib", false, Small},
+      {"small_beside_bulk", false, SmallBesideBulk},
       {"many_small", false, ManySmall},
       {"sparse_pullpush", false, SparsePullPush},
       {"adam_kernel", false, AdamKernel},

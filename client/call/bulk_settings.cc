@@ -15,12 +15,17 @@ bool AllOnLoopback(const ClientOptions& options) {
   });
 }
 
-// A lane keeps a core busy at each end. A second one would only take turns with the first.
+// A lane of gRPC keeps a core busy at each end. A second one would only take turns with the first.
 bool CoresForOneLane(const ClientOptions& options, int cores) {
-  return cores < 4 && AllOnLoopback(options);
+  return cores < 4 && AllOnLoopback(options) && !UsesSockets(options);
 }
 
 }  // namespace
+
+// A socket would carry the data past TLS.
+bool UsesSockets(const ClientOptions& options) {
+  return options.data_sockets && options.credentials.ca_file.empty();
+}
 
 // Small chunks stay in the cache between one copy and the next. Through shared memory, larger ones
 // need fewer messages and fewer waits for a GPU.

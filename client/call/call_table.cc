@@ -1,7 +1,9 @@
 #include "client/call/call_table.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "client/call/early_values.h"
 #include "transport/link.h"
 
 namespace sluice {
@@ -14,6 +16,17 @@ constexpr size_t kWindowCalls = 1024;
 constexpr size_t kMostCalls = 32768;
 
 }  // namespace
+
+void CallTable::Call::CloseBuffers() {
+  if (response_buffer != nullptr) std::exchange(response_buffer, nullptr)->Close();
+  if (early != nullptr) std::exchange(early, nullptr)->Close();
+}
+
+bool CallTable::AnyPulls() const {
+  return std::ranges::any_of(calls_, [](const auto& entry) {
+    return entry.second->head.request().train().pull_size() > 0;
+  });
+}
 
 uint64_t CallTable::Add(const CallPtr& call, const absl::Status& refusal) {
   v1::Request& request = *call->head.mutable_request();
@@ -38,6 +51,7 @@ void CallTable::Send(const CallPtr& call) {
   call->head.mutable_request()->set_timeout_ms(std::max<int64_t>(
       1, absl::ToInt64Milliseconds(absl::Ceil(Until(call->deadline), absl::Milliseconds(1)))));
   call->head.clear_message();
+  call->head.clear_chunk_bytes();
   call->head.mutable_forget()->Assign(forget_.begin(), forget_.end());
   const absl::StatusOr<uint64_t> message = link_->Enqueue(call->head, call->blobs);
   if (!message.ok()) {
@@ -82,7 +96,7 @@ CallTable::CallPtr CallTable::Remove(uint64_t id) {
   auto node = calls_.extract(id);
   if (!node) return nullptr;
   Call& call = *node.mapped();
-  if (call.response_buffer != nullptr) std::exchange(call.response_buffer, nullptr)->Close();
+  call.CloseBuffers();
   if (call.ever_sent) forget_.push_back(id);
   if (call.sent) {
     --sent_calls_;
@@ -117,7 +131,7 @@ void CallTable::Detach() {
   sent_calls_ = sent_bytes_ = 0;
   sent_chunks_ = false;
   for (const auto& [id, call] : calls_) {
-    if (call->response_buffer != nullptr) std::exchange(call->response_buffer, nullptr)->Close();
+    call->CloseBuffers();
     call->sent = false;
     call->message = 0;
     queued_.push_back(id);

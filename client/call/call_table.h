@@ -14,6 +14,7 @@
 
 namespace sluice {
 
+class EarlyValues;
 class Link;
 class ReceiveBuffer;
 
@@ -35,6 +36,7 @@ class CallTable {
     // Once it is sent, the server holds training state of this client.
     bool leaves_state = false;
     decltype(Exchange::memory_for) memory_for;
+    std::function<void()> on_early;
     std::function<void(Answer)> done;
 
     // These change only under the lock that guards the table.
@@ -42,6 +44,10 @@ class CallTable {
     bool sent = false;     // On the current link.
     uint64_t message = 0;  // The link's number for its request, if that goes in chunks.
     std::shared_ptr<ReceiveBuffer> response_buffer;
+    std::shared_ptr<EarlyValues> early;
+
+    // Afterwards no answer that has begun writes to the call's destinations.
+    void CloseBuffers();
   };
   using CallPtr = std::shared_ptr<Call>;
   using Failures = std::vector<std::pair<CallPtr, absl::Status>>;
@@ -53,6 +59,9 @@ class CallTable {
   void SendQueued();
   // Queues a heartbeat, which also tells the server of the calls that it may forget.
   void SendHeartbeat();
+
+  // Whether a call that has not ended pulls parameters.
+  bool AnyPulls() const;
 
   // Both give null for a call that has ended.
   CallPtr Find(uint64_t id) const;

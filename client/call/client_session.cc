@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "client/call/bulk_settings.h"
+#include "client/call/early_values.h"
 #include "core/hash.h"
 #include "core/status.h"
 #include "core/text.h"
@@ -16,22 +17,33 @@ namespace {
 
 Reconnector::Options ReconnectorOptions(const ClientOptions& options, int index, Dialer& dialer,
                                         Timer& timer) {
-  // A socket would carry the data past TLS.
-  const bool uses_sockets = options.data_sockets && options.credentials.ca_file.empty();
-  return {.address = options.servers[index],
-          .timeout = options.timeout,
-          .channels = options.connections != 0 ? options.connections
-                                               : DefaultBulkLanes(options, CoreCount()),
-          .channel = {.chunk_bytes = options.chunk_bytes,
-                      .shared_memory = options.shared_memory,
-                      .sockets = uses_sockets ? &dialer.sockets() : nullptr,
-                      .timer = &timer}};
+  return {
+      .address = options.servers[index],
+      .timeout = options.timeout,
+      .channels =
+          options.connections != 0 ? options.connections : DefaultBulkLanes(options, CoreCount()),
+      .fits_chunks = options.chunk_bytes == 0,
+      .channel = {.chunk_bytes = options.chunk_bytes != 0 ? options.chunk_bytes
+                                                          : DefaultChunkBytes(options, CoreCount()),
+                  .shared_memory = options.shared_memory,
+                  .sockets = UsesSockets(options) ? &dialer.sockets() : nullptr,
+                  .timer = &timer}};
 }
 
 absl::Status StatusOf(const v1::Response& response, const std::string& server) {
   if (response.code() == 0) return absl::OkStatus();
   return {static_cast<absl::StatusCode>(response.code()),
           Cat(response.error(), " (server ", server, ")")};
+}
+
+// `indexes` has each value's in the whole answer, unless it is empty because `head` is all of that.
+absl::StatusOr<std::vector<Buffer>> MemoryForAnswer(const CallTable::Call& call,
+                                                    const v1::Response& head,
+                                                    std::span<const int> indexes) {
+  return AllocateBlobs(head.values(), [&](int i, size_t size, bool elements) {
+    if (!elements || !call.memory_for) return Buffer::Allocate(size);
+    return call.memory_for(head.values(i), indexes.empty() ? i : indexes[i], size);
+  });
 }
 
 }  // namespace
@@ -41,6 +53,7 @@ ClientSession::ClientSession(const ClientOptions& options, int index, Dialer& di
     : options_(options),
       client_id_(RandomId()),
       index_(index),
+      sockets_(dialer.sockets()),
       trace_(trace),
       on_review_(std::move(on_review)),
       reconnector_(ReconnectorOptions(options, index, dialer, timer), dialer, timer, *this) {
@@ -73,9 +86,12 @@ uint64_t ClientSession::Queue(Exchange exchange, const OperationTraits& traits, 
   call->training = request.ordered() || traits.trains;
   call->leaves_state = request.has_declare() || (call->training && options_.rank);
   call->memory_for = std::move(exchange.memory_for);
+  call->on_early = std::move(exchange.on_early);
   call->done = std::move(done);
 
   MutexLock lock(mutex_);
+  // An earlier call's answer could overwrite the early one of this.
+  if (request.train().streams() && calls_.AnyPulls()) request.mutable_train()->clear_streams();
   absl::Status refusal = refusal_;
   if (call->training) refusal.Update(training_lost_);
   // The server may have been replaced since the caller checked.
@@ -190,6 +206,11 @@ void ClientSession::OnLost(const absl::Status& why) {
   calls_.FailWhere([&](const Call& call) { return Since(call.began) > options_.timeout; }, why);
 }
 
+bool ClientSession::IsInTouch() const {
+  MutexLock lock(mutex_);
+  return calls_.link() != nullptr && calls_.link()->silence() < absl::Seconds(4);
+}
+
 void ClientSession::OnHeartbeatDue() {
   MutexLock lock(mutex_);
   calls_.SendHeartbeat();
@@ -224,43 +245,101 @@ std::shared_ptr<ReceiveBuffer> ClientSession::OnResponse(uint64_t epoch, v1::Res
                                                          bool chunked) {
   const uint64_t id = response.call();
   CallTable::CallPtr call;
+  std::shared_ptr<EarlyValues> early;
   bool open_channels = false;
   {
     MutexLock lock(mutex_);
     if (epoch == epoch_) call = calls_.Find(id);
     if (call == nullptr) return nullptr;
-    if (response.code() == 0) call->message = 0;  // Nothing is left to abandon.
+    if (!chunked && call->message == 0 && call->traits.frequent) sockets_.NoteSmallCall();
+    // Nothing is left to abandon.
+    if (response.code() == 0 && response.early().empty()) call->message = 0;
+    if (response.confirms_early()) {
+      early = call->early;
+    } else {
+      call->CloseBuffers();
+    }
     open_channels = chunked && !std::exchange(channels_requested_, true);
   }
   if (open_channels) reconnector_.OpenChannels(epoch);
-  if (response.values().empty()) {
-    absl::Status status = StatusOf(response, address());
-    Complete(epoch, id, {std::move(status), true, std::move(response)});
+  if (response.confirms_early() ? early == nullptr : !response.early().empty() && !call->on_early) {
+    Complete(epoch, id, {DataLoss("server ", address(), " has mixed up its early answers")});
     return nullptr;
   }
-  absl::StatusOr<std::vector<Buffer>> blobs =
-      AllocateBlobs(response.values(), [&](int index, size_t size, bool elements) {
-        return elements && call->memory_for ? call->memory_for(response.values(index), index, size)
-                                            : Buffer::Allocate(size);
-      });
+  return response.early().empty() ? ReceiveLast(epoch, call, std::move(response), early)
+                                  : ReceiveEarly(epoch, call, std::move(response));
+}
+
+std::shared_ptr<ReceiveBuffer> ClientSession::ReceiveEarly(uint64_t epoch,
+                                                           const CallTable::CallPtr& call,
+                                                           v1::Response head) {
+  const uint64_t id = call->id;
+  const auto early = EarlyValues::Of(head);
+  auto blobs = early.ok() ? MemoryForAnswer(*call, head, (*early)->indexes()) : early.status();
+  if (!blobs.ok()) {
+    Complete(epoch, id, {blobs.status()});
+    return nullptr;
+  }
+  auto arrived = [this, epoch, id, weak = std::weak_ptr(*early),
+                  head = std::move(head)](absl::StatusOr<std::vector<Buffer>> filled) {
+    std::optional<Answer> whole;
+    if (const std::shared_ptr<EarlyValues> open = weak.lock()) {
+      MutexLock lock(mutex_);
+      whole = open->OnValues(filled.ok() ? DecodeValues(head.values(), *std::move(filled))
+                                         : filled.status());
+    }
+    if (whole) Complete(epoch, id, *std::move(whole));
+  };
+  auto buffer = std::make_shared<ReceiveBuffer>(*std::move(blobs), std::move(arrived));
+  (*early)->set_buffer(buffer);
+  MutexLock lock(mutex_);
+  if (!IsOpen(epoch, id)) return nullptr;
+  call->on_early();
+  call->early = *early;
+  return buffer;
+}
+
+std::shared_ptr<ReceiveBuffer> ClientSession::ReceiveLast(
+    uint64_t epoch, const CallTable::CallPtr& call, v1::Response head,
+    const std::shared_ptr<EarlyValues>& early) {
+  const uint64_t id = call->id;
+  auto answered = [this, epoch, id, early](Answer answer) {
+    std::optional<Answer> whole = std::move(answer);
+    if (early != nullptr) {
+      MutexLock lock(mutex_);
+      whole = early->OnConfirmed(*std::move(whole));
+    }
+    if (whole) Complete(epoch, id, *std::move(whole));
+  };
+  if (head.values().empty()) {
+    absl::Status status = StatusOf(head, address());
+    answered({std::move(status), true, std::move(head)});
+    return nullptr;
+  }
+  const auto indexes =
+      early != nullptr ? early->IndexesOfOthers(head.values_size()) : std::vector<int>();
+  auto blobs = indexes.ok() ? MemoryForAnswer(*call, head, *indexes) : indexes.status();
   if (!blobs.ok()) {
     Complete(epoch, id, {blobs.status()});
     return nullptr;
   }
   const Clock::time_point began = trace_.recorder().leased() ? Clock::now() : Clock::time_point();
-  auto complete = [this, epoch, id, began,
-                   head = std::move(response)](absl::StatusOr<std::vector<Buffer>> filled) mutable {
+  auto arrived = [this, began, answered = std::move(answered),
+                  head = std::move(head)](absl::StatusOr<std::vector<Buffer>> filled) mutable {
     if (began != Clock::time_point() && filled.ok()) {
       RecordSpan(began, "receive", TotalBytes(*filled));
     }
     auto values = filled.ok() ? DecodeValues(head.values(), *std::move(filled)) : filled.status();
-    if (!values.ok()) return Complete(epoch, id, {values.status()});
-    Complete(epoch, id, {absl::OkStatus(), true, std::move(head), *std::move(values)});
+    if (!values.ok()) return answered({values.status()});
+    answered({absl::OkStatus(), true, std::move(head), *std::move(values)});
   };
-  auto buffer = std::make_shared<ReceiveBuffer>(*std::move(blobs), std::move(complete));
+  auto buffer = std::make_shared<ReceiveBuffer>(*std::move(blobs), std::move(arrived));
   MutexLock lock(mutex_);
-  if (epoch != epoch_ || calls_.link() == nullptr || calls_.Find(id) == nullptr) return nullptr;
-  return call->response_buffer = buffer;
+  return IsOpen(epoch, id) ? call->response_buffer = buffer : nullptr;
+}
+
+bool ClientSession::IsOpen(uint64_t epoch, uint64_t call) const {
+  return epoch == epoch_ && calls_.link() != nullptr && calls_.Find(call) != nullptr;
 }
 
 void ClientSession::Complete(uint64_t epoch, uint64_t id, Answer answer) {

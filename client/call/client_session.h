@@ -50,6 +50,8 @@ class ClientSession final : private Reconnector::Listener {
   // Writes what is queued, and reports the calls that have failed.
   void Flush() override;
 
+  // Whether there is a link, on which the server has echoed the last few heartbeats.
+  bool IsInTouch() const;
   // Changes when the server restarts.
   uint64_t instance() const;
 
@@ -80,6 +82,14 @@ class ClientSession final : private Reconnector::Listener {
                                      const OperationTraits& traits) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::shared_ptr<ReceiveBuffer> OnResponse(uint64_t epoch, v1::Response response, bool chunked);
+  // Both give null if the call has failed or ended instead.
+  std::shared_ptr<ReceiveBuffer> ReceiveEarly(uint64_t epoch, const CallTable::CallPtr& call,
+                                              v1::Response head);
+  // `early` is null unless the answer confirms an early one.
+  std::shared_ptr<ReceiveBuffer> ReceiveLast(uint64_t epoch, const CallTable::CallPtr& call,
+                                             v1::Response head,
+                                             const std::shared_ptr<EarlyValues>& early);
+  bool IsOpen(uint64_t epoch, uint64_t call) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Complete(uint64_t epoch, uint64_t id, Answer answer);
   // Sends a frame that belongs to no call, if there is a link.
   void SendFrame(v1::Frame frame);
@@ -88,6 +98,7 @@ class ClientSession final : private Reconnector::Listener {
   const ClientOptions& options_;
   const uint64_t client_id_;
   const int index_;
+  SocketThreads& sockets_;
   ClientTrace& trace_;
   const std::function<void()> on_review_;
   Reconnector reconnector_;

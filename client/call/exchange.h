@@ -17,6 +17,8 @@ struct Exchange {
   // Gives memory for the `size` bytes of elements of the answer's value number `index`. Without it
   // they go to new host memory. It may be asked again after a broken link.
   std::function<absl::StatusOr<Buffer>(const v1::Value& value, int index, size_t size)> memory_for;
+  // Called before an early answer writes to that memory. Train.streams needs it.
+  std::function<void()> on_early;
 };
 
 // What came of one Exchange.

@@ -168,12 +168,14 @@ void Operation::Succeed(const std::function<absl::Status(Versions&)>& deliver) {
   const OperationPtr self = shared_from_this();
   std::shared_ptr<RoundState> round;
   std::vector<std::function<void(const absl::Status&)>> hooks;
+  Repair repair;
   Timer::Id expiry;
   {
     MutexLock lock(state_mutex_);
     if (std::exchange(ended_, true)) return;
     round = std::exchange(round_, nullptr);
     hooks.swap(hooks_);
+    repair.swap(repair_);
     expiry = expiry_;
   }
   if (round != nullptr) {
@@ -188,6 +190,12 @@ void Operation::Succeed(const std::function<absl::Status(Versions&)>& deliver) {
   for (const auto& hook : hooks) hook(status);
   if (TraceRecorder* trace = client_.trace.recorder().IfLeased()) {
     trace->AddSince(began_, verb_, ClientTrace::kCalls, std::string(status.message()));
+  }
+  if (const auto repairing = repair && !status.ok() ? repair(status) : std::nullopt) {
+    return repairing->Then([self, status](const absl::Status&) {
+      self->client_.Unregister(self);
+      self->Publish(status, {});
+    });
   }
   client_.Unregister(self);
   Publish(status, std::move(versions));
@@ -205,6 +213,11 @@ void Operation::AtEnd(std::function<void(const absl::Status&)> hook) {
     if (!ended_) return hooks_.push_back(std::move(hook));
   }
   hook(Cancelled(verb_, " has ended"));
+}
+
+void Operation::OnFailure(Repair repair) {
+  MutexLock lock(state_mutex_);
+  if (!ended_) repair_ = std::move(repair);
 }
 
 void Operation::FlushServers(const RoundState& round) {
@@ -236,6 +249,7 @@ std::string Operation::Awaited() const {
 }
 
 void Operation::Expire() {
+  expired_ = true;
   Fail(DeadlineExceeded(verb_, " did not finish in ", FormatSeconds(timeout_), "; it waited for ",
                         Awaited()));
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -37,6 +38,8 @@ class Operation final : public internal::Completion,
   absl::Duration elapsed() const { return Since(began_); }
   absl::Duration remaining() const { return Until(deadline_); }
   bool ended() const;
+  // Whether its deadline has passed with no word from what it waited for.
+  bool expired() const { return expired_; }
 
   // Sends the exchanges together. The first error cancels the rest, and goes to `on_error`, or
   // without one ends the operation. Does nothing after the end. One round runs at a time.
@@ -66,6 +69,10 @@ class Operation final : public internal::Completion,
 
   // Runs `hook` at the end, before any waiter wakes and while the client is still alive.
   void AtEnd(std::function<void(const absl::Status&)> hook);
+  // Runs `repair` after the hooks if the operation has failed, and lets the waiters wake only when
+  // the call that it may start has ended too.
+  using Repair = std::function<std::optional<Pending>(const absl::Status&)>;
+  void OnFailure(Repair repair);
 
  private:
   struct RoundState {
@@ -91,6 +98,7 @@ class Operation final : public internal::Completion,
   const absl::Duration timeout_;
   const Deadline deadline_;
   const Clock::time_point began_ = Clock::now();
+  std::atomic<bool> expired_ = false;
 
   mutable Mutex state_mutex_;
   Timer::Id expiry_ ABSL_GUARDED_BY(state_mutex_);
@@ -99,6 +107,7 @@ class Operation final : public internal::Completion,
   bool ended_ ABSL_GUARDED_BY(state_mutex_) = false;
   std::shared_ptr<RoundState> round_ ABSL_GUARDED_BY(state_mutex_);
   std::vector<std::function<void(const absl::Status&)>> hooks_ ABSL_GUARDED_BY(state_mutex_);
+  Repair repair_ ABSL_GUARDED_BY(state_mutex_);
 };
 
 using OperationPtr = std::shared_ptr<Operation>;

@@ -1,5 +1,7 @@
 // The client's calls that read the store: Get, Follow and List.
 
+#include "client/store/reads.h"
+
 #include <map>
 #include <set>
 
@@ -153,24 +155,29 @@ Sequencer::Task ReadTask(const OperationPtr& operation, const Destination& desti
 
 }  // namespace
 
-Pending Client::Get(std::vector<std::string> names, const Scope& into, const GetOptions& options) {
+Pending StartGet(internal::ClientState& client, std::vector<std::string> names, const Scope& into,
+                 const GetOptions& options) {
   const Destination destination = {into, options.place, options.in_place};
   Fence fence(options.stream);
-  ByServer homes(*state_);
+  ByServer homes(client);
   std::vector<uint64_t> keys;
   for (std::string& name : names) {
     if (absl::Status status = CheckPath(name); !status.ok()) return internal::Finished(status);
     destination.Protect(name, fence);
     keys.push_back(WriteOrder::KeyOf(name));
-    v1::Get& get = *homes[state_->map.HomeOf(name)].request.mutable_get();
+    v1::Get& get = *homes[client.map.HomeOf(name)].request.mutable_get();
     get.set_min_version(options.min_version);
     get.add_names(std::move(name));
   }
   const OperationPtr operation =
-      Operation::Start(*state_, "get", options.timeout.value_or(state_->options.timeout));
-  state_->store_order.Run(operation, std::move(keys), false, std::move(fence),
-                          ReadTask(operation, destination, std::move(homes.exchanges()), {}));
+      Operation::Start(client, "get", options.timeout.value_or(client.options.timeout));
+  client.store_order.Run(operation, std::move(keys), false, std::move(fence),
+                         ReadTask(operation, destination, std::move(homes.exchanges()), {}));
   return Pending(operation);
+}
+
+Pending Client::Get(std::vector<std::string> names, const Scope& into, const GetOptions& options) {
+  return StartGet(*state_, std::move(names), into, options);
 }
 
 Pending Client::Follow(const std::string& scope, uint64_t have, const Scope& into,

@@ -1,5 +1,6 @@
 #include "client/training/gradient_parts.h"
 
+#include "client/training/push.h"
 #include "core/status.h"
 #include "core/tensor/copy.h"
 #include "core/tensor/shape.h"
@@ -31,17 +32,33 @@ absl::StatusOr<LoDTensor> AsRowsOf(const v1::Placement& layout, const LoDTensor&
   return rows.Reshape(std::move(dims));
 }
 
-// Converts to the wire's dtype, and refuses what is not finite.
-absl::StatusOr<LoDTensor> ForWire(internal::ClientState& client, LoDTensor gradient) {
+bool IsConverted(const internal::ClientState& client, const LoDTensor& gradient) {
   const DType wire = client.options.wire_dtype;
-  const bool converts = wire != DType::kFloat32 && wire != gradient.dtype();
-  // A lone server refuses the whole push by itself, which saves a pass over the gradient here.
-  if (!converts && client.servers() == 1) return gradient;
+  return wire != DType::kFloat32 && wire != gradient.dtype();
+}
+
+// A lone server refuses a whole push by itself. Several do so for a push that they hold, which
+// costs a round trip. That is less than a pass here, before a large dense gradient can leave.
+bool ServersCheck(const internal::ClientState& client, const LoDTensor& gradient, bool is_dense) {
+  const bool is_worth_holding = is_dense && gradient.buffer().size() >= 8 * kMiB;
+  return !IsConverted(client, gradient) &&
+         (client.servers() == 1 || (is_worth_holding && CanHoldPushes(client)));
+}
+
+// Converts to the wire's dtype, and refuses what is not finite or marks `parts` as unchecked.
+absl::StatusOr<LoDTensor> ForWire(internal::ClientState& client, LoDTensor gradient, bool is_dense,
+                                  GradientParts& parts) {
+  if (ServersCheck(client, gradient, is_dense)) {
+    for (GradientPart& part : parts) part.unchecked = true;
+    return gradient;
+  }
+  const DType wire = client.options.wire_dtype;
+  const bool converts = IsConverted(client, gradient);
   ASSIGN_OR_RETURN(gradient, ToHost(gradient, HostCopy::kStaged));
   if (converts) {
     ASSIGN_OR_RETURN(gradient, ConvertFloats(gradient, wire));
   }
-  if (params::CheckElements(gradient, client.PoolFor(gradient.buffer().size())).ok())
+  if (params::CheckElements(gradient, {client.PoolFor(gradient.buffer().size())}).ok())
     return gradient;
   return InvalidArgument("the gradient holds NaN or infinity",
                          converts ? Cat(" as ", NameOf(wire)) : "");
@@ -64,8 +81,8 @@ absl::StatusOr<GradientParts> CutDense(internal::ClientState& client, const v1::
     return InvalidArgument("the gradient has dims ", FormatDims(gradient.dims()),
                            " but the parameter has ", FormatDims(dims));
   }
-  ASSIGN_OR_RETURN(const LoDTensor sent, ForWire(client, gradient));
   GradientParts parts = EmptyParts(client, layout);
+  ASSIGN_OR_RETURN(const LoDTensor sent, ForWire(client, gradient, /*is_dense=*/true, parts));
   for (uint32_t i = 0; i < parts.size(); ++i)
     parts[i].value = PartOfTensor(sent, layout.parts(), i);
   return parts;
@@ -79,8 +96,8 @@ absl::StatusOr<GradientParts> CutSparse(internal::ClientState& client, const v1:
     ASSIGN_OR_RETURN(rows, ToHost(rows, HostCopy::kStaged));
     ASSIGN_OR_RETURN(rows, SumRoutedRows(rows, routed, client.PoolFor(rows.buffer().size())));
   }
-  ASSIGN_OR_RETURN(rows, ForWire(client, std::move(rows)));
   GradientParts parts = EmptyParts(client, layout);
+  ASSIGN_OR_RETURN(rows, ForWire(client, std::move(rows), /*is_dense=*/false, parts));
   for (GradientPart& part : parts) {
     const int64_t begin = routed.starts[part.server];
     const int64_t end = routed.starts[part.server + 1];
@@ -107,8 +124,8 @@ absl::StatusOr<GradientParts> CutGradient(internal::ClientState& client,
   ASSIGN_OR_RETURN(std::vector<RoutedBags> routed,
                    RouteBags(client, layout, gradient.ids, gradient.bags));
   ASSIGN_OR_RETURN(LoDTensor rows, AsRowsOf(layout, gradient.rows, gradient.bags.count()));
-  ASSIGN_OR_RETURN(rows, ForWire(client, std::move(rows)));
   GradientParts parts = EmptyParts(client, layout);
+  ASSIGN_OR_RETURN(rows, ForWire(client, std::move(rows), /*is_dense=*/false, parts));
   for (GradientPart& part : parts) {
     part.value = rows;
     part.bags = std::move(routed[part.server]);
@@ -120,8 +137,10 @@ uint64_t WorkOfCutting(const internal::ClientState& client, const Variable& grad
   const auto* sparse = std::get_if<SelectedRows>(&gradient);
   if (sparse != nullptr)
     return params::BytesOf(gradient) + sparse->rows().size() * kBytesPerRoutedId;
-  const bool sent_as_it_is = client.servers() == 1 && client.options.wire_dtype == DType::kFloat32;
-  return sent_as_it_is ? 0 : params::BytesOf(gradient);
+  const auto* dense = std::get_if<LoDTensor>(&gradient);
+  return dense == nullptr || ServersCheck(client, *dense, /*is_dense=*/true)
+             ? 0
+             : params::BytesOf(gradient);
 }
 
 }  // namespace sluice

@@ -24,10 +24,12 @@ struct GradientPart {
   Variable value;
   // With these, `value` has a row for each bag.
   std::optional<RoutedBags> bags;
+  // It may hold NaN or infinity, so the server may refuse it.
+  bool unchecked = false;
 };
 
-// Both check everything that a server would refuse, unless there is only one server. They require
-// that no kernel still writes to the gradient.
+// Both check everything that a server would refuse, unless there is only one server or the
+// parts say so. They require that no kernel still writes to the gradient.
 absl::StatusOr<std::vector<GradientPart>> CutGradient(internal::ClientState& client,
                                                       const v1::Placement& layout,
                                                       const Variable& gradient);

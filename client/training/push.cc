@@ -84,15 +84,15 @@ absl::Status PushError(const absl::Status& error, PushFate fate) {
                             " taken, so do not push them again")};
 }
 
-bool CanHold(const internal::ClientState& client, const std::vector<int>& servers) {
+}  // namespace
+
+bool CanHoldPushes(const internal::ClientState& client) {
   v1::Request confirm;
   confirm.mutable_confirm();
-  return std::all_of(servers.begin(), servers.end(), [&](int server) {
-    return client.sessions[server]->CheckCapability(confirm, TraitsOf(confirm)).ok();
+  return std::ranges::all_of(client.sessions, [&](const auto& session) {
+    return session->CheckCapability(confirm, TraitsOf(confirm)).ok();
   });
 }
-
-}  // namespace
 
 void PushCost::Add(const v1::Placement& layout, const Variable& gradient) {
   const Dims dims = DimsOf(layout.shape());
@@ -129,7 +129,7 @@ void SendPush(const OperationPtr& operation, std::vector<Exchange> exchanges,
     servers.push_back(exchanges[i].server);
     marks.push_back(spent.mark);
   }
-  const bool held = !fits && servers.size() > 1 && CanHold(client, servers);
+  const bool held = !fits && servers.size() > 1 && CanHoldPushes(client);
   const uint64_t ticket = held ? RandomId() | 1 : 0;
   for (Exchange& exchange : exchanges) exchange.request.mutable_train()->set_ticket(ticket);
 

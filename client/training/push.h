@@ -22,6 +22,9 @@ struct PushCost {
 // has `elements` of it. A table has none.
 uint64_t ExpectedPushBytes(uint64_t elements);
 
+// Whether no server is of release 1.
+bool CanHoldPushes(const internal::ClientState& client);
+
 // Set once a push has failed and no server has taken any of it.
 using PushRefusal = std::shared_ptr<std::atomic<bool>>;
 

@@ -5,6 +5,7 @@
 #include "client/call/whole_step.h"
 #include "client/training/geo_worker.h"
 #include "client/training/step_plan.h"
+#include "client/training/streaming.h"
 #include "core/path.h"
 #include "core/status.h"
 #include "core/text.h"
@@ -102,7 +103,9 @@ absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>
                     if (!status.ok()) operation->Fail(status);
                   });
   };
+  std::vector<Buffer> destinations = step->pushes ? plan->Destinations() : std::vector<Buffer>();
   std::vector<Exchange> exchanges = plan->Requests(SettingsOf(client, *step));
+  AllowEarlyAnswers(*operation, *step, std::move(destinations), exchanges);
   for (Exchange& exchange : exchanges) {
     exchange.request.set_at_step(at_step);
     // An early lookup may give rows of any age, and must not hold up the pushes after it.

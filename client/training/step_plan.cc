@@ -41,8 +41,8 @@ void StepPlan::AddGradientPart(const v1::Placement& layout, GradientPart part) {
   const std::string& name = layout.shape().name();
   Exchange& exchange = requests_[part.server];
   if (client_.servers() > 1) costs_[part.server].Add(layout, part.value);
+  costs_[part.server].may_be_refused |= part.bags || part.unchecked;
   if (part.bags) {
-    costs_[part.server].may_be_refused = true;
     for (const LoDTensor& value :
          {part.bags->ids, part.bags->bags.offsets, part.bags->bags.weights}) {
       exchange.values.push_back({name, value});
@@ -95,6 +95,16 @@ void StepPlan::AddRead(ReadPlanPtr plan) {
         {requests_.IndexOf(question.server), slots.size(), question.slots.size()});
     std::ranges::move(question.slots, std::back_inserter(slots));
   }
+}
+
+std::vector<Buffer> StepPlan::Destinations() const {
+  std::vector<Buffer> all;
+  for (const auto& slots : slots_) {
+    for (const auto& slot : slots) {
+      if (const auto* memory = std::get_if<Buffer>(&slot)) all.push_back(*memory);
+    }
+  }
+  return all;
 }
 
 std::vector<Exchange> StepPlan::Requests(const v1::Train& settings) {

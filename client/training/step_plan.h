@@ -24,6 +24,8 @@ class StepPlan {
   absl::Status Deliver(const std::vector<Answer>& answers, const Step& step,
                        internal::Completion::Versions& versions);
 
+  // The memory that the answers will fill. Ask before Requests.
+  std::vector<Buffer> Destinations() const;
   // What the gradients need on each server.
   const std::vector<PushCost>& costs() const { return costs_; }
 

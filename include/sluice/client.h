@@ -31,7 +31,7 @@ struct ClientOptions {
   Credentials credentials;
   // Connections for bulk data to each server. 0 chooses by the number of cores.
   int connections = 0;
-  // Large payloads travel in pieces of this size. 0 chooses by the likely transport.
+  // Large payloads travel in pieces of this size. 0 chooses by the transport and the payload.
   size_t chunk_bytes = 0;
   // Variables of at least this size are split over the servers, by rows.
   size_t split_bytes = 4 * kMiB;
@@ -94,7 +94,9 @@ struct StepOptions {
   std::string position;
   // Lookups create no rows and do not count as use.
   bool read_only = false;
-  // As in GetOptions. `stream` orders the reading of gradients too.
+  // As in GetOptions. `stream` orders the reading of gradients too. A large parameter's tensor is
+  // written while the step is still under way. If the servers then refuse the step or give up on
+  // it, the tensor has their weights again when the call ends.
   Place place;
   bool in_place = false;
   Stream stream = nullptr;

@@ -52,6 +52,8 @@ class Telemetry {
 
   Requests& requests(int kind) { return requests_.at(kind); }
   const Latencies& updates() const { return updates_; }
+  // Those that took some weights from a shadow.
+  std::atomic<uint64_t>& streamed_steps() { return streamed_steps_; }
   // Add to it only while it is leased.
   TraceRecorder& trace() { return trace_; }
 
@@ -67,6 +69,7 @@ class Telemetry {
   const Clock::time_point started_ = Clock::now();
   std::array<Requests, kKinds> requests_;
   Latencies updates_;
+  std::atomic<uint64_t> streamed_steps_ = 0;
   TraceRecorder trace_;
 };
 

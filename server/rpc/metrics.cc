@@ -113,12 +113,14 @@ void AddMemorySamples(const v1::ServerStatus& status, const MemoryBudget& budget
   add_pool("pinned", BlockPool::Pinned().usage());
 }
 
-void AddJobSamples(const v1::ServerStatus& status, const Latencies& updates, Samples& out) {
+void AddJobSamples(const v1::ServerStatus& status, Telemetry& telemetry, Samples& out) {
   out.Gauge("sluice_step", "Steps applied; outside sync mode, those of the slowest trainer.",
             status.step());
   out.Gauge("sluice_job_failed", "1 once the job has failed.", !status.failure().empty());
   out.Histogram("sluice_update_duration_seconds",
-                "Applying a step's gradients; outside sync mode, a push's.", updates);
+                "Applying a step's gradients; outside sync mode, a push's.", telemetry.updates());
+  out.Counter("sluice_streamed_steps_total", "Steps worked out while their gradients arrived.",
+              telemetry.streamed_steps().load());
   std::array<int, TrainerStatus::State_ARRAYSIZE> in_state = {};
   uint64_t fastest = status.step();
   for (const TrainerStatus& trainer : status.trainers()) {
@@ -158,7 +160,7 @@ class MetricsPage {
     AddServerSamples(status, out);
     AddRequestSamples(engine_.telemetry(), out);
     AddMemorySamples(status, engine_.budget(), out);
-    if (!status.trainers().empty()) AddJobSamples(status, engine_.telemetry().updates(), out);
+    if (!status.trainers().empty()) AddJobSamples(status, engine_.telemetry(), out);
     for (const TrainerStatus& trainer : status.trainers()) {
       if (trainer.rank() < kRanksWithMetrics) AddTrainerSamples(trainer, out);
     }

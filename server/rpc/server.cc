@@ -44,8 +44,8 @@ struct Server::State {
   void Stop(absl::Duration grace);
 
   Engine engine;
-  std::unique_ptr<SocketThreads> sockets = std::make_unique<SocketThreads>();
-  SocketDoor door{*sockets};
+  SocketThreads sockets;
+  SocketDoor door{sockets};
   Sessions sessions;
   ConnectionTable connections;
   FluidService fluid;
@@ -97,7 +97,7 @@ absl::Status Server::State::Listen() {
   ConfigureServer(builder, ping_timeout);
   // A socket would carry the data past TLS.
   if (options.credentials.cert_file.empty()) sessions.OfferSockets(door, ping_timeout);
-  sockets->Grow(ThreadsOfEachKind(options));
+  sockets.Grow(ThreadsOfEachKind(options));
   const std::shared_ptr<grpc::experimental::ExternalConnectionAcceptor> grpc_door =
       builder.experimental().AddExternalConnectionAcceptor(
           grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
@@ -167,7 +167,7 @@ void Server::State::Stop(absl::Duration grace) {
     acceptor.reset();
     if (server != nullptr) server->Shutdown(absl::ToChronoTime(absl::Now() + Until(deadline)));
     engine.timer().Stop();
-    sockets.reset();
+    sockets.Stop();
     loop.reset();
     engine.StopThreads();
     metrics.reset();

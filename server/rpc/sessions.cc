@@ -5,6 +5,7 @@
 #include "core/status.h"
 #include "core/text.h"
 #include "server/rpc/link_memory.h"
+#include "server/rpc/streamed_call.h"
 #include "transport/channel/handshake.h"
 #include "transport/event_loop.h"
 #include "transport/messages/operations.h"
@@ -18,6 +19,8 @@ struct RequestArrival {
   uint64_t call;
   int kind;
   Clock::time_point began;
+  // If set, it hears of the call unless the answer is large.
+  SocketThreads* if_small = nullptr;
 };
 
 namespace {
@@ -47,7 +50,7 @@ void CountAnswer(Telemetry& telemetry, const RequestArrival& arrival, const absl
 }
 
 void SendReply(Link& link, MemoryAccount& account, Telemetry& telemetry,
-               const RequestArrival& arrival, Reply reply) {
+               const RequestArrival& arrival, Reply reply, uint64_t sent_early) {
   v1::Frame frame;
   v1::Response& response = *frame.mutable_response() = std::move(reply.response);
   response.set_call(arrival.call);
@@ -56,10 +59,12 @@ void SendReply(Link& link, MemoryAccount& account, Telemetry& telemetry,
   std::vector<Buffer> blobs = EncodeValues(reply.values, *response.mutable_values());
   const uint64_t bytes = TotalBytes(blobs);
   LinkMemory::Lend(account, blobs);
-  const absl::Status queued = link.Enqueue(frame, std::move(blobs)).status();
-  if (!queued.ok()) return SendReply(link, account, telemetry, arrival, {queued});
+  const absl::StatusOr<uint64_t> message = link.Enqueue(frame, std::move(blobs));
+  if (!message.ok())
+    return SendReply(link, account, telemetry, arrival, {message.status()}, sent_early);
+  if (*message == 0 && arrival.if_small != nullptr) arrival.if_small->NoteSmallCall();
   reply.values.clear();
-  CountAnswer(telemetry, arrival, reply.status, bytes);
+  CountAnswer(telemetry, arrival, reply.status, bytes + sent_early);
   link.Flush();
 }
 
@@ -85,7 +90,8 @@ class Sessions::LinkHandler final : public Link::Handler {
     if (frame.forget_size() > 0) {
       engine_.Forget(caller_, {frame.forget().data(), static_cast<size_t>(frame.forget_size())});
     }
-    if (frame.has_request()) return OnRequest(std::move(*frame.mutable_request()));
+    if (frame.has_request())
+      return OnRequest(std::move(*frame.mutable_request()), frame.message() != 0);
     memory_.Dismiss();
     if (frame.heartbeat()) {
       engine_.Heard(caller_);
@@ -112,21 +118,30 @@ class Sessions::LinkHandler final : public Link::Handler {
   }
 
  private:
-  std::shared_ptr<ReceiveBuffer> OnRequest(v1::Request head) {
+  std::shared_ptr<ReceiveBuffer> OnRequest(v1::Request head, bool chunked) {
     // One thread is fastest for one client's small calls, and for nothing else.
     const bool same_client = sessions_.last_client_.exchange(caller_.client) == caller_.client;
     const OperationTraits traits = TraitsOf(head);
     if (!same_client || !traits.frequent) loop_.UseAllThreads();
-    const RequestArrival arrival = {caller_, head.call(), head.op_case(), Clock::now()};
+    const RequestArrival arrival = {caller_, head.call(), head.op_case(), Clock::now(),
+                                    sessions_.door_ != nullptr && traits.frequent && !chunked
+                                        ? &sessions_.door_->threads()
+                                        : nullptr};
     LinkMemory::Admission admission = memory_.Admit(head);
+    const auto streamed =
+        chunked && head.train().gradients() > 0
+            ? std::make_shared<StreamedCall>(link_, memory_.account(), head.call())
+            : nullptr;
     // An open link keeps its account alive.
     auto reply = [&sessions = sessions_, &account = memory_.account(), link = link_, arrival,
-                  long_head = std::move(admission.head)](Reply result) mutable {
+                  streamed, long_head = std::move(admission.head)](Reply result) mutable {
       long_head = nullptr;
+      const uint64_t sent_early = streamed != nullptr ? streamed->Conclude(result) : 0;
       const std::shared_ptr<Link> open = link.lock();
       if (open == nullptr) return;
       if (result.response.has_status()) sessions.AddLinks(*result.response.mutable_status());
-      SendReply(*open, account, sessions.engine_.telemetry(), arrival, std::move(result));
+      SendReply(*open, account, sessions.engine_.telemetry(), arrival, std::move(result),
+                sent_early);
     };
     if (head.has_trace()) {
       reply(sessions_.Trace(caller_, head.trace()));
@@ -154,14 +169,20 @@ class Sessions::LinkHandler final : public Link::Handler {
       engine_.Deliver(caller_, std::move(head), blobs.status());
       return nullptr;
     }
-    auto deliver = [&engine = engine_, arrival,
-                    request = std::move(head)](absl::StatusOr<std::vector<Buffer>> filled) mutable {
+    const auto request = std::make_shared<v1::Request>(std::move(head));
+    auto deliver = [&engine = engine_, arrival, request,
+                    streamed](absl::StatusOr<std::vector<Buffer>> filled) {
       if (filled.ok()) CountUpload(engine.telemetry(), arrival, TotalBytes(*filled));
       auto values =
-          filled.ok() ? DecodeValues(request.values(), *std::move(filled)) : filled.status();
-      engine.Deliver(arrival.caller, std::move(request), std::move(values));
+          filled.ok() ? DecodeValues(request->values(), *std::move(filled)) : filled.status();
+      engine.Deliver(arrival.caller, std::move(*request), std::move(values),
+                     streamed != nullptr && streamed->known_finite());
     };
-    return std::make_shared<ReceiveBuffer>(*std::move(blobs), std::move(deliver));
+    if (streamed == nullptr)
+      return std::make_shared<ReceiveBuffer>(*std::move(blobs), std::move(deliver));
+    auto buffer = std::make_shared<ReceiveBuffer>(*blobs, std::move(deliver));
+    streamed->Watch(engine_, caller_, *request, *blobs, *buffer);
+    return buffer;
   }
 
   Sessions& sessions_;
@@ -225,7 +246,8 @@ absl::Status Sessions::StartLink(const std::shared_ptr<ServerLane>& lane, const 
           .max_unfinished = kMaxUnfinishedUploads,
           .parse =
               [handler](const grpc::ByteBuffer& bytes) { return handler->memory().Parse(bytes); },
-          .on_backlog = [account](int64_t change) { account->Adjust(change); }},
+          .on_backlog = [account](int64_t change) { account->Adjust(change); },
+          .fits_chunks = hello.fits_chunks()},
       handler);
   handler->set_link(link);
   // The Welcome leaves only once the link is listed, so the client's bulk lanes always find it.

@@ -32,7 +32,7 @@ Applier::Applier(int threads, absl::Duration patience, const MemoryBudget& budge
       spare_(budget),
       workers_(threads, backlog) {}
 
-absl::Status Applier::ApplyStep(uint64_t step, std::map<int, Share> shares,
+absl::Status Applier::ApplyStep(uint64_t step, std::map<int, Share> shares, Shadows shadows,
                                 absl::FunctionRef<void()> count) {
   const Clock::time_point began = Clock::now();
   double samples = 0;
@@ -47,22 +47,22 @@ absl::Status Applier::ApplyStep(uint64_t step, std::map<int, Share> shares,
     Share& share = by_rank.second;
     for (auto& [target, gradient] : std::exchange(share.contributions, {})) {
       if (share.samples == 0 || vetoed) break;
-      const auto weight = static_cast<float>(static_cast<double>(share.samples) / samples);
-      batch[target].push_back({std::move(gradient), weight});
+      batch[target].push_back({std::move(gradient), WeightOfShare(share.samples, samples)});
     }
     reserved.Append(std::move(share));
   }
-  const absl::Status status = Apply(
-      CommitPoint::Extent::kStep, UpdateKind::kOptimizerStep, std::move(batch), reserved, [&] {
-        // The step's lookups of a table count even if the step pushed nothing to it.
-        if (variables_.counts_sightings()) {
-          for (const ParameterPtr& parameter : variables_.Parameters()) {
-            if (const auto table = parameter->table()) table->KeepSightings();
-          }
-        }
-        telemetry_.Applied(began, step);
-        count();
-      });
+  const absl::Status status =
+      Apply(CommitPoint::Extent::kStep, UpdateKind::kOptimizerStep, std::move(batch), reserved,
+            std::move(shadows), [&] {
+              // The step's lookups of a table count even if the step pushed nothing to it.
+              if (variables_.counts_sightings()) {
+                for (const ParameterPtr& parameter : variables_.Parameters()) {
+                  if (const auto table = parameter->table()) table->KeepSightings();
+                }
+              }
+              telemetry_.Applied(began, step);
+              count();
+            });
   return Annotate(status, "step ", step);
 }
 
@@ -71,10 +71,25 @@ absl::Status Applier::ApplyPush(UpdateKind kind, Share push, absl::FunctionRef<v
   Batch batch;
   for (Contribution& one : push.contributions)
     batch[one.target].push_back({std::move(one.gradient)});
-  return Apply(CommitPoint::Extent::kParameters, kind, std::move(batch), push, [&] {
+  return Apply(CommitPoint::Extent::kParameters, kind, std::move(batch), push, {}, [&] {
     telemetry_.Applied(began, 0);
     count();
   });
+}
+
+std::vector<std::unique_ptr<PreparedChange>> Applier::PrepareToAdopt(Shadows& shadows,
+                                                                     Batch& batch) {
+  std::vector<std::unique_ptr<PreparedChange>> adoptions;
+  for (const auto& [target, shadow] : std::exchange(shadows, {})) {
+    const auto gradients = batch.find(target);
+    const std::shared_ptr<DenseBlock> dense = target->dense();
+    if (gradients == batch.end() || !shadow->Matches(dense->Snapshot(), gradients->second))
+      continue;
+    adoptions.push_back(dense->PrepareToAdopt(*shadow));
+    // The entry stays, since it keeps the parameter alive.
+    gradients->second.clear();
+  }
+  return adoptions;
 }
 
 // Values that an answer on its way still holds are copied. Reserving for that evicts readers, and a
@@ -84,7 +99,7 @@ absl::Status Applier::CompleteFunds(const Batch& batch, MemoryBudget::Reservatio
   for (const Deadline deadline = After(patience_);; absl::SleepFor(absl::Milliseconds(2))) {
     uint64_t copies = 0;
     for (const auto& [target, gradients] : batch) {
-      copies += target->parameter()->CostOfUpdate(gradients[0].value).copy;
+      if (!gradients.empty()) copies += target->parameter()->CostOfUpdate(gradients[0].value).copy;
     }
     copies -= std::min(copies, spare_.bytes());
     if (copies <= kFewBytes) return absl::OkStatus();
@@ -96,16 +111,20 @@ absl::Status Applier::CompleteFunds(const Batch& batch, MemoryBudget::Reservatio
 }
 
 absl::Status Applier::Apply(CommitPoint::Extent extent, UpdateKind kind, Batch batch,
-                            const Share& reserved, absl::FunctionRef<void()> count) {
+                            const Share& reserved, Shadows shadows,
+                            absl::FunctionRef<void()> count) {
   MemoryBudget::Reservation* const funds = reserved.funds.get();
   RETURN_IF_ERROR(commit_point_.Commit(extent, [&]() -> absl::StatusOr<Change> {
+    auto adoptions = PrepareToAdopt(shadows, batch);
     if (extent == CommitPoint::Extent::kStep && funds != nullptr) {
       RETURN_IF_ERROR(CompleteFunds(batch, *funds));
     }
     const MemoryBudget::Spending spending({funds, &spare_, /*promised=*/funds != nullptr});
     std::vector<Batch::value_type*> parameters;
     parameters.reserve(batch.size());
-    for (auto& entry : batch) parameters.push_back(&entry);
+    for (auto& entry : batch) {
+      if (!entry.second.empty()) parameters.push_back(&entry);
+    }
     const bool in_parallel = !Work{reserved.bytes}.is_short();
     const auto prepare = [&](int64_t i) {
       auto& [target, gradients] = *parameters[i];
@@ -116,10 +135,13 @@ absl::Status Applier::Apply(CommitPoint::Extent extent, UpdateKind kind, Batch b
     };
     ASSIGN_OR_RETURN(auto updates, commit_point_.PrepareEach(in_parallel ? &pool_ : nullptr,
                                                              std::ssize(parameters), prepare));
-    return [this, updates = std::move(updates), in_parallel, count] {
-      CommitEach(updates, pool_, in_parallel);
-      count();
-    };
+    return
+        [this, adoptions = std::move(adoptions), updates = std::move(updates), in_parallel, count] {
+          CommitEach(adoptions, pool_, /*in_parallel=*/false);
+          if (!adoptions.empty()) ++telemetry_.streamed_steps();
+          CommitEach(updates, pool_, in_parallel);
+          count();
+        };
   }));
   variables_.WakeWaitersForUpdates();
   return absl::OkStatus();

@@ -4,6 +4,7 @@
 #include <map>
 #include <vector>
 
+#include "params/dense_shadow.h"
 #include "server/commit_point.h"
 #include "server/monitor/telemetry.h"
 #include "server/store/variables.h"
@@ -40,6 +41,11 @@ struct Share {
   bool vetoes = false;
 };
 
+// What a trainer's gradients count for in a synchronous step.
+inline float WeightOfShare(int64_t samples, double all_samples) {
+  return static_cast<float>(static_cast<double>(samples) / all_samples);
+}
+
 // Applies gradients to parameters, through the commit point. It has threads of its own, so that no
 // number of readers can keep a step waiting for one. Thread-safe.
 //
@@ -48,6 +54,8 @@ struct Share {
 // commit, so that a checkpoint sees the gradients both applied and counted, or neither.
 class Applier {
  public:
+  using Shadows = std::map<ParameterPtr, std::shared_ptr<DenseShadow>>;
+
   // `pool` shares the work of one update with the thread that began it.
   // A step waits up to `patience` for memory that trainers are about to let go of.
   Applier(int threads, absl::Duration patience, const MemoryBudget& budget, Backlog& backlog,
@@ -57,7 +65,8 @@ class Applier {
   Workers& workers() { return workers_; }
 
   // One optimizer step on the mean of the shares, weighted by their samples and summed by rank.
-  absl::Status ApplyStep(uint64_t step, std::map<int, Share> shares,
+  // It adopts those of `shadows` that have worked this very step out.
+  absl::Status ApplyStep(uint64_t step, std::map<int, Share> shares, Shadows shadows,
                          absl::FunctionRef<void()> count);
   // One push by itself, outside synchronous mode.
   absl::Status ApplyPush(UpdateKind kind, Share push, absl::FunctionRef<void()> count);
@@ -72,10 +81,13 @@ class Applier {
   // The gradients of each parameter.
   using Batch = std::map<ParameterPtr, std::vector<Gradient>>;
 
+  // Clears the gradients of each parameter whose shadow matches, and drops all shadows.
+  static std::vector<std::unique_ptr<PreparedChange>> PrepareToAdopt(Shadows& shadows,
+                                                                     Batch& batch);
   // Adds to `funds` what a step needs beyond what its pushes could foresee.
   absl::Status CompleteFunds(const Batch& batch, MemoryBudget::Reservation& funds);
   absl::Status Apply(CommitPoint::Extent extent, UpdateKind kind, Batch batch,
-                     const Share& reserved, absl::FunctionRef<void()> count);
+                     const Share& reserved, Shadows shadows, absl::FunctionRef<void()> count);
 
   const absl::Duration patience_;
   std::atomic<bool> stopped_ = false;

@@ -23,19 +23,19 @@ uint64_t BytesTouchedBy(const TrainCommand::Push& push, const DeclaredParameter&
 }
 
 // Checks a gradient, and turns that of bags into that of their ids.
-absl::Status CheckPush(TrainCommand::Push& push, const DeclaredParameter& target,
+absl::Status CheckPush(TrainCommand::Push& push, const DeclaredParameter& target, bool known_finite,
                        const MemoryBudget& budget, ThreadPool& pool) {
   if (push.bags) {
     const LoDTensor given = std::get<LoDTensor>(push.value);
     RETURN_IF_ERROR(push.bags->Check(push.ids.numel()));
-    RETURN_IF_ERROR(params::CheckElements(given, &pool));
+    RETURN_IF_ERROR(params::CheckElements(given, {&pool}));
     ASSIGN_OR_RETURN(const LoDTensor rows, params::ConvertIn(budget, given, DType::kFloat32));
     ASSIGN_OR_RETURN(push.value, params::SpreadGradient(*push.bags, push.ids.span<int64_t>(), rows,
                                                         budget, pool));
     push.bags.reset();
     push.ids = {};
   }
-  return target.parameter()->CheckOn(push.value, &pool);
+  return target.parameter()->CheckOn(push.value, {&pool, known_finite});
 }
 
 }  // namespace
@@ -210,10 +210,11 @@ void ParameterService::Push(const CallPtr& call, const TargetsPtr& targets, Shar
 
 absl::StatusOr<Share> ParameterService::Reserve(const Caller& caller, TrainCommand& train,
                                                 const Targets& targets, uint64_t bytes) {
-  ThreadPool* const pool = Work{bytes}.is_short() ? nullptr : &with_.pool;
+  ThreadPool* const pool = Work{bytes}.is_short() || train.known_finite ? nullptr : &with_.pool;
   RETURN_IF_ERROR(RunTasks(pool, std::ssize(train.gradients), [&](int64_t i) {
     TrainCommand::Push& push = train.gradients[i];
-    const absl::Status status = CheckPush(push, *targets.gradients[i], with_.budget, with_.pool);
+    const absl::Status status =
+        CheckPush(push, *targets.gradients[i], train.known_finite, with_.budget, with_.pool);
     return status.ok() ? status : Annotate(status, "push ", Quote(push.name));
   }));
   Share share{.bytes = bytes};

@@ -23,9 +23,11 @@ Work WorkOfStep(const std::map<int, Share>& shares) {
 
 }  // namespace
 
-StepCoordinator::StepCoordinator(JobState& job, Applier& applier, CommitPoint& commit_point,
-                                 WaitQueue& waiting, Telemetry& telemetry)
+StepCoordinator::StepCoordinator(JobState& job, StepStream& stream, Applier& applier,
+                                 CommitPoint& commit_point, WaitQueue& waiting,
+                                 Telemetry& telemetry)
     : job_(job),
+      stream_(stream),
       applier_(applier),
       commit_point_(commit_point),
       waiting_(waiting),
@@ -240,8 +242,8 @@ void StepCoordinator::ApplyDueStep() {
     step = job_.rule.applied() + 1;
     shares.swap(job_.shares);
   }
-  const absl::Status status =
-      applier_.ApplyStep(step, std::move(shares), [this] { EndApply(absl::OkStatus()); });
+  const absl::Status status = applier_.ApplyStep(step, std::move(shares), stream_.TakeShadows(),
+                                                 [this] { EndApply(absl::OkStatus()); });
   if (!status.ok()) EndApply(status);
 }
 

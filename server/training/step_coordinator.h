@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "server/session/wait_queue.h"
-#include "server/training/job_state.h"
+#include "server/training/step_stream.h"
 
 namespace sluice {
 
@@ -16,8 +16,8 @@ using StepHold = std::shared_ptr<const StepRule::Limit>;
 // what is due, and wakes those who may then go on. Thread-safe.
 class StepCoordinator {
  public:
-  StepCoordinator(JobState& job, Applier& applier, CommitPoint& commit_point, WaitQueue& waiting,
-                  Telemetry& telemetry);
+  StepCoordinator(JobState& job, StepStream& stream, Applier& applier, CommitPoint& commit_point,
+                  WaitQueue& waiting, Telemetry& telemetry);
 
   // Whether the caller may read or push now: the synchronous step that it ended has applied, or it
   // is within the staleness bound. If not, the call has failed, or is parked until `again`.
@@ -58,6 +58,7 @@ class StepCoordinator {
   void EndApply(const absl::Status& status);
 
   JobState& job_;
+  StepStream& stream_;
   Applier& applier_;
   CommitPoint& commit_point_;
   WaitQueue& waiting_;

@@ -88,6 +88,12 @@ bool StepRule::at_limit() const {
   return applied_ >= std::min(limit_.last_applied, limit_.trainers_wait_at);
 }
 
+int StepRule::active() const {
+  int count = 0;
+  for (const auto& [steps, trainers] : active_at_) count += trainers;
+  return count;
+}
+
 bool StepRule::IsAmongSlowest(int rank) const {
   return trainer(rank).active && trainer(rank).steps == slowest();
 }

@@ -69,6 +69,7 @@ class StepRule {
   uint64_t step() const { return synchronous() ? applied_ : slowest(); }
 
   const Trainer& trainer(int rank) const { return trainers_.at(rank); }
+  int active() const;
   bool any_active() const { return !active_at_.empty(); }
   // The fewest steps that an active trainer has ended, or the most of any if none is active.
   uint64_t slowest() const { return any_active() ? active_at_.begin()->first : fastest_; }

@@ -11,7 +11,7 @@ def test_a_case_reports_its_baseline_and_reuses_its_memory(sluice_command, bin_d
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)["pushpull_64mib"]
     assert result["seconds"] > 0
-    assert list(result["baselines"]) == ["tcp_1"]
+    assert list(result["baselines"]) == ["tcp_1", "tcp_streamed"]
     if b"__asan_init" in (bin_dir / "sluice").read_bytes():
         pytest.skip("AddressSanitizer holds freed memory back, so its page faults say nothing")
     assert result["page_faults"] < PAGES_MOVED / 10

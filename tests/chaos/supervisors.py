@@ -27,6 +27,8 @@ class Plan:
     trainers: int = 2
     # Steps between checkpoints. None takes none at all.
     every: int | None = 4
+    # Only the Kubelet passes these on.
+    server_flags: tuple = ()
 
     def __post_init__(self):
         if self.servers is None:
@@ -176,7 +178,7 @@ class Kubelet(Job):
         plan, (role, number) = self.plan, name.split()
         if role == "server":
             flags = ["--listen", self.endpoints[name], "--mode", plan.mode, *self.checkpoint_flags]
-            flags += ["--server-index", number, "--server-count", plan.servers]
+            flags += ["--server-index", number, "--server-count", plan.servers, *plan.server_flags]
             command = [self.bin_dir / "pserver", "--trainers", plan.trainers, *flags]
         else:
             place = ["--servers", self.addresses()]

@@ -2,12 +2,15 @@
 
 import collections
 import contextlib
+import json
 import os
 import random
 import re
 import signal
+import subprocess
 
 import pytest
+from servers import make_certificates, read_metric
 from supervisors import Kubelet, Launcher, state_and_parent
 
 SEEDS = int(os.environ.get("SLUICE_CHAOS_SEEDS", "5"))
@@ -139,6 +142,39 @@ def test_two_kills_change_no_bit(start_job, undisturbed, tally, strategy, seed):
     killer.soon_after()
     assert_same_result(killer.job.finish(), undisturbed(strategy))
     tally.update((strategy, supervisor.__name__, *hit) for hit in killer.hits)
+
+
+# A layer of 1 MiB, which travels in chunks and is stepped as they arrive.
+LARGE_LAYER = "--hidden", "512,512"
+
+
+@pytest.mark.parametrize("seed", range(max(4, SEEDS // 2)))
+def test_kills_in_streamed_steps_change_no_bit(start_job, undisturbed, seed):
+    channel = ("--no-shared-memory",) * (seed % 4 != 3)
+    job = start_job(Kubelet, *LARGE_LAYER, servers=1 + seed % 2, server_flags=channel)
+    killer = Killer(job, seed)
+    killer.in_training()
+    killer.soon_after()
+    assert_same_result(job.finish(), undisturbed("ps", *LARGE_LAYER))
+
+
+@pytest.mark.parametrize("channel", ["shared memory", "TCP", "gRPC"])
+def test_every_channel_gives_the_same_bits(start_job, undisturbed, tmp_path, channel):
+    server, client = ("--no-shared-memory",) * (channel != "shared memory"), ()
+    if channel == "gRPC":
+        make_certificates(tmp_path / "server")
+        server += "--tls-key", tmp_path / "server.key", "--tls-cert", tmp_path / "server.pem"
+        client = "--tls-ca", tmp_path / "server.pem"
+    server += "--metrics-listen", "127.0.0.1:0"
+    job = start_job(Kubelet, *LARGE_LAYER, *client, servers=1, every=None, server_flags=server)
+    job.until_logged(LAST_STEP)
+    command = [job.bin_dir / "sluice", "status", "--json", "--servers", job.addresses(), *client]
+    status = subprocess.check_output([*command, "--token-file", job.token_file])
+    assert {kind for one in json.loads(status)[0]["clients"] for kind in one["channels"]} == {
+        channel
+    }
+    assert read_metric(job.log(), "streamed_steps_total") > 0
+    assert_same_result(job.finish(), undisturbed("ps", *LARGE_LAYER))
 
 
 @pytest.mark.slow

@@ -2,15 +2,13 @@
 
 import json
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+from servers import make_certificates
 
 np = pytest.importorskip("numpy")
-
-needs_openssl = pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 
 
 @pytest.fixture
@@ -36,16 +34,6 @@ def serve(start_pserver, sluice_command, tmp_path, monkeypatch):
     return start
 
 
-def make_certificates(*names):
-    for name in names:
-        request = (
-            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1 "
-            f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1 "
-            f"-keyout {name}.key -out {name}.pem"
-        )
-        subprocess.run(request.split(), check=True, capture_output=True)
-
-
 def tls(own, trusted):
     return f"--tls-cert {own}.pem --tls-key {own}.key --tls-ca {trusted}.pem"
 
@@ -63,7 +51,6 @@ def test_a_token_decides_who_may_read_and_write(serve, service):
     assert np.array_equal(np.load("back.npy"), np.load("w.npy"))
 
 
-@needs_openssl
 def test_tls_proves_the_server_and_a_token_the_client(serve):
     make_certificates("server", "stranger")
     sluice = serve("--tls-cert server.pem --tls-key server.key --token-file writer")
@@ -76,7 +63,6 @@ def test_tls_proves_the_server_and_a_token_the_client(serve):
         assert "cannot reach server" in refused.stderr
 
 
-@needs_openssl
 def test_mutual_tls_lets_in_only_a_trusted_certificate(serve):
     make_certificates("server", "client", "stranger")
     sluice = serve(tls("server", "client"))
@@ -89,7 +75,6 @@ def test_mutual_tls_lets_in_only_a_trusted_certificate(serve):
     assert sluice(f"get w no.npy --fluid --timeout 0.5 {anonymous}").returncode != 0
 
 
-@needs_openssl
 def test_set_ups_that_would_let_strangers_in_are_refused(serve, bin_dir):
     make_certificates("server")
     # A server that did start would be alone in a network of its own.

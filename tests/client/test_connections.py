@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from raw_client import Door
-from test_access import make_certificates, needs_openssl
+from servers import make_certificates
 from waiting import PATIENCE, wait_until
 
 grpc = pytest.importorskip("grpc")
@@ -115,7 +115,6 @@ def test_an_idle_bulk_lane_has_a_heartbeat_and_its_loss_ends_the_link(start_pser
     wait_until(lambda: other.status().clients == 1)
 
 
-@needs_openssl
 def test_a_rotated_certificate_is_served_without_a_restart(
     start_pserver, sluice_command, tmp_path, monkeypatch
 ):

@@ -60,7 +60,8 @@ TEST(Window, NeverFillsBeforeCreditIsDueAndRefusesUnearnedCredit) {
 }
 
 TEST(BulkLanes, OneIsEnoughOnlyWhereBothEndsShareFewCores) {
-  EXPECT_EQ(DefaultBulkLanes({.servers = {"127.0.0.1:1"}}, 2), 1);
+  EXPECT_EQ(DefaultBulkLanes({.servers = {"127.0.0.1:1"}, .data_sockets = false}, 2), 1);
+  EXPECT_EQ(DefaultBulkLanes({.servers = {"127.0.0.1:1"}}, 2), 2);
   EXPECT_EQ(DefaultBulkLanes({.servers = {"ps0:1"}}, 2), 2);
   EXPECT_EQ(DefaultBulkLanes({.servers = {"127.0.0.1:1"}}, 64), 8);
   EXPECT_EQ(DefaultBulkLanes({.servers = {"ps0:1", "ps1:1"}}, 16), 4);

@@ -23,7 +23,7 @@ ALLOWANCE = 128 * MIB
 SLACK = 10
 TIMEOUT = 30
 
-DENSE = {"split": (48, 32), **{f"w{i}": (3,) for i in range(4)}}
+DENSE = {"split": (48, 32), "streamed": (300, 333), **{f"w{i}": (3,) for i in range(4)}}
 TABLE_ROWS = 300
 STORED = ["a", "b", "run/c", "run/d"]
 SCOPE = "run/model"
@@ -32,6 +32,7 @@ EDITED = [f"row {row}" for row in range(6)]
 
 OPERATIONS = {
     "step": 8,
+    "streamed_step": 3,
     "refuse_push": 2,
     "prefetch": 3,
     "pooled_step": 2,
@@ -46,7 +47,7 @@ OPERATIONS = {
     "cut_links": 2,
     "stall_followers": 1,
 }
-NEEDS_TRAINERS = {"step", "refuse_push", "prefetch", "pooled_step"}
+NEEDS_TRAINERS = {"step", "streamed_step", "refuse_push", "prefetch", "pooled_step"}
 
 
 class History:
@@ -124,7 +125,8 @@ class MixedRun:
         linked = [link.address for link in self.links]
         ranks = range(TRAINERS if self.mode != "store" else 0)
         self.trainers = [self.client(linked, rank=r, shared_memory=r == 0) for r in ranks]
-        self.writer, self.reader = self.client(linked), self.client(self.site.addresses)
+        channel = self.random.choice([{}, {"shared_memory": False}, {"data_sockets": False}])
+        self.writer, self.reader = self.client(linked, **channel), self.client(self.site.addresses)
         self.clients = [*self.trainers, self.writer, self.reader]
         self.followed, self.prefetched = None, []
         progress = [trainer.resume().steps for trainer in self.trainers]
@@ -187,8 +189,12 @@ class MixedRun:
         return weights
 
     def start_step(self):
+        """It pulls in the same trip, as `push_pull` does, so the servers stream it in `sync`."""
         self.steps += bool(self.trainers)
-        return [t.start_push(self.gradients(t.rank, self.steps - 1)) for t in self.trainers]
+        return [
+            t._start(self.gradients(t.rank, self.steps - 1), ["streamed"], {}, None, None)
+            for t in self.trainers
+        ]
 
     def check_weights(self):
         """Invariant 3: every push that was taken has applied once, and no other at all."""
@@ -205,6 +211,12 @@ class MixedRun:
         )
         self.finish(self.start_step())
         self.check_weights()
+
+    def streamed_step(self):
+        pulled = self.finish(self.start_step())
+        if self.mode == "sync":
+            expected = self.expected_weights()["streamed"]
+            assert all(np.array_equal(one["streamed"], expected) for one in pulled)
 
     # The next three use what sluice.torch does, which a geo trainer does for itself.
 
@@ -254,7 +266,7 @@ class MixedRun:
         # In geo mode, new rows are refused when they are fetched, which is a lookup.
         cause = self.random.choice(["NaN", "is full", *(["--max-memory"] * (self.mode != "geo"))])
         if cause == "NaN":
-            pushed["w3"][1] = np.nan
+            pushed[self.random.choice(["w3", "streamed"])][-1] = np.nan
         elif cause == "is full":
             pushed["full"] = self.sluice.SelectedRows(
                 np.array(self.full_shard), np.ones((5, 4), "f")
@@ -265,7 +277,7 @@ class MixedRun:
             rows = rows_of_shard(self.random.randrange(256), 21)
             pushed["wide"] = self.sluice.SelectedRows(np.array(rows), np.zeros((21, 1 << 19), "f"))
         with pytest.raises(self.sluice.Error, match=cause):
-            trainer.push(pushed)
+            trainer.push_pull(pushed)
         self.step()
 
     # The store

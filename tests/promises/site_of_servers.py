@@ -3,14 +3,13 @@
 import contextlib
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
 import threading
-import urllib.request
 from pathlib import Path
 
+from servers import read_metric
 from waiting import PATIENCE
 
 MIB = 1 << 20
@@ -83,10 +82,11 @@ class Site:
         return int(text.split("VmHWM:")[1].split()[0]) << 10
 
     def requests(self, index, op):
-        """How many of that kind the server has answered. It needs --metrics-listen."""
-        address = re.search(r"metrics at (\S+)", self.servers[index].log())[1]
-        page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address).read()
-        return int(re.search(rf'duration_seconds_count{{op="{op}"}} (\d+)', page.decode())[1])
+        """How many of that kind the server has answered."""
+        return self.metric(index, f'request_duration_seconds_count{{op="{op}"}}')
+
+    def metric(self, index, name):
+        return read_metric(self.servers[index].log(), name)
 
     def saves(self):
         return [status["checkpoints"]["written"] for status in self.status()]

@@ -598,6 +598,33 @@ TEST_F(BareLink, RefusesMoreHalfFinishedMessagesThanItsLimit) {
   EXPECT_EQ(server_.log->finished[1].payload, Text(2 * kChunk, 1));
 }
 
+TEST_F(BareLink, ClosesOnChunksLargerThanItsOwn) {
+  OpenLink(kChunk);
+  v1::Frame head = LinkLog::Head(1, 2 * kChunk);
+  head.set_message(1);
+  head.set_chunk_bytes(2 * kChunk);
+  client_.link->Send(head);
+  EXPECT_ERROR(server_.log->closed[0], kInvalidArgument, "do not fit the link");
+}
+
+TEST_F(BareLink, SendsAnUnfinishedMessageAsItsChunksAreReleased) {
+  OpenLink(kChunk);
+  const std::string text = Text(3 * kChunk - 1, 1);
+  v1::Frame head = LinkLog::Head(1, text.size());
+  const uint64_t message = Must(server_.link->EnqueueUnfinished(head, Blobs(text)));
+  const auto release = [&](uint64_t offset, uint64_t size) {
+    server_.link->Release(message, offset, size);
+    server_.link->Flush();
+    network_.AwaitIdle();
+    return control_.chunks();
+  };
+  EXPECT_EQ(release(kChunk + 1, 2 * kChunk - 2), 1);
+  EXPECT_EQ(release(1, kChunk), 2);
+  EXPECT_EQ(client_.log->finished.size(), 0);
+  EXPECT_EQ(release(0, 1), 3);
+  EXPECT_EQ(client_.log->finished[0].payload, text);
+}
+
 TEST_F(BareLink, ClosesOnCreditThatWasNotEarned) {
   OpenLink(kChunk);
   v1::Frame frame;

@@ -82,7 +82,9 @@ class MemoryPipe {
     Lane::Callback done;
   };
 
-  explicit MemoryPipe(std::function<bool(const grpc::ByteBuffer&)> pass) : pass_(std::move(pass)) {}
+  MemoryPipe(std::function<bool(const grpc::ByteBuffer&)> pass,
+             std::function<bool(Direction)> stalls_chunks)
+      : pass_(std::move(pass)), stalls_chunks_(std::move(stalls_chunks)) {}
 
   void Read(Direction direction, Operation read) {
     MutexLock lock(mutex_);
@@ -103,9 +105,8 @@ class MemoryPipe {
     Move();
   }
 
-  void StallChunks(bool stalled) {
+  void Retry() {
     MutexLock lock(mutex_);
-    chunks_stalled_ = stalled;
     Move();
   }
 
@@ -148,9 +149,10 @@ class MemoryPipe {
 
   // Finishes the operations that can finish.
   void Move() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    for (Way& way : ways_) {
+    for (const Direction direction : {kToServer, kToClient}) {
+      Way& way = ways_[direction];
       if (ended_ || !way.write.done || way.stalled) continue;
-      if (chunks_stalled_ && IsChunk(way.unwritten)) continue;
+      if (stalls_chunks_(direction) && IsChunk(way.unwritten)) continue;
       if (!pass_(way.unwritten)) {
         ended_ = true;
         status_ = Unavailable("the lane was cut");
@@ -184,9 +186,9 @@ class MemoryPipe {
   }
 
   const std::function<bool(const grpc::ByteBuffer&)> pass_;
+  const std::function<bool(Direction)> stalls_chunks_;
   Mutex mutex_;
   std::array<Way, 2> ways_ ABSL_GUARDED_BY(mutex_);
-  bool chunks_stalled_ ABSL_GUARDED_BY(mutex_) = false;
   bool ended_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
 };
@@ -274,8 +276,8 @@ void MemoryRoute::Stall(Direction direction, bool stalled) {
 
 void MemoryRoute::StallChunks(bool stalled) {
   MutexLock lock(mutex_);
-  chunks_stalled_ = stalled;
-  for (const auto& pipe : Pipes()) pipe->StallChunks(stalled);
+  for (std::atomic<uint64_t>& from : stall_from_) from = stalled ? 0 : UINT64_MAX;
+  for (const auto& pipe : Pipes()) pipe->Retry();
 }
 
 void MemoryRoute::set_peer(std::string peer) {
@@ -294,15 +296,17 @@ v1::Hello MemoryRoute::hello() const {
 }
 
 std::shared_ptr<ClientLane> MemoryRoute::NewLane(EventLoop& loop, EventQueue& queue) {
-  const auto pipe =
-      std::make_shared<MemoryPipe>([this](const grpc::ByteBuffer& bytes) { return Pass(bytes); });
+  const auto pipe = std::make_shared<MemoryPipe>(
+      [this](const grpc::ByteBuffer& bytes) { return Pass(bytes); },
+      [this](Direction way) {
+        return chunks_.load(std::memory_order_relaxed) >= stall_from_[way];
+      });
   MutexLock lock(mutex_);
   ++dials_;
   if (host_ == nullptr) {
     pipe->End(Unavailable("nothing listens there"));
   } else {
     for (const Direction way : {kToServer, kToClient}) pipe->Stall(way, stalled_[way]);
-    pipe->StallChunks(chunks_stalled_);
     pipes_.push_back(pipe);
     host_->queue->Post([accept = accept_, lane = std::make_shared<MemoryServerLane>(
                                               host_->loop, *host_->queue, pipe)] { accept(lane); });

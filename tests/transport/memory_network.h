@@ -48,6 +48,8 @@ class MemoryRoute {
   void Stall(Direction direction, bool stalled);
   // The same for chunks alone, in both directions.
   void StallChunks(bool stalled);
+  // Stalls the client's chunks once that many more have passed either way, until StallChunks.
+  void StallUploadAfter(uint64_t more) { stall_from_[kToServer] = chunks_ + more; }
   // Breaks every lane, with the frames that are on their way.
   void Cut();
   // Breaks the lane that carries every n-th chunk, in place of delivering it. 0 stops that.
@@ -75,13 +77,14 @@ class MemoryRoute {
   std::atomic<int> requests_ = 0;
   std::atomic<uint64_t> chunks_ = 0;
   std::atomic<uint64_t> cut_every_ = 0;
+  // For each direction, the count of chunks from which they stall.
+  std::array<std::atomic<uint64_t>, 2> stall_from_ = {UINT64_MAX, UINT64_MAX};
 
   Mutex mutex_;
   MemoryHost* host_ ABSL_GUARDED_BY(mutex_) = nullptr;
   std::string peer_ ABSL_GUARDED_BY(mutex_) = "127.0.0.1:0";
   Accept accept_ ABSL_GUARDED_BY(mutex_);
   std::array<bool, 2> stalled_ ABSL_GUARDED_BY(mutex_) = {};
-  bool chunks_stalled_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::weak_ptr<MemoryPipe>> pipes_ ABSL_GUARDED_BY(mutex_);
 
   mutable Mutex hello_mutex_;

@@ -14,7 +14,7 @@ namespace sluice {
 struct Chunk {
   // Counts the chunked messages of one direction of a link, from 1.
   uint64_t message = 0;
-  // The position in the payload, in units of the link's chunk size.
+  // The position in the payload, in units of the message's chunk size.
   uint64_t index = 0;
   uint64_t size = 0;
 };

@@ -7,16 +7,21 @@
 
 #include "core/status.h"
 #include "core/thread/poll.h"
+#include "core/thread/thread_pool.h"
 
 namespace sluice {
 namespace {
 
-static_assert(std::endian::native == std::endian::little && sizeof(SocketChannel::Header) == 24);
+static_assert(std::endian::native == std::endian::little &&
+              sizeof(SocketChannel::Header) == SocketChannel::kAlignment);
 
-// About as long as it takes to wake a thread. A reader or a writer polls for this long first.
-const std::chrono::microseconds kPollForSocket(getenv("K_POLL") ? atoi(getenv("K_POLL")) : 100);
-// A chunk often overtakes its head, which passes through gRPC.
-const std::chrono::microseconds kPollForHead(getenv("K_HEAD") ? atoi(getenv("K_HEAD")) : 300);
+// A chunk often overtakes its head, which passes through gRPC. With cores to spare, its reader
+// polls for this long before it leaves.
+constexpr std::chrono::microseconds kPollForHead(300);
+
+size_t PaddingAfter(const SocketChannel::Header& header) {
+  return -header.size % SocketChannel::kAlignment;
+}
 
 // The channel whose OnWritable this thread is in, and whether that should go round again.
 thread_local const SocketChannel* channel_being_fed = nullptr;
@@ -73,6 +78,9 @@ void SocketChannel::WriteHeaderIfDue() {
 }
 
 void SocketChannel::BeginWrite(const Chunk& chunk, std::vector<Buffer> body) {
+  static std::array<char, kAlignment> zeros = {};
+  unwritten_.Clear();
+  unwritten_.Add(zeros.data(), PaddingAfter(written_));
   written_ = {chunk.message, chunk.index, static_cast<uint32_t>(chunk.size)};
   {
     MutexLock lock(mutex_);
@@ -81,7 +89,6 @@ void SocketChannel::BeginWrite(const Chunk& chunk, std::vector<Buffer> body) {
     answer_due_ = false;
   }
   body_ = std::move(body);
-  unwritten_.Clear();
   unwritten_.Add(&written_, sizeof(written_));
   for (const Buffer& piece : body_) unwritten_.Add(piece.data(), piece.size());
   ContinueWrite();
@@ -163,14 +170,10 @@ bool SocketChannel::AwaitBytes() {
 absl::StatusOr<bool> SocketChannel::ReadHeader() {
   if (unread_.done()) {
     unread_.Clear();
+    unread_.Add(padding_.data(), PaddingAfter(read_));
     unread_.Add(&read_, sizeof(read_));
   }
-  // After a chunk, the next is likely to follow.
-  const bool polls = read_.message != 0 && !socket_->all_threads_busy();
-  absl::StatusOr<bool> moved;
-  Poll(polls ? kPollForSocket : std::chrono::microseconds(0),
-       [&] { return (moved = unread_.ReadFrom(*socket_)).value_or(true); });
-  RETURN_IF_ERROR(moved.status());
+  RETURN_IF_ERROR(unread_.ReadFrom(*socket_).status());
   if (!unread_.done()) return AwaitBytes();
   silent_seconds_ = 0;
   bool wanted = false;
@@ -194,10 +197,8 @@ absl::StatusOr<bool> SocketChannel::ReadHeader() {
 }
 
 bool SocketChannel::AwaitDestination() {
-  if (Poll(kPollForHead, [this] { return has_destination_ || socket_->all_threads_busy(); }) &&
-      has_destination_) {
-    return true;
-  }
+  static const bool kPolls = CoreCount() >= kCoresToSpareOne;
+  Poll(kPollForHead, [this] { return has_destination_ || !kPolls || socket_->all_threads_busy(); });
   MutexLock lock(mutex_);
   parked_ = !has_destination_;
   return !parked_;
@@ -215,15 +216,10 @@ void SocketChannel::Receive(const std::shared_ptr<ReceiveBuffer>& into, uint64_t
 }
 
 absl::StatusOr<bool> SocketChannel::ReadBody() {
-  absl::StatusOr<Progress> progress;
-  Poll(kPollForSocket, [&] {
-    progress = TakeBody(arrival_);
-    return progress.value_or(Progress::kWhole) != Progress::kNone || socket_->all_threads_busy();
-  });
-  RETURN_IF_ERROR(progress.status());
-  if (*progress == Progress::kNone) return AwaitBytes();
+  ASSIGN_OR_RETURN(const Progress progress, TakeBody(arrival_));
+  if (progress == Progress::kNone) return AwaitBytes();
   silent_seconds_ = 0;
-  if (*progress == Progress::kSome) return true;
+  if (progress == Progress::kSome) return true;
   has_destination_ = false;
   const Arrival arrived = std::exchange(arrival_, {});
   {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <vector>
 
@@ -15,6 +16,11 @@ namespace sluice {
 // taken, so that the sender stays within a window. A subclass decides where a chunk's bytes travel.
 class SocketChannel : public Channel, public std::enable_shared_from_this<SocketChannel> {
  public:
+  // The kernel copies a third more slowly between addresses that are not aligned alike. So each
+  // header is this long, and follows as much padding as rounds the size in the one before up to
+  // that.
+  static constexpr size_t kAlignment = 64;
+
   // On the wire it is little-endian.
   struct Header {
     // 0 if no chunk follows.
@@ -25,6 +31,7 @@ class SocketChannel : public Channel, public std::enable_shared_from_this<Socket
     uint16_t credit = 0;
     // If not 0, the other end is to send a header soon.
     uint16_t ping = 0;
+    std::array<char, kAlignment - 24> unused = {};
   };
 
   void Start(std::shared_ptr<Listener> listener) final;
@@ -103,6 +110,7 @@ class SocketChannel : public Channel, public std::enable_shared_from_this<Socket
 
   // The reader's. Receive sets the destination while the reader waits for it.
   Header read_;
+  std::array<char, kAlignment> padding_;
   ByteRanges unread_;
   Arrival arrival_;
   std::atomic<bool> has_destination_ = false;

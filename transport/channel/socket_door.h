@@ -35,6 +35,8 @@ class SocketDoor {
   // It must outlive its tickets.
   explicit SocketDoor(SocketThreads& threads) : threads_(threads) {}
 
+  SocketThreads& threads() const { return threads_; }
+
   // Looks at the first bytes of a new connection. If they have the prefix, it takes the socket over
   // and returns true, whatever the ticket. Otherwise it leaves them unread.
   bool Take(int socket);

@@ -1,5 +1,9 @@
 #include "transport/channel/tcp_channel.h"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
 #include <algorithm>
 #include <array>
 
@@ -16,7 +20,11 @@ int WindowFor(size_t chunk_bytes) {
 }  // namespace
 
 TcpChannel::TcpChannel(std::shared_ptr<Socket> socket, size_t chunk_bytes)
-    : SocketChannel(std::move(socket), chunk_bytes, WindowFor(chunk_bytes)) {}
+    : SocketChannel(std::move(socket), chunk_bytes, WindowFor(chunk_bytes)) {
+  // Bytes that wait in the kernel fall out of the cache, and keep their chunk from an idle channel.
+  const int unsent = 512 * kKiB;
+  setsockopt(this->socket().fd(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &unsent, sizeof unsent);
+}
 
 absl::StatusOr<std::vector<Buffer>> TcpChannel::BodyOf(const Payload& from, uint64_t offset,
                                                        uint64_t size) {

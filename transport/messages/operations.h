@@ -6,6 +6,9 @@
 
 namespace sluice {
 
+// A smaller gradient gains nothing by an early answer.
+inline constexpr size_t kLeastStreamedBytes = size_t{1} << 17;
+
 // All that clients and servers must know of an operation in order to route, admit and repeat it,
 // without knowing what it does. A new operation gets its line in TraitsOf, and no other code lists
 // operations for these purposes.

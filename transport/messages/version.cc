@@ -9,7 +9,8 @@
 namespace sluice {
 
 Version Version::Current() {
-  return {.number = SLUICE_VERSION, .capabilities = {kHeldPushes, kReviews, kEdits, kRowForms}};
+  return {.number = SLUICE_VERSION,
+          .capabilities = {kHeldPushes, kReviews, kEdits, kRowForms, kChunkSizes}};
 }
 
 bool Version::Has(std::string_view capability) const {

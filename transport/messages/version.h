@@ -14,6 +14,7 @@ inline constexpr char kHeldPushes[] = "held-pushes";
 inline constexpr char kReviews[] = "reviews";
 inline constexpr char kEdits[] = "edits";
 inline constexpr char kRowForms[] = "row-forms";
+inline constexpr char kChunkSizes[] = "chunk-sizes";
 
 // What one end of a link says about itself in Hello or Welcome. Release 1 says nothing, so a
 // Version with no number and no capabilities stands for it.

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "client/call/client_state.h"
+
+namespace sluice {
+
+// Client::Get.
+Pending StartGet(internal::ClientState& client, std::vector<std::string> names, const Scope& into,
+                 const GetOptions& options);
+
+}  // namespace sluice

@@ -1,0 +1,29 @@
+"""What tests of several folders need to set a server up and to look at it."""
+
+import re
+import shutil
+import subprocess
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+
+def make_certificates(*names):
+    """Writes NAME.key, and its own certificate for 127.0.0.1 as NAME.pem. A name may be a path."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    for name in names:
+        request = (
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1 "
+            f"-subj /CN={Path(name).name} -addext subjectAltName=IP:127.0.0.1"
+        )
+        files = "-keyout", f"{name}.key", "-out", f"{name}.pem"
+        subprocess.run([*request.split(), *files], check=True, capture_output=True)
+
+
+def read_metric(log, name):
+    """A count from the page of the server that has written `log`. It needs --metrics-listen."""
+    address = re.search(r"metrics at (\S+)", log)[1]
+    page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address).read()
+    return int(re.search(rf"\nsluice_{name} (\d+)", page.decode())[1])
