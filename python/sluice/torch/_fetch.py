@@ -80,8 +80,8 @@ class DistinctRows:
         tables = [one.table for one in features]
         client = next((table.client for table in tables if not isinstance(table, LocalTable)), None)
         # A reader's module need not have the height of its table.
-        heights = [type(table) is not TableReader and table.settings.height for table in tables]
-        height = max(map(int, heights)) if all(heights) else 0
+        heights = [0 if type(one) is TableReader else one.settings.height or 0 for one in tables]
+        height = max(heights) if all(heights) else 0
         whole = number(ids, lengths, height, client)
         bounds = itertools.pairwise([0, *itertools.accumulate(map(len, groups))])
         self.numberings = [whole.part(lengths, begin, end) for begin, end in bounds]
