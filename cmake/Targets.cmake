@@ -18,6 +18,8 @@ function(sluice_configure target)
   else()
     # GCC 12 reports these inside the standard library's own string and variant code.
     list(APPEND flags -Wno-restrict -Wno-maybe-uninitialized)
+    # Otherwise GCC inlines no external function in position-independent code.
+    list(APPEND flags -fno-semantic-interposition)
   endif()
   if(SLUICE_WERROR)
     list(APPEND flags -Werror)
