@@ -25,8 +25,9 @@ class Client(Resource, Edits):
     PyTorch tensors on `device`, or are written into `out`. Times are in seconds.
 
     Large payloads travel in pieces of `chunk_bytes`, and variables of at least `split_bytes` are
-    split over the servers. With `local_state`, a synchronous job takes only the checkpoints that a
-    trainer asks for, and returns to the last one whenever this trainer restarts.
+    split over the servers. Without `data_sockets`, gRPC carries all that shared memory does not.
+    With `local_state`, a synchronous job takes only the checkpoints that a trainer asks for, and
+    returns to the last one whenever this trainer restarts.
     """
 
     def __init__(
