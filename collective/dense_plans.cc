@@ -1,6 +1,7 @@
 #include <array>
 #include <utility>
 
+#include "collective/backend/arithmetic.h"
 #include "collective/plans.h"
 #include "core/status.h"
 #include "core/tensor/shape.h"
@@ -79,6 +80,7 @@ absl::StatusOr<std::string> NameReduction(const CallRunner& runner, const std::s
   if (reduction.dtype == DType::kBool && reduction.op == ReduceOp::kMean) {
     return InvalidArgument("bool has no mean");
   }
+  RETURN_IF_ERROR(CheckArithmetic(reduction.dtype));
   RETURN_IF_ERROR(runner.ring().backend->CheckReduces(reduction.dtype));
   return collective + " (" + kNames[static_cast<size_t>(reduction.op)] + ")";
 }

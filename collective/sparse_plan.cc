@@ -2,6 +2,7 @@
 #include <numeric>
 #include <utility>
 
+#include "collective/backend/arithmetic.h"
 #include "collective/merge_rows.h"
 #include "collective/plans.h"
 #include "core/hash.h"
@@ -110,6 +111,7 @@ absl::StatusOr<Plan> PlanSparseAllReduce(const CallRunner& runner,
                                          std::span<const SelectedRows> inputs,
                                          std::span<SelectedRows> outputs, SparseOptions options) {
   RETURN_IF_ERROR(CheckCounts(runner, inputs.size(), outputs.size()));
+  if (options.merge) RETURN_IF_ERROR(CheckArithmetic(inputs[0].value().dtype()));
   const std::string shape = SparseShapeText(inputs[0]);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (i > 0 && SparseShapeText(inputs[i]) != shape) {

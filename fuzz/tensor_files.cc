@@ -1,8 +1,11 @@
-// .npy, safetensors and Paddle's files. Whatever can be read and written again must read back the
-// same.
+// .npy, .npz, safetensors and Paddle's files. Whatever can be read and written again must read back
+// the same.
+#include <zip.h>
+
 #include <algorithm>
 
 #include "fuzz/harness.h"
+#include "serde/files/file_io.h"
 #include "serde/files/formats.h"
 #include "serde/files/tensor_file.h"
 
@@ -25,10 +28,19 @@ std::string WithHeader(std::string_view magic, size_t length_bytes, std::string_
   return Cat(magic, length.substr(0, length_bytes), header, std::string(24, '\1'));
 }
 
+// A .npz file of one array.
+std::string Zipped(const std::string& npy) {
+  const std::string path = ScratchFolder() + "/seed.npz";
+  zip_t* archive = zip_open(path.c_str(), ZIP_CREATE | ZIP_TRUNCATE, nullptr);
+  zip_file_add(archive, "a.npy", zip_source_buffer(archive, npy.data(), npy.size(), 0), 0);
+  Require(zip_close(archive) == 0, "a seed is written");
+  return Joined({Must(files::MapFile(path))});
+}
+
 void CheckRoundTrips(const NamedVariable& variable) {
   for (const auto encode : kFileEncoders) {
     const absl::StatusOr<files::Pieces> pieces = encode({variable});
-    if (!pieces.ok()) continue;
+    if (!pieces.ok() || variable.name == kMetadataVariable) continue;
     const TensorFile file = Must(TensorFile::Parse(ExactCopy(Joined(*pieces))));
     Require(file.records().size() == 1, "one variable makes one record");
     Require(Identical(Must(file.Read(file.records()[0])), variable.value), "it reads back");
@@ -45,6 +57,7 @@ std::vector<std::string> Seeds() {
           "", 8,
           R"({"__metadata__":{"k":"v"},"a":{"dtype":"U8","shape":[8],"data_offsets":[16,24]},)"
           R"("b":{"dtype":"F16","shape":[2,4],"data_offsets":[0,16]}})")};
+  seeds.push_back(Zipped(seeds[0]));
   for (const auto encode : kFileEncoders) {
     for (const NamedVariable& variable : SampleVariables()) {
       const absl::StatusOr<files::Pieces> pieces = encode({variable});

@@ -4,6 +4,7 @@
 
 #include "client/call/client_state.h"
 #include "core/status.h"
+#include "core/tensor/shape.h"
 #include "core/text.h"
 #include "core/thread/poll.h"
 #include "transport/event_loop.h"
@@ -23,6 +24,13 @@ std::chrono::microseconds QuickCall(const internal::ClientState& client) {
 // A trainer with cores to spare spins through this much of a longer call, as CUDA does. Its thread
 // would otherwise wake late, and on a cold core.
 constexpr absl::Duration kSpinOfTrainer = absl::Milliseconds(10);
+
+bool HasNewerDType(const NamedVariable& variable) {
+  const auto* sparse = std::get_if<SelectedRows>(&variable.value);
+  const auto* dense =
+      sparse != nullptr ? &sparse->value() : std::get_if<LoDTensor>(&variable.value);
+  return dense != nullptr && IsOnlyStored(dense->dtype());
+}
 
 }  // namespace
 
@@ -50,8 +58,10 @@ absl::Status Operation::CheckCapabilities(const std::vector<Exchange>& exchanges
   MutexLock lock(state_mutex_);
   for (size_t i = 0; i < exchanges.size() && !ended_; ++i) {
     const v1::Request& request = exchanges[i].request;
-    RETURN_IF_ERROR(client_.sessions[exchanges[i].server]->CheckCapability(
-        request, client_.traits_of(request)));
+    const ClientSession& session = *client_.sessions[exchanges[i].server];
+    RETURN_IF_ERROR(session.CheckCapability(request, client_.traits_of(request)));
+    if (std::ranges::any_of(exchanges[i].values, HasNewerDType))
+      RETURN_IF_ERROR(session.CheckCapability(request, {.capability = kMoreDTypes}));
   }
   return absl::OkStatus();
 }

@@ -11,6 +11,7 @@
 #include "core/status.h"
 #include "core/tensor/shape.h"
 #include "core/text.h"
+#include "serde/files/tensor_file.h"
 #include "transport/messages/values.h"
 
 namespace sluice {
@@ -204,12 +205,20 @@ Pending Client::Follow(const std::string& scope, uint64_t have, const Scope& int
 }
 
 absl::StatusOr<std::vector<VariableInfo>> Client::List(const std::string& scope) {
+  ASSIGN_OR_RETURN(std::vector<VariableInfo> listed, ListWithMetadata(*this, scope));
+  std::erase_if(listed, [](const VariableInfo& info) { return IsMetadataName(info.name); });
+  return listed;
+}
+
+absl::StatusOr<std::vector<VariableInfo>> ListWithMetadata(Client& client,
+                                                           const std::string& scope) {
+  internal::ClientState& state = internal::ClientState::Of(client);
   if (!scope.empty()) RETURN_IF_ERROR(CheckPath(scope));
-  state_->store_order.AwaitWrites();
+  state.store_order.AwaitWrites();
   v1::Request request;
   request.mutable_list()->set_scope(scope);
   ASSIGN_OR_RETURN(const std::vector<Answer> answers,
-                   RunRound(*state_, "list", state_->options.timeout, ToAll(*state_, request)));
+                   RunRound(state, "list", state.options.timeout, ToAll(state, request)));
   std::map<std::string, VariableInfo> by_name;
   for (const Answer& answer : answers) {
     for (const v1::Placement& placement : answer.response.placements()) {

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "client/call/client_state.h"
+#include "client/store/reads.h"
 #include "client/tables/exported.h"
 #include "core/resume_scope.h"
 #include "core/status.h"
@@ -124,7 +125,7 @@ std::vector<VariableInfo> InfosOf(const std::vector<StreamedTensor>& tensors) {
 absl::StatusOr<Weights> ReadWeights(Client& client, const std::string& output,
                                     const std::vector<std::string>& names, bool for_torch) {
   const internal::ClientState& state = internal::ClientState::Of(client);
-  ASSIGN_OR_RETURN(std::vector<VariableInfo> wanted, client.List());
+  ASSIGN_OR_RETURN(std::vector<VariableInfo> wanted, ListWithMetadata(client, ""));
   NameFilter filter(names);
   std::erase_if(wanted, [&](const VariableInfo& info) {
     return (info.name.starts_with(kResumeScope) && !for_torch) || !filter.Takes(info.name);

@@ -124,6 +124,8 @@ absl::StatusOr<std::vector<VariableInfo>> Client::ImportWeights(
     const absl::Status status = ImportEntry(*this, reader, entry, existing[entry.name]);
     RETURN_IF_ERROR(Annotate(status, "the import of ", path, " stopped at ", Quote(entry.name)));
   }
+  if (const std::optional<LoDTensor> metadata = reader.metadata(); metadata && names.empty())
+    RETURN_IF_ERROR(Put({{kMetadataVariable, *metadata}}).Wait());
   if (other_floats > 0) {
     LogWarning(Cat(other_floats, " tensors of ", path,
                    " are only stored, since a job can train on nothing but float32"));

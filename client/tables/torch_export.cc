@@ -68,10 +68,7 @@ class StateDict {
 
   static absl::StatusOr<DType> DTypeOf(const Json& entry) {
     const std::string name = entry.at("dtype");
-    for (int number = 0; number < 64; ++number) {
-      const absl::StatusOr<DType> dtype = DTypeFromNumber(number);
-      if (dtype.ok() && NameOf(*dtype) == name) return *dtype;
-    }
+    if (absl::StatusOr<DType> dtype = DTypeFromName(name); dtype.ok()) return dtype;
     return Unimplemented("it is ", name,
                          ", which cannot be exported; save the model's state_dict instead");
   }
@@ -79,7 +76,7 @@ class StateDict {
   absl::Status Add(const std::string& key, const Json& entry) {
     ASSIGN_OR_RETURN(const DType dtype, DTypeOf(entry));
     const Dims dims = entry.at("dims");
-    if (entry.contains("parameter")) return AddParameter(key, entry, dims);
+    if (entry.contains("parameter")) return AddParameter(key, entry, dtype, dims);
     if (!entry.contains("offset") && !entry.contains("stored")) {
       return FailedPrecondition(
           "the servers do not keep it, as it is sparse or the frozen weights are too large; ",
@@ -97,12 +94,17 @@ class StateDict {
     return absl::OkStatus();
   }
 
-  absl::Status AddParameter(const std::string& key, const Json& entry, const Dims& dims) {
+  absl::Status AddParameter(const std::string& key, const Json& entry, DType dtype,
+                            const Dims& dims) {
     const std::string name = entry.at("parameter");
     const auto found = weights_.find(name);
     const auto* table = found != weights_.end() ? std::get_if<SortedRows>(&found->second) : nullptr;
     if (table == nullptr) {
-      ASSIGN_OR_RETURN(const LoDTensor value, FindTensor(name));
+      ASSIGN_OR_RETURN(LoDTensor value, FindTensor(name));
+      if (dtype == DType::kComplex64 || dtype == DType::kComplex128) {
+        // It trains as pairs of float32.
+        ASSIGN_OR_RETURN(value, LoDTensor::Wrap(DType::kComplex64, dims, value.buffer()));
+      }
       tensors_.push_back(StreamedTensor::Of(key, value));
     } else if (RowCount(dims) == 0) {
       AppendSortedTable(key, *table, tensors_);

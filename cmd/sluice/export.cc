@@ -73,7 +73,10 @@ class ExportCommand : public Command {
 class ImportCommand : public Command {
  public:
   void Define(FlagSet& flags) override {
-    flags.Add("FILE", &path_, "A safetensors file, such as one from `sluice export`").Required();
+    flags
+        .Add("FILE", &path_,
+             "A safetensors or .npz file, such as one from `sluice export`, or a folder of shards")
+        .Required();
     flags.Add("--names", &names_, kNamesHelp);
     AddClientFlags(flags, &options_);
     flags.Add("--json", &json_, "Print what was imported as JSON");

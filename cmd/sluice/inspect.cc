@@ -75,21 +75,25 @@ class InspectCommand : public Command {
   void Define(FlagSet& flags) override {
     flags
         .Add("FILE", &path_,
-             "A .npy, safetensors or Paddle file, a checkpoint's file, or a folder of checkpoints")
+             "A tensor file or a checkpoint's file, or a folder of shards or of checkpoints")
         .Required();
     flags.Add("--json", &json_, "Print JSON");
   }
 
   absl::Status Run(FlagSet&) override {
     if (IsCheckpointPath(path_)) {
-      ASSIGN_OR_RETURN(const CheckpointSummary summary, SummarizeCheckpoint(path_));
-      json_ ? PrintCheckpointAsJson(summary) : PrintCheckpoint(summary);
-      return absl::OkStatus();
+      const absl::StatusOr<CheckpointSummary> summary = SummarizeCheckpoint(path_);
+      if (summary.ok()) json_ ? PrintCheckpointAsJson(*summary) : PrintCheckpoint(*summary);
+      if (summary.ok() || !FindModelIn(path_)) return summary.status();
     }
     ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(path_));
     std::vector<VariableInfo> variables;
     for (const TensorRecord& record : file.records()) {
-      variables.push_back({record.name, record.kind, record.dtype, record.dims});
+      if (record.fault.ok()) {
+        variables.push_back({record.name, record.kind, record.dtype, record.dims});
+      } else {
+        std::cerr << path_ << ": " << record.fault.message() << '\n';
+      }
     }
     PrintVariables(variables, json_);
     return absl::OkStatus();

@@ -3,6 +3,7 @@
 #include <iostream>
 #include <set>
 
+#include "client/store/reads.h"
 #include "cmd/flags/shared_flags.h"
 #include "cmd/sluice/listing.h"
 #include "cmd/sluice/subcommand.h"
@@ -53,28 +54,43 @@ class TransferCommand : public Command {
 class PutCommand : public TransferCommand {
  public:
   void Define(FlagSet& flags) override {
-    DefineShared(flags, "A .npy, safetensors or Paddle file");
+    DefineShared(flags,
+                 "A .npy, .npz, safetensors or Paddle file, or the folder or index of shards");
     flags.Add("--tensor", &tensor_, "Put only this tensor of the file, as `inspect` names it");
     flags.Add("--names", &names_, "Names for the file's tensors, in the order `inspect` lists");
   }
 
   absl::Status Run(FlagSet&) override {
     RETURN_IF_ERROR(RequireServers(options_));
-    ASSIGN_OR_RETURN(const Variables variables, Load());
+    ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(path_));
+    std::vector<std::string> faults;
+    ASSIGN_OR_RETURN(const Variables variables, Load(file, faults));
     if (fluid_) {
       ASSIGN_OR_RETURN(const FluidClient client, ConnectToFluid());
       for (const NamedVariable& one : variables) RETURN_IF_ERROR(client.Send(one.name, one.value));
     } else {
       ASSIGN_OR_RETURN(Client client, Client::Connect(options_));
       RETURN_IF_ERROR(client.Put(variables).Wait());
+      if (tensor_.empty() && variables[0].name != name_)
+        RETURN_IF_ERROR(KeepMetadata(client, file));
     }
     Report(variables);
-    return absl::OkStatus();
+    if (faults.empty()) return absl::OkStatus();
+    return InvalidArgument(path_, ": ", variables.size(), " stored and ", faults.size(),
+                           " left out: ", faults[0],
+                           faults.size() > 1 ? "; `sluice inspect` names the others" : "");
   }
 
  private:
-  absl::StatusOr<Variables> Load() const {
-    ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(path_));
+  absl::Status KeepMetadata(Client& client, const TensorFile& file) const {
+    const std::string name = prefix() + kMetadataVariable;
+    if (const auto metadata = file.metadata()) return client.Put({{name, *metadata}}).Wait();
+    const absl::Status deleted = client.Delete(name);
+    return absl::IsNotFound(deleted) ? absl::OkStatus() : deleted;
+  }
+
+  // Adds to `faults` for each tensor that it leaves out.
+  absl::StatusOr<Variables> Load(const TensorFile& file, std::vector<std::string>& faults) const {
     const std::vector<TensorRecord>& records = file.records();
     if (!names_.empty() && (names_.size() != records.size() ||
                             std::set(names_.begin(), names_.end()).size() != names_.size())) {
@@ -84,14 +100,19 @@ class PutCommand : public TransferCommand {
     for (size_t i = 0; i < records.size(); ++i) {
       const std::string& key = names_.empty() ? records[i].name : names_[i];
       if (!tensor_.empty() && key != tensor_) continue;
+      if (!records[i].fault.ok()) {
+        faults.emplace_back(records[i].fault.message());
+        continue;
+      }
       absl::StatusOr<Variable> value = file.View(records[i]);
       RETURN_IF_ERROR(Annotate(value.status(), path_));
       variables.push_back({prefix() + key, *std::move(value)});
     }
+    if (variables.empty() && !faults.empty()) return InvalidArgument(path_, ": ", faults[0]);
     if (variables.empty()) {
       return NotFound(path_, " has no tensor", tensor_.empty() ? "" : " " + Quote(tensor_));
     }
-    if (variables.size() == 1 && !names_a_scope()) variables[0].name = name_;
+    if (variables.size() == 1 && faults.empty() && !names_a_scope()) variables[0].name = name_;
     return variables;
   }
 
@@ -130,6 +151,8 @@ class GetCommand : public TransferCommand {
     ASSIGN_OR_RETURN(Variables variables, fluid_ ? FetchFromFluid() : Fetch());
     for (NamedVariable& variable : variables) RETURN_IF_ERROR(SettleLoD(variable));
     RETURN_IF_ERROR(WriteTensorFile(path_, variables, format_));
+    std::erase_if(variables,
+                  [](const NamedVariable& one) { return one.name == kMetadataVariable; });
     Report(variables);
     return absl::OkStatus();
   }
@@ -169,11 +192,16 @@ class GetCommand : public TransferCommand {
   absl::StatusOr<Variables> FetchScope(Client& client, const absl::Status& if_empty) const {
     const std::string scope = prefix();
     ASSIGN_OR_RETURN(const std::vector<VariableInfo> listed,
-                     client.List(scope.substr(0, scope.rfind('/'))));
-    if (listed.empty()) return if_empty;
-    std::vector<std::string> paths(listed.size());
-    std::transform(listed.begin(), listed.end(), paths.begin(),
-                   [](const VariableInfo& info) { return info.name; });
+                     ListWithMetadata(client, scope.substr(0, scope.rfind('/'))));
+    std::vector<std::string> paths;
+    for (const VariableInfo& info : listed) {
+      if (!IsMetadataName(info.name)) paths.push_back(info.name);
+    }
+    if (paths.empty()) return if_empty;
+    const std::string metadata = scope + kMetadataVariable;
+    if (format_ == FileFormat::kSafetensors &&
+        std::ranges::count(listed, metadata, &VariableInfo::name) > 0)
+      paths.push_back(metadata);
     const Scope local;
     const absl::Status status = client.Get(paths, local).Wait();
     if (absl::IsNotFound(status)) {

@@ -4,6 +4,9 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "core/status.h"
+#include "core/tensor/shape.h"
+
 namespace sluice::collective {
 namespace {
 
@@ -60,6 +63,11 @@ void CombineElements(void* out, const void* a, const void* b, size_t count) {
 }
 
 }  // namespace
+
+absl::Status CheckArithmetic(DType dtype) {
+  if (!IsOnlyStored(dtype)) return absl::OkStatus();
+  return InvalidArgument(NameOf(dtype), " can be broadcast and gathered, but not reduced");
+}
 
 Combine CombineFor(Reduction reduction) {
   return WithElement(reduction.dtype, [&]<typename T>(T) -> Combine {

@@ -7,6 +7,9 @@
 // Reductions in host memory.
 namespace sluice::collective {
 
+// What follows requires a dtype that passes this.
+absl::Status CheckArithmetic(DType dtype);
+
 // out[i] = op(a[i], b[i]) for `count` elements. `out` may be `a` or `b`.
 using Combine = void (*)(void* out, const void* a, const void* b, size_t count);
 

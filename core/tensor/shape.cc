@@ -8,10 +8,19 @@
 namespace sluice {
 
 absl::StatusOr<DType> DTypeFromNumber(int64_t number) {
-  if ((number >= 0 && number <= 6) || (number >= 20 && number <= 22)) {
-    return static_cast<DType>(number);
+  for (const DType dtype : kEveryDType) {
+    if (static_cast<int64_t>(dtype) == number) return dtype;
   }
   return InvalidArgument("dtype number ", number, " is not supported");
+}
+
+absl::StatusOr<DType> DTypeFromName(std::string_view name) {
+  for (const DType dtype : kEveryDType) {
+    if (NameOf(dtype) == name) return dtype;
+  }
+  std::string known;
+  for (const DType dtype : kEveryDType) (known += ' ') += NameOf(dtype);
+  return InvalidArgument("dtype ", name, " is not supported; use one of", known);
 }
 
 absl::StatusOr<uint64_t> ByteSize(DType dtype, const Dims& dims) {

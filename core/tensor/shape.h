@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "sluice/tensor.h"
@@ -10,8 +12,19 @@ namespace sluice {
 inline constexpr size_t kMaxRank = 32;
 inline constexpr size_t kMaxLoDLevels = 16;
 
-// Checks a dtype's number that came from the wire or from a file.
+// The most common come first.
+inline constexpr std::array kEveryDType = {
+    DType::kFloat32,   DType::kInt64,     DType::kFloat16, DType::kBFloat16,   DType::kFloat64,
+    DType::kInt32,     DType::kInt16,     DType::kInt8,    DType::kUInt8,      DType::kBool,
+    DType::kUInt16,    DType::kUInt32,    DType::kUInt64,  DType::kFloat8E4M3, DType::kFloat8E5M2,
+    DType::kComplex64, DType::kComplex128};
+
+// These check a dtype that came from the wire, from a file or from Python.
 absl::StatusOr<DType> DTypeFromNumber(int64_t number);
+absl::StatusOr<DType> DTypeFromName(std::string_view name);
+
+// Whether Sluice does no arithmetic on it. Release 1 knows none of these.
+inline bool IsOnlyStored(DType dtype) { return dtype > DType::kBFloat16; }
 
 // Fails on too many dims, negative dims and overflow.
 absl::StatusOr<uint64_t> ByteSize(DType dtype, const Dims& dims);

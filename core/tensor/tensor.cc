@@ -38,6 +38,20 @@ constexpr DTypeFacts FactsOf(DType dtype) {
       return {"float32", 4};
     case DType::kFloat64:
       return {"float64", 8};
+    case DType::kComplex64:
+      return {"complex64", 8};
+    case DType::kComplex128:
+      return {"complex128", 16};
+    case DType::kFloat8E4M3:
+      return {"float8_e4m3fn", 1};
+    case DType::kFloat8E5M2:
+      return {"float8_e5m2", 1};
+    case DType::kUInt16:
+      return {"uint16", 2};
+    case DType::kUInt32:
+      return {"uint32", 4};
+    case DType::kUInt64:
+      return {"uint64", 8};
   }
   return {"unknown", 1};
 }

@@ -25,6 +25,14 @@ enum class DType {
   kUInt8 = 20,
   kInt8 = 21,
   kBFloat16 = 22,
+  // The rest can be stored and published, but Sluice does no arithmetic on them.
+  kComplex64 = 23,
+  kComplex128 = 24,
+  kFloat8E4M3 = 32,
+  kFloat8E5M2 = 33,
+  kUInt16 = 36,
+  kUInt32 = 37,
+  kUInt64 = 38,
 };
 
 size_t SizeOf(DType dtype);
@@ -45,6 +53,12 @@ constexpr DType DTypeOf() {
     return DType::kInt32;
   } else if constexpr (std::is_same_v<T, int64_t>) {
     return DType::kInt64;
+  } else if constexpr (std::is_same_v<T, uint16_t>) {
+    return DType::kUInt16;
+  } else if constexpr (std::is_same_v<T, uint32_t>) {
+    return DType::kUInt32;
+  } else if constexpr (std::is_same_v<T, uint64_t>) {
+    return DType::kUInt64;
   } else if constexpr (std::is_same_v<T, float>) {
     return DType::kFloat32;
   } else {

@@ -64,6 +64,9 @@ LoDTensor Borrow(const ForeignArray& array, std::string_view dtype, LoD lod) {
 // For an array of a library that Sluice knows nothing of.
 LoDTensor BorrowAsItIs(const ForeignArray& array, LoD lod) {
   using enum nb::dlpack::dtype_code;
+  // DLPack's kDLFloat8_e4m3fn and kDLFloat8_e5m2.
+  if (array.dtype().code == 10) return Borrow(array, NameOf(DType::kFloat8E4M3), std::move(lod));
+  if (array.dtype().code == 12) return Borrow(array, NameOf(DType::kFloat8E5M2), std::move(lod));
   const auto code = static_cast<nb::dlpack::dtype_code>(array.dtype().code);
   const char* kind = code == Int       ? "int"
                      : code == UInt    ? "uint"
@@ -74,19 +77,22 @@ LoDTensor BorrowAsItIs(const ForeignArray& array, LoD lod) {
   return Borrow(array, code == Bool ? "bool" : Cat(kind, int{array.dtype().bits}), std::move(lod));
 }
 
-// Exposes the elements as integers of the same width, which DLPack always accepts.
+// Exposes the elements as integers of the same width where there are any, which DLPack always
+// accepts.
 template <typename... Framework>
 nb::ndarray<Framework...> Lend(const LoDTensor& tensor) {
   const nb::capsule owner(new Buffer(tensor.buffer()), [](void* buffer) noexcept {
     if (!Forked()) delete static_cast<Buffer*>(buffer);
   });
   const std::vector<size_t> shape(tensor.dims().begin(), tensor.dims().end());
-  const nb::dlpack::dtype integer = {static_cast<uint8_t>(nb::dlpack::dtype_code::Int),
-                                     static_cast<uint8_t>(8 * SizeOf(tensor.dtype())), 1};
+  using enum nb::dlpack::dtype_code;
+  const nb::dlpack::dtype exposed = {
+      static_cast<uint8_t>(tensor.dtype() == DType::kComplex128 ? Complex : Int),
+      static_cast<uint8_t>(8 * SizeOf(tensor.dtype())), 1};
   const Place place = tensor.place();
   const int device_type = place.is_cuda() ? nb::device::cuda::value : nb::device::cpu::value;
   return nb::ndarray<Framework...>(tensor.buffer().data(), shape.size(), shape.data(), owner,
-                                   nullptr, integer, device_type, place.device);
+                                   nullptr, exposed, device_type, place.device);
 }
 
 // Views of consecutive rows, as many in each as `counts` says.
@@ -131,17 +137,7 @@ void ReleaseReturnedArrays() {
   }
 }
 
-DType DTypeNamed(std::string_view name) {
-  using enum DType;
-  std::string known;
-  for (const DType dtype :
-       {kFloat32, kInt64, kFloat16, kBFloat16, kFloat64, kInt32, kInt16, kInt8, kUInt8, kBool}) {
-    if (NameOf(dtype) == name) return dtype;
-    (known += ' ') += NameOf(dtype);
-  }
-  Check(InvalidArgument("dtype ", name, " is not supported; use one of", known));
-  return kFloat32;
-}
+DType DTypeNamed(std::string_view name) { return Checked(DTypeFromName(name)); }
 
 void BindVariables(nb::module_& module) {
   nb::class_<LoDTensor>(module, "Tensor")

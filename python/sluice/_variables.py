@@ -162,7 +162,8 @@ def _to_array(tensor: _native.Tensor, device: "torch.device | None") -> Array:
         return np.empty(dims, dtype) if 0 in dims else tensor.to_numpy().view(dtype)
     import torch
 
-    torch_dtype = getattr(torch, tensor.dtype())
+    if (torch_dtype := getattr(torch, tensor.dtype(), None)) is None:
+        raise InvalidArgumentError(f"PyTorch {torch.__version__} has no {tensor.dtype()}")
     if 0 in dims:
         return torch.empty(dims, dtype=torch_dtype, device=device)
     return torch.from_dlpack(tensor.to_dlpack()).view(torch_dtype)
@@ -185,6 +186,8 @@ class Transfer:
             return _borrow_foreign(array, lod)
         # Older NumPy releases export few dtypes, but always these.
         name = array.dtype.name
+        if name == "complex128":
+            return _native.Tensor.borrow(array, name, lod)
         if array.dtype.hasobject or array.itemsize not in (1, 2, 4, 8):
             raise InvalidArgumentError(f"dtype {name} is not supported")
         return _native.Tensor.borrow(array.view(f"i{array.itemsize}"), name, lod)
@@ -194,7 +197,9 @@ class Transfer:
         if dense.is_cuda:
             self._gpus.add(dense.get_device())
         name = _torch_dtype_name(dense.dtype)
-        exported = dense.view(torch.uint8) if name == "bool" else dense
+        exported = dense
+        if name == "bool" or name.startswith(("uint", "float8")):
+            exported = dense.view(getattr(torch, f"int{8 * dense.element_size()}"))
         return _native.Tensor.borrow(torch.utils.dlpack.to_dlpack(exported), name, lod)
 
     def rows(self, value: SelectedRows) -> _native.Rows:
@@ -262,12 +267,9 @@ class Transfer:
     def _dense(value: Array) -> Array:
         """The same memory if it is in row-major order, and otherwise a copy."""
         if is_torch(value):
-            if value.is_sparse:
-                raise InvalidArgumentError("pass a sparse tensor as sluice.SelectedRows")
-            plain = type(value) is sys.modules["torch"].Tensor and not value.requires_grad
-            value = value if plain else value.detach()
-            ready = value.is_contiguous() and not value.is_neg()
-            return value if ready else value.resolve_neg().contiguous()
+            value = _in_own_memory(value)
+            ready = value.is_contiguous() and not value.is_neg() and not value.is_conj()
+            return value if ready else value.resolve_conj().resolve_neg().contiguous()
         array = as_array(value)
         if is_foreign_gpu_array(array):
             return array
@@ -293,11 +295,47 @@ class Transfer:
         return LoDTensor(array, lod) if (lod := value.lod()) else array
 
 
+def _in_own_memory(tensor: Any) -> Any:
+    """A plain tensor of the same elements. Native code would read any other kind's null pointer."""
+    torch = sys.modules["torch"]
+    if type(tensor) is not torch.Tensor:
+        tensor = _unwrapped(tensor)
+    elif tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.layout is not torch.strided:
+        raise InvalidArgumentError(
+            f"pass a sparse tensor as sluice.SelectedRows, or call to_dense() on {tensor.layout}"
+        )
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise InvalidArgumentError(f"a tensor must be on the CPU or on CUDA, not {tensor.device}")
+    if tensor.is_quantized or tensor.is_nested:
+        raise InvalidArgumentError("a quantized or nested tensor must be passed as its plain parts")
+    return tensor
+
+
+def _unwrapped(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    tensor = tensor.detach()
+    if hasattr(tensor, "device_mesh"):
+        cuts = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+        if any(ranks > 1 and not placement.is_replicate() for placement, ranks in cuts):
+            raise InvalidArgumentError(
+                "this rank has only a part of a DTensor; pass its full_tensor() or its to_local()"
+            )
+        return _unwrapped(tensor.to_local())
+    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        raise InvalidArgumentError(
+            f"a {type(tensor).__name__} has no elements of its own; pass the tensors inside it"
+        )
+    return tensor
+
+
 def _written(tensor: "torch.Tensor", dense: "torch.Tensor") -> None:
     import torch
 
-    if dense.data_ptr() != tensor.data_ptr():
-        tensor.detach().copy_(dense)
+    own = _in_own_memory(tensor)
+    if dense.data_ptr() != own.data_ptr():
+        own.copy_(dense)
     elif hasattr(torch.autograd.graph, "increment_version") and not tensor.is_inference():
         # So that autograd notices if it had saved the old values.
         torch.autograd.graph.increment_version(tensor)

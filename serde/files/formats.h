@@ -24,7 +24,10 @@ using Pieces = std::vector<Buffer>;
 inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
 
 absl::StatusOr<Records> ParseNpy(Bytes bytes);
-absl::StatusOr<Records> ParseSafetensors(Bytes bytes);
+// Its records have their `source`.
+absl::StatusOr<Records> ParseNpz(Bytes bytes);
+// `metadata` gets a JSON object, if the file has one that is not empty.
+absl::StatusOr<Records> ParseSafetensors(Bytes bytes, std::string& metadata);
 absl::StatusOr<Records> ParsePaddle(Bytes bytes);
 
 // The encoders require variables that are in host memory, and that are not NCCL ids.

@@ -13,15 +13,20 @@ namespace {
 constexpr size_t kNpyAlignment = 64;
 
 using NpyCode = std::pair<std::string_view, DType>;
-constexpr std::array<NpyCode, 9> kNpyCodes = {{{"b1", DType::kBool},
-                                               {"i1", DType::kInt8},
-                                               {"u1", DType::kUInt8},
-                                               {"i2", DType::kInt16},
-                                               {"i4", DType::kInt32},
-                                               {"i8", DType::kInt64},
-                                               {"f2", DType::kFloat16},
-                                               {"f4", DType::kFloat32},
-                                               {"f8", DType::kFloat64}}};
+constexpr std::array<NpyCode, 14> kNpyCodes = {{{"b1", DType::kBool},
+                                                {"i1", DType::kInt8},
+                                                {"u1", DType::kUInt8},
+                                                {"u2", DType::kUInt16},
+                                                {"u4", DType::kUInt32},
+                                                {"u8", DType::kUInt64},
+                                                {"i2", DType::kInt16},
+                                                {"i4", DType::kInt32},
+                                                {"i8", DType::kInt64},
+                                                {"f2", DType::kFloat16},
+                                                {"f4", DType::kFloat32},
+                                                {"f8", DType::kFloat64},
+                                                {"c8", DType::kComplex64},
+                                                {"c16", DType::kComplex128}}};
 
 // Reads the Python literal {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }.
 class NpyHeaderParser {
@@ -64,8 +69,8 @@ class NpyHeaderParser {
       return absl::OkStatus();
     }
     return InvalidArgument("NumPy dtype ", Quote(descr),
-                           " is not supported; convert it with astype() to bool, uint8, "
-                           "int8 to int64, or float16 to float64");
+                           " is not supported; convert it with astype() to bool, an integer, "
+                           "float16 to float64, complex64 or complex128");
   }
 
   absl::Status Shape() {

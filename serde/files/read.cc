@@ -17,23 +17,23 @@ absl::StatusOr<FileFormat> FormatOfBytes(std::string_view bytes) {
   if (bytes.starts_with(files::kNpyMagic)) return FileFormat::kNpy;
   if (bytes.starts_with("\0\0\0\0"sv)) return FileFormat::kPaddle;
   if (bytes.size() > 8 && bytes.substr(4, 5) == "\0\0\0\0{"sv) return FileFormat::kSafetensors;
-  constexpr std::string_view kWayOut = "; save its arrays as .npy or .safetensors";
-  if (bytes.starts_with("PK")) {
-    return InvalidArgument("this is a zip archive, such as .npz or .pt", kWayOut);
-  }
+  if (bytes.starts_with("PK")) return FileFormat::kNpz;
   if (bytes.starts_with('\x80')) {
-    return InvalidArgument("this is a Python pickle, such as .pdparams", kWayOut);
+    return InvalidArgument("this is a Python pickle, such as .pdparams; ",
+                           "save its arrays as .npz or .safetensors");
   }
   if (bytes.starts_with("\x1f\x8b")) return InvalidArgument("this is a gzip file; unpack it first");
   if (bytes.starts_with("version https://git-lfs")) {
     return InvalidArgument("this is a Git LFS pointer; fetch the file with `git lfs pull`");
   }
-  return InvalidArgument("this is not a .npy, safetensors or Paddle file: it starts with ",
+  return InvalidArgument("this is not a .npy, .npz, safetensors or Paddle file: it starts with ",
                          Quote(bytes.substr(0, 12)));
 }
 
-absl::StatusOr<files::Records> ParseAs(FileFormat format, files::Bytes bytes) {
-  if (format == FileFormat::kSafetensors) return files::ParseSafetensors(bytes);
+absl::StatusOr<files::Records> ParseAs(FileFormat format, files::Bytes bytes,
+                                       std::string& metadata) {
+  if (format == FileFormat::kSafetensors) return files::ParseSafetensors(bytes, metadata);
+  if (format == FileFormat::kNpz) return files::ParseNpz(bytes);
   ASSIGN_OR_RETURN(files::Records records,
                    format == FileFormat::kNpy ? files::ParseNpy(bytes) : files::ParsePaddle(bytes));
   const size_t digits = std::to_string(records.size() - 1).size();
@@ -74,7 +74,11 @@ void CopyElements(const TensorRecord& record, const LoDTensor& tensor) {
     std::copy(record.elements.begin(), record.elements.end(), tensor.buffer().data());
   }
   if (!record.big_endian) return;
-  for (auto& element : to) std::reverse(element.begin(), element.end());
+  const bool complex = record.dtype == DType::kComplex64 || record.dtype == DType::kComplex128;
+  for (auto& element : to) {
+    std::reverse(element.begin(), element.end());
+    if (complex) std::rotate(element.begin(), element.begin() + kSize / 2, element.end());
+  }
 }
 
 absl::StatusOr<Variable> VariableOfRecord(const TensorRecord& record, LoDTensor tensor) {
@@ -88,25 +92,38 @@ absl::StatusOr<Variable> VariableOfRecord(const TensorRecord& record, LoDTensor 
 }  // namespace
 
 absl::StatusOr<TensorFile> TensorFile::Open(const std::string& path) {
+  const std::string file = FindModelIn(path).value_or(path);
+  return file.ends_with(".json") ? OpenShards(file) : OpenOne(file);
+}
+
+absl::StatusOr<TensorFile> TensorFile::OpenOne(const std::string& path) {
   bool mapped = false;
   absl::StatusOr<Buffer> bytes = files::MapFile(path, &mapped);
   if (!bytes.ok()) return Annotate(bytes.status(), path);
-  absl::StatusOr<TensorFile> file = Parse(*std::move(bytes));
+  absl::StatusOr<TensorFile> file = Parse(*bytes);
   if (!file.ok()) return Annotate(file.status(), path);
-  file->mapped_ = mapped;
+  for (TensorRecord& record : file->records_)
+    record.mapped = mapped && file->format_ != FileFormat::kNpz;
   return file;
 }
 
-absl::StatusOr<TensorFile> TensorFile::Parse(Buffer bytes) {
+absl::StatusOr<TensorFile> TensorFile::Parse(const Buffer& bytes) {
   const files::Bytes span(bytes.data(), bytes.size());
   TensorFile file;
   ASSIGN_OR_RETURN(file.format_, FormatOfBytes(files::TextOf(span)));
-  ASSIGN_OR_RETURN(file.records_, ParseAs(file.format_, span));
-  file.bytes_ = std::move(bytes);
+  ASSIGN_OR_RETURN(file.records_, ParseAs(file.format_, span, file.metadata_));
+  if (file.format_ == FileFormat::kNpz) return file;
+  for (TensorRecord& record : file.records_) record.source = bytes;
   return file;
 }
 
+std::optional<LoDTensor> TensorFile::metadata() const {
+  if (metadata_.empty()) return std::nullopt;
+  return LoDTensor::FromVector<uint8_t>({metadata_.begin(), metadata_.end()});
+}
+
 absl::StatusOr<Variable> TensorFile::Read(const TensorRecord& record) const {
+  RETURN_IF_ERROR(record.fault);
   ASSIGN_OR_RETURN(LoDTensor tensor, LoDTensor::Allocate(record.dtype, record.dims));
   switch (SizeOf(record.dtype)) {
     case 1:
@@ -118,8 +135,11 @@ absl::StatusOr<Variable> TensorFile::Read(const TensorRecord& record) const {
     case 4:
       CopyElements<4>(record, tensor);
       break;
-    default:
+    case 8:
       CopyElements<8>(record, tensor);
+      break;
+    default:
+      CopyElements<16>(record, tensor);
   }
   return VariableOfRecord(record, std::move(tensor));
 }
@@ -127,18 +147,21 @@ absl::StatusOr<Variable> TensorFile::Read(const TensorRecord& record) const {
 absl::StatusOr<Variable> TensorFile::View(const TensorRecord& record) const {
   const bool aligned =
       reinterpret_cast<uintptr_t>(record.elements.data()) % SizeOf(record.dtype) == 0;
-  if (!aligned || record.big_endian || record.column_major) return Read(record);
-  Buffer elements = bytes_.Slice(record.elements.data() - bytes_.data(), record.elements.size());
+  if (!record.fault.ok() || !aligned || record.big_endian || record.column_major)
+    return Read(record);
+  Buffer elements =
+      record.source.Slice(record.elements.data() - record.source.data(), record.elements.size());
   ASSIGN_OR_RETURN(LoDTensor tensor,
                    LoDTensor::Wrap(record.dtype, record.dims, std::move(elements)));
   return VariableOfRecord(record, std::move(tensor));
 }
 
 void TensorFile::Unload(const TensorRecord& record) const {
-  if (!mapped_) return;
-  const size_t begin = record.elements.data() - bytes_.data();
+  if (!record.mapped) return;
+  const size_t begin = record.elements.data() - record.source.data();
   const size_t into_page = begin % sysconf(_SC_PAGESIZE);
-  madvise(bytes_.data() + begin - into_page, into_page + record.elements.size(), MADV_DONTNEED);
+  madvise(record.source.data() + begin - into_page, into_page + record.elements.size(),
+          MADV_DONTNEED);
 }
 
 absl::StatusOr<std::vector<NamedVariable>> ReadTensorFile(const std::string& path) {

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
-#include <numeric>
 
 #include "core/tensor/shape.h"
 #include "core/text.h"
@@ -17,16 +16,27 @@ constexpr uint64_t kMaxSafetensorsHeader = 100'000'000;
 constexpr std::string_view kMetadataKey = "__metadata__";
 
 using SafetensorsCode = std::pair<std::string_view, DType>;
-constexpr std::array<SafetensorsCode, 10> kSafetensorsCodes = {{{"BOOL", DType::kBool},
+constexpr std::array<SafetensorsCode, 16> kSafetensorsCodes = {{{"BOOL", DType::kBool},
                                                                 {"I8", DType::kInt8},
                                                                 {"U8", DType::kUInt8},
+                                                                {"U16", DType::kUInt16},
+                                                                {"U32", DType::kUInt32},
+                                                                {"U64", DType::kUInt64},
                                                                 {"I16", DType::kInt16},
                                                                 {"I32", DType::kInt32},
                                                                 {"I64", DType::kInt64},
+                                                                {"F8_E4M3", DType::kFloat8E4M3},
+                                                                {"F8_E5M2", DType::kFloat8E5M2},
+                                                                {"C64", DType::kComplex64},
                                                                 {"F16", DType::kFloat16},
                                                                 {"BF16", DType::kBFloat16},
                                                                 {"F32", DType::kFloat32},
                                                                 {"F64", DType::kFloat64}}};
+
+bool IsMetadata(const Json& json) {
+  return json.is_object() &&
+         std::all_of(json.begin(), json.end(), [](const Json& value) { return value.is_string(); });
+}
 
 absl::StatusOr<DType> DTypeOfEntry(const Json& entry) {
   const auto found = entry.find("dtype");
@@ -38,10 +48,22 @@ absl::StatusOr<DType> DTypeOfEntry(const Json& entry) {
   return InvalidArgument("dtype ", Quote(code), " is not supported");
 }
 
-std::string_view CodeOf(DType dtype) {
-  return std::find_if(kSafetensorsCodes.begin(), kSafetensorsCodes.end(),
-                      [&](const SafetensorsCode& known) { return known.second == dtype; })
-      ->first;
+absl::StatusOr<std::string_view> CodeOf(const StreamedTensor& tensor) {
+  const auto* known = std::ranges::find(kSafetensorsCodes, tensor.dtype, &SafetensorsCode::second);
+  if (known != kSafetensorsCodes.end()) return known->first;
+  return InvalidArgument(Quote(tensor.name), " is ", NameOf(tensor.dtype),
+                         ", which safetensors lacks; write it to a .npy file");
+}
+
+absl::StatusOr<Json> MetadataIn(const StreamedTensor& tensor) {
+  std::string text;
+  RETURN_IF_ERROR(tensor.produce([&](Bytes bytes) {
+    text += TextOf(bytes);
+    return absl::OkStatus();
+  }));
+  Json metadata = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (IsMetadata(metadata)) return metadata;
+  return InvalidArgument(Quote(tensor.name), " is not a JSON object of strings");
 }
 
 absl::StatusOr<std::vector<int64_t>> SizesOfEntry(const Json& entry, const char* key) {
@@ -59,13 +81,20 @@ absl::StatusOr<std::vector<int64_t>> SizesOfEntry(const Json& entry, const char*
 
 absl::StatusOr<TensorRecord> ParseEntry(const std::string& name, const Json& entry, Bytes data) {
   TensorRecord record{.name = name};
-  ASSIGN_OR_RETURN(record.dtype, DTypeOfEntry(entry));
   ASSIGN_OR_RETURN(record.dims, SizesOfEntry(entry, "shape"));
-  ASSIGN_OR_RETURN(const uint64_t size, ByteSize(record.dtype, record.dims));
   ASSIGN_OR_RETURN(const std::vector<int64_t> range, SizesOfEntry(entry, "data_offsets"));
-  if (range.size() != 2 || range[1] - range[0] != static_cast<int64_t>(size)) {
-    return InvalidArgument(FormatShape(record.dtype, record.dims), " needs ", size,
-                           " bytes but data_offsets is ", FormatDims(range));
+  if (range.size() != 2 || range[0] > range[1])
+    return InvalidArgument("data_offsets is ", FormatDims(range));
+  const uint64_t size = range[1] - range[0];
+  if (const absl::StatusOr<DType> dtype = DTypeOfEntry(entry); dtype.ok()) {
+    record.dtype = *dtype;
+    ASSIGN_OR_RETURN(const uint64_t needed, ByteSize(record.dtype, record.dims));
+    if (size != needed) {
+      return InvalidArgument(FormatShape(record.dtype, record.dims), " needs ", needed,
+                             " bytes but data_offsets is ", FormatDims(range));
+    }
+  } else {
+    record.fault = Annotate(dtype.status(), "tensor ", Quote(name));
   }
   ASSIGN_OR_RETURN(const Bytes through_end, Cursor(data).Take(range[1], "the data"));
   record.elements = through_end.last(size);
@@ -93,7 +122,7 @@ absl::Status CheckCoverage(const Records& records, Bytes data) {
 
 }  // namespace
 
-absl::StatusOr<Records> ParseSafetensors(Bytes bytes) {
+absl::StatusOr<Records> ParseSafetensors(Bytes bytes, std::string& metadata) {
   Cursor in(bytes);
   ASSIGN_OR_RETURN(const uint64_t length, in.Number<uint64_t>("the header's length"));
   if (length > kMaxSafetensorsHeader) {
@@ -104,7 +133,10 @@ absl::StatusOr<Records> ParseSafetensors(Bytes bytes) {
   if (!header.is_object()) return InvalidArgument("the safetensors header is not a JSON object");
   Records records;
   for (const auto& item : header.items()) {
-    if (item.key() == kMetadataKey) continue;
+    if (item.key() == kMetadataKey) {
+      if (IsMetadata(item.value()) && !item.value().empty()) metadata = item.value().dump();
+      continue;
+    }
     absl::StatusOr<TensorRecord> record = ParseEntry(item.key(), item.value(), in.rest());
     if (!record.ok()) return Annotate(record.status(), "tensor ", Quote(item.key()));
     records.push_back(*std::move(record));
@@ -115,13 +147,18 @@ absl::StatusOr<Records> ParseSafetensors(Bytes bytes) {
 
 absl::StatusOr<SafetensorsLayout> LayOutSafetensors(const std::vector<StreamedTensor>& tensors) {
   SafetensorsLayout layout;
-  layout.order.resize(tensors.size());
-  std::iota(layout.order.begin(), layout.order.end(), 0);
+  Json header = Json::object();
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    if (tensors[index].name == kMetadataVariable) {
+      ASSIGN_OR_RETURN(header[std::string(kMetadataKey)], MetadataIn(tensors[index]));
+    } else {
+      layout.order.push_back(index);
+    }
+  }
   // With the widest elements first, every tensor is aligned and no padding is needed.
   std::stable_sort(layout.order.begin(), layout.order.end(), [&](size_t a, size_t b) {
     return SizeOf(tensors[a].dtype) > SizeOf(tensors[b].dtype);
   });
-  Json header = Json::object();
   uint64_t offset = 0;
   for (const size_t index : layout.order) {
     const StreamedTensor& tensor = tensors[index];
@@ -131,7 +168,7 @@ absl::StatusOr<SafetensorsLayout> LayOutSafetensors(const std::vector<StreamedTe
     }
     ASSIGN_OR_RETURN(const uint64_t size, ByteSize(tensor.dtype, tensor.dims));
     Json& entry = header[tensor.name];
-    entry["dtype"] = CodeOf(tensor.dtype);
+    ASSIGN_OR_RETURN(entry["dtype"], CodeOf(tensor));
     entry["shape"] = tensor.dims;
     entry["data_offsets"] = std::array{offset, offset + size};
     offset += size;

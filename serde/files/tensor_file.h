@@ -9,12 +9,13 @@
 #include "absl/status/statusor.h"
 #include "sluice/variable.h"
 
-// Variables to and from .npy, safetensors and Paddle's files. docs/formats.md describes them.
+// Variables to and from .npy, .npz, safetensors and Paddle's files. docs/formats.md describes them.
 namespace sluice {
 
-enum class FileFormat { kNpy, kSafetensors, kPaddle };
+// The last is only read.
+enum class FileFormat { kNpy, kSafetensors, kPaddle, kNpz };
 
-// "npy", "safetensors" or "paddle".
+// "npy", "safetensors", "paddle" or "npz".
 std::string_view NameOf(FileFormat format);
 
 // One variable of a file, checked, with its bytes still in the file.
@@ -31,18 +32,34 @@ struct TensorRecord {
   bool column_major = false;
   std::span<const std::byte> elements;
   std::span<const std::byte> rows;
+  // Holds those two, and says whether it is a mapping.
+  Buffer source;
+  bool mapped = false;
+  // If not OK, why this one cannot be read. Then only its name counts.
+  absl::Status fault;
 };
 
-// The contents of a file whose format is told from its bytes. Opening reads only the headers.
+// The name by which a scope keeps the metadata of a safetensors file, as bytes of JSON. Listings
+// leave it out, and a safetensors file takes a variable of this name into its header.
+inline constexpr char kMetadataVariable[] = "__safetensors_metadata__";
+inline bool IsMetadataName(std::string_view path) {
+  return path.substr(path.rfind('/') + 1) == kMetadataVariable;
+}
+
+// The contents of a file whose format is told from its bytes. Opening reads only the headers, but
+// unpacks all of a .npz file.
 class TensorFile {
  public:
-  // Maps the file, so it must not shrink while this object or a View is alive.
+  // Maps the file, so it must not shrink while this object or a View is alive. `path` may also be
+  // the index of sharded safetensors, or a folder of which FindModelIn knows the file.
   static absl::StatusOr<TensorFile> Open(const std::string& path);
   // Does the same for bytes in host memory. Any bytes give either records or an error.
-  static absl::StatusOr<TensorFile> Parse(Buffer bytes);
+  static absl::StatusOr<TensorFile> Parse(const Buffer& bytes);
 
   FileFormat format() const { return format_; }
   const std::vector<TensorRecord>& records() const { return records_; }
+  // The value for kMetadataVariable, if the file has one.
+  std::optional<LoDTensor> metadata() const;
 
   // Reads one of records() into memory of its own, row-major and little-endian.
   absl::StatusOr<Variable> Read(const TensorRecord& record) const;
@@ -54,11 +71,16 @@ class TensorFile {
  private:
   TensorFile() = default;
 
-  Buffer bytes_;
-  bool mapped_ = false;
+  static absl::StatusOr<TensorFile> OpenOne(const std::string& path);
+  static absl::StatusOr<TensorFile> OpenShards(const std::string& index);
+
   FileFormat format_ = FileFormat::kNpy;
   std::vector<TensorRecord> records_;
+  std::string metadata_;
 };
+
+// The folder's only index of sharded safetensors, or without any its only safetensors file.
+std::optional<std::string> FindModelIn(const std::string& folder);
 
 // Every variable of the file, in memory of its own.
 absl::StatusOr<std::vector<NamedVariable>> ReadTensorFile(const std::string& path);

@@ -48,8 +48,8 @@ absl::Status CheckFiniteRows(const SelectedRows& rows) {
 absl::StatusOr<WeightsReader> WeightsReader::Open(const std::string& path,
                                                   const std::vector<std::string>& names) {
   ASSIGN_OR_RETURN(TensorFile file, TensorFile::Open(path));
-  if (file.format() != FileFormat::kSafetensors) {
-    return InvalidArgument(path, ": only safetensors can be imported, and this is ",
+  if (file.format() != FileFormat::kSafetensors && file.format() != FileFormat::kNpz) {
+    return InvalidArgument(path, ": only safetensors and .npz can be imported, and this is ",
                            NameOf(file.format()), ", which has no names");
   }
   WeightsReader reader(std::move(file));
@@ -87,6 +87,10 @@ absl::Status WeightsReader::FindEntries(const std::vector<std::string>& names) {
 absl::Status WeightsReader::ChooseRole(Entry& entry) const {
   RETURN_IF_ERROR(CheckPath(entry.name));
   const TensorRecord& values = entry.values;
+  for (const absl::Status& fault :
+       {values.fault, entry.ids ? entry.ids->fault : absl::OkStatus()}) {
+    if (!fault.ok()) return InvalidArgument(fault.message(), "; choose the others by their names");
+  }
   RETURN_IF_ERROR(CheckLoD(values.lod, values.dims));
   if (entry.ids) RETURN_IF_ERROR(CheckIdsFit(values, *entry.ids));
   const bool can_train = values.dtype == DType::kFloat32 && values.lod.empty();
@@ -112,8 +116,9 @@ absl::Status WeightsReader::CheckTable(const Entry& table) const {
   if (ascending) return absl::OkStatus();
   RowSorter sorter(/*output=*/"");
   sorter.Begin(/*width=*/0, /*height=*/0);
-  RETURN_IF_ERROR(ReadBatches(
-      table, [&](const SelectedRows& rows) { return sorter.Add(rows.rows(), nullptr, 0); }));
+  RETURN_IF_ERROR(ReadBatches(table, [&](const SelectedRows& rows) {
+    return sorter.Add(rows.rows(), rows.value().span<const float>().data(), 0);
+  }));
   const absl::Status sorted = sorter.Finish().status();
   return absl::IsDataLoss(sorted) ? InvalidArgument(sorted.message()) : sorted;
 }
@@ -133,7 +138,9 @@ absl::StatusOr<Variable> WeightsReader::ReadWhole(const Entry& entry) const {
 absl::Status WeightsReader::ReadBatches(
     const Entry& table, absl::FunctionRef<absl::Status(const SelectedRows&)> use) const {
   const Dims& dims = table.values.dims;
-  const int64_t batch = std::max<int64_t>(1, kBatchBytes / sizeof(float) / (dims[1] + 2));
+  // In Fortran's order, a row's elements lie all over the array.
+  const int64_t batch = std::max<int64_t>(
+      1, table.values.column_major ? dims[0] : kBatchBytes / sizeof(float) / (dims[1] + 2));
   for (int64_t begin = 0; begin < dims[0]; begin += batch) {
     const int64_t end = std::min(begin + batch, dims[0]);
     const Entry part = {.values = RowsOfRecord(table.values, begin, end),

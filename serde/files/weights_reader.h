@@ -8,7 +8,8 @@
 
 namespace sluice {
 
-// Reads what WriteWeights wrote, or any safetensors file. It holds a table only a batch at a time.
+// Reads what WriteWeights wrote, or any safetensors or .npz file. It holds a table only a batch at
+// a time.
 class WeightsReader {
  public:
   struct Entry {
@@ -32,6 +33,7 @@ class WeightsReader {
 
   // Sorted by name.
   const std::vector<Entry>& entries() const { return entries_; }
+  std::optional<LoDTensor> metadata() const { return file_.metadata(); }
 
   // The result is read-only.
   absl::StatusOr<Variable> ReadWhole(const Entry& entry) const;

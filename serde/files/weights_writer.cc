@@ -57,6 +57,7 @@ absl::StatusOr<std::vector<StreamedTensor>> WriteWeights(const std::string& path
     }
   }
   RETURN_IF_ERROR(WriteSafetensors(path, tensors));
+  std::erase_if(tensors, [](const StreamedTensor& one) { return one.name == kMetadataVariable; });
   return tensors;
 }
 

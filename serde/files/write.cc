@@ -22,6 +22,7 @@ absl::StatusOr<Variable> StorableValue(const NamedVariable& variable) {
 
 absl::Status WriteAs(FileFormat format, const std::string& path,
                      std::vector<NamedVariable> variables) {
+  if (format == FileFormat::kNpz) return InvalidArgument("cannot write .npz files");
   for (NamedVariable& variable : variables) {
     ASSIGN_OR_RETURN(variable.value, StorableValue(variable));
   }
@@ -42,7 +43,7 @@ absl::StatusOr<LoDTensor> files::PlainTensor(const NamedVariable& variable, File
 }
 
 std::string_view NameOf(FileFormat format) {
-  constexpr std::array<std::string_view, 3> kFormatNames = {"npy", "safetensors", "paddle"};
+  constexpr std::array<std::string_view, 4> kFormatNames = {"npy", "safetensors", "paddle", "npz"};
   return kFormatNames[static_cast<size_t>(format)];
 }
 

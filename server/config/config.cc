@@ -181,6 +181,7 @@ absl::StatusOr<const TensorRecord*> PickRecord(const TensorFile& file, const std
 
 absl::StatusOr<Variable> ReadRows(const TensorFile& file, const TensorRecord& record,
                                   const std::vector<int64_t>& rows) {
+  RETURN_IF_ERROR(record.fault);
   if (record.kind != VariableKind::kLoDTensor || rows.size() != 2 || rows[0] < 0 ||
       rows[0] > rows[1] || rows[1] > RowCount(record.dims) || record.dims.empty()) {
     return InvalidArgument("rows is ", FormatDims(rows),

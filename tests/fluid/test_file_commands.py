@@ -32,6 +32,8 @@ def sluice(server, bin_dir, tmp_path):
 def test_npy_files_come_back_as_numpy_would_write_them(sluice, tmp_path):
     cube = np.arange(24).reshape(2, 3, 4)
     arrays = [cube.astype(dtype) for dtype in [*DTYPES, "int8", "uint8"]]
+    arrays += [cube.astype(dtype) for dtype in ("uint16", ">u4", "uint64")]
+    arrays += [np.asfortranarray(cube * (1 + 2j), dtype) for dtype in ("<c8", ">c8", ">c16")]
     arrays += [np.asfortranarray(cube.astype(">f4")), np.array(1.5), np.zeros((0, 3), ">i2")]
     for array in arrays:
         np.save(tmp_path / "in.npy", array)

@@ -156,7 +156,7 @@ def test_failures_are_exceptions_with_codes(sluice, client):
 def test_bad_arguments_are_named(sluice, client):
     client.put("x", GRID)
     for message, call in {
-        "complex64": lambda: client.put("x", GRID.astype(np.complex64)),
+        "datetime64": lambda: client.put("x", GRID.astype(int).astype("datetime64[s]")),
         "object": lambda: client.put("x", None),
         "empty part": lambda: client.put("a//b", GRID),
         "row 9": lambda: client.put("x", sluice.SelectedRows([9], GRID[:1], height=3)),

@@ -21,6 +21,18 @@ def ranks(sluice):
     return run_ranks
 
 
+def test_a_dtype_that_is_only_stored_is_moved_but_not_reduced(sluice, ranks):
+    def body(ring):
+        mine = np.full((1, 2), ring.rank + 1j)
+        with pytest.raises(sluice.InvalidArgumentError, match=r"complex128 .* not reduced"):
+            ring.all_reduce(mine)
+        with pytest.raises(sluice.InvalidArgumentError, match="not reduced"):
+            ring.all_reduce_sparse(sluice.SelectedRows([5], mine), merge=True)
+        return ring.all_gather(mine)[:, 0].tolist(), ring.broadcast(mine, root=1)[0, 0]
+
+    assert ranks(2, body) == [([1j, 1 + 1j], 1 + 1j)] * 2
+
+
 def test_collectives_on_numpy_arrays(sluice, ranks):
     grid = np.arange(12.0).reshape(4, 3)
 

@@ -278,6 +278,18 @@ def add_buffer(torch, model):
     model.register_buffer("late", torch.rand(2))
 
 
+def test_export_keeps_a_complex_parameter(sluice, torch, start_pserver, sluice_command, tmp_path):
+    address, out = start_pserver("--trainers", 1).address, tmp_path / "model.safetensors"
+    model = torch.nn.Linear(3, 2, dtype=torch.complex64)
+    with sluice.Client(address, rank=0) as client:
+        optimizer = sluice.torch.Optimizer(model, sluice.SGD(0.1), client=client)
+        model(torch.ones(3, dtype=torch.complex64)).abs().sum().backward()
+        optimizer.step()
+        for words in ("export", out, "--torch"), ("put", "copy", out):
+            assert sluice_command(*words, "--servers", address).returncode == 0
+        assert torch.equal(client.get("copy/weight", device="cpu"), model.weight)
+
+
 @pytest.fixture
 def exports(sluice, torch, start_pserver, sluice_command, tmp_path):
     """Gives a model with weights that nothing trains, a step of it, and what export has of it."""

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <random>
 
+#include "core/tensor/shape.h"
 #include "serde/files/file_io.h"
 #include "serde/files/formats.h"
 #include "serde/files/safetensors_writer.h"
@@ -63,10 +64,11 @@ class TensorFiles : public ::testing::Test {
 };
 
 TEST_F(TensorFiles, EveryDTypeAndShapeRoundTrips) {
-  for (const DType dtype : kAllDTypes) {
+  for (const DType dtype : kEveryDType) {
     for (const Dims& dims : {Dims{}, Dims{0}, Dims{5}, Dims{2, 0, 3}, Dims{2, 3, 4}}) {
-      if (dtype != DType::kBFloat16) ExpectRoundTrip("v.npy", Pattern(dtype, dims));
-      ExpectRoundTrip("v.safetensors", Pattern(dtype, dims));
+      if (dtype != DType::kBFloat16 && !NameOf(dtype).starts_with("float8"))
+        ExpectRoundTrip("v.npy", Pattern(dtype, dims));
+      if (dtype != DType::kComplex128) ExpectRoundTrip("v.safetensors", Pattern(dtype, dims));
       ExpectRoundTrip("fc_0.w_0", Pattern(dtype, dims));
     }
   }
@@ -133,7 +135,7 @@ TEST_F(TensorFiles, DamageIsNamed) {
       {"PK\3\4", ".npz"},
       {"\x80\x04", "pickle"},
       {"1,2,3\n4,5,6\n", "starts with \"1,2,3"},
-      {npy("'<c8'", "(1,)"), "\"<c8\" is not supported"},
+      {npy("'<U1'", "(1,)"), "\"<U1\" is not supported"},
       {npy("''", "(1,)"), "not supported"},
       {npy("[('a', '<f4')]", "(1,)"), "named fields"},
       {npy("'<f4'", "(2,)"), "8 bytes are needed for float32 [2] but 4"},
@@ -141,7 +143,7 @@ TEST_F(TensorFiles, DamageIsNamed) {
       {npy("'<f4'", "(4611686018427387904, 4)"), "overflow"},
       {Npy("{'descr': '<f4'}", "abcd"), "lacks"},
       {Safetensors("{nonsense", 0), "JSON"},
-      {Safetensors("{" + entry("w", "F8_E4M3", 0, 4) + "}", 4), R"(tensor "w": dtype "F8_E4M3")"},
+      {Safetensors("{" + entry("w", "F4", 4, 0) + "}", 4), R"(tensor "w": data_offsets)"},
       {Safetensors("{" + entry("w", "I8", 0, 5) + "}", 5), "needs 4 bytes"},
       {Safetensors("{" + entry("w", "I8", -4, 0) + "}", 4), "not a size"},
       {Safetensors("{" + entry("a", "I8", 0, 4) + "," + entry("b", "I8", 2, 6) + "}", 6),

@@ -49,8 +49,4 @@ inline Variable ValueOf(const grpc::ByteBuffer& message, Place place = Place::Ho
   return Must(Decode(message, place)).value.value();
 }
 
-inline const std::vector<DType> kAllDTypes = {
-    DType::kBool,  DType::kInt8,    DType::kUInt8,    DType::kInt16,   DType::kInt32,
-    DType::kInt64, DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64};
-
 }  // namespace sluice::test

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <random>
 
+#include "core/tensor/shape.h"
 #include "core/text.h"
 #include "proto/send_recv.pb.h"
 #include "serde/message.h"
@@ -75,7 +76,7 @@ Variable RandomVariable(Random& random) {
   }
   Dims dims(random() % 4 + (kind == 1 ? 1 : 0));
   for (int64_t& dim : dims) dim = random() % 6;
-  LoDTensor tensor = Pattern(kAllDTypes[random() % kAllDTypes.size()], dims, random());
+  LoDTensor tensor = Pattern(kEveryDType[random() % kEveryDType.size()], dims, random());
   if (kind == 1) {
     const int64_t height = random() % 2 == 0 ? 0 : (random() >> 20) + 1;
     std::vector<int64_t> rows(dims[0]);

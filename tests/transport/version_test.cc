@@ -65,6 +65,13 @@ TEST_F(Versions, OnlyTheCallThatNeedsAMissingCapabilityIsRefused) {
   EXPECT_OK(client.Put({{"w", Ramp({2})}}).Wait());
 }
 
+TEST_F(Versions, ANewerDTypeIsNotSentToReleaseOne) {
+  Client& client = Connect({&RouteTo(StartServer({}, kReleaseOne))});
+  EXPECT_ERROR(client.Put({{"w", Pattern(DType::kUInt16, {2})}}).Wait(), kUnimplemented,
+               "more-dtypes", own_);
+  EXPECT_OK(client.Put({{"w", Pattern(DType::kBFloat16, {2})}}).Wait());
+}
+
 TEST_F(Versions, ARefusedCallReachesNoServerNotEvenInAnEarlierRound) {
   MemoryRoute& newer = RouteTo(StartServer({}, kNewer));
   MemoryRoute& older = RouteTo(StartServer({}, kReleaseOne));

@@ -10,7 +10,7 @@ namespace sluice {
 
 Version Version::Current() {
   return {.number = SLUICE_VERSION,
-          .capabilities = {kHeldPushes, kReviews, kEdits, kRowForms, kChunkSizes}};
+          .capabilities = {kHeldPushes, kReviews, kEdits, kRowForms, kChunkSizes, kMoreDTypes}};
 }
 
 bool Version::Has(std::string_view capability) const {

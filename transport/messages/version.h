@@ -15,6 +15,7 @@ inline constexpr char kReviews[] = "reviews";
 inline constexpr char kEdits[] = "edits";
 inline constexpr char kRowForms[] = "row-forms";
 inline constexpr char kChunkSizes[] = "chunk-sizes";
+inline constexpr char kMoreDTypes[] = "more-dtypes";
 
 // What one end of a link says about itself in Hello or Welcome. Release 1 says nothing, so a
 // Version with no number and no capabilities stands for it.
