@@ -93,7 +93,7 @@ absl::Status JoinServers(internal::ClientState& state, Deadline deadline) {
 
 }  // namespace
 
-absl::StatusOr<Client> internal::ClientState::Connect(ClientOptions options,
+absl::StatusOr<Client> internal::ClientState::Connect(const ClientOptions& options,
                                                       const NewDialer& new_dialer) {
   RETURN_IF_ERROR(CheckClientOptions(options));
   const Deadline deadline = After(options.timeout);
@@ -107,8 +107,9 @@ absl::StatusOr<Client> internal::ClientState::Connect(ClientOptions options,
   }
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): this signature is released.
 absl::StatusOr<Client> Client::Connect(ClientOptions options) {
-  return internal::ClientState::Connect(std::move(options), NewGrpcDialer);
+  return internal::ClientState::Connect(options, NewGrpcDialer);
 }
 
 Client::Client(std::unique_ptr<internal::ClientState> state) : state_(std::move(state)) {}

@@ -26,7 +26,7 @@ struct ClientState {
   using NewDialer = std::function<absl::StatusOr<std::unique_ptr<Dialer>>(const Credentials&)>;
 
   // Client::Connect, over the lanes of any dialer.
-  static absl::StatusOr<Client> Connect(ClientOptions options, const NewDialer& new_dialer);
+  static absl::StatusOr<Client> Connect(const ClientOptions& options, const NewDialer& new_dialer);
   static ClientState& Of(Client& client) { return *client.state_; }
 
   explicit ClientState(ClientOptions chosen) : options(std::move(chosen)) {}

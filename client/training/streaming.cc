@@ -23,6 +23,7 @@ bool WritesToWhatItSends(std::vector<Buffer> destinations, const std::vector<Exc
   std::ranges::sort(destinations, {}, &Buffer::data);
   // For each destination, the highest end of those up to it.
   std::vector<std::byte*> reach;
+  reach.reserve(destinations.size());
   for (const Buffer& one : destinations)
     reach.push_back(std::max(end_of(one), reach.empty() ? nullptr : reach.back(), std::less()));
   for (const Exchange& exchange : exchanges) {

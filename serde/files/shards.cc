@@ -16,9 +16,12 @@ using WeightMap = std::map<std::string, std::string>;
 
 absl::StatusOr<WeightMap> ReadWeightMap(const std::string& index) {
   ASSIGN_OR_RETURN(const Buffer bytes, files::MapFile(index));
-  const auto json = nlohmann::json::parse(files::TextOf({bytes.data(), bytes.size()}), nullptr,
-                                          /*allow_exceptions=*/false);
-  if (json.is_discarded()) return InvalidArgument("this is not JSON in UTF-8");
+  nlohmann::json json;
+  try {
+    json = nlohmann::json::parse(files::TextOf({bytes.data(), bytes.size()}));
+  } catch (const nlohmann::json::exception& error) {
+    return InvalidArgument("this is not JSON: ", Quote(error.what()));
+  }
   const auto listed = json.find("weight_map");
   if (listed == json.end() || !listed->is_object())
     return InvalidArgument("it has no weight_map, so it is no index of sharded safetensors");
@@ -37,17 +40,18 @@ absl::StatusOr<WeightMap> ReadWeightMap(const std::string& index) {
 }  // namespace
 
 std::optional<std::string> FindModelIn(const std::string& folder) {
-  for (const std::string_view suffix : {".safetensors.index.json", ".safetensors"}) {
-    std::vector<std::string> found;
-    std::error_code error;
-    for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
-         entry.increment(error)) {
-      const std::string name = entry->path().filename();
-      if (name.ends_with(suffix) && !name.starts_with('.')) found.push_back(entry->path());
-    }
-    if (!found.empty()) return found.size() == 1 ? std::optional(found[0]) : std::nullopt;
+  std::vector<std::string> indexes;
+  std::optional<std::string> unsharded;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    if (name.ends_with(".safetensors.index.json") && !name.starts_with('.'))
+      indexes.push_back(entry->path());
+    if (name == "model.safetensors") unsharded = entry->path();
   }
-  return std::nullopt;
+  if (indexes.empty()) return unsharded;
+  return indexes.size() == 1 ? std::optional(indexes[0]) : std::nullopt;
 }
 
 absl::StatusOr<TensorFile> TensorFile::OpenShards(const std::string& index) {

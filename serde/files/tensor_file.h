@@ -79,7 +79,7 @@ class TensorFile {
   std::string metadata_;
 };
 
-// The folder's only index of sharded safetensors, or without any its only safetensors file.
+// The folder's only index of sharded safetensors, or without any its model.safetensors.
 std::optional<std::string> FindModelIn(const std::string& folder);
 
 // Every variable of the file, in memory of its own.

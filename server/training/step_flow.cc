@@ -33,6 +33,7 @@ std::shared_ptr<StepFlow> StepFlow::Start(const std::map<int, StreamedPush>& pus
     const auto pulls_it = [&](const auto& entry) { return entry.second.pulls.contains(part.name); };
     if (copies.size() != pushes.size() || std::ranges::none_of(pushes, pulls_it)) continue;
     std::vector<Gradient> gradients;
+    gradients.reserve(pushes.size());
     for (const auto& [rank, push] : pushes)
       gradients.push_back(
           {copies[gradients.size()]->elements, WeightOfShare(push.samples, samples)});

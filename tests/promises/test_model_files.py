@@ -115,6 +115,18 @@ def test_shards_are_read_by_their_index_or_their_folder(run, client, index):
     assert stored(client) == {"a": A.tolist(), "b": [7, 8], "m/a": A.tolist(), "m/b": [7, 8]}
 
 
+def test_an_index_that_is_no_json_names_the_line(run, index):
+    index.write_text('{\n"weight_map": {},\n}')
+    assert "line 3" in run("inspect", index, status=1).stderr
+
+
+def test_a_folder_without_an_index_is_read_by_its_model_file(run, client, tmp_path):
+    write_safetensors(tmp_path / "model.safetensors", {"a": A})
+    write_safetensors(tmp_path / "optimizer.safetensors", {"b": B})
+    run("put", "m/", tmp_path)
+    assert stored(client) == {"m/a": A.tolist()}
+
+
 @pytest.mark.parametrize(
     "shard, cause",
     [

@@ -80,7 +80,7 @@ class MemoryCluster : public ::testing::Test {
                                     ClientOptions options) {
     for (const MemoryRoute* route : routes) options.servers.push_back(route->address());
     return internal::ClientState::Connect(
-        std::move(options), [this](const Credentials&) { return network_.NewDialer(); });
+        options, [this](const Credentials&) { return network_.NewDialer(); });
   }
   Client& Connect(const std::vector<MemoryRoute*>& routes, ClientOptions options = {}) {
     return clients_.emplace_back(Must(TryConnect(routes, std::move(options))));

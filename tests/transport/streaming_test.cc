@@ -14,7 +14,7 @@ constexpr int64_t kStreamedFloats = (1 << 18) + 100;
 constexpr size_t kStreamedChunk = 16 * kKiB;
 
 LoDTensor RandomFloats(Dims dims, int seed) {
-  const LoDTensor tensor = Filled(std::move(dims), 0);
+  LoDTensor tensor = Filled(std::move(dims), 0);
   std::mt19937 random(seed);
   for (float& element : tensor.span<float>())
     element = static_cast<float>(random() % 2001) / 997 - 1;
@@ -22,7 +22,7 @@ LoDTensor RandomFloats(Dims dims, int seed) {
 }
 
 LoDTensor EndingInNan(int64_t floats) {
-  const LoDTensor tensor = Filled({floats}, 1);
+  LoDTensor tensor = Filled({floats}, 1);
   tensor.span<float>().back() = NAN;
   return tensor;
 }
@@ -68,7 +68,7 @@ class Streaming : public MemoryCluster {
 
   // Returns once both have new weights in their first elements, and the second's upload is stalled.
   std::pair<Pending, Pending> StepHalfway(const LoDTensor& seconds_gradient,
-                                          StepOptions options = {}) {
+                                          const StepOptions& options = {}) {
     const Pending first = first_.Step(ones_, options);
     Settle();
     second_.route->StallUploadAfter(40);
@@ -80,8 +80,8 @@ class Streaming : public MemoryCluster {
   }
 
   // Leaves the first trainer waiting with weights that no step has given.
-  Pending RefuseTheSecondHalfway(StepOptions options = {}) {
-    const auto [first, second] = StepHalfway(EndingInNan(kStreamedFloats), std::move(options));
+  Pending RefuseTheSecondHalfway(const StepOptions& options = {}) {
+    const auto [first, second] = StepHalfway(EndingInNan(kStreamedFloats), options);
     second_.route->StallChunks(false);
     EXPECT_ERROR(second.Wait(), kInvalidArgument, "NaN");
     EXPECT_TRUE(second_.Holds(-1));
