@@ -14,10 +14,6 @@ namespace {
 constexpr int kJointStream = kMaxStreams;
 
 // Null for a variable without elements.
-const LoDTensor* ElementsOf(const Variable& variable) {
-  if (const auto* rows = std::get_if<SelectedRows>(&variable)) return &rows->value();
-  return std::get_if<LoDTensor>(&variable);
-}
 
 absl::StatusOr<Variable> WithElements(const Variable& variable, LoDTensor elements) {
   if (const auto* rows = std::get_if<SelectedRows>(&variable)) {

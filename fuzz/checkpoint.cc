@@ -190,6 +190,13 @@ ServerImage StoreImage(ServerIndex server) {
       *image.publications.emplace_back(PublicationImage{"s", 1}).variables.Add() = placement;
     }
   }
+  // The next version changes the first element, and keeps that one as its history.
+  PublicationImage& published = image.publications[0];
+  published.history.push_back({published.version++, true, {}, published.variables});
+  published.variables[0].set_upload(9);
+  const LoDTensor delta =
+      LoDTensor::FromVector<uint8_t>({1, 0, 0, 0, 0, 0, 0, 0, 7, 7, 7, 7, 0, 0});
+  image.uploads.push_back({9, "s/", 2, {{{"w", delta}, 2, true}}, false, 2, 1});
   return image;
 }
 

@@ -92,6 +92,9 @@ constexpr char kFluidRows[] = "type:SELECTED_ROWS data_type:FP32 dims:[2,3] slr_
 std::vector<std::string> StoreScripts() {
   const std::string staged = "staged{shape{name:'w' dtype:5 dims:[2,8]} parts:1 upload:2}";
   const std::string wide = "values{name:'w' dtype:5 dims:[2,8]}";
+  const std::string piece = "pieces{part{dtype:5 dims:[2,8]} box{offsets:[0,0] dims:[2,8]}";
+  const std::string offer =
+      "offers{placement{shape{name:'w' dtype:5 dims:[2,8]} parts:1} box{offsets:[0,0]";
   const std::string join = "meet{ticket:1 join{job:'s' world:2 places:1 node:'w' gpus:'w'}}";
   return {
       Event(kScrape, 0, "GET /metrics?a=b HTTP/1.1\r\nHost: h\r\n\r\n"),
@@ -103,6 +106,19 @@ std::vector<std::string> StoreScripts() {
                      "publish{scope:'s' version:1 " + staged + "}", "put{" + staged + "}",
                      "follow{scope:'s' min_version:1}", "fetch{parts{name:'w' upload:2} since:1}",
                      "settle{outcomes{subject:'s/' upload:2 commit:1}}", "list{scope:'s'}"}),
+      Requests({2}, {"stage{upload:2 subject:'s/' version:1}" + wide,
+                     "publish{scope:'s' version:1 keep:2 " + staged + "}",
+                     "stage{upload:3 subject:'s/' version:2 base:2 " + piece + " checksum:1}}" +
+                         "values{name:'w' dtype:20 dims:14}",
+                     "stage{upload:4 subject:'s/' version:2 base:2 copy_of:2}",
+                     "fetch{parts{name:'w' upload:4 box{offsets:[0,1] dims:[2,3]}} base:2}",
+                     "follow{scope:'s' version:1}"}),
+      Requests({2}, {"join{scope:'s' writer{count:2} " + offer + " dims:[2,8]}}}",
+                     "join{scope:'s' writer{index:1 count:2} " + offer + " dims:[0,8]}}}",
+                     "stage{upload:2 subject:'s/' writer{count:2} " + piece + "}}" + wide,
+                     "stage{upload:2 subject:'s/' writer{index:1 count:2}}",
+                     "join{phase:WATCH scope:'s' writer{count:2} upload:2}",
+                     "join{phase:WITHDRAW scope:'s' writer{count:2} upload:2 code:3}"}),
       Requests({2}, {join, "meet{ticket:2 join{job:'s' rank:1 world:2 places:1}}",
                      "meet{ticket:1 fetch:'w'}", "meet{ticket:2 post{key:'w' value:'s'}}", join}) +
           Frame(2, "forget:[1,3] goodbye:true"),

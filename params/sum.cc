@@ -13,10 +13,7 @@ namespace {
 // Lists of up to this many gradients lie on the stack.
 constexpr size_t kFewGradients = 8;
 
-const LoDTensor& ValuesOf(const Gradient& gradient) {
-  const auto* sparse = std::get_if<SelectedRows>(&gradient.value);
-  return sparse != nullptr ? sparse->value() : std::get<LoDTensor>(gradient.value);
-}
+const LoDTensor& ValuesOf(const Gradient& gradient) { return *ElementsOf(gradient.value); }
 
 }  // namespace
 

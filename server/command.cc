@@ -9,6 +9,7 @@
 #include "core/tensor/shape.h"
 #include "core/text.h"
 #include "params/sum.h"
+#include "server/store/upload_decoder.h"
 #include "server/training/train_decoder.h"
 #include "transport/messages/declarations.h"
 #include "transport/messages/values.h"
@@ -50,19 +51,6 @@ absl::StatusOr<Command> DecodeGet(v1::Get& get) {
   for (const std::string& name : get.names()) RETURN_IF_ERROR(CheckPath(name));
   return GetCommand{TakeAll(get.mutable_names()), get.min_version(), get.placements_only(),
                     TakeAll(get.mutable_lost())};
-}
-
-absl::StatusOr<Command> DecodeStage(const v1::Stage& stage, NamedValues parts) {
-  if (stage.upload() == 0) return InvalidArgument("an upload needs an id");
-  RETURN_IF_ERROR(CheckValueNames(parts));
-  return StageCommand{stage.upload(), stage.subject(),  stage.version(),
-                      stage.base(),   std::move(parts), stage.home()};
-}
-
-FetchCommand DecodeFetch(const v1::Fetch& fetch) {
-  FetchCommand command{.since = fetch.since()};
-  for (const auto& part : fetch.parts()) command.parts.push_back({part.name(), part.upload()});
-  return command;
 }
 
 SettleCommand DecodeSettle(v1::Settle& settle) {
@@ -165,15 +153,18 @@ struct WorkEstimator {
   Work operator()(const DeleteCommand& command) const {
     return Names(command.scope ? stored_names : 1);
   }
-  // With a base, the parts are compared with the ones that they replace.
+  // Only a plain part with no base is taken without a pass over it.
   Work operator()(const StageCommand& stage) const {
-    return {Names(stage.parts.size()).bytes + (stage.base != 0 ? ElementBytesOf(stage.parts) : 0)};
+    const bool plain = stage.base == 0 && stage.copy_of == 0 && !stage.writer &&
+                       std::ranges::none_of(stage.pieces, [](const StageCommand::Piece& piece) {
+                         return piece.within.has_value();
+                       });
+    return plain ? Names(stage.pieces.size()) : Work{Work::kUnbounded};
   }
-  // A part's changed rows, or a table's rows, are copied together.
+  Work operator()(const JoinCommand&) const { return {Work::kUnbounded}; }
+  // A table's rows are copied together. The store finds out whether a staged part takes long.
   Work operator()(const FetchCommand& fetch) const {
-    const bool parameters = fetch.has_parameters();
-    return parameters || fetch.since != 0 ? Work{Work::kUnbounded, parameters}
-                                          : Names(fetch.parts.size());
+    return fetch.has_parameters() ? Work{Work::kUnbounded, true} : Names(fetch.parts.size());
   }
   // It may free whole models.
   Work operator()(const SettleCommand&) const { return {Work::kUnbounded}; }
@@ -222,20 +213,21 @@ absl::StatusOr<Command> DecodeCommand(v1::Request request, NamedValues values) {
       RETURN_IF_ERROR(CheckPath(request.delete_().name()));
       return DeleteCommand{request.delete_().name(), request.delete_().scope()};
     case v1::Request::kStage:
+      RETURN_IF_ERROR(CheckValueNames(values));
       return DecodeStage(request.stage(), std::move(values));
+    case v1::Request::kJoin:
+      return DecodeJoin(*request.mutable_join());
     case v1::Request::kFetch:
       return DecodeFetch(request.fetch());
     case v1::Request::kSettle:
       return DecodeSettle(*request.mutable_settle());
     case v1::Request::kPublish:
-      RETURN_IF_ERROR(CheckPath(request.publish().scope()));
-      return PublishCommand{request.publish().scope(), request.publish().version(),
-                            std::move(*request.mutable_publish()->mutable_staged()),
-                            std::move(*request.mutable_publish()->mutable_saved())};
+      return DecodePublish(*request.mutable_publish());
     case v1::Request::kFollow:
       RETURN_IF_ERROR(CheckPath(request.follow().scope()));
       return FollowCommand{request.follow().scope(), request.follow().min_version(),
-                           TakeAll(request.mutable_follow()->mutable_lost())};
+                           TakeAll(request.mutable_follow()->mutable_lost()),
+                           request.follow().version()};
     case v1::Request::kReview:
       return ReviewCommand{std::move(*request.mutable_review())};
     case v1::Request::kDeclare:

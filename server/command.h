@@ -13,12 +13,11 @@
 #include "proto/sluice.pb.h"
 #include "server/workers.h"
 #include "sluice/variable.h"
+#include "transport/messages/published.h"
 
 // A request as the engine handles it: decoded once, with its values in host memory, and past every
 // check that needs no state. proto/sluice.proto says what each operation and field means.
 namespace sluice {
-
-using Placements = google::protobuf::RepeatedPtrField<v1::Placement>;
 
 using SaveReports = google::protobuf::RepeatedPtrField<v1::SavedUploads>;
 
@@ -47,12 +46,32 @@ struct DeleteCommand {
 };
 
 struct StageCommand {
+  // Where a piece lies in a dense part of that dtype and dims.
+  struct Within {
+    DType dtype;
+    Dims dims;
+    Box box;
+    // Set for a delta, whose bytes are not checked yet.
+    std::optional<uint64_t> checksum;
+  };
+  struct Piece {
+    NamedVariable variable;
+    // Without it, the value is the whole part. With it, the value is a tensor.
+    std::optional<Within> within;
+  };
+
   uint64_t upload = 0;
   std::string subject;
   uint64_t version = 0;
   uint64_t base = 0;
-  std::vector<NamedVariable> parts;
+  std::vector<Piece> pieces;
   uint64_t home = 0;
+  std::optional<v1::Writer> writer;
+  uint64_t copy_of = 0;
+};
+
+struct JoinCommand {
+  v1::Join request;
 };
 
 struct FetchCommand {
@@ -60,6 +79,7 @@ struct FetchCommand {
     std::string name;
     // 0 asks for a parameter.
     uint64_t upload = 0;
+    std::optional<Box> box;
   };
 
   bool has_parameters() const {
@@ -68,6 +88,7 @@ struct FetchCommand {
 
   std::vector<Part> parts;
   uint64_t since = 0;
+  uint64_t base = 0;
 };
 
 struct SettleCommand {
@@ -80,12 +101,14 @@ struct PublishCommand {
   uint64_t version = 0;
   Placements staged;
   SaveReports saved;
+  std::optional<uint32_t> keep;
 };
 
 struct FollowCommand {
   std::string scope;
   uint64_t min_version = 0;
   std::vector<uint64_t> lost;
+  uint64_t version = 0;
 };
 
 struct ReviewCommand {
@@ -201,7 +224,7 @@ using Command =
                  FetchCommand, SettleCommand, PublishCommand, FollowCommand, ReviewCommand,
                  DeclareCommand, TrainCommand, ConfirmCommand, SetLearningRateCommand, EditCommand,
                  ScanCommand, FindRowsCommand, FinishCommand, AwaitTrainersCommand, MeetCommand,
-                 CheckpointCommand, ResumeCommand>;
+                 CheckpointCommand, ResumeCommand, JoinCommand>;
 
 absl::StatusOr<Command> DecodeCommand(v1::Request request, std::vector<NamedVariable> values);
 

@@ -63,8 +63,14 @@ Engine::Engine(ServerOptions options)
       pool_((options_.threads != 0 ? options_.threads : CoreCount()) - 1),
       workers_(ThreadsOfEachKind(options_), backlog_),
       waiting_(timer_),
-      store_({budget_, commit_point_, waiting_, workers_, index_, instance_,
-              !options_.checkpoint_dir.empty(), [this] { return steps_.applied(); }}),
+      store_({{budget_, pool_, telemetry_.delta_encodings()},
+              commit_point_,
+              waiting_,
+              workers_,
+              index_,
+              instance_,
+              !options_.checkpoint_dir.empty(),
+              [this] { return steps_.applied(); }}),
       job_(options_),
       stream_(job_, store_.variables(), budget_),
       applier_(options_.trainers > 0 ? ThreadsOfEachKind(options_) : 1, options_.step_timeout,
@@ -391,6 +397,7 @@ void Engine::Sweep(Deadline due) {
       rendezvous_.ClientLost(client);
       monitor_.ClientGone(client, false);
       edits_.Release(client);
+      store_.ClientLost(client);
     }
     edits_.ReleaseExpired();
     for (const auto& [client, silent] : losses.left) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -42,19 +43,16 @@ struct StoredImage {
   uint64_t version = 0;
 };
 
-struct PublicationImage {
-  std::string scope;
-  uint64_t version = 0;
-  bool dropped = false;
-  google::protobuf::RepeatedPtrField<v1::Placement> variables;
-};
-
 struct UploadImage {
   struct Part {
     NamedVariable variable;
     uint64_t changed = 0;
-    // If set, the value is there and not in `variable`.
+    // The value is a delta against the part of that name in `base`.
+    bool is_delta = false;
+    // If one of these is set, the value comes from there and is not in `variable`.
     SavedPart saved;
+    std::function<absl::StatusOr<Variable>()> read;
+    uint64_t bytes_to_read = 0;
   };
 
   uint64_t id = 0;
@@ -64,6 +62,9 @@ struct UploadImage {
   // It is kept only as an earlier version. A restore leaves the values of such an upload in the
   // file.
   bool superseded = false;
+  // Of a published scope. The base comes earlier in the image, or is 0.
+  uint64_t version = 0;
+  uint64_t base = 0;
 };
 
 // One version of a stored variable or of a published scope.
@@ -77,6 +78,16 @@ struct StoredVersion {
   std::optional<Variable> whole;
   // The one of a split variable, or those of a scope's variables.
   google::protobuf::RepeatedPtrField<v1::Placement> placements;
+};
+
+struct PublicationImage {
+  std::string scope;
+  uint64_t version = 0;
+  bool dropped = false;
+  google::protobuf::RepeatedPtrField<v1::Placement> variables;
+  // How many versions the scope keeps, and the earlier ones of those, the newest first.
+  uint32_t keep = 1;
+  std::vector<StoredVersion> history;
 };
 
 struct ServerImage {

@@ -65,8 +65,13 @@ ThreadPool* ClientState::PoolFor(uint64_t bytes) {
 }
 
 uint32_t ClientState::PartsFor(const LoDTensor& tensor) const {
-  if (tensor.buffer().size() < options.split_bytes) return 1;
-  return map.PartsFor(RowCount(tensor.dims()));
+  return PartsFor(tensor.buffer().size(), RowCount(tensor.dims()));
+}
+
+bool ClientState::AllServersHave(std::string_view capability) const {
+  return std::ranges::all_of(sessions, [&](const std::unique_ptr<ClientSession>& session) {
+    return session->CheckCapability({}, {.capability = capability}).ok();
+  });
 }
 
 absl::Duration ClientState::StepTimeout() const {
@@ -105,16 +110,6 @@ bool ClientState::IsSureOfLayout(const std::string& name) {
   MutexLock lock(mutex_);
   const auto found = layouts_.find(name);
   return found != layouts_.end() && found->second.sure;
-}
-
-uint64_t ClientState::FollowedInstance(const std::string& scope) {
-  MutexLock lock(mutex_);
-  return followed_[scope];
-}
-
-void ClientState::SetFollowedInstance(const std::string& scope, uint64_t instance) {
-  MutexLock lock(mutex_);
-  followed_[scope] = instance;
 }
 
 void ClientState::LoseStep(const absl::Status& why) {

@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "client/call/client_session.h"
+#include "client/store/followed_versions.h"
 #include "client/store/write_order.h"
 #include "client/training/granted_room.h"
 #include "cluster/shard_map.h"
@@ -41,6 +42,10 @@ struct ClientState {
   absl::Status EnlistServers(bool wait);
   // How many parts, each on another server, a variable of this size is cut into.
   uint32_t PartsFor(const LoDTensor& tensor) const;
+  uint32_t PartsFor(uint64_t bytes, int64_t rows) const {
+    return bytes < options.split_bytes ? 1 : map.PartsFor(rows);
+  }
+  bool AllServersHave(std::string_view capability) const;
   // A little longer than the servers' step timeout, so that their error, which names the missing
   // trainer, arrives first.
   absl::Duration StepTimeout() const;
@@ -64,10 +69,6 @@ struct ClientState {
   void DoubtLayouts();
   bool IsSureOfLayout(const std::string& name);
 
-  // The instance of the server from which `scope` was last followed, or 0.
-  uint64_t FollowedInstance(const std::string& scope);
-  void SetFollowedInstance(const std::string& scope, uint64_t instance);
-
   // After this, the servers may disagree on this trainer's step, and it must not push again.
   void LoseStep(const absl::Status& why);
   absl::Status lost_step();
@@ -83,6 +84,7 @@ struct ClientState {
   std::vector<std::unique_ptr<ClientSession>> sessions;
   std::unique_ptr<Dialer> dialer;
   WriteOrder store_order;
+  FollowedVersions followed;
   Sequencer training_order;
   const std::shared_ptr<GrantedRoom> room = std::make_shared<GrantedRoom>(servers());
   // The last call was so short that the next waiter should poll the network itself.
@@ -110,7 +112,6 @@ struct ClientState {
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   absl::flat_hash_set<OperationPtr> operations_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<std::string, KnownLayout> layouts_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_map<std::string, uint64_t> followed_ ABSL_GUARDED_BY(mutex_);
   absl::Status wrong_server_list_ ABSL_GUARDED_BY(mutex_);
   absl::Status lost_step_ ABSL_GUARDED_BY(mutex_);
 };

@@ -26,10 +26,8 @@ std::chrono::microseconds QuickCall(const internal::ClientState& client) {
 constexpr absl::Duration kSpinOfTrainer = absl::Milliseconds(10);
 
 bool HasNewerDType(const NamedVariable& variable) {
-  const auto* sparse = std::get_if<SelectedRows>(&variable.value);
-  const auto* dense =
-      sparse != nullptr ? &sparse->value() : std::get_if<LoDTensor>(&variable.value);
-  return dense != nullptr && IsOnlyStored(dense->dtype());
+  const LoDTensor* elements = ElementsOf(variable.value);
+  return elements != nullptr && IsOnlyStored(elements->dtype());
 }
 
 }  // namespace

@@ -5,49 +5,29 @@
 #include <map>
 
 #include "core/status.h"
-#include "core/tensor/copy.h"
 #include "core/tensor/shape.h"
 #include "core/text.h"
 #include "transport/messages/values.h"
-#include "transport/payload.h"
 
 namespace sluice {
-namespace {
+
+absl::Status CheckParts(const internal::ClientState& client, const std::string& name,
+                        uint32_t parts) {
+  if (parts > 0 && parts <= client.servers()) return absl::OkStatus();
+  return FailedPrecondition(Quote(name), " is spread over ", parts,
+                            " servers, but this client has ", client.servers(),
+                            "; list all of the job's servers");
+}
 
 absl::Status BadPart() { return DataLoss("a server sent a part that does not fit the variable"); }
 
-// Writes the rows of `changed` into `part`, which may be on a GPU.
-absl::Status WriteRows(const Buffer& part, const SelectedRows& changed) {
-  if (changed.rows().empty()) return absl::OkStatus();
-  const size_t row_bytes = changed.value().buffer().size() / changed.rows().size();
-  if (changed.height() == 0 || changed.height() * row_bytes != part.size()) return BadPart();
-  std::vector<Buffer> rows;
-  rows.reserve(changed.rows().size());
-  for (const int64_t row : changed.rows()) rows.push_back(part.Slice(row * row_bytes, row_bytes));
-  return Payload(std::move(rows)).Scatter(0, changed.value().buffer());
-}
-
-}  // namespace
-
 absl::Status PartAssembler::Add(std::string name, const v1::Placement& placement) {
   const uint32_t parts = placement.table() ? client_.servers() : placement.parts();
-  if (parts == 0 || parts > client_.servers()) {
-    return FailedPrecondition(Quote(name), " is spread over ", parts,
-                              " servers, but this client has ", client_.servers(),
-                              "; list all of the job's servers");
-  }
+  RETURN_IF_ERROR(CheckParts(client_, name, parts));
   Item& item = items_.emplace_back(Item{std::move(name), placement});
   item.parts.resize(parts);
   const v1::Value& shape = placement.shape();
-  if (since_ != 0 && shape.kind() == v1::Value::LOD_TENSOR) {
-    const absl::StatusOr<LoDTensor> had =
-        Destination{destination_.scope, {}, /*in_place=*/true}.Existing(item.name);
-    if (had.ok() && static_cast<int>(had->dtype()) == shape.dtype() &&
-        had->dims() == DimsOf(shape)) {
-      item.base = *had;
-    }
-  }
-  if (item.base || placement.table()) return absl::OkStatus();
+  if (placement.table()) return absl::OkStatus();
   absl::StatusOr<Buffer> whole = destination_.For(item.name, shape);
   if (!whole.ok()) return Annotate(whole.status(), Quote(item.name));
   item.whole = *std::move(whole);
@@ -56,12 +36,11 @@ absl::Status PartAssembler::Add(std::string name, const v1::Placement& placement
 
 std::vector<Exchange> PartAssembler::Requests() {
   std::vector<Exchange> exchanges;
-  std::map<std::pair<int, bool>, size_t>
-      // The key is the server, and whether its parts are received apart from the whole tensor.
-      index;
+  // By server, and by whether the parts are a table's, which are received apart.
+  std::map<std::pair<int, bool>, size_t> index;
   for (size_t i = 0; i < items_.size(); ++i) {
     const Item& item = items_[i];
-    const bool apart = item.base || item.placement.table();
+    const bool apart = item.placement.table();
     for (uint32_t part = 0; part < item.parts.size(); ++part) {
       const int server = client_.map.ServerOfPart(item.placement.shape().name(), part);
       const auto [slot, added] = index.try_emplace({server, apart}, exchanges.size());
@@ -70,9 +49,7 @@ std::vector<Exchange> PartAssembler::Requests() {
         exchanges.push_back({server});
         requested_.emplace_back();
       }
-      v1::Fetch& fetch = *exchanges[request].request.mutable_fetch();
-      fetch.set_since(apart ? since_ : 0);
-      v1::Fetch::Part& asked = *fetch.add_parts();
+      v1::Fetch::Part& asked = *exchanges[request].request.mutable_fetch()->add_parts();
       asked.set_name(item.placement.shape().name());
       asked.set_upload(item.placement.upload());
       requested_[request].push_back({i, part});
@@ -82,8 +59,7 @@ std::vector<Exchange> PartAssembler::Requests() {
                                           size_t size) -> absl::StatusOr<Buffer> {
         if (value >= self->requested_[request].size()) return BadPart();
         const RequestedPart wanted = self->requested_[request][value];
-        const Item& target = self->items_[wanted.item];
-        Buffer range = RangeOfPart(target, target.whole, wanted.part);
+        Buffer range = RangeOfPart(self->items_[wanted.item], wanted.part);
         if (range.size() != size) return BadPart();
         return range;
       };
@@ -92,7 +68,7 @@ std::vector<Exchange> PartAssembler::Requests() {
   return exchanges;
 }
 
-absl::StatusOr<std::pair<uint64_t, uint64_t>> PartAssembler::Take(std::vector<Answer>& answers) {
+absl::StatusOr<std::pair<uint64_t, uint64_t>> PartAssembler::Take(std::span<Answer> answers) {
   uint64_t oldest = UINT64_MAX;
   uint64_t newest = 0;
   for (size_t request = 0; request < answers.size(); ++request) {
@@ -102,7 +78,6 @@ absl::StatusOr<std::pair<uint64_t, uint64_t>> PartAssembler::Take(std::vector<An
       Item& item = items_[wanted.item];
       if (next == answer.values.size() ||
           answer.values[next].name != item.placement.shape().name()) {
-        if (item.base) continue;
         return BadPart();
       }
       if (item.placement.trainable()) {
@@ -132,7 +107,8 @@ absl::Status PartAssembler::Deliver(internal::Completion::Versions& versions) {
   return absl::OkStatus();
 }
 
-Buffer PartAssembler::RangeOfPart(const Item& item, const Buffer& whole, uint32_t part) {
+Buffer PartAssembler::RangeOfPart(const Item& item, uint32_t part) {
+  const Buffer& whole = item.whole;
   const int64_t rows = RowCount(DimsOf(item.placement.shape()));
   if (item.parts.size() == 1 || rows == 0) return whole;
   const size_t row_bytes = whole.size() / rows;
@@ -141,16 +117,13 @@ Buffer PartAssembler::RangeOfPart(const Item& item, const Buffer& whole, uint32_
   return whole.Slice(begin * row_bytes, (end - begin) * row_bytes);
 }
 
-absl::StatusOr<Variable> PartAssembler::Join(Item& item) const {
+absl::StatusOr<Variable> PartAssembler::Join(const Item& item) {
   const v1::Value& shape = item.placement.shape();
-  if (shape.kind() == v1::Value::NCCL_ID) return *item.parts[0];
-  if (item.base) {
-    ASSIGN_OR_RETURN(item.whole, Patch(item));
-  }
+  if (shape.kind() == v1::Value::NCCL_ID) return item.parts[0];
   std::vector<int64_t> rows;
-  for (const std::optional<Variable>& part : item.parts) {
+  for (const Variable& part : item.parts) {
     if (shape.kind() != v1::Value::SELECTED_ROWS) break;
-    const auto* sparse = std::get_if<SelectedRows>(&*part);
+    const auto* sparse = std::get_if<SelectedRows>(&part);
     if (sparse == nullptr) return BadPart();
     rows.insert(rows.end(), sparse->rows().begin(), sparse->rows().end());
   }
@@ -162,8 +135,8 @@ absl::StatusOr<Variable> PartAssembler::JoinTable(const Item& item) const {
   if (shape.dims_size() != 2) return BadPart();
   const int64_t width = shape.dims(1);
   std::vector<std::pair<int64_t, const float*>> found;
-  for (const std::optional<Variable>& part : item.parts) {
-    const auto* rows = std::get_if<SelectedRows>(&*part);
+  for (const Variable& part : item.parts) {
+    const auto* rows = std::get_if<SelectedRows>(&part);
     if (rows == nullptr || rows->value().span<float>().size() != rows->rows().size() * width) {
       return BadPart();
     }
@@ -184,32 +157,6 @@ absl::StatusOr<Variable> PartAssembler::JoinTable(const Item& item) const {
     ASSIGN_OR_RETURN(value, value.CopyTo(destination_.place));
   }
   return SelectedRows::Create(std::move(ids), shape.height(), std::move(value));
-}
-
-absl::StatusOr<Buffer> PartAssembler::Patch(const Item& item) const {
-  const Buffer& base = item.base->buffer();
-  if (std::none_of(item.parts.begin(), item.parts.end(), [](const auto& p) { return !!p; })) {
-    return base;
-  }
-  Buffer whole = base;
-  if (!destination_.in_place) {
-    ASSIGN_OR_RETURN(whole, Buffer::Allocate(base.size(), destination_.place));
-  }
-  for (uint32_t part = 0; part < item.parts.size(); ++part) {
-    const Buffer range = RangeOfPart(item, whole, part);
-    const Variable* sent = item.parts[part] ? &*item.parts[part] : nullptr;
-    if (const auto* dense = std::get_if<LoDTensor>(sent)) {
-      if (dense->buffer().size() != range.size()) return BadPart();
-      RETURN_IF_ERROR(CopySettledBytes(range, dense->buffer()));
-      continue;
-    }
-    if (!destination_.in_place) {
-      RETURN_IF_ERROR(CopySettledBytes(range, RangeOfPart(item, base, part)));
-    }
-    if (const auto* rows = std::get_if<SelectedRows>(sent))
-      RETURN_IF_ERROR(WriteRows(range, *rows));
-  }
-  return whole;
 }
 
 }  // namespace sluice

@@ -97,14 +97,6 @@ absl::StatusOr<SortedRows> ScanAndSort(Client& client, const VariableInfo& table
   return sorter.Finish();
 }
 
-bool CanScan(const internal::ClientState& client) {
-  v1::Request scan;
-  scan.mutable_scan();
-  return std::ranges::all_of(client.sessions, [&](const auto& session) {
-    return session->CheckCapability(scan, TraitsOf(scan)).ok();
-  });
-}
-
 }  // namespace
 
 absl::StatusOr<std::vector<VariableInfo>> WriteExport(const std::string& path, Weights weights) {
@@ -145,11 +137,12 @@ absl::StatusOr<Weights> ReadWeights(Client& client, const std::string& output,
   std::erase_if(wanted, [&](const VariableInfo& info) { return weights.contains(info.name); });
 
   std::vector<VariableInfo> scanned;
-  if (CanScan(state)) scanned = TakeLargeTables(wanted, for_torch ? 0 : kBytesOfWholeTables);
+  if (state.AllServersHave(kEdits))
+    scanned = TakeLargeTables(wanted, for_torch ? 0 : kBytesOfWholeTables);
   const Scope received;
   absl::Status status = GetInBatches(client, wanted, received);
   // A server that is too full for a copy of a table can still be scanned.
-  if (absl::IsResourceExhausted(status) && CanScan(state)) {
+  if (absl::IsResourceExhausted(status) && state.AllServersHave(kEdits)) {
     std::ranges::move(TakeLargeTables(wanted, 0), std::back_inserter(scanned));
     status = GetInBatches(client, wanted, received);
   }

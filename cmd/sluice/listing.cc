@@ -10,6 +10,7 @@
 #include "cmd/flags/shared_flags.h"
 #include "cmd/sluice/subcommand.h"
 #include "core/control_characters.h"
+#include "core/tensor/shape.h"
 #include "core/text.h"
 
 namespace sluice {
@@ -45,10 +46,7 @@ const Subcommand<LsCommand> kLs("ls", "List the variables on the servers");
 
 VariableInfo InfoOf(const NamedVariable& variable) {
   VariableInfo info{variable.name, KindOf(variable.value), DType::kUInt8, {sizeof(NcclId)}};
-  const auto* sparse = std::get_if<SelectedRows>(&variable.value);
-  const auto* tensor =
-      sparse != nullptr ? &sparse->value() : std::get_if<LoDTensor>(&variable.value);
-  if (tensor != nullptr) {
+  if (const LoDTensor* tensor = ElementsOf(variable.value)) {
     info.dtype = tensor->dtype();
     info.dims = tensor->dims();
   }

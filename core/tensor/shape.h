@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "sluice/tensor.h"
+#include "sluice/variable.h"
 
 namespace sluice {
 
@@ -39,6 +39,12 @@ inline int64_t RowWidth(const Dims& dims) {
   int64_t width = 1;
   for (size_t i = 1; i < dims.size(); ++i) width *= dims[i];
   return width;
+}
+
+// The dense tensor, or the values of SelectedRows. Null for an NCCL id.
+inline const LoDTensor* ElementsOf(const Variable& variable) {
+  const auto* sparse = std::get_if<SelectedRows>(&variable);
+  return sparse != nullptr ? &sparse->value() : std::get_if<LoDTensor>(&variable);
 }
 
 // Returns a view of rows [begin, end) of `tensor`, without LoD. The rows must exist.

@@ -52,6 +52,9 @@ struct PutOptions {
   std::optional<absl::Duration> timeout;
   // GPU tensors are read after the work already queued here.
   Stream stream = nullptr;
+  // Only for Publish: the scope keeps this many versions from now on, each at the cost of its
+  // delta. With 0 it keeps as many as before, which at first is 1.
+  int keep = 0;
 };
 
 struct GetOptions {
@@ -66,6 +69,8 @@ struct GetOptions {
   // tensor partly written.
   bool in_place = false;
   Stream stream = nullptr;
+  // Only for Follow: unless 0, exactly this version, which the scope must still keep.
+  uint64_t version = 0;
 };
 
 // Asks for rows of a table or of a dense parameter. `output` becomes float32 [ids, width], in the
@@ -161,15 +166,20 @@ class Client {
 
   // Published weights: `scope` changes as a whole, by one writer at a time.
 
-  // Commits `variables` as the next version, which is version(scope) of the result.
+  // Commits `variables` as the next version, which is version(scope) of the result. Tensors that
+  // are the same memory travel once.
   Pending Publish(const std::string& scope, std::vector<NamedVariable> variables,
                   const PutOptions& options = {});
   // Waits for a version after `have`, and makes `into` hold all of it. Unless `have` is 0, `into`
-  // must hold version `have` and nothing else, and only the variables and rows changed since then
-  // travel. If the servers restart, a call in flight is ABORTED, and versions go on from the
-  // checkpoint, or from 1.
+  // must hold version `have` and nothing else, and only the elements changed since then travel. If
+  // a tensor then has another checksum than the writer's, the call fails with DATA_LOSS, and the
+  // next fetches a whole version. If the servers restart, a call in flight is ABORTED, and versions
+  // go on from the checkpoint, or from 1.
   Pending Follow(const std::string& scope, uint64_t have, const Scope& into,
                  const GetOptions& options = {});
+  // Commits the values of a version that the scope keeps as its next version, like Publish.
+  Pending RollBack(const std::string& scope, uint64_t version,
+                   std::optional<absl::Duration> timeout = {});
 
   // Training. Pushes and pulls take effect in the order of the calls.
 

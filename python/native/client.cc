@@ -3,11 +3,6 @@
 namespace sluice::python {
 namespace {
 
-std::string VariableNameOf(nb::handle key) {
-  if (!nb::isinstance<nb::str>(key)) throw nb::type_error("a variable's name must be a str");
-  return nb::cast<std::string>(key);
-}
-
 std::vector<NamedVariable> VariablesOf(const nb::dict& values) {
   std::vector<NamedVariable> variables;
   variables.reserve(values.size());
@@ -15,44 +10,6 @@ std::vector<NamedVariable> VariablesOf(const nb::dict& values) {
     variables.push_back({VariableNameOf(name), nb::cast<Variable>(value)});
   }
   return variables;
-}
-
-Scope ScopeOf(const nb::dict& values) {
-  Scope scope;
-  for (NamedVariable& variable : VariablesOf(values)) {
-    scope.Set(variable.name, std::move(variable.value));
-  }
-  return scope;
-}
-
-template <typename T>
-T CallOptionsOf(const nb::dict& given) {
-  const Options values(given);
-  T options;
-  values.Read("timeout", options.timeout);
-  values.Read("stream", options.stream);
-  if constexpr (!std::is_same_v<T, PutOptions>) {
-    values.Read("gpu", options.place);
-    values.Read("in_place", options.in_place);
-  }
-  if constexpr (std::is_same_v<T, GetOptions>) values.Read("min_version", options.min_version);
-  if constexpr (std::is_same_v<T, StepOptions>) {
-    values.Read("samples", options.samples);
-    values.Read("end_step", options.end_step);
-    values.Read("read_only", options.read_only);
-    nb::bytes position("");
-    values.Read("position", position);
-    options.position.assign(position.c_str(), position.size());
-  }
-  return options;
-}
-
-// Starting a call can take a pass over its tensors, so it is done without the GIL.
-template <typename Begin>
-Call StartCall(const ClientHandle& self, const Scope& into, const Begin& begin) {
-  const std::shared_ptr<Client> client = self.Get();
-  const WithoutGil unlocked;
-  return {begin(*client), into};
 }
 
 Call OpenClient(ClientHandle& self, const nb::dict& given) {
@@ -74,15 +31,11 @@ Call OpenClient(ClientHandle& self, const nb::dict& given) {
   return self.Open([options] { return Client::Connect(options); });
 }
 
-// Starts a Put, or a Publish if `scope` is given.
-Call StartPut(const ClientHandle& self, const std::optional<std::string>& scope,
-              const nb::dict& values, const nb::dict& given) {
+Call StartPut(const ClientHandle& self, const nb::dict& values, const nb::dict& given) {
   std::vector<NamedVariable> variables = VariablesOf(values);
   const auto options = CallOptionsOf<PutOptions>(given);
-  return StartCall(self, {}, [&](Client& client) {
-    return scope ? client.Publish(*scope, std::move(variables), options)
-                 : client.Put(std::move(variables), options);
-  });
+  return StartCall(self, {},
+                   [&](Client& client) { return client.Put(std::move(variables), options); });
 }
 
 Call StartGet(const ClientHandle& self, const Names& names, const nb::dict& out,
@@ -90,14 +43,6 @@ Call StartGet(const ClientHandle& self, const Names& names, const nb::dict& out,
   const Scope into = ScopeOf(out);
   const auto options = CallOptionsOf<GetOptions>(given);
   return StartCall(self, into, [&](Client& client) { return client.Get(names, into, options); });
-}
-
-Call StartFollow(const ClientHandle& self, const std::string& scope, uint64_t have,
-                 const nb::dict& held, const nb::dict& given) {
-  const Scope into = ScopeOf(held);
-  const auto options = CallOptionsOf<GetOptions>(given);
-  return StartCall(self, into,
-                   [&](Client& client) { return client.Follow(scope, have, into, options); });
 }
 
 // Starts a PushPull, or a Pull if there are no gradients. Looked-up rows are named after their
@@ -166,6 +111,19 @@ Call StartCheckpoint(const ClientHandle& self, const nb::dict& given) {
 
 }  // namespace
 
+std::string VariableNameOf(nb::handle key) {
+  if (!nb::isinstance<nb::str>(key)) throw nb::type_error("a variable's name must be a str");
+  return nb::cast<std::string>(key);
+}
+
+Scope ScopeOf(const nb::dict& values) {
+  Scope scope;
+  for (NamedVariable& variable : VariablesOf(values)) {
+    scope.Set(variable.name, std::move(variable.value));
+  }
+  return scope;
+}
+
 Call StartStepOf(const ClientHandle& self, Step step, const nb::dict& given) {
   step.options = CallOptionsOf<StepOptions>(given);
   step.never_replaces = true;
@@ -220,6 +178,7 @@ void BindClient(nb::module_& module) {
   nb::class_<Self> handle(module, "Client");
   BindEdits(handle);
   BindForTorch(handle);
+  BindPublishing(module, handle);
   BindLookups(module, handle);
   handle.def(nb::init<>())
       .def("open", &OpenClient)
@@ -228,7 +187,6 @@ void BindClient(nb::module_& module) {
       .def("trainers", [](const Self& self) { return self.Get()->trainers(); })
       .def("put", &StartPut)
       .def("get", &StartGet)
-      .def("follow", &StartFollow)
       .def("train", &StartTraining)
       .def("declare", &StartDeclare)
       .def("declare_table", &StartDeclareTable)

@@ -69,10 +69,7 @@ Call StartRestart(const ClientHandle& self, const nb::dict& optimizer, const Nam
 }
 
 bool TakesEdits(const ClientHandle& self) {
-  v1::Request edit;
-  edit.mutable_edit();
-  const std::shared_ptr<Client> client = self.Get();
-  return ClientState::Of(*client).sessions[0]->CheckCapability(edit, TraitsOf(edit)).ok();
+  return ClientState::Of(*self.Get()).AllServersHave(kEdits);
 }
 
 Call StartWithdraw(const ClientHandle& self, bool whole_step) {

@@ -16,7 +16,7 @@ from ._optimizers import FTRL, SGD, Adagrad, Adam, AdamW, Optimizer
 from ._pending import Pending
 from ._results import Progress, Snapshot, VariableInfo
 from ._server import Server, tune_process_for_transfers
-from ._variables import LoDTensor, NcclId, SelectedRows
+from ._variables import LoDTensor, NcclId, SelectedRows, Slice
 
 __version__: str = _native.version
 
@@ -43,6 +43,7 @@ __all__ = [
     "Progress",
     "SelectedRows",
     "Server",
+    "Slice",
     "Snapshot",
     "VariableInfo",
     "find_job",

@@ -10,12 +10,13 @@ from ._errors import InvalidArgumentError, choose
 from ._job import MODES, Credentials, Mode, credential_options, endpoint_list, find_job
 from ._optimizers import Optimizer, optimizer_options
 from ._pending import Pending, Resource, wait
-from ._results import Progress, Snapshot, VariableInfo, wait_for_listing
+from ._publishing import Publishing
+from ._results import Progress, VariableInfo, wait_for_listing
 from ._training_call import start_training
 from ._variables import Array, Device, SelectedRows, Transfer, checked_mapping, name_list, on_host
 
 
-class Client(Resource, Edits):
+class Client(Resource, Edits, Publishing):
     """One program's link to a job's servers. Thread-safe. Closing it cancels the calls in flight.
 
     `servers` lists every HOST:PORT, in the same order in every client. Without it, the servers and
@@ -97,7 +98,7 @@ class Client(Resource, Edits):
     ) -> Pending[dict[str, int]]:
         """`put` for many variables at once, in the background."""
         transfer = Transfer()
-        call = self._handle.put(None, transfer.variables(values), transfer.options(timeout=timeout))
+        call = self._handle.put(transfer.variables(values), transfer.options(timeout=timeout))
         names = list(values)
         return Pending(self, call, lambda: {name: call.version(name) for name in names})
 
@@ -126,48 +127,6 @@ class Client(Resource, Edits):
 
     def drop_scope(self, scope: str) -> None:
         wait(self._handle.drop_scope(scope))
-
-    # Published weights. A scope changes as a whole, by one writer at a time.
-
-    def publish(
-        self, scope: str, values: Mapping[str, Any], *, timeout: float | None = None
-    ) -> int:
-        """Commits `values` as the scope's next version, and returns its number."""
-        transfer = Transfer()
-        lent = transfer.variables(values)
-        call = self._handle.put(scope, lent, transfer.options(timeout=timeout))
-        wait(call, call.cancel)
-        return call.version(scope)
-
-    def follow(
-        self,
-        scope: str,
-        have: Snapshot | None = None,
-        *,
-        device: Device = None,
-        timeout: float | None = None,
-    ) -> Snapshot:
-        """Waits for a version newer than `have`, and fetches only what differs from it."""
-        return self.start_follow(scope, have, device=device, timeout=timeout).wait()
-
-    def start_follow(
-        self,
-        scope: str,
-        have: Snapshot | None = None,
-        *,
-        device: Device = None,
-        timeout: float | None = None,
-    ) -> Pending[Snapshot]:
-        """`follow` in the background."""
-        transfer = Transfer(device)
-        options = transfer.options(timeout=timeout)
-        if have is None:
-            call = self._handle.follow(scope, 0, {}, options)
-        elif (have.scope, have._gpu) == (scope, options["gpu"]):
-            call = self._handle.follow(scope, have.version, have._call.results(), options)
-        else:
-            raise InvalidArgumentError("`have` must come from the same scope and device")
-        return Pending(self, call, lambda: Snapshot(scope, call, transfer))
 
     # Training. Pushes and reads take effect in the order of the calls.
 

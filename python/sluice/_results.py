@@ -45,8 +45,9 @@ class Snapshot(Mapping[str, Any]):
 
     __eq__ = object.__eq__
 
-    def __init__(self, scope: str, call: _native.Call, transfer: Transfer) -> None:
+    def __init__(self, scope: str, call: _native.Call, transfer: Transfer, names: object) -> None:
         self.scope = scope
+        self._names = names
         self.version = call.version(scope)
         self._call = call
         self._gpu = transfer.options()["gpu"]

@@ -40,6 +40,15 @@ class SelectedRows:
     height: int = 0
 
 
+@dataclass(frozen=True, eq=False)
+class Slice:
+    """`values` is the part of a published tensor of that `shape` that begins at `offsets`."""
+
+    values: Array
+    offsets: Sequence[int]
+    shape: Sequence[int]
+
+
 @dataclass(slots=True, eq=False)
 class Lent:
     """A gradient that the library has borrowed already. Only sluice.torch makes one."""
@@ -247,6 +256,11 @@ class Transfer:
             options["stream"] = streams.pop()
         return options
 
+    def copy_of(self, value: Array) -> Array:
+        """In row-major order, beside `value`."""
+        dense = self._dense(value)
+        return dense.clone() if is_torch(dense) else dense.copy()
+
     def finish(self) -> None:
         for array, dense in self._stand_ins:
             if is_torch(array):
@@ -280,6 +294,8 @@ class Transfer:
             return self.rows(value)
         if isinstance(value, LoDTensor):
             return self.tensor(value.values, [[int(i) for i in level] for level in value.lod])
+        if isinstance(value, Slice):
+            raise InvalidArgumentError("a Slice can only be published")
         if isinstance(value, NcclId):
             return _native.NcclId.of(bytes(value))
         return self.tensor(value)
@@ -320,7 +336,8 @@ def _unwrapped(tensor: Any) -> Any:
         cuts = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
         if any(ranks > 1 and not placement.is_replicate() for placement, ranks in cuts):
             raise InvalidArgumentError(
-                "this rank has only a part of a DTensor; pass its full_tensor() or its to_local()"
+                "this rank has only a part of a DTensor; pass its full_tensor() or its to_local(), "
+                "or publish it with sluice.torch"
             )
         return _unwrapped(tensor.to_local())
     if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):

@@ -20,7 +20,7 @@ absl::Status AppendPlainTensors(const std::string& name, const Variable& variabl
     return absl::OkStatus();
   }
   const auto* rows = std::get_if<SelectedRows>(&variable);
-  const LoDTensor& values = rows != nullptr ? rows->value() : std::get<LoDTensor>(variable);
+  const LoDTensor& values = *ElementsOf(variable);
   tensors.push_back(StreamedTensor::Of(name, values));
   if (rows != nullptr) {
     ASSIGN_OR_RETURN(const LoDTensor ids, LoDTensor::Wrap(DType::kInt64, {RowCount(values.dims())},
@@ -49,8 +49,16 @@ absl::StatusOr<std::vector<StreamedTensor>> WriteWeights(const std::string& path
                                                          const Weights& weights) {
   if (weights.empty()) return NotFound("there are no variables to export");
   ExportedTensors tensors;
+  // A file has one header, so it keeps the root's metadata, or else that of the only scope with
+  // any.
+  const auto with_metadata =
+      std::ranges::count_if(weights, IsMetadataName, &Weights::value_type::first);
   for (const auto& [name, value] : weights) {
-    if (const auto* table = std::get_if<SortedRows>(&value)) {
+    if (IsMetadataName(name)) {
+      if (const auto* text = std::get_if<Variable>(&value);
+          text != nullptr && (name == kMetadataVariable || with_metadata == 1))
+        RETURN_IF_ERROR(AppendPlainTensors(kMetadataVariable, *text, tensors));
+    } else if (const auto* table = std::get_if<SortedRows>(&value)) {
       AppendSortedTable(name, *table, tensors);
     } else {
       RETURN_IF_ERROR(AppendPlainTensors(name, std::get<Variable>(value), tensors));

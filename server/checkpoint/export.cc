@@ -85,6 +85,7 @@ absl::StatusOr<CheckpointWeights> ReadCheckpointWeights(const std::string& dir,
   const auto load_weights = [&](checkpoint::LoadSource& source) {
     SortingSink sink(output, filter);
     source.table_sink = &sink;
+    source.newest_only = true;
     absl::StatusOr<ServerImage> image = LoadWeightsOnly(source);
     source.table_sink = nullptr;
     values = std::move(sink.tables);
@@ -111,7 +112,7 @@ absl::StatusOr<CheckpointWeights> ReadCheckpointWeights(const std::string& dir,
   }
   for (const PublicationImage& publication : image.publications) {
     for (const v1::Placement& variable : publication.variables) {
-      ASSIGN_OR_RETURN(values[publication.scope + '/' + variable.shape().name()],
+      ASSIGN_OR_RETURN(values[publication.scope + '/' + PublishedName(variable)],
                        FindUploaded(parts, variable));
     }
   }

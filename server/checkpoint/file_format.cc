@@ -248,4 +248,12 @@ absl::StatusOr<LoDTensor> FileReader::ReadTensor(const v1::Array& array,
   return DataLoss(Quote(array.shape().name()), " is not a dense tensor");
 }
 
+absl::StatusOr<Delta> ParseDelta(DType dtype, uint64_t tensor_bytes, const Variable& saved) {
+  const auto* encoded = std::get_if<LoDTensor>(&saved);
+  if (encoded != nullptr) {
+    if (auto delta = Delta(dtype, tensor_bytes).Parse(encoded->buffer()); delta.ok()) return delta;
+  }
+  return DataLoss("a delta does not fit its base");
+}
+
 }  // namespace sluice::checkpoint

@@ -8,6 +8,7 @@
 #include "absl/functional/function_ref.h"
 #include "core/file.h"
 #include "core/memory/memory_budget.h"
+#include "core/tensor/delta.h"
 #include "proto/checkpoint.pb.h"
 #include "sluice/variable.h"
 
@@ -95,6 +96,9 @@ class FileReader {
   uint64_t manifest_checksum_ = 0;
   v1::Manifest manifest_;
 };
+
+// `saved` is the array of a delta, which is for a tensor of that dtype and size.
+absl::StatusOr<Delta> ParseDelta(DType dtype, uint64_t tensor_bytes, const Variable& saved);
 
 // An array in a file that stays open.
 struct SavedArray {

@@ -51,6 +51,8 @@ struct LoadSource {
   size_t last_depth = 0;
   // Parameters get plain SGD in place of their optimizer. Its state is still checked for damage.
   bool weights_only = false;
+  // Only the newest version of what is stored or published is loaded, and none of it as a delta.
+  bool newest_only = false;
   // If set, tables go here and not into the image.
   TableSink* table_sink = nullptr;
 };

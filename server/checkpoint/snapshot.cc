@@ -31,19 +31,31 @@ absl::StatusOr<v1::Upload> WriteUpload(const UploadImage& staged, FileWriter& wr
   upload.set_subject(staged.subject);
   upload.set_commit(staged.commit);
   upload.set_superseded(staged.superseded);
-  for (const auto& [variable, changed, saved] : staged.parts) {
+  upload.set_version(staged.version);
+  upload.set_base(staged.base);
+  for (const UploadImage::Part& image : staged.parts) {
     v1::Upload::Part& part = *upload.add_parts();
-    part.set_changed(changed);
-    if (saved == nullptr) {
-      *part.mutable_value() = writer.Add(variable.name, variable.value);
+    part.set_changed(image.changed);
+    part.set_is_delta(image.is_delta);
+    if (image.saved != nullptr) {
+      ASSIGN_OR_RETURN(*part.mutable_value(), writer.Copy(*image.saved->file, image.saved->array));
     } else {
-      ASSIGN_OR_RETURN(*part.mutable_value(), writer.Copy(*saved->file, saved->array));
+      ASSIGN_OR_RETURN(const Variable value, image.read ? image.read() : image.variable.value);
+      *part.mutable_value() = writer.Add(image.variable.name, value);
     }
   }
   return upload;
 }
 
-void WriteStore(const ServerImage& image, FileWriter& writer, v1::Manifest& manifest) {
+void WriteVersion(const std::string& subject, const StoredVersion& one, FileWriter& writer,
+                  v1::Earlier::Version& version) {
+  version.set_version(one.version);
+  version.set_exists(one.exists);
+  if (one.whole) *version.mutable_whole() = writer.Add(subject, *one.whole);
+  *version.mutable_placements() = one.placements;
+}
+
+absl::Status WriteStore(const ServerImage& image, FileWriter& writer, v1::Manifest& manifest) {
   manifest.set_commits(image.commits);
   for (const StoredImage& variable : image.stored) {
     v1::Stored& stored = *manifest.add_stored();
@@ -60,11 +72,16 @@ void WriteStore(const ServerImage& image, FileWriter& writer, v1::Manifest& mani
     publication.set_version(published.version);
     publication.set_dropped(published.dropped);
     *publication.mutable_variables() = published.variables;
+    publication.set_keep(published.keep);
+    for (const StoredVersion& one : published.history)
+      WriteVersion(published.scope, one, writer, *publication.add_history());
   }
   for (const UploadImage& staged : image.uploads) {
     absl::StatusOr<v1::Upload> upload = WriteUpload(staged, writer);
     if (upload.ok()) {
       *manifest.add_uploads() = *std::move(upload);
+    } else if (!absl::IsDataLoss(upload.status()) && !staged.superseded) {
+      return upload.status();
     } else {
       LogWarning(Cat("an earlier version of ", Quote(staged.subject),
                      " is left out of the checkpoint: ", upload.status().message()));
@@ -73,14 +90,10 @@ void WriteStore(const ServerImage& image, FileWriter& writer, v1::Manifest& mani
   for (const auto& [subject, versions] : image.earlier) {
     v1::Earlier& earlier = *manifest.add_earlier();
     earlier.set_subject(subject);
-    for (const StoredVersion& one : versions) {
-      v1::Earlier::Version& version = *earlier.add_versions();
-      version.set_version(one.version);
-      version.set_exists(one.exists);
-      if (one.whole) *version.mutable_whole() = writer.Add(subject, *one.whole);
-      *version.mutable_placements() = one.placements;
-    }
+    for (const StoredVersion& one : versions)
+      WriteVersion(subject, one, writer, *earlier.add_versions());
   }
+  return absl::OkStatus();
 }
 
 void WriteDense(const DenseSnapshot& snapshot, FileWriter& writer, v1::Dense& dense) {
@@ -169,7 +182,7 @@ uint64_t Snapshot::StoredBytes() const {
   }
   for (const UploadImage& upload : image_.uploads) {
     for (const UploadImage::Part& part : upload.parts)
-      bytes += params::BytesOf(part.variable.value);
+      bytes += params::BytesOf(part.variable.value) + part.bytes_to_read;
   }
   return bytes;
 }
@@ -194,7 +207,7 @@ absl::StatusOr<WrittenFile> Snapshot::Write(ServerIndex server, const v1::Preamb
       WriteDense(std::exchange(dense_[i], {}), writer, dense);
     }
   }
-  WriteStore(std::exchange(image_, {}), writer, manifest);
+  RETURN_IF_ERROR(WriteStore(std::exchange(image_, {}), writer, manifest));
   return writer.Finish(manifest);
 }
 

@@ -8,6 +8,7 @@
 #include "core/log.h"
 #include "core/path.h"
 #include "core/status.h"
+#include "core/tensor/changes.h"
 #include "core/tensor/shape.h"
 #include "core/text.h"
 #include "server/checkpoint/loader.h"
@@ -20,6 +21,7 @@ using sluice::v1::Placement;
 
 absl::Status CheckPlacement(const Placement& placement) {
   RETURN_IF_ERROR(CheckPath(placement.shape().name()));
+  RETURN_IF_ERROR(CheckPath(PublishedName(placement)));
   RETURN_IF_ERROR(ElementBytes(placement.shape()).status());
   const sluice::v1::Value& shape = placement.shape();
   const bool has_rows = shape.kind() != sluice::v1::Value::NCCL_ID && !shape.dims().empty();
@@ -55,12 +57,30 @@ sluice::v1::Value ShapeOfRows(sluice::v1::Value shape, int64_t count) {
   return shape;
 }
 
+// Where a file has a part: in `whole`, or that far and then by the deltas up to this one's.
+struct SavedValue {
+  const v1::Array* whole;
+  const v1::Array* delta = nullptr;
+  const SavedValue* base = nullptr;
+};
+
+absl::StatusOr<StoredVersion> LoadVersion(const v1::Earlier::Version& saved, const FileReader& file,
+                                          const MemoryBudget& budget) {
+  for (const Placement& placement : saved.placements()) RETURN_IF_ERROR(CheckPlacement(placement));
+  StoredVersion version = {saved.version(), saved.exists(), {}, saved.placements()};
+  if (saved.has_whole()) {
+    ASSIGN_OR_RETURN(version.whole, file.Read(saved.whole(), budget));
+  }
+  return version;
+}
+
 // Loads a server's stored and published variables. When the number of servers has changed, it cuts
-// the split ones anew.
+// the split ones anew, and leaves out the earlier versions of published scopes.
 class StoreLoader {
  public:
-  StoreLoader(LoadSource& source, ServerImage& image) : source_(source), image_(image) {
-    if (source_.resharding) IndexStaged();
+  StoreLoader(LoadSource& source, ServerImage& image)
+      : source_(source), image_(image), restages_(source.resharding || source.newest_only) {
+    if (restages_) IndexStaged();
   }
 
   absl::Status LoadFile(size_t file);
@@ -80,18 +100,20 @@ class StoreLoader {
   absl::StatusOr<std::optional<Variable>> Gather(const Placement& placement, int64_t begin,
                                                  int64_t end);
   void IndexStaged();
-  const v1::Array* FindStaged(size_t file, uint64_t upload, const std::string& name) const;
+  const SavedValue* FindStaged(size_t file, uint64_t upload, const std::string& name) const;
+  absl::StatusOr<Variable> Read(size_t file, const SavedValue& saved);
 
   LoadSource& source_;
   ServerImage& image_;
+  const bool restages_;
   // By file, upload and name.
-  std::map<std::tuple<size_t, uint64_t, std::string>, const v1::Array*> staged_;
+  std::map<std::tuple<size_t, uint64_t, std::string>, SavedValue> staged_;
   std::map<std::pair<size_t, std::string>, const v1::Earlier*> earlier_;
 };
 
 absl::Status StoreLoader::LoadFile(size_t file) {
   const v1::Manifest& manifest = source_.Use(file).manifest();
-  if (!source_.resharding) {
+  if (!restages_) {
     RETURN_IF_ERROR(LoadUploads(source_.files[file][0]));
     RETURN_IF_ERROR(LoadEarlier(source_.files[file][0]));
   }
@@ -104,16 +126,21 @@ absl::Status StoreLoader::LoadFile(size_t file) {
 absl::Status StoreLoader::LoadPublication(size_t file, const v1::Publication& saved) {
   const std::string subject = saved.scope() + '/';
   PublicationImage image{saved.scope(), saved.version(), saved.dropped(), saved.variables()};
-  if (source_.resharding && !IsWhole(image.variables)) {
+  if (restages_ && !IsWhole(image.variables)) {
     if (const v1::Earlier::Version* earlier = FindWhole(file, subject)) {
       image = {saved.scope(), earlier->version(), !earlier->exists(), earlier->placements()};
     }
+  }
+  image.keep = std::clamp<uint32_t>(saved.keep(), 1, kMostKeptVersions);
+  for (int i = 0; i < saved.history_size() && !restages_; ++i) {
+    ASSIGN_OR_RETURN(image.history.emplace_back(),
+                     LoadVersion(saved.history(i), source_.Use(file), source_.budget));
   }
   for (Placement& placement : image.variables) {
     source_.Use(file);
     RETURN_IF_ERROR(CheckPlacement(placement));
     placement.set_version(image.version);
-    if (source_.resharding) RETURN_IF_ERROR(Restage(subject, placement));
+    if (restages_) RETURN_IF_ERROR(Restage(subject, placement));
   }
   if (source_.IsHome(saved.scope())) image_.publications.push_back(std::move(image));
   return absl::OkStatus();
@@ -122,12 +149,8 @@ absl::Status StoreLoader::LoadPublication(size_t file, const v1::Publication& sa
 absl::Status StoreLoader::LoadEarlier(const FileReader& file) {
   for (const v1::Earlier& earlier : file.manifest().earlier()) {
     for (const v1::Earlier::Version& saved : earlier.versions()) {
-      for (const Placement& placement : saved.placements())
-        RETURN_IF_ERROR(CheckPlacement(placement));
-      StoredVersion& version = image_.earlier[earlier.subject()].emplace_back(
-          StoredVersion{saved.version(), saved.exists(), {}, saved.placements()});
-      if (!saved.has_whole()) continue;
-      ASSIGN_OR_RETURN(version.whole, file.Read(saved.whole(), source_.budget));
+      ASSIGN_OR_RETURN(image_.earlier[earlier.subject()].emplace_back(),
+                       LoadVersion(saved, file, source_.budget));
     }
   }
   return absl::OkStatus();
@@ -155,14 +178,20 @@ const v1::Earlier::Version* StoreLoader::FindWhole(size_t file, const std::strin
 
 absl::Status StoreLoader::LoadUploads(const FileReader& file) {
   for (const v1::Upload& saved : file.manifest().uploads()) {
-    UploadImage& upload = image_.uploads.emplace_back(
-        UploadImage{saved.id(), saved.subject(), saved.commit(), {}, saved.superseded()});
+    UploadImage& upload = image_.uploads.emplace_back(UploadImage{saved.id(),
+                                                                  saved.subject(),
+                                                                  saved.commit(),
+                                                                  {},
+                                                                  saved.superseded(),
+                                                                  saved.version(),
+                                                                  saved.base()});
     for (const v1::Upload::Part& staged : saved.parts()) {
       Variable value;
       if (!saved.superseded()) {
         ASSIGN_OR_RETURN(value, file.Read(staged.value(), source_.budget));
       }
-      upload.parts.push_back({{staged.value().shape().name(), std::move(value)}, staged.changed()});
+      upload.parts.push_back(
+          {{staged.value().shape().name(), std::move(value)}, staged.changed(), staged.is_delta()});
     }
   }
   return absl::OkStatus();
@@ -173,8 +202,7 @@ absl::Status StoreLoader::LoadStored(size_t file, v1::Stored stored) {
   const std::string name =
       (stored.has_split() ? stored.split().shape() : stored.whole().shape()).name();
   RETURN_IF_ERROR(CheckPath(name));
-  if (source_.resharding && stored.has_split() &&
-      !IsWhole({&stored.split(), &stored.split() + 1})) {
+  if (restages_ && stored.has_split() && !IsWhole({&stored.split(), &stored.split() + 1})) {
     if (const v1::Earlier::Version* earlier = FindWhole(file, name)) {
       if (!earlier->exists()) return absl::OkStatus();
       stored.set_version(earlier->version());
@@ -194,7 +222,7 @@ absl::Status StoreLoader::LoadStored(size_t file, v1::Stored stored) {
   }
   Placement placement = stored.split();
   RETURN_IF_ERROR(CheckPlacement(placement));
-  if (source_.resharding && source_.server.count == 1) {
+  if (restages_ && source_.server.count == 1) {
     ASSIGN_OR_RETURN(std::optional<Variable> whole,
                      Gather(placement, 0, RowCount(DimsOf(placement.shape()))));
     if (whole) {
@@ -202,7 +230,7 @@ absl::Status StoreLoader::LoadStored(size_t file, v1::Stored stored) {
       return absl::OkStatus();
     }
     placement.set_parts(1);
-  } else if (source_.resharding) {
+  } else if (restages_) {
     RETURN_IF_ERROR(Restage(name, placement));
   }
   if (at_home) image_.stored.push_back({name, std::move(placement), stored.version()});
@@ -216,7 +244,7 @@ absl::Status StoreLoader::Restage(const std::string& subject, Placement& placeme
   if (old.parts() > 1) placement.set_parts(source_.map.PartsFor(rows));
   const std::optional<uint32_t> here =
       source_.map.PartOn(source_.server.index, name, placement.parts());
-  if (!here) return absl::OkStatus();
+  if (!here || PublishedName(old) != name) return absl::OkStatus();
   ASSIGN_OR_RETURN(std::optional<Variable> value,
                    Gather(old, FirstRowOfPart(rows, placement.parts(), *here),
                           FirstRowOfPart(rows, placement.parts(), *here + 1)));
@@ -239,12 +267,13 @@ absl::StatusOr<std::optional<Variable>> StoreLoader::Gather(const Placement& pla
     const int64_t count = FirstRowOfPart(rows, placement.parts(), part + 1) - first;
     if (first + count <= begin || first >= end) continue;
     const size_t holder = source_.old_map.ServerOfPart(shape.name(), part);
-    const v1::Array* array = FindStaged(holder, placement.upload(), shape.name());
-    if (array == nullptr) {
+    const SavedValue* saved = FindStaged(holder, placement.upload(), shape.name());
+    if (saved == nullptr) {
       LogWarning(Cat(Quote(shape.name()), " changed between two servers' saves; put it again"));
       return std::nullopt;
     }
     ASSIGN_OR_RETURN(const uint64_t bytes, ElementBytes(ShapeOfRows(placement.shape(), count)));
+    const v1::Array* array = saved->whole;
     if (array->elements().size() != bytes || bytes > source_.files[holder][0].size() ||
         array->rows().size() != (sparse ? count * sizeof(int64_t) : 0)) {
       return DataLoss(Quote(shape.name()), ": its parts do not fit it");
@@ -257,8 +286,8 @@ absl::StatusOr<std::optional<Variable>> StoreLoader::Gather(const Placement& pla
   ASSIGN_OR_RETURN(result.ids,
                    source_.budget.Allocate(sparse ? result.count * sizeof(int64_t) : 0));
   for (auto& [range, holder] : sources) {
-    const v1::Array& array = *FindStaged(holder, placement.upload(), shape.name());
-    ASSIGN_OR_RETURN(const Variable part, source_.Use(holder).Read(array, MemoryBudget()));
+    ASSIGN_OR_RETURN(const Variable part,
+                     Read(holder, *FindStaged(holder, placement.upload(), shape.name())));
     Values described;
     const std::vector<Buffer> blobs = EncodeValues({{shape.name(), part}}, described);
     if (described[0].kind() != shape.kind()) return DataLoss(Quote(shape.name()), " changes kind");
@@ -274,16 +303,35 @@ void StoreLoader::IndexStaged() {
     }
     for (const v1::Upload& saved : source_.files[file][0].manifest().uploads()) {
       for (const v1::Upload::Part& staged : saved.parts()) {
-        staged_[{file, saved.id(), staged.value().shape().name()}] = &staged.value();
+        const std::string& name = staged.value().shape().name();
+        if (!staged.is_delta()) {
+          staged_.insert({{file, saved.id(), name}, {&staged.value()}});
+        } else if (const SavedValue* base = FindStaged(file, saved.base(), name)) {
+          staged_.insert({{file, saved.id(), name}, {base->whole, &staged.value(), base}});
+        }
       }
     }
   }
 }
 
-const v1::Array* StoreLoader::FindStaged(size_t file, uint64_t upload,
-                                         const std::string& name) const {
+const SavedValue* StoreLoader::FindStaged(size_t file, uint64_t upload,
+                                          const std::string& name) const {
   const auto found = staged_.find({file, upload, name});
-  return found != staged_.end() ? found->second : nullptr;
+  return found != staged_.end() ? &found->second : nullptr;
+}
+
+absl::StatusOr<Variable> StoreLoader::Read(size_t file, const SavedValue& saved) {
+  const FileReader& reader = source_.Use(file);
+  if (saved.delta == nullptr) return reader.Read(*saved.whole, MemoryBudget());
+  ASSIGN_OR_RETURN(LoDTensor tensor, reader.ReadTensor(*saved.whole, MemoryBudget()));
+  // Deltas apply in any order.
+  for (const SavedValue* next = &saved; next->delta != nullptr; next = next->base) {
+    ASSIGN_OR_RETURN(const Variable encoded, reader.Read(*next->delta, MemoryBudget()));
+    ASSIGN_OR_RETURN(Delta delta, ParseDelta(tensor.dtype(), tensor.buffer().size(), encoded));
+    const Patch patch = {tensor.buffer(), std::move(delta)};
+    RETURN_IF_ERROR(ApplyDeltasUnchecked({&patch, 1}, {}));
+  }
+  return Variable(std::move(tensor));
 }
 
 }  // namespace
@@ -296,6 +344,7 @@ absl::StatusOr<SavedUploads> IndexUploads(const std::string& path) {
   for (const v1::Upload& upload : manifest.uploads()) {
     auto& parts = saved[upload.id()];
     for (const v1::Upload::Part& part : upload.parts()) {
+      if (part.is_delta()) continue;
       parts[part.value().shape().name()] =
           std::make_shared<SavedArray>(SavedArray{file, part.value()});
     }

@@ -54,6 +54,8 @@ class Telemetry {
   const Latencies& updates() const { return updates_; }
   // Those that took some weights from a shadow.
   std::atomic<uint64_t>& streamed_steps() { return streamed_steps_; }
+  // The deltas of published parts that the server has worked out itself.
+  std::atomic<uint64_t>& delta_encodings() { return delta_encodings_; }
   // Add to it only while it is leased.
   TraceRecorder& trace() { return trace_; }
 
@@ -70,6 +72,7 @@ class Telemetry {
   std::array<Requests, kKinds> requests_;
   Latencies updates_;
   std::atomic<uint64_t> streamed_steps_ = 0;
+  std::atomic<uint64_t> delta_encodings_ = 0;
   TraceRecorder trace_;
 };
 

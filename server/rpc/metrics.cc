@@ -91,6 +91,8 @@ void AddRequestSamples(Telemetry& telemetry, Samples& out) {
                 requests.received_bytes.load(), op);
     out.Counter("sluice_sent_bytes_total", "Payload of answers.", requests.sent_bytes.load(), op);
   }
+  out.Counter("sluice_delta_encodings_total", "Deltas of published parts worked out here.",
+              telemetry.delta_encodings().load());
 }
 
 void AddMemorySamples(const v1::ServerStatus& status, const MemoryBudget& budget, Samples& out) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 
+#include "core/tensor/shape.h"
 #include "server/command.h"
 
 // What it takes to keep a variable besides its elements: its name, dims and LoD, with the nodes of
@@ -14,14 +15,17 @@ inline uint64_t DescriptionBytes(const std::string& name, uint64_t numbers = 0) 
   return kBytesOfEntry + 4 * (name.size() + numbers * sizeof(uint64_t));
 }
 
-inline uint64_t DescriptionBytes(const std::string& name, const Variable& variable) {
-  const auto* sparse = std::get_if<SelectedRows>(&variable);
-  const LoDTensor* tensor =
-      sparse != nullptr ? &sparse->value() : std::get_if<LoDTensor>(&variable);
-  if (tensor == nullptr) return DescriptionBytes(name);
+// Its dims and the offsets of its LoD.
+inline uint64_t NumbersInShape(const Variable& variable) {
+  const LoDTensor* tensor = ElementsOf(variable);
+  if (tensor == nullptr) return 0;
   uint64_t numbers = tensor->dims().size();
   for (const auto& level : tensor->lod()) numbers += level.size();
-  return DescriptionBytes(name, numbers);
+  return numbers;
+}
+
+inline uint64_t DescriptionBytes(const std::string& name, const Variable& variable) {
+  return DescriptionBytes(name, NumbersInShape(variable));
 }
 
 inline uint64_t DescriptionBytes(const v1::Placement& placement) {

@@ -9,34 +9,46 @@
 
 namespace sluice {
 
-absl::StatusOr<Publications::Publication> Publications::NewPublication(
-    const std::string& scope, StoredVersion current) const {
-  Publication publication{std::move(current)};
-  ASSIGN_OR_RETURN(publication.name, budget_.Hold(DescriptionBytes(scope)));
-  ASSIGN_OR_RETURN(publication.descriptions,
-                   budget_.Hold(DescriptionBytes(publication.current.placements)));
-  return publication;
+absl::StatusOr<Publications::Version> Publications::NewVersion(StoredVersion version) const {
+  ASSIGN_OR_RETURN(MemoryBudget::Lease lease, budget_.Hold(DescriptionBytes(version.placements)));
+  return Version{std::move(version), std::move(lease)};
 }
 
 absl::StatusOr<Change> Publications::PreparePublish(PublishCommand& publish,
                                                     v1::Response& response) {
-  ASSIGN_OR_RETURN(
-      Publication next,
-      NewPublication(publish.scope, {publish.version, true, {}, std::move(publish.staged)}));
+  ASSIGN_OR_RETURN(Version next,
+                   NewVersion({publish.version, true, {}, std::move(publish.staged)}));
+  ASSIGN_OR_RETURN(MemoryBudget::Lease name, budget_.Hold(DescriptionBytes(publish.scope)));
   MutexLock lock(mutex_);
+  const Publication nothing;
   const auto found = publications_.find(SubjectOf(publish.scope));
-  const uint64_t current = found != publications_.end() ? found->second.current.version : 0;
-  if (publish.version != current + 1) {
-    return Aborted("another writer published version ", current, " of ", Quote(publish.scope),
-                   " meanwhile");
+  const Publication& now = found != publications_.end() ? found->second : nothing;
+  if (publish.version != now.current.version + 1) {
+    return Aborted("another writer published version ", now.current.version, " of ",
+                   Quote(publish.scope), " meanwhile");
   }
-  return [this, &publish, &response, other = std::move(next)]() mutable {
+  const uint32_t keep = publish.keep.value_or(0) != 0 ? *publish.keep : now.keep;
+  const size_t earlier = publish.keep ? keep - 1 : 0;
+  std::vector<Version> history;
+  if (earlier > 0 && now.current.exists) {
+    ASSIGN_OR_RETURN(history.emplace_back(), NewVersion(now.current));
+  }
+  return [this, &publish, &response, keep, earlier, next = std::move(next), name = std::move(name),
+          history = std::move(history)]() mutable {
     const std::string subject = SubjectOf(publish.scope);
-    const uint64_t upload = other.current.upload();
     MutexLock committing(mutex_);
-    Swap(subject, other);
-    earlier_.Replace(subject, std::move(other.current), std::move(other.descriptions), upload,
-                     publish.saved, response);
+    Publication& publication = publications_[subject];
+    publication.name = std::move(name);
+    publication.keep = keep;
+    for (Version& version : publication.history) {
+      if (history.size() < earlier) history.push_back(std::move(version));
+    }
+    publication.history.swap(history);
+    Replace(subject, publication, std::move(next), publish.saved, response);
+    if (publication.history.empty()) return;
+    v1::Settle::Outcome& outcome = *response.add_outcomes();
+    outcome.set_subject(subject);
+    for (const Version& version : publication.history) outcome.add_history(version.upload());
   };
 }
 
@@ -46,42 +58,61 @@ Change Publications::PrepareDrop(const std::string& scope, v1::Response& respons
     for (auto [next, end] = ScopeRange(publications_, scope); next != end; ++next) {
       auto& [subject, publication] = *next;
       response.add_superseded(subject);
-      size_ -= publication.current.placements.size();
-      StoredVersion dropped = std::exchange(publication.current, {publication.current.version});
-      earlier_.Replace(subject, std::move(dropped), std::move(publication.descriptions), 0, {},
-                       response);
+      publication.keep = 1;
+      publication.history.clear();
+      Replace(subject, publication, {{publication.current.version}}, {}, response);
     }
   };
 }
 
-void Publications::Swap(const std::string& subject, Publication& next) {
-  Publication& slot = publications_[subject];
-  size_ += next.current.placements.size() - slot.current.placements.size();
-  std::swap(slot, next);
+void Publications::Replace(const std::string& subject, Publication& publication, Version next,
+                           const SaveReports& reports, v1::Response& response) {
+  size_ += next.placements.size() - publication.current.placements.size();
+  Version replaced = std::exchange(publication.current, std::move(next));
+  MemoryBudget::Lease lease = std::move(replaced.descriptions);
+  earlier_.Replace(subject, std::move(replaced), std::move(lease), publication.current.upload(),
+                   reports, response);
+}
+
+absl::StatusOr<const StoredVersion*> Publications::FindKept(const Publication& publication,
+                                                            const FollowCommand& follow) {
+  const Version& current = publication.current;
+  if (follow.version >= current.version) return &current;
+  for (const Version& version : publication.history) {
+    if (version.version == follow.version) return &version;
+  }
+  const auto gone = Cat("version ", follow.version, " of ", Quote(follow.scope), " is gone");
+  if (!current.exists) return NotFound(gone, ", since the scope was dropped");
+  const Version& oldest = publication.history.empty() ? current : publication.history.back();
+  return NotFound(gone, "; the scope has versions ", oldest.version, " to ", current.version,
+                  ", and `keep` in a publish says how many");
 }
 
 absl::StatusOr<bool> Publications::Follow(const CallPtr& call, const FollowCommand& follow,
                                           const WaitQueue::Resume& again) {
   const std::string subject = SubjectOf(follow.scope);
   MutexLock lock(mutex_);
-  const StoredVersion nothing;
+  const Publication nothing;
   const auto found = publications_.find(subject);
-  const StoredVersion* chosen = found != publications_.end() ? &found->second.current : &nothing;
+  const Publication& publication = found != publications_.end() ? found->second : nothing;
+  const StoredVersion* chosen = &publication.current;
   std::optional<StoredVersion> earlier;
-  if (std::find(follow.lost.begin(), follow.lost.end(), chosen->upload()) != follow.lost.end()) {
+  if (follow.version != 0) {
+    ASSIGN_OR_RETURN(chosen, FindKept(publication, follow));
+  } else if (std::ranges::find(follow.lost, chosen->upload()) != follow.lost.end()) {
     earlier = earlier_.Find(subject, follow.lost);
     if (earlier) chosen = &*earlier;
   }
   const uint64_t readable = chosen->exists ? chosen->version : 0;
-  if (readable >= follow.min_version) {
+  const uint64_t awaited = follow.version != 0 ? follow.version : follow.min_version;
+  if (readable >= awaited) {
     call->reply.response.set_step(chosen->version);
     *call->reply.response.mutable_placements() = chosen->placements;
     return true;
   }
-  auto explain = [readable, &follow](const Call& late) {
-    return DeadlineExceeded("nobody published version ", follow.min_version, " of ",
-                            Quote(follow.scope), " in ", FormatSeconds(late.timeout),
-                            "; it is at version ", readable);
+  auto explain = [readable, awaited, &follow](const Call& late) {
+    return DeadlineExceeded("nobody published version ", awaited, " of ", Quote(follow.scope),
+                            " in ", FormatSeconds(late.timeout), "; it is at version ", readable);
   };
   RETURN_IF_ERROR(waiting_.Park(subject, {call, again, explain}));
   return false;
@@ -92,7 +123,8 @@ void Publications::List(const std::string& scope, Placements& placements) const 
   for (auto [next, end] = ScopeRange(publications_, scope); next != end; ++next) {
     for (const v1::Placement& variable : next->second.current.placements) {
       v1::Placement& listed = *placements.Add() = variable;
-      listed.mutable_shape()->set_name(next->first + variable.shape().name());
+      listed.mutable_shape()->set_name(next->first + PublishedName(variable));
+      listed.clear_asked();
       listed.set_version(next->second.current.version);
     }
   }
@@ -104,25 +136,55 @@ uint64_t Publications::UploadOf(const std::string& subject) const {
   return found != publications_.end() ? found->second.current.upload() : 0;
 }
 
+std::vector<uint64_t> Publications::HistoryOf(const std::string& subject) const {
+  std::vector<uint64_t> uploads;
+  MutexLock lock(mutex_);
+  if (const auto found = publications_.find(subject); found != publications_.end()) {
+    for (const Version& version : found->second.history) uploads.push_back(version.upload());
+  }
+  return uploads;
+}
+
+StoredVersion Publications::Current(const std::string& scope) const {
+  MutexLock lock(mutex_);
+  const auto found = publications_.find(SubjectOf(scope));
+  if (found == publications_.end()) return {};
+  const StoredVersion& current = found->second.current;
+  return current;
+}
+
 void Publications::Export(ServerImage& image) const {
   MutexLock lock(mutex_);
   for (const auto& [subject, publication] : publications_) {
     const StoredVersion& current = publication.current;
-    image.publications.push_back({subject.substr(0, subject.size() - 1), current.version,
-                                  !current.exists, current.placements});
+    image.publications.push_back({subject.substr(0, subject.size() - 1),
+                                  current.version,
+                                  !current.exists,
+                                  current.placements,
+                                  publication.keep,
+                                  {publication.history.begin(), publication.history.end()}});
   }
 }
 
 absl::StatusOr<Change> Publications::PrepareImport(const ServerImage& image) {
   PathMap<Publication> imported;
   for (const PublicationImage& saved : image.publications) {
-    ASSIGN_OR_RETURN(
-        imported[SubjectOf(saved.scope)],
-        NewPublication(saved.scope, {saved.version, !saved.dropped, {}, saved.variables}));
+    Publication& publication = imported[SubjectOf(saved.scope)];
+    publication.keep = saved.keep;
+    ASSIGN_OR_RETURN(publication.name, budget_.Hold(DescriptionBytes(saved.scope)));
+    ASSIGN_OR_RETURN(publication.current,
+                     NewVersion({saved.version, !saved.dropped, {}, saved.variables}));
+    for (const StoredVersion& version : saved.history) {
+      ASSIGN_OR_RETURN(publication.history.emplace_back(), NewVersion(version));
+    }
   }
   return [this, imported = std::move(imported)]() mutable {
     MutexLock lock(mutex_);
-    for (auto& [subject, publication] : imported) Swap(subject, publication);
+    for (auto& [subject, publication] : imported) {
+      Publication& slot = publications_[subject];
+      size_ += publication.current.placements.size() - slot.current.placements.size();
+      std::swap(slot, publication);
+    }
   };
 }
 

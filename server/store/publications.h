@@ -11,7 +11,7 @@
 
 namespace sluice {
 
-// The current version of each published scope whose home is this server, as the placements of its
+// The versions of each published scope whose home is this server, as the placements of their
 // variables. Their values are in the servers' Uploads. Thread-safe.
 //
 // Call the Prepare methods and Clear through the commit point, with Extent::kNames or more.
@@ -32,6 +32,9 @@ class Publications {
   void List(const std::string& scope, Placements& placements) const;
   // For the scope's path and a slash. 0 if nothing is published there.
   uint64_t UploadOf(const std::string& subject) const;
+  // The uploads of the earlier versions that it keeps.
+  std::vector<uint64_t> HistoryOf(const std::string& subject) const;
+  StoredVersion Current(const std::string& scope) const;
 
   // The published variables of all scopes.
   size_t size() const { return size_; }
@@ -41,19 +44,28 @@ class Publications {
   void Clear();
 
  private:
-  // It outlasts DropScope, empty, so that a reader's version never comes to mean other values.
-  struct Publication {
-    StoredVersion current;
-    // For the scope's name, and for the descriptions of its variables.
-    MemoryBudget::Lease name;
+  struct Version : StoredVersion {
     MemoryBudget::Lease descriptions;
   };
+  // It outlasts DropScope, empty, so that a reader's version never comes to mean other values.
+  struct Publication {
+    Version current;
+    // With the current one, the scope keeps this many versions.
+    uint32_t keep = 1;
+    // The newest first.
+    std::vector<Version> history;
+    MemoryBudget::Lease name;
+  };
 
-  absl::StatusOr<Publication> NewPublication(const std::string& scope, StoredVersion current) const;
+  absl::StatusOr<Version> NewVersion(StoredVersion version) const;
+  static absl::StatusOr<const StoredVersion*> FindKept(const Publication& publication,
+                                                       const FollowCommand& follow);
   // What the scope's uploads name as their subject. It is also its key and its followers' topic.
   static std::string SubjectOf(const std::string& scope) { return scope + '/'; }
-  // Leaves the earlier one in `next`.
-  void Swap(const std::string& subject, Publication& next) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Makes `next` the current version, and hands the one before to the EarlierVersions.
+  void Replace(const std::string& subject, Publication& publication, Version next,
+               const SaveReports& reports, v1::Response& response)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const MemoryBudget budget_;
   WaitQueue& waiting_;

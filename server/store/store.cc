@@ -7,22 +7,29 @@
 
 #include "core/status.h"
 #include "core/text.h"
+#include "core/thread/parallel.h"
+#include "server/store/part_builder.h"
+#include "server/store/part_reader.h"
 
 namespace sluice {
 
 using enum CommitPoint::Extent;
 
 Store::Store(const Dependencies& with)
-    : commit_point_(with.commit_point),
+    : resources_(with.resources),
+      commit_point_(with.commit_point),
       waiting_(with.waiting),
       workers_(with.workers),
       step_(with.step),
       takes_checkpoints_(with.takes_checkpoints),
-      uploads_(with.budget, with.instance),
+      uploads_(resources_, with.instance),
       earlier_(takes_checkpoints_, with.index, uploads_),
-      variables_(with.budget, waiting_, earlier_),
-      publications_(with.budget, waiting_, earlier_),
-      review_(takes_checkpoints_, commit_point_, uploads_, earlier_, variables_, publications_) {}
+      variables_(resources_.budget, waiting_, earlier_),
+      publications_(resources_.budget, waiting_, earlier_),
+      review_(takes_checkpoints_, commit_point_, uploads_, earlier_, variables_, publications_),
+      barriers_(waiting_),
+      teams_({resources_.budget, commit_point_, waiting_, barriers_, uploads_, publications_,
+              with.instance}) {}
 
 absl::Status Store::CommitWrite(v1::Response& response, const Placements& staged,
                                 absl::FunctionRef<absl::StatusOr<Change>()> prepare) {
@@ -106,37 +113,71 @@ void Store::Serve(const CallPtr& call, DeleteCommand& command) {
 }
 
 void Store::Serve(const CallPtr& call, StageCommand& stage) {
-  // Comparing can take long and needs no lock, so it comes before the commit point.
-  absl::StatusOr<Uploads::Parts> parts = uploads_.CompareWithBase(stage);
-  if (!parts.ok()) return call->Finish(parts.status());
-  const Caller& caller = call->caller;
-  const bool at_home = IsHomeOfSubject(caller, stage.subject);
-  const absl::Status status = commit_point_.Commit(kNames, [&] {
-    return uploads_.PrepareStage(stage, caller.client, at_home, *std::move(parts));
-  });
-  if (takes_checkpoints_ && caller.server_count > 1) {
-    (*call->reply.response.add_saved() = uploads_.Report(stage.subject))
-        .set_server(caller.server_index);
+  if (!stage.writer) return call->Finish(Stage(call->caller, stage, call->reply.response));
+  // No scope's name begins with a line break.
+  const std::vector<CallPtr> calls =
+      barriers_.Arrive(Cat('\n', stage.upload), *stage.writer, call, "send its slices");
+  if (calls.empty()) return;
+  // The upload is writer 0's, as if that had sent all of it.
+  Call& first = *calls[0];
+  auto& joint = std::get<StageCommand>(first.command);
+  for (size_t i = 1; i < calls.size(); ++i) {
+    std::ranges::move(std::get<StageCommand>(calls[i]->command).pieces,
+                      std::back_inserter(joint.pieces));
   }
-  call->Finish(status);
+  const absl::Status status = Stage(first.caller, joint, first.reply.response);
+  for (const CallPtr& one : calls) one->Finish(status);
+}
+
+absl::Status Store::Stage(const Caller& caller, StageCommand& stage, v1::Response& response) {
+  ASSIGN_OR_RETURN(Uploads::Parts parts, BuildParts(stage, uploads_, resources_));
+  const bool at_home = IsHomeOfSubject(caller, stage.subject);
+  RETURN_IF_ERROR(commit_point_.Commit(kNames, [&] {
+    return uploads_.PrepareStage(stage, caller.client, at_home, std::move(parts));
+  }));
+  if (takes_checkpoints_ && caller.server_count > 1)
+    (*response.add_saved() = uploads_.Report(stage.subject)).set_server(caller.server_index);
+  return absl::OkStatus();
+}
+
+void Store::Serve(const CallPtr& call, JoinCommand& join) { teams_.Serve(call, join.request); }
+
+void Store::ClientLost(uint64_t client) {
+  if (barriers_.empty() && teams_.empty()) return;
+  workers_.Post({}, [this, client] {
+    barriers_.ClientLost(client);
+    teams_.ClientLost(client);
+  });
 }
 
 void Store::Serve(const CallPtr& call, FetchCommand& fetch) {
-  const auto serve = [this, call, &fetch] { call->Finish(Fetch(fetch, call->reply)); };
-  const bool reads_disk = takes_checkpoints_ && std::any_of(fetch.parts.begin(), fetch.parts.end(),
-                                                            [this](const FetchCommand::Part& part) {
-                                                              return uploads_.IsOnDisk(part.upload);
-                                                            });
-  reads_disk ? call->RunOn(workers_, {Work::kUnbounded}, serve) : serve();
+  const bool slow = std::ranges::any_of(fetch.parts, [&](const FetchCommand::Part& part) {
+    return part.upload != 0 && (part.box || fetch.base != 0 || uploads_.IsSlowToRead(part.upload));
+  });
+  if (!slow) return call->Finish(Fetch(fetch, nullptr, call->reply));
+  call->RunOn(workers_, {Work::kUnbounded, fetch.has_parameters()},
+              [this, call, &fetch] { call->Finish(Fetch(fetch, &resources_.pool, call->reply)); });
 }
 
-absl::Status Store::Fetch(const FetchCommand& fetch, Reply& reply) {
+absl::Status Store::Fetch(const FetchCommand& fetch, ThreadPool* pool, Reply& reply) {
+  std::vector<absl::StatusOr<FetchedPart>> staged(fetch.parts.size());
+  RunTasks(pool, std::ssize(staged), [&](int64_t i) {
+    if (fetch.parts[i].upload != 0)
+      staged[i] = FetchPart(fetch, fetch.parts[i], uploads_, resources_);
+    return absl::OkStatus();
+  }).IgnoreError();
   const CommitPoint::Locks one_step =
       fetch.has_parameters() ? commit_point_.Lock(kParameters) : CommitPoint::Locks();
   reply.response.set_step(step_());
-  for (const FetchCommand::Part& part : fetch.parts) {
+  for (size_t i = 0; i < staged.size(); ++i) {
+    const FetchCommand::Part& part = fetch.parts[i];
     if (part.upload != 0) {
-      RETURN_IF_ERROR(uploads_.Read(part, fetch.since, reply));
+      if (absl::IsNotFound(staged[i].status())) reply.response.set_lost(part.upload);
+      RETURN_IF_ERROR(staged[i].status());
+      if (!staged[i]->value) continue;
+      reply.values.push_back({part.name, *std::move(staged[i]->value)});
+      reply.response.add_versions(staged[i]->changed);
+      if (fetch.base != 0) reply.response.add_checksums(staged[i]->checksum);
       continue;
     }
     const absl::StatusOr<ParameterPtr> found = variables_.FindParameter(part.name);
@@ -163,9 +204,13 @@ void Store::Serve(const CallPtr& call, SettleCommand& settle) {
 
 void Store::Serve(const CallPtr& call, PublishCommand& publish) {
   v1::Response& response = call->reply.response;
+  const uint64_t upload = UploadOfVersion(publish.staged);
   const absl::Status status = CommitWrite(
       response, publish.staged, [&] { return publications_.PreparePublish(publish, response); });
-  if (status.ok()) publications_.WakeFollowers(publish.scope);
+  if (status.ok()) {
+    publications_.WakeFollowers(publish.scope);
+    teams_.Committed(publish.scope, upload);
+  }
   call->Finish(status);
 }
 

@@ -8,6 +8,7 @@
 #include "server/store/upload_review.h"
 #include "server/store/uploads.h"
 #include "server/store/variables.h"
+#include "server/store/writer_teams.h"
 
 namespace sluice {
 
@@ -16,7 +17,7 @@ namespace sluice {
 class Store {
  public:
   struct Dependencies {
-    const MemoryBudget& budget;
+    PartResources resources;
     CommitPoint& commit_point;
     WaitQueue& waiting;
     Workers& workers;
@@ -35,6 +36,7 @@ class Store {
   void Serve(const CallPtr& call, ListCommand& list);
   void Serve(const CallPtr& call, DeleteCommand& command);
   void Serve(const CallPtr& call, StageCommand& stage);
+  void Serve(const CallPtr& call, JoinCommand& join);
   void Serve(const CallPtr& call, FetchCommand& fetch);
   void Serve(const CallPtr& call, SettleCommand& settle);
   void Serve(const CallPtr& call, PublishCommand& publish);
@@ -51,6 +53,8 @@ class Store {
   // The puts, deletions and publishes so far that changed a name or a part on this server.
   uint64_t changes() const { return writes_ + changed_parts_; }
 
+  // The client has closed or is out of touch, so the writers that wait for it should not.
+  void ClientLost(uint64_t client);
   // For a restore, which may have brought what any call waits for.
   void WakeAllWaiters();
 
@@ -69,8 +73,10 @@ class Store {
   template <typename Parked>
   WaitQueue::Resume Again();
   absl::Status ReadParameters(const Variables::FoundParameters& parameters, Reply& reply);
-  absl::Status Fetch(const FetchCommand& fetch, Reply& reply);
+  absl::Status Stage(const Caller& caller, StageCommand& stage, v1::Response& response);
+  absl::Status Fetch(const FetchCommand& fetch, ThreadPool* pool, Reply& reply);
 
+  const PartResources resources_;
   CommitPoint& commit_point_;
   WaitQueue& waiting_;
   Workers& workers_;
@@ -81,6 +87,8 @@ class Store {
   Variables variables_;
   Publications publications_;
   UploadReview review_;
+  WriterBarriers barriers_;
+  WriterTeams teams_;
   // Those whose home is this server, and the others.
   std::atomic<uint64_t> writes_ = 0;
   std::atomic<uint64_t> changed_parts_ = 0;

@@ -76,10 +76,11 @@ void UploadReview::Judge(const v1::Review& review, v1::Response& response) {
            earlier_.Review(upload.subject(), outcome.upload(), reports[upload.subject()])) {
         outcome.add_keep(id);
       }
+      for (const uint64_t id : publications_.HistoryOf(upload.subject())) outcome.add_history(id);
       known = &outcome;
     }
-    if (upload.id() != known->upload() &&
-        std::find(known->keep().begin(), known->keep().end(), upload.id()) == known->keep().end()) {
+    if (upload.id() != known->upload() && std::ranges::count(known->keep(), upload.id()) == 0 &&
+        std::ranges::count(known->history(), upload.id()) == 0) {
       uploads_.GiveUp(upload.id());
     }
   }

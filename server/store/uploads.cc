@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/log.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "server/checkpoint/file_format.h"
@@ -14,8 +13,8 @@ namespace {
 
 constexpr size_t kMostGivenUp = 4096;
 
-bool Keeps(const v1::Settle::Outcome& outcome, uint64_t id) {
-  return std::find(outcome.keep().begin(), outcome.keep().end(), id) != outcome.keep().end();
+bool HasId(const google::protobuf::RepeatedField<uint64_t>& ids, uint64_t id) {
+  return std::find(ids.begin(), ids.end(), id) != ids.end();
 }
 
 // By subject, the uploads that the image's split variables and published scopes read from.
@@ -34,13 +33,19 @@ std::map<std::string, uint64_t> CurrentUploads(const ServerImage& image) {
 
 }  // namespace
 
-absl::StatusOr<Uploads::Parts> Uploads::CompareWithBase(StageCommand& stage) const {
-  Parts parts;
-  for (auto& [name, value] : stage.parts) {
-    ASSIGN_OR_RETURN(parts[name], StagedPart::After(Find(stage.base, name).staged, name,
-                                                    std::move(value), stage.version, budget_));
-  }
-  return parts;
+absl::StatusOr<Variable> Uploads::Part::Value(const PartResources& resources) const {
+  if (staged != nullptr) return staged->Value(resources);
+  if (saved == nullptr) return DataLoss("this server has lost a part of that version");
+  return saved->file->Read(saved->array, resources.budget);
+}
+
+std::vector<uint64_t> Uploads::BasesAfter(uint64_t id, const Map& uploads) {
+  const auto found = uploads.find(id);
+  if (found == uploads.end()) return {};
+  std::vector<uint64_t> bases = found->second.bases;
+  bases.insert(bases.begin(), id);
+  bases.resize(std::min(bases.size(), kMostVersionsBehind));
+  return bases;
 }
 
 absl::StatusOr<Change> Uploads::PrepareStage(const StageCommand& stage, uint64_t client,
@@ -51,7 +56,7 @@ absl::StatusOr<Change> Uploads::PrepareStage(const StageCommand& stage, uint64_t
                 .version = stage.version,
                 .home = stage.home,
                 .at_home = at_home};
-  ASSIGN_OR_RETURN(upload.description, budget_.Hold(DescriptionBytes(stage.subject)));
+  ASSIGN_OR_RETURN(upload.description, resources_.budget.Hold(DescriptionBytes(stage.subject)));
   for (auto& part : parts) {
     const uint64_t changed = part.second->changed();
     upload.parts[part.first] = {std::move(part.second), changed};
@@ -60,6 +65,7 @@ absl::StatusOr<Change> Uploads::PrepareStage(const StageCommand& stage, uint64_t
   if (uploads_.contains(stage.upload)) {
     return AlreadyExists("upload ", stage.upload, " is staged already");
   }
+  upload.bases = BasesAfter(stage.base, uploads_);
   return [this, id = stage.upload, upload = std::move(upload)]() mutable {
     MutexLock committing(mutex_);
     Insert(id, std::move(upload));
@@ -84,8 +90,12 @@ void Uploads::Commit(uint64_t id, uint64_t commit) {
 Change Uploads::PrepareSettle(const SettleCommand& settle, bool& changed_a_part) {
   MutexLock lock(mutex_);
   bool concerned = false;
-  for (const v1::Settle::Outcome& outcome : settle.outcomes)
+  for (const v1::Settle::Outcome& outcome : settle.outcomes) {
     concerned |= !IdsOf(outcome.subject()).empty();
+    // Its Stage may still be at work.
+    if (outcome.commit() == 0 && !uploads_.contains(outcome.upload()))
+      RememberGivenUp(outcome.upload());
+  }
   if (!concerned) return nullptr;
   return [this, &settle, &changed_a_part, freed = Map()]() mutable {
     const Clock::time_point began = Clock::now() - absl::ToChronoNanoseconds(settle.elapsed);
@@ -95,11 +105,8 @@ Change Uploads::PrepareSettle(const SettleCommand& settle, bool& changed_a_part)
         Upload& upload = uploads_.at(id);
         changed_a_part |= outcome.commit() != 0 && !upload.at_home;
         if (id == outcome.upload()) upload.commit = std::max(upload.commit, outcome.commit());
-        if (Keeps(outcome, id)) {
-          Supersede(upload, outcome);
-        } else if (IsUseless(id, upload, outcome, began)) {
+        if (!KeepAsEarlier(id, upload, outcome) && IsUseless(id, upload, outcome, began))
           Remove(id, freed);
-        }
       }
     }
   };
@@ -113,10 +120,13 @@ bool Uploads::IsUseless(uint64_t id, const Upload& upload, const v1::Settle::Out
   return outcome.commit() != 0 && upload.orphaned && *upload.orphaned < began;
 }
 
-void Uploads::Supersede(Upload& upload, const v1::Settle::Outcome& outcome) {
+bool Uploads::KeepAsEarlier(uint64_t id, Upload& upload, const v1::Settle::Outcome& outcome) {
+  const bool in_history = HasId(outcome.history(), id);
+  if (!in_history && !HasId(outcome.keep(), id)) return false;
   if (upload.commit == 0) upload.commit = std::max<uint64_t>(outcome.commit(), 2) - 1;
-  upload.superseded = true;
+  upload.superseded = !in_history;
   LeaveMemoryIfSaved(upload);
+  return true;
 }
 
 void Uploads::LeaveMemoryIfSaved(Upload& upload) {
@@ -125,34 +135,35 @@ void Uploads::LeaveMemoryIfSaved(Upload& upload) {
   }
 }
 
-bool Uploads::IsOnDisk(uint64_t id) const {
+bool Uploads::IsSlowToRead(uint64_t id) const {
   MutexLock lock(mutex_);
   const auto found = uploads_.find(id);
-  return found != uploads_.end() && !found->second.parts.empty() &&
-         found->second.parts.begin()->second.staged == nullptr;
+  if (found == uploads_.end()) return false;
+  const Upload& upload = found->second;
+  return upload.subject.ends_with('/') || upload.version != 0 ||
+         (!upload.parts.empty() && upload.parts.begin()->second.staged == nullptr);
 }
 
-absl::Status Uploads::Read(const FetchCommand::Part& wanted, uint64_t since, Reply& reply) const {
-  const auto lost = [&] {
-    reply.response.set_lost(wanted.upload);
-    return NotFound("this server has no part of ", Quote(wanted.name));
-  };
-  const Part part = Find(wanted.upload, wanted.name);
-  if (part.staged == nullptr && part.saved == nullptr) return lost();
-  if (since != 0 && MayBeUndone(wanted.upload, since)) since = 0;
-  if (since != 0 && part.changed <= since) return absl::OkStatus();
-  absl::StatusOr<Variable> value;
-  if (part.staged != nullptr) {
-    value = since != 0 ? part.staged->ChangesSince(since, budget_) : part.staged->value();
-  } else if (value = part.saved->file->Read(part.saved->array, budget_);
-             absl::IsDataLoss(value.status())) {
-    LogWarning(Cat("the newest checkpoint is damaged: ", value.status().message()));
-    return lost();
-  }
-  RETURN_IF_ERROR(value.status());
-  reply.values.push_back({wanted.name, *std::move(value)});
-  reply.response.add_versions(part.changed);
-  return absl::OkStatus();
+std::optional<std::vector<std::string>> Uploads::NamesIn(uint64_t id) const {
+  MutexLock lock(mutex_);
+  const auto found = uploads_.find(id);
+  if (found == uploads_.end()) return std::nullopt;
+  std::vector<std::string> names;
+  names.reserve(found->second.parts.size());
+  for (const auto& [name, part] : found->second.parts) names.push_back(name);
+  return names;
+}
+
+std::optional<uint64_t> Uploads::VersionOfBase(uint64_t upload, uint64_t base) const {
+  if (base == 0) return std::nullopt;
+  if (base == upload) return UINT64_MAX;
+  MutexLock lock(mutex_);
+  const auto found = uploads_.find(upload);
+  if (found == uploads_.end()) return std::nullopt;
+  const std::vector<uint64_t>& bases = found->second.bases;
+  const auto behind = std::ranges::find(bases, base);
+  if (behind == bases.end()) return std::nullopt;
+  return found->second.version - 1 - (behind - bases.begin());
 }
 
 bool Uploads::Abandon(uint64_t client) {
@@ -200,9 +211,13 @@ void Uploads::GiveUp(uint64_t id) {
 void Uploads::GiveUpLocked(uint64_t id, Map& freed) {
   const auto found = uploads_.find(id);
   // One that was committed and replaced needs no guard, and must not push out one that does.
-  if (found == uploads_.end() || found->second.commit == 0) given_up_.push_back(id);
-  if (given_up_.size() > kMostGivenUp) given_up_.pop_front();
+  if (found == uploads_.end() || found->second.commit == 0) RememberGivenUp(id);
   Remove(id, freed);
+}
+
+void Uploads::RememberGivenUp(uint64_t id) {
+  given_up_.push_back(id);
+  if (given_up_.size() > kMostGivenUp) given_up_.pop_front();
 }
 
 void Uploads::Free(const Listed& judged, const Outcomes& outcomes) {
@@ -219,9 +234,7 @@ void Uploads::Free(const Listed& judged, const Outcomes& outcomes) {
     if (one.id() == outcome.upload()) {
       if (upload.commit == 0) upload.commit = std::max<uint64_t>(outcome.commit(), 1);
       upload.superseded = false;
-    } else if (Keeps(outcome, one.id())) {
-      Supersede(upload, outcome);
-    } else {
+    } else if (!KeepAsEarlier(one.id(), upload, outcome)) {
       Remove(one.id(), freed);
     }
   }
@@ -256,9 +269,9 @@ void Uploads::EndSave(std::optional<SavedUploads> saved) {
     if (!saved) continue;
     upload.in_last_save = in_this_save;
     keeps_earlier |= upload.superseded;
-    for (auto& [name, place] : (*saved)[id]) {
-      if (const auto part = upload.parts.find(name); part != upload.parts.end())
-        part->second.saved = std::move(place);
+    std::map<std::string, SavedPart>& places = (*saved)[id];
+    for (auto& [name, part] : upload.parts) {
+      if (part.staged != nullptr || places.contains(name)) part.saved = std::move(places[name]);
     }
     LeaveMemoryIfSaved(upload);
   }
@@ -303,35 +316,70 @@ uint64_t Uploads::reasons_to_review() const {
 std::vector<UploadImage> Uploads::Export() const {
   std::vector<UploadImage> images;
   MutexLock lock(mutex_);
-  for (const auto& [id, upload] : uploads_) {
-    UploadImage& image =
-        images.emplace_back(UploadImage{id, upload.subject, upload.commit, {}, upload.superseded});
-    for (const auto& [name, part] : upload.parts) {
-      if (part.staged != nullptr) {
-        image.parts.push_back({{name, part.staged->value()}, part.changed});
-      } else if (part.saved != nullptr) {
-        image.parts.push_back({{name}, part.changed, part.saved});
-      }
+  images.reserve(uploads_.size());
+  for (const auto& [id, upload] : uploads_) images.push_back(ImageOf(id, upload));
+  std::ranges::stable_sort(images, {}, &UploadImage::version);
+  return images;
+}
+
+UploadImage Uploads::ImageOf(uint64_t id, const Upload& upload) const {
+  UploadImage image = {id, upload.subject, upload.commit, {}, upload.superseded, upload.version};
+  // A restore leaves a superseded upload in the file, so no delta leads to or from one.
+  const auto base = uploads_.find(upload.bases.empty() ? 0 : upload.bases[0]);
+  if (base != uploads_.end() && !upload.superseded && !base->second.superseded &&
+      base->second.version < upload.version)
+    image.base = base->first;
+  for (const auto& [name, part] : upload.parts) {
+    if (part.staged == nullptr && part.saved == nullptr) continue;
+    UploadImage::Part& saved = image.parts.emplace_back(UploadImage::Part{{name}, part.changed});
+    if (part.staged == nullptr) {
+      saved.saved = part.saved;
+      continue;
+    }
+    const PartPtr before = FindIn(uploads_, image.base, name).staged;
+    if (const auto delta = before != nullptr ? part.staged->DeltaFrom(*before) : std::nullopt) {
+      saved.variable.value = delta->AsTensor();
+      saved.is_delta = true;
+    } else {
+      saved.bytes_to_read = part.staged->bytes();
+      saved.read = [staged = part.staged, resources = resources_] {
+        // A copy is needed only while a reader has another version, and only for this one part.
+        const MemoryBudget::Spending spending({.promised = true});
+        return staged->Value(resources);
+      };
     }
   }
-  return images;
+  return image;
+}
+
+absl::StatusOr<PartPtr> Uploads::ImportPart(const UploadImage& upload,
+                                            const UploadImage::Part& saved,
+                                            const Map& earlier) const {
+  const auto& [name, value] = saved.variable;
+  if (!saved.is_delta) return StagedPart::Create(name, value, saved.changed, resources_.budget);
+  const PartPtr before = FindIn(earlier, upload.base, name).staged;
+  if (before == nullptr || !before->is_dense()) return DataLoss(Quote(name), " lacks its base");
+  ASSIGN_OR_RETURN(const Delta delta,
+                   checkpoint::ParseDelta(before->dtype(), before->bytes(), value));
+  return StagedPart::Patched(before, name, delta, saved.changed, resources_);
 }
 
 absl::StatusOr<Change> Uploads::PrepareImport(const ServerImage& image) {
   Map imported;
   for (const UploadImage& one : image.uploads) {
-    Upload& upload = imported[one.id];
-    upload = {.subject = one.subject,
-              .commit = one.commit,
-              .superseded = one.superseded,
-              .abandoned = true,
-              .orphaned = Clock::now()};
+    Upload upload = {.subject = one.subject,
+                     .version = one.version,
+                     .bases = BasesAfter(one.base, imported),
+                     .commit = one.commit,
+                     .superseded = one.superseded,
+                     .abandoned = true,
+                     .orphaned = Clock::now()};
     for (const UploadImage::Part& saved : one.parts) {
-      const auto& [name, value] = saved.variable;
-      Part& part = upload.parts[name] = {.changed = saved.changed};
+      Part& part = upload.parts[saved.variable.name] = {.changed = saved.changed};
       if (one.superseded) continue;
-      ASSIGN_OR_RETURN(part.staged, StagedPart::Create(name, value, saved.changed, budget_));
+      ASSIGN_OR_RETURN(part.staged, ImportPart(one, saved, imported));
     }
+    imported[one.id] = std::move(upload);
   }
   // A home knows of each upload that it has committed, even if it has no part of that.
   for (const auto& [subject, id] : CurrentUploads(image)) {
@@ -351,7 +399,7 @@ void Uploads::Clear() {
   MutexLock lock(mutex_);
   for (const auto& [id, upload] : uploads_) {
     // Its writer may not know yet that the parts are gone.
-    if (upload.commit == 0) given_up_.push_back(id);
+    if (upload.commit == 0) RememberGivenUp(id);
     if (upload.version == 0) continue;
     undone_[upload.subject] = std::max(undone_[upload.subject], upload.version);
   }
@@ -389,8 +437,12 @@ bool Uploads::MayBeUndone(uint64_t upload, uint64_t version) const {
 
 Uploads::Part Uploads::Find(uint64_t upload, const std::string& name) const {
   MutexLock lock(mutex_);
-  const auto found = uploads_.find(upload);
-  if (found == uploads_.end()) return {};
+  return FindIn(uploads_, upload, name);
+}
+
+Uploads::Part Uploads::FindIn(const Map& uploads, uint64_t upload, const std::string& name) {
+  const auto found = uploads.find(upload);
+  if (found == uploads.end()) return {};
   const auto part = found->second.parts.find(name);
   return part != found->second.parts.end() ? part->second : Part();
 }

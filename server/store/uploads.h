@@ -30,11 +30,19 @@ class Uploads {
   using Outcomes = google::protobuf::RepeatedPtrField<v1::Settle::Outcome>;
   using Listed = google::protobuf::RepeatedPtrField<v1::Review::Upload>;
 
-  Uploads(MemoryBudget budget, uint64_t instance)
-      : budget_(std::move(budget)), instance_(instance) {}
+  struct Part {
+    // It may have to go to the disk.
+    absl::StatusOr<Variable> Value(const PartResources& resources) const;
 
-  // Takes the command's parts, and finds the rows in which they differ from its base upload.
-  absl::StatusOr<Parts> CompareWithBase(StageCommand& stage) const;
+    // Null once it is only in the checkpoint.
+    PartPtr staged;
+    uint64_t changed = 0;
+    SavedPart saved;
+  };
+
+  Uploads(const PartResources& resources, uint64_t instance)
+      : resources_(resources), instance_(instance) {}
+
   absl::StatusOr<Change> PrepareStage(const StageCommand& stage, uint64_t client, bool at_home,
                                       Parts parts);
   // At the home: fails if the upload has been given up, and else Commit may follow.
@@ -44,10 +52,15 @@ class Uploads {
   // the news is of a commit that another server made.
   Change PrepareSettle(const SettleCommand& settle, bool& changed_a_part);
 
-  // Whether Read would go to the disk.
-  bool IsOnDisk(uint64_t id) const;
-  // Appends the part to `reply`, or only what changed after version `since`, if that is not 0.
-  absl::Status Read(const FetchCommand::Part& wanted, uint64_t since, Reply& reply) const;
+  // Neither `staged` nor `saved` is set if there is no such part.
+  Part Find(uint64_t upload, const std::string& name) const;
+  std::optional<std::vector<std::string>> NamesIn(uint64_t upload) const;
+  // Whether reading its parts may take work on deltas, or go to the disk.
+  bool IsSlowToRead(uint64_t upload) const;
+  // The version that `base` has, if that has led to `upload`. For `upload` itself, the highest.
+  std::optional<uint64_t> VersionOfBase(uint64_t upload, uint64_t base) const;
+  // Whether a follower at that version holds values that a return to a checkpoint has undone.
+  bool MayBeUndone(uint64_t upload, uint64_t version) const;
 
   // The client has closed, or has been silent for the heartbeat timeout. What it has staged and not
   // committed is given up here if this is its home, and is otherwise left to a Review. Returns
@@ -86,16 +99,12 @@ class Uploads {
   // Only at the home is an upload saved as current.
   enum class Saved : uint8_t { kNot, kAsEarlier, kAsCurrent };
 
-  struct Part {
-    // Null once it is only in the checkpoint.
-    PartPtr staged;
-    uint64_t changed = 0;
-    SavedPart saved;
-  };
   struct Upload {
     std::string subject;
     uint64_t client = 0;
     uint64_t version = 0;
+    // The uploads of the versions before, the newest first.
+    std::vector<uint64_t> bases;
     // The instance of the subject's home, and whether that is known to be this server.
     uint64_t home = 0;
     bool at_home = false;
@@ -115,21 +124,27 @@ class Uploads {
 
   static bool IsUseless(uint64_t id, const Upload& upload, const v1::Settle::Outcome& outcome,
                         Clock::time_point began);
-  // Keeps the upload as an earlier version than the outcome's.
-  static void Supersede(Upload& upload, const v1::Settle::Outcome& outcome);
+  // Keeps the upload as an earlier version if the outcome asks for that, and returns whether it
+  // does.
+  static bool KeepAsEarlier(uint64_t id, Upload& upload, const v1::Settle::Outcome& outcome);
   static void LeaveMemoryIfSaved(Upload& upload);
 
   void Insert(uint64_t id, Upload upload) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Moves it to `freed`, which the caller destroys after the lock.
   void Remove(uint64_t id, Map& freed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void GiveUpLocked(uint64_t id, Map& freed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void RememberGivenUp(uint64_t id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::vector<uint64_t> IdsOf(const std::string& subject) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  Part Find(uint64_t upload, const std::string& name) const;
-  // Whether a follower at that version holds values that a return to a checkpoint has undone.
-  bool MayBeUndone(uint64_t upload, uint64_t version) const;
+  static Part FindIn(const Map& uploads, uint64_t upload, const std::string& name);
+  // `id` and its own bases, for the upload that follows it.
+  static std::vector<uint64_t> BasesAfter(uint64_t id, const Map& uploads);
+  UploadImage ImageOf(uint64_t id, const Upload& upload) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<PartPtr> ImportPart(const UploadImage& upload, const UploadImage::Part& saved,
+                                     const Map& earlier) const;
 
-  const MemoryBudget budget_;
+  const PartResources resources_;
   const uint64_t instance_;
 
   mutable Mutex mutex_;

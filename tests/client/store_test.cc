@@ -262,6 +262,49 @@ TEST(Published, OnlyTheChangedRowsTravel) {
                kDeadlineExceeded, "version 4", "at version 3");
 }
 
+TEST(Published, AKeptVersionCanBeReadAndRolledBackTo) {
+  const Cluster cluster(2);
+  Client client = cluster.Connect({.split_bytes = 1024});
+  const auto weights = [](int version) {
+    LoDTensor tensor = Ramp({100, 16});
+    tensor.span<float>()[version * 300] = -1;
+    return tensor;
+  };
+  for (int version = 1; version <= 4; ++version) {
+    const LoDTensor tensor = weights(version);
+    ASSERT_OK(client.Publish("m", {{"w", tensor}, {"tied", tensor}}, {.keep = 3}).Wait());
+  }
+  const Scope scope;
+  ASSERT_OK(client.Follow("m", 0, scope, {.version = 2}).Wait());
+  EXPECT_TRUE(Same(Must(scope.Find("tied")), weights(2)));
+  EXPECT_ERROR(client.Follow("m", 0, Scope(), {.version = 1}).Wait(), kNotFound, "versions 2 to 4");
+  const Pending back = client.RollBack("m", 3);
+  ASSERT_OK(back.Wait());
+  EXPECT_EQ(back.version("m"), 5);
+  ASSERT_OK(client.Follow("m", 2, scope, {.in_place = true}).Wait());
+  for (const char* name : {"w", "tied"}) EXPECT_TRUE(Same(Must(scope.Find(name)), weights(3)));
+  EXPECT_ERROR(client.Put({{"x", Ramp({1})}}, {.keep = 2}).Wait(), kInvalidArgument, "published");
+  EXPECT_ERROR(client.Get({"x"}, scope, {.version = 2}).Wait(), kInvalidArgument, "published");
+}
+
+TEST(Published, ABaseThatWasWrittenToIsNoticedAndLeftAsItIs) {
+  const Cluster cluster(1);
+  Client client = cluster.Connect();
+  const LoDTensor tensor = Ramp({1000});
+  const Scope scope;
+  ASSERT_OK(client.Publish("m", {{"w", tensor}}).Wait());
+  ASSERT_OK(client.Follow("m", 0, scope).Wait());
+  const LoDTensor held = Must(scope.Get<LoDTensor>("w"));
+  held.span<float>()[900] = -1;
+  tensor.span<float>()[5] = -2;
+  ASSERT_OK(client.Publish("m", {{"w", tensor}}).Wait());
+  EXPECT_ERROR(client.Follow("m", 1, scope, {.in_place = true}).Wait(), kDataLoss, "\"w\"",
+               "follow again");
+  EXPECT_NE(held.span<float>()[5], -2);
+  ASSERT_OK(client.Follow("m", 1, scope, {.in_place = true}).Wait());
+  EXPECT_TRUE(Same(held, tensor));
+}
+
 TEST(SharedMemory, CarriesTheBulkDataUnlessEitherEndDeclines) {
   for (const bool server_offers : {true, false}) {
     Cluster cluster(1, {.shared_memory = server_offers});

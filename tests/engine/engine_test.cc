@@ -5,6 +5,8 @@
 #include <thread>
 
 #include "server/checkpoint/export.h"
+#include "server/store/part_builder.h"
+#include "server/store/part_reader.h"
 #include "tests/support/testing.h"
 #include "transport/messages/declarations.h"
 #include "transport/messages/values.h"
@@ -269,15 +271,17 @@ TEST(Uploads, ALateSettleFromBeforeARestartFreesNothingNewer) {
 }
 
 TEST(Uploads, PartsOfADeadWriterAreFreedByTheNextCommitOnly) {
-  Uploads uploads(MemoryBudget(), /*instance=*/1);
+  ThreadPool pool(0);
+  std::atomic<uint64_t> encodings = 0;
+  const PartResources resources = {MemoryBudget(), pool, encodings};
+  Uploads uploads(resources, /*instance=*/1);
   auto stage = [&](uint64_t upload) {
-    StageCommand command = {.upload = upload, .subject = "w", .parts = {{"w", Ramp({2})}}};
+    StageCommand command = {.upload = upload, .subject = "w", .pieces = {{{"w", Ramp({2})}}}};
     Must(uploads.PrepareStage(command, /*client=*/upload, /*at_home=*/false,
-                              Must(uploads.CompareWithBase(command))))();
+                              Must(BuildParts(command, uploads, resources))))();
   };
   auto holds = [&](uint64_t upload) {
-    Reply reply;
-    return uploads.Read({"w", upload}, 0, reply).ok();
+    return FetchPart({}, {"w", upload}, uploads, resources).ok();
   };
   for (const uint64_t upload : {1, 2, 3}) stage(upload);
   uploads.Orphan(1);

@@ -7,6 +7,7 @@ import contextlib
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -91,7 +92,7 @@ class MixedRun:
         self.links = [relay(address) for address in self.site.addresses]
         self.log = [f"seed {seed}: {servers} servers with {flags}"]
         self.histories = {name: History() for name in [*STORED, SCOPE, *EDITED]}
-        self.tag, self.steps = 0, 0
+        self.tag, self.steps, self.writes_may_fail = 0, 0, False
         self.published = np.zeros((64, 64), np.float32)
         self.full_shard = rows_of_shard(self.random.randrange(256), 5)
         self.clients = []
@@ -127,7 +128,14 @@ class MixedRun:
         self.trainers = [self.client(linked, rank=r, shared_memory=r == 0) for r in ranks]
         channel = self.random.choice([{}, {"shared_memory": False}, {"data_sockets": False}])
         self.writer, self.reader = self.client(linked, **channel), self.client(self.site.addresses)
-        self.clients = [*self.trainers, self.writer, self.reader]
+        self.second_writer = self.client(linked)
+        self.clients = [*self.trainers, self.writer, self.second_writer, self.reader]
+        self.publishers = [
+            self.sluice._publishing.VersionWriter(client._handle, SCOPE, keep=3, deltas=True)
+            for client in (self.writer, self.writer, self.second_writer)
+        ]
+        # The last versions by number, which the servers keep unless they are killed.
+        self.kept = {}
         self.followed, self.prefetched = None, []
         progress = [trainer.resume().steps for trainer in self.trainers]
         self.log.append(f"  the trainers resume at {progress} of {self.steps}")
@@ -285,7 +293,7 @@ class MixedRun:
     def next_write(self):
         """Returns a function that makes a random write, and notes it in the model."""
         self.tag += 1
-        kinds = {"put": 6, "publish": 4, "delete": 1, "drop": 0.5}
+        kinds = {"put": 6, "publish": 6, "delete": 1, "drop": 0.5, "roll back": bool(self.kept)}
         if self.trainers:
             kinds |= {"set rows": 3, "delete rows": 1}
         kind = self.random.choices(list(kinds), list(kinds.values()))[0]
@@ -296,9 +304,16 @@ class MixedRun:
             changes, call = {name: {"": value}}, lambda: self.writer.put(name, value)
         elif kind == "publish":
             self.published = self.published.copy()
-            self.published[self.random.sample(range(64), 3)] = self.tag
+            columns = self.random.choice([1, 3, 64])
+            self.published[self.random.sample(range(64), 3), -columns:] = self.tag
             values = {"w": self.published, f"b{self.tag % 2}": np.full(3, self.tag, np.float32)}
-            changes, call = {SCOPE: values}, lambda: self.writer.publish(SCOPE, values)
+            way = self.random.choice(["values", "deltas", "deltas", "jointly", "jointly"])
+            kind += f" {way}"
+            changes, call = {SCOPE: values}, lambda: self.keep(self.publish(values, way), values)
+        elif kind == "roll back":
+            number, values = self.random.choice(list(self.kept.items()))
+            changes = {SCOPE: values}
+            call = lambda: self.keep(self.writer.roll_back(SCOPE, number), values)  # noqa: E731
         elif kind == "set rows":
             rows = np.full((len(ids), 4), self.tag, np.float32)
             changes = {one: {"": rows[0]} for one in EDITED}
@@ -309,7 +324,7 @@ class MixedRun:
             changes, call = {name: None}, lambda: self.delete(name)
         else:
             changes = {one: None for one in self.histories if one.startswith("run/")}
-            call = lambda: self.writer.drop_scope("run")  # noqa: E731
+            call, self.kept = lambda: self.writer.drop_scope("run"), {}
 
         def write():
             self.log.append(f"  {kind} {list(changes)} with tag {self.tag}")
@@ -321,6 +336,26 @@ class MixedRun:
 
         return write
 
+    def publish(self, values, way):
+        if way == "values":
+            return self.writer.publish(SCOPE, values, keep=3)
+        if way == "deltas":
+            return self.publishers[0].publish(values, (0, 1), None)
+
+        def publish_columns(writer):
+            begin, end = (0, 62, 64)[writer : writer + 2]
+            own = {"w": self.sluice.Slice(values["w"][:, begin:end], (0, begin), (64, 64))}
+            # A kill may end one writer's call before the other's has begun.
+            timeout = 2 if self.writes_may_fail else TIMEOUT
+            return self.publishers[1 + writer].publish(values | own, (writer, 2), timeout)
+
+        with ThreadPoolExecutor(2) as pool:
+            (number,) = set(pool.map(publish_columns, range(2)))
+        return number
+
+    def keep(self, number, values):
+        self.kept = {n: old for n, old in self.kept.items() if n > number - 3} | {number: values}
+
     def delete(self, name):
         with contextlib.suppress(self.sluice.NotFoundError):
             self.writer.delete(name)
@@ -330,7 +365,7 @@ class MixedRun:
 
     @contextlib.contextmanager
     def writes_in_background(self, may_fail=False):
-        done, errors = threading.Event(), []
+        done, errors, self.writes_may_fail = threading.Event(), [], may_fail
 
         def keep_writing():
             try:
@@ -350,6 +385,7 @@ class MixedRun:
             thread.join(TIMEOUT + SLACK)
             assert not thread.is_alive(), "a write hangs"
             self.random.setstate(state)
+            self.writes_may_fail = False
         assert may_fail or not errors, errors
 
     def refuse_write(self):
@@ -381,6 +417,9 @@ class MixedRun:
         except self.sluice.DeadlineExceededError:
             self.followed = None
         history.check(SCOPE, self.followed and dict(self.followed))
+        for number, values in self.kept.items():
+            cut = self.reader.follow(SCOPE, names={"w": np.s_[9:, 60:]}, version=number)
+            assert np.array_equal(cut["w"], values["w"][9:, 60:]), f"version {number}"
         self.check_weights()
         if self.trainers:
             self.check_edited_rows()

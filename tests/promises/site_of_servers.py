@@ -126,7 +126,8 @@ class Relay:
                 one.shutdown(socket.SHUT_RDWR)
 
     def close(self):
-        self._door.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):
+            self._door.shutdown(socket.SHUT_RDWR)
         self._door.close()
         self.cut()
         self.resume()

@@ -164,3 +164,15 @@ def test_metadata_stays_with_its_tensors(run, client, tmp_path, folder):
         run("export", out, *source)
         assert header_of(out)["__metadata__"] == metadata
         assert header_of(out).keys() == {"a", "b", "m/a", "m/b", "__metadata__"}
+
+
+def test_an_export_has_no_tensor_for_the_metadata_of_a_scope(run, tmp_path):
+    path, out = write_safetensors(tmp_path / "m.safetensors", {"a": A}), tmp_path / "o.safetensors"
+    change_header(path, lambda header: header.update(__metadata__={"format": "pt"}))
+    run("put", "m", path)
+    run("export", out)
+    assert header_of(out).keys() == {"m/a", "__metadata__"}
+    assert header_of(out)["__metadata__"] == {"format": "pt"}
+    run("put", "n", path)
+    run("export", out)
+    assert header_of(out).keys() == {"m/a", "n/a"}

@@ -1,5 +1,7 @@
 #include "transport/messages/operations.h"
 
+#include <algorithm>
+
 #include "transport/messages/version.h"
 
 namespace sluice {
@@ -9,18 +11,28 @@ OperationTraits TraitsOf(const v1::Request& request) {
   switch (request.op_case()) {
     case v1::Request::kPut:
       return {.writes = true, .frequent = true, .server_list = kSpreads};
-    case v1::Request::kStage:
+    case v1::Request::kStage: {
+      const v1::Stage& stage = request.stage();
+      const bool plain = stage.pieces().empty() && !stage.has_writer() && stage.copy_of() == 0;
+      return {.writes = true, .server_list = kSpreads, .capability = plain ? "" : kDeltas};
+    }
+    case v1::Request::kJoin:
+      return {.writes = true, .server_list = kSpreads, .capability = kDeltas};
     case v1::Request::kSettle:
       return {.writes = true, .server_list = kSpreads};
     case v1::Request::kGet:
       return {.repeatable = true, .frequent = true};
     case v1::Request::kList:
-    case v1::Request::kFollow:
       return {.repeatable = true};
-    case v1::Request::kFetch:
-      return {};
-    case v1::Request::kDelete:
+    case v1::Request::kFollow:
+      return {.repeatable = true, .capability = request.follow().version() != 0 ? kDeltas : ""};
+    case v1::Request::kFetch: {
+      const bool slices = std::ranges::any_of(request.fetch().parts(), &v1::Fetch::Part::has_box);
+      return {.capability = slices ? kDeltas : ""};
+    }
     case v1::Request::kPublish:
+      return {.writes = true, .capability = request.publish().keep() > 1 ? kDeltas : ""};
+    case v1::Request::kDelete:
     case v1::Request::kSetLearningRate:
       return {.writes = true};
     case v1::Request::kDeclare:

@@ -10,7 +10,8 @@ namespace sluice {
 
 Version Version::Current() {
   return {.number = SLUICE_VERSION,
-          .capabilities = {kHeldPushes, kReviews, kEdits, kRowForms, kChunkSizes, kMoreDTypes}};
+          .capabilities = {kHeldPushes, kReviews, kEdits, kRowForms, kChunkSizes, kMoreDTypes,
+                           kDeltas}};
 }
 
 bool Version::Has(std::string_view capability) const {

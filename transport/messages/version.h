@@ -16,6 +16,7 @@ inline constexpr char kEdits[] = "edits";
 inline constexpr char kRowForms[] = "row-forms";
 inline constexpr char kChunkSizes[] = "chunk-sizes";
 inline constexpr char kMoreDTypes[] = "more-dtypes";
+inline constexpr char kDeltas[] = "deltas";
 
 // What one end of a link says about itself in Hello or Welcome. Release 1 says nothing, so a
 // Version with no number and no capabilities stands for it.

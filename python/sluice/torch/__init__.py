@@ -3,10 +3,11 @@
 from ._clip import clip_grad_norm_
 from ._dict import EmbeddingDict
 from ._embedding import Embedding, EmbeddingBag
+from ._follower import Follower
 from ._limit import set_max_copy_bytes
 from ._optimizer import Optimizer
 from ._plain import to_plain
-from ._weights import Follower, publish
+from ._publisher import Publisher, publish
 
 __all__ = [
     "Embedding",
@@ -14,6 +15,7 @@ __all__ = [
     "EmbeddingDict",
     "Follower",
     "Optimizer",
+    "Publisher",
     "clip_grad_norm_",
     "publish",
     "set_max_copy_bytes",
