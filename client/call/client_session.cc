@@ -184,8 +184,10 @@ void ClientSession::OnForgotten(const v1::Welcome& welcome, const v1::Welcome& p
                                : Aborted(what, "; connect anew, and resume");
     calls_.FailWhere([](const Call& call) { return call.training; }, training_lost_);
   }
-  calls_.FailWhere([&](const Call& call) { return restarted && call.head.request().has_follow(); },
-                   Aborted(what, ", and its versions begin again; follow once more"));
+  // A writer's question for the current version waits for none.
+  calls_.FailWhere(
+      [&](const Call& call) { return restarted && call.head.request().follow().min_version() > 0; },
+      Aborted(what, ", and its versions begin again; follow once more"));
   calls_.FailWhere([](const Call& call) { return call.ever_sent && !call.traits.repeatable; },
                    Aborted(what, " during the call, which may or may not have applied"));
 }

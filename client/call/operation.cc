@@ -177,6 +177,7 @@ void Operation::Succeed(const std::function<absl::Status(Versions&)>& deliver) {
   std::shared_ptr<RoundState> round;
   std::vector<std::function<void(const absl::Status&)>> hooks;
   Repair repair;
+  const char* unrepaired = nullptr;
   Timer::Id expiry;
   {
     MutexLock lock(state_mutex_);
@@ -184,6 +185,7 @@ void Operation::Succeed(const std::function<absl::Status(Versions&)>& deliver) {
     round = std::exchange(round_, nullptr);
     hooks.swap(hooks_);
     repair.swap(repair_);
+    unrepaired = unrepaired_;
     expiry = expiry_;
   }
   if (round != nullptr) {
@@ -200,9 +202,9 @@ void Operation::Succeed(const std::function<absl::Status(Versions&)>& deliver) {
     trace->AddSince(began_, verb_, ClientTrace::kCalls, std::string(status.message()));
   }
   if (const auto repairing = repair && !status.ok() ? repair(status) : std::nullopt) {
-    return repairing->Then([self, status](const absl::Status&) {
+    return repairing->Then([self, status, unrepaired](const absl::Status& repaired) {
       self->client_.Unregister(self);
-      self->Publish(status, {});
+      self->Publish({status.code(), Cat(status.message(), repaired.ok() ? "" : unrepaired)}, {});
     });
   }
   client_.Unregister(self);
@@ -223,9 +225,11 @@ void Operation::AtEnd(std::function<void(const absl::Status&)> hook) {
   hook(Cancelled(verb_, " has ended"));
 }
 
-void Operation::OnFailure(Repair repair) {
+void Operation::OnFailure(Repair repair, const char* unrepaired) {
   MutexLock lock(state_mutex_);
-  if (!ended_) repair_ = std::move(repair);
+  if (ended_) return;
+  repair_ = std::move(repair);
+  unrepaired_ = unrepaired;
 }
 
 void Operation::FlushServers(const RoundState& round) {

@@ -58,6 +58,8 @@ class Operation final : public internal::Completion,
   // This operation cannot go on before `inner` has ended, so its error for the deadline names what
   // that waits for.
   void WaitsFor(const std::shared_ptr<Operation>& inner);
+  // Names a server that has not answered yet.
+  std::string Awaited() const;
 
   // Runs `task` on the client's timer after `delay`, unless the operation has ended by then.
   void Later(absl::Duration delay, std::function<void()> task);
@@ -70,9 +72,9 @@ class Operation final : public internal::Completion,
   // Runs `hook` at the end, before any waiter wakes and while the client is still alive.
   void AtEnd(std::function<void(const absl::Status&)> hook);
   // Runs `repair` after the hooks if the operation has failed, and lets the waiters wake only when
-  // the call that it may start has ended too.
+  // the call that it may start has ended too. If that fails, their error ends with `unrepaired`.
   using Repair = std::function<std::optional<Pending>(const absl::Status&)>;
-  void OnFailure(Repair repair);
+  void OnFailure(Repair repair, const char* unrepaired);
 
  private:
   struct RoundState {
@@ -90,7 +92,6 @@ class Operation final : public internal::Completion,
   void OnAnswer(const std::shared_ptr<RoundState>& round, size_t index, Answer answer);
   void EndRound(const std::shared_ptr<RoundState>& round);
   void FlushServers(const RoundState& round);
-  std::string Awaited() const;
   void Expire();
 
   internal::ClientState& client_;
@@ -108,6 +109,7 @@ class Operation final : public internal::Completion,
   std::shared_ptr<RoundState> round_ ABSL_GUARDED_BY(state_mutex_);
   std::vector<std::function<void(const absl::Status&)>> hooks_ ABSL_GUARDED_BY(state_mutex_);
   Repair repair_ ABSL_GUARDED_BY(state_mutex_);
+  const char* unrepaired_ ABSL_GUARDED_BY(state_mutex_) = "";
 };
 
 using OperationPtr = std::shared_ptr<Operation>;

@@ -1,4 +1,4 @@
-// The client's calls that change a published scope: Publish and RollBack.
+// The client's calls that change a published scope: Publish, KeepVersions and RollBack.
 
 #include "client/store/publishing.h"
 
@@ -235,6 +235,24 @@ Pending Client::Publish(const std::string& scope, std::vector<NamedVariable> var
   version.values.reserve(variables.size());
   for (NamedVariable& variable : variables) version.values.push_back({std::move(variable)});
   return StartPublish(*state_, version);
+}
+
+absl::Status Client::KeepVersions(const std::string& scope, int keep) {
+  RETURN_IF_ERROR(CheckPath(scope));
+  RETURN_IF_ERROR(keep == 0 ? InvalidArgument("a scope keeps at least 1 version")
+                            : CheckKeep(keep));
+  state_->store_order.AwaitWrites();
+  std::vector<Exchange> commit = {{state_->map.HomeOf(scope)}};
+  commit[0].request.mutable_publish()->set_scope(scope);
+  commit[0].request.mutable_publish()->set_keep(keep);
+  const OperationPtr operation =
+      Operation::Start(*state_, "keeping versions", state_->options.timeout);
+  StageAndCommit(operation, {}, std::move(commit), {},
+                 [](std::vector<Answer>& answers, UploadOutcomes& known) {
+                   known.Replaced(answers[0].response);
+                   return Versions();
+                 });
+  return Pending(operation).Wait();
 }
 
 Pending Client::RollBack(const std::string& scope, uint64_t version,

@@ -129,6 +129,18 @@ bool TensorDownloads::IsUnchanged(size_t tensor) const {
          });
 }
 
+std::vector<uint64_t> TensorDownloads::ChecksumsOf(size_t tensor) const {
+  std::vector<uint64_t> checksums;
+  for (const Piece& piece : downloads_[tensors_.at(tensor).download].pieces) {
+    const Dims bytes = {static_cast<int64_t>(piece.size)};
+    checksums.push_back(piece.change
+                            ? piece.change->checksum
+                            : ChecksumOfBox(ValuesOf(tensor).Slice(piece.offset, piece.size),
+                                            {DType::kUInt8, bytes, Box::All(bytes)}, nullptr));
+  }
+  return checksums;
+}
+
 Buffer TensorDownloads::ValuesOf(size_t tensor) const {
   MutexLock lock(mutex_);
   return values_[tensors_[tensor].download];

@@ -43,6 +43,7 @@ class TensorDownloads : public std::enable_shared_from_this<TensorDownloads> {
   const std::vector<Tensor>& tensors() const { return tensors_; }
   bool HasDeltas(size_t tensor) const;
   bool IsUnchanged(size_t tensor) const;
+  bool HaveSameValues(size_t a, size_t b) const { return ChecksumsOf(a) == ChecksumsOf(b); }
   // Memory of the tensor's size that has those of its parts that came as values, if any did.
   Buffer ValuesOf(size_t tensor) const;
   // Copies the parts that came as deltas.
@@ -78,6 +79,8 @@ class TensorDownloads : public std::enable_shared_from_this<TensorDownloads> {
     size_t piece;
   };
 
+  // Those that its pieces have in this version.
+  std::vector<uint64_t> ChecksumsOf(size_t tensor) const;
   // Allocates on first use.
   absl::StatusOr<Buffer> MemoryForValues(size_t download);
   absl::StatusOr<Buffer> MemoryFor(size_t request, size_t value, size_t size);

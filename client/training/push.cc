@@ -9,6 +9,7 @@
 #include "params/sum.h"
 #include "params/update_cost.h"
 #include "transport/messages/values.h"
+#include "transport/messages/version.h"
 
 namespace sluice {
 namespace {
@@ -75,23 +76,31 @@ PushFate FateAfterError(const Answer& failed, const std::vector<Answer>& all) {
   return all.size() == 1 && failed.from_server ? PushFate::kTakenByNone : PushFate::kSent;
 }
 
-absl::Status PushError(const absl::Status& error, PushFate fate) {
+// A synchronous trainer cannot go on once it does not know where the servers' step stands.
+bool LosesStep(const absl::Status& error, PushFate fate) {
+  const bool step_is_open = fate == PushFate::kTakenByAll && absl::IsDeadlineExceeded(error);
+  return fate == PushFate::kSent || step_is_open;
+}
+
+absl::Status PushError(const absl::Status& error, PushFate fate, bool is_sync,
+                       const std::string& awaited) {
   // After these errors the trainer has to resume, which tells it which steps were taken.
   if (absl::IsAborted(error) || absl::IsDataLoss(error)) return error;
-  if (fate == PushFate::kTakenByNone) return error;
+  if (fate == PushFate::kTakenByNone) {
+    if (!absl::IsDeadlineExceeded(error) || awaited.empty()) return error;
+    return DeadlineExceeded(error.message(), "; there was no answer from ", awaited,
+                            ", so no server has taken it");
+  }
   return {error.code(), Cat(error.message(), "; the gradients ",
                             fate == PushFate::kTakenByAll ? "were" : "may have been",
-                            " taken, so do not push them again")};
+                            " taken, so do not push them again",
+                            is_sync && LosesStep(error, fate) ? "; connect anew, and resume" : "")};
 }
 
 }  // namespace
 
 bool CanHoldPushes(const internal::ClientState& client) {
-  v1::Request confirm;
-  confirm.mutable_confirm();
-  return std::ranges::all_of(client.sessions, [&](const auto& session) {
-    return session->CheckCapability(confirm, TraitsOf(confirm)).ok();
-  });
+  return client.AllServersHave(kHeldPushes);
 }
 
 void PushCost::Add(const v1::Placement& layout, const Variable& gradient) {
@@ -137,14 +146,13 @@ void SendPush(const OperationPtr& operation, std::vector<Exchange> exchanges,
       std::make_shared<std::atomic<PushFate>>(held ? PushFate::kHeld : PushFate::kSent);
   const OperationPtr confirming =
       held ? Operation::Start(client, "confirming the push", operation->remaining()) : nullptr;
-  operation->AtEnd([&client, fate, refused = std::move(refused)](const absl::Status& status) {
-    LeaveHeld(fate, PushFate::kTakenByNone);
-    if (refused != nullptr) *refused = *fate == PushFate::kTakenByNone;
-    const bool step_is_open = *fate == PushFate::kTakenByAll && absl::IsDeadlineExceeded(status);
-    if (client.mode() == Mode::kSync && (*fate == PushFate::kSent || step_is_open)) {
-      client.LoseStep(status);
-    }
-  });
+  const bool is_sync = client.mode() == Mode::kSync;
+  operation->AtEnd(
+      [&client, is_sync, fate, refused = std::move(refused)](const absl::Status& status) {
+        LeaveHeld(fate, PushFate::kTakenByNone);
+        if (refused != nullptr) *refused = *fate == PushFate::kTakenByNone;
+        if (is_sync && LosesStep(status, *fate)) client.LoseStep(status);
+      });
   if (held) operation->WaitsFor(confirming);
   // A server that has taken the push, or has saved its step on stopping, needs the others to get it
   // too. So its error does not cancel the requests to them at once.
@@ -158,10 +166,12 @@ void SendPush(const OperationPtr& operation, std::vector<Exchange> exchanges,
     }
     on_answers(answers);
   };
-  auto on_error = [operation, fate](const Answer& failed, const std::vector<Answer>& all) {
+  auto on_error = [operation, fate, confirming, is_sync](const Answer& failed,
+                                                         const std::vector<Answer>& all) {
     LeaveHeld(fate, PushFate::kTakenByNone);
     if (*fate == PushFate::kSent) *fate = FateAfterError(failed, all);
-    operation->Fail(PushError(failed.status, *fate));
+    const bool awaits = confirming != nullptr && !confirming->ended();
+    operation->Fail(PushError(failed.status, *fate, is_sync, awaits ? confirming->Awaited() : ""));
   };
   operation->Round(std::move(exchanges), on_taken, on_error);
   if (held) CommitWhenReserved(operation, confirming, servers, ticket, fate);

@@ -103,7 +103,8 @@ absl::Status SendStep(const OperationPtr& operation, const std::shared_ptr<Step>
                     if (!status.ok()) operation->Fail(status);
                   });
   };
-  std::vector<Buffer> destinations = step->pushes ? plan->Destinations() : std::vector<Buffer>();
+  const bool may_stream = step->pushes && !step->reads.parameters.empty();
+  std::vector<Buffer> destinations = may_stream ? plan->Destinations() : std::vector<Buffer>();
   std::vector<Exchange> exchanges = plan->Requests(SettingsOf(client, *step));
   AllowEarlyAnswers(*operation, *step, std::move(destinations), exchanges);
   for (Exchange& exchange : exchanges) {
@@ -234,7 +235,9 @@ Pending StartStep(ClientState& client, Step step) {
       operation, std::move(fence), !pushed.empty() || !read.empty(),
       [operation, pushed, read, shared = std::make_shared<Step>(std::move(step))] {
         RETURN_IF_ERROR(FetchLayouts(*operation, pushed, false));
-        RETURN_IF_ERROR(FetchLayouts(*operation, read, true));
+        // An early lookup that waited would hold up the calls after it, for rows that may go
+        // unused.
+        RETURN_IF_ERROR(FetchLayouts(*operation, read, shared->leaves_early == nullptr));
         return ConfirmOrSendStep(operation, shared);
       });
   return Pending(operation);

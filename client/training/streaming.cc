@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "client/store/reads.h"
-#include "transport/messages/values.h"
+#include "core/tensor/shape.h"
 
 namespace sluice {
 namespace {
@@ -26,12 +26,17 @@ bool WritesToWhatItSends(std::vector<Buffer> destinations, const std::vector<Exc
   reach.reserve(destinations.size());
   for (const Buffer& one : destinations)
     reach.push_back(std::max(end_of(one), reach.empty() ? nullptr : reach.back(), std::less()));
+  const auto is_written = [&](const Buffer& sent) {
+    const auto after = std::ranges::lower_bound(destinations, end_of(sent), {}, &Buffer::data);
+    const auto count = after - destinations.begin();
+    return count > 0 && std::less()(sent.data(), reach[count - 1]);
+  };
   for (const Exchange& exchange : exchanges) {
-    Values unused;
-    for (const Buffer& sent : EncodeValues(exchange.values, unused)) {
-      const auto after = std::ranges::lower_bound(destinations, end_of(sent), {}, &Buffer::data);
-      const auto count = after - destinations.begin();
-      if (count > 0 && std::less()(sent.data(), reach[count - 1])) return true;
+    for (const NamedVariable& value : exchange.values) {
+      const auto* sparse = std::get_if<SelectedRows>(&value.value);
+      if (is_written(ElementsOf(value.value)->buffer()) ||
+          (sparse != nullptr && is_written(sparse->rows_buffer())))
+        return true;
     }
   }
   return false;
@@ -66,15 +71,18 @@ void AllowEarlyAnswers(Operation& operation, const Step& step, std::vector<Buffe
       .timeout = std::min(client.options.timeout, operation.remaining() + absl::Seconds(1)),
       .in_place = true,
       .stream = step.options.stream};
-  operation.OnFailure([&client, &operation, written, names = step.reads.parameters,
-                       into = step.into,
-                       options](const absl::Status& why) mutable -> std::optional<Pending> {
-    if (!*written || absl::IsCancelled(why) || operation.expired()) return std::nullopt;
+  auto repair = [&client, &operation, written, names = step.reads.parameters, into = step.into,
+                 options](const absl::Status& why) mutable -> std::optional<Pending> {
+    if (!*written) return std::nullopt;
+    if (absl::IsCancelled(why) || operation.expired()) return internal::Finished(why);
     std::erase_if(names, [&](const std::string& name) { return !into.FindLocal(name).ok(); });
     const Pending get = StartGet(client, names, into, options);
     CancelOnceOutOfTouch(client, get);
     return get;
-  });
+  };
+  operation.OnFailure(
+      std::move(repair),
+      "; the tensors to fill may hold weights that never counted, so pull them again");
 }
 
 }  // namespace sluice

@@ -177,6 +177,8 @@ class Client {
   // go on from the checkpoint, or from 1.
   Pending Follow(const std::string& scope, uint64_t have, const Scope& into,
                  const GetOptions& options = {});
+  // As PutOptions::keep, at once and with no new version. It works on a full server too.
+  absl::Status KeepVersions(const std::string& scope, int keep);
   // Commits the values of a version that the scope keeps as its next version, like Publish.
   Pending RollBack(const std::string& scope, uint64_t version,
                    std::optional<absl::Duration> timeout = {});

@@ -23,11 +23,14 @@ Call StartPublishing(const ClientHandle& self, const std::string& scope, const n
   VersionToPublish version = {.scope = scope, .options = CallOptionsOf<PutOptions>(given)};
   const Options options(given);
   options.Read("base", version.base);
-  std::pair<uint32_t, uint32_t> writer = {0, 1};
+  std::optional<std::tuple<uint32_t, uint32_t, uint64_t, uint64_t>> writer;
   options.Read("writer", writer);
-  if (writer.second > 1) {
-    version.writer.emplace().set_index(writer.first);
-    version.writer->set_count(writer.second);
+  if (writer) {
+    const auto [index, count, after, call] = *writer;
+    version.writer.emplace().set_index(index);
+    version.writer->set_count(count);
+    version.writer->set_after(after);
+    version.writer->set_call(call);
   }
   for (const auto [key, variable] : values) {
     const std::string name = VariableNameOf(key);
@@ -140,8 +143,14 @@ void BindPublishing(nb::module_& module, nb::class_<ClientHandle>& handle) {
            })
       .def("tensors", &DescribeTensors)
       .def("values", &ValuesOfTensor)
+      .def("have_same_values", [](const FetchedVersion& self, size_t a,
+                                  size_t b) { return self.downloads->HaveSameValues(a, b); })
       .def("copy_values", &CopyIntoTargets);
   handle.def("publish", &StartPublishing)
+      .def("keep_versions",
+           [](const ClientHandle& self, const std::string& scope, int keep) {
+             return self.Run([=](Client& client) { return client.KeepVersions(scope, keep); });
+           })
       .def("roll_back", &StartRollingBack)
       .def("follow", &StartFollowing, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("fetch_version", &StartFetching)

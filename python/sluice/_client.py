@@ -67,6 +67,7 @@ class Client(Resource, Edits, Publishing):
         }
         self._handle = _native.Client()
         super().__init__(self._handle, self._handle.open(options))
+        self._joint_calls = {}
         self.rank: int | None = rank
         self.mode: Mode = MODES[self._handle.mode()]
         self.trainers: int = self._handle.trainers()

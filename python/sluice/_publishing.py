@@ -1,5 +1,6 @@
 """The part of `Client` that publishes and follows weights."""
 
+import numbers
 import operator
 import sys
 from collections.abc import Iterable, Mapping
@@ -27,28 +28,30 @@ def ranges_by_name(names: Names) -> dict[str, Ranges]:
 def _ranges(name: str, index: Any) -> Ranges:
     slices = index if isinstance(index, tuple) else (index,)
     if not all(isinstance(one, slice) and one.step in (None, 1) for one in slices):
-        raise InvalidArgumentError(f"{name!r}: give slices without a step, not {index!r}")
+        raise InvalidArgumentError(
+            f"{name!r}: give a slice without a step for each of its first dimensions, not {index!r}"
+        )
     return [
         (operator.index(one.start or 0), sys.maxsize if one.stop is None else int(one.stop))
         for one in slices
     ]
 
 
-def checked_version(version: int | None) -> int | None:
-    if version is not None and version < 1:
-        raise InvalidArgumentError(f"versions count from 1, so there is no version {version}")
-    return version
+def counted(name: str, number: int | None) -> int | None:
+    """For an argument that counts from 1."""
+    if number is not None and not isinstance(number, numbers.Integral):
+        raise TypeError(f"{name} must be an int, not {number!r}")
+    if number is not None and number < 1:
+        raise InvalidArgumentError(f"{name} must be at least 1, not {number}")
+    return number
 
 
 class VersionWriter:
     """Publishes one writer's values. With `deltas`, it keeps a copy of them to compare with."""
 
-    def __init__(
-        self, handle: _native.Client, scope: str, *, keep: int | None, deltas: bool
-    ) -> None:
-        if keep is not None and keep < 1:
-            raise InvalidArgumentError(f"a scope keeps at least 1 version, not {keep}")
-        self._handle, self._scope, self._keep, self._deltas = handle, scope, keep, deltas
+    def __init__(self, client: "Publishing", scope: str, *, keep: int | None, deltas: bool) -> None:
+        self._client, self._scope = checked_client(client), scope
+        self._keep, self._deltas = counted("keep", keep), deltas
         self._base = 0
         # By name, with what must stay the same for the copy to be of use.
         self._copies: dict[str, tuple[object, Array]] = {}
@@ -59,6 +62,9 @@ class VersionWriter:
         """`writer` is this one's number, and how many publish together."""
         if not 0 <= writer[0] < writer[1]:
             raise InvalidArgumentError(f"there is no writer {writer[0]} of {writer[1]}")
+        handle, calls = self._client._handle, self._client._joint_calls
+        after, count = calls.get(self._scope, (0, 0))
+        calls[self._scope] = after, count + (writer[1] > 1)
         arrays, positions = {}, {}
         for name, value in checked_mapping(values).items():
             arrays[name] = value.values if isinstance(value, Slice) else value
@@ -75,23 +81,25 @@ class VersionWriter:
         transfer = Transfer()
         lent = transfer.variables(arrays)
         previous = {name: transfer.tensor(copy) for name, (_, copy) in self._copies.items()}
-        options = transfer.options(timeout=timeout, keep=self._keep, writer=writer)
+        options = transfer.options(timeout=timeout, keep=self._keep)
+        options["writer"] = (*writer, after, count) if writer[1] > 1 else None
         # The call changes the copies, so they are a base again only if it succeeds.
         base, self._base = self._base, 0
-        call = self._handle.publish(
-            self._scope, lent, positions, previous, options | {"base": base}
-        )
+        call = handle.publish(self._scope, lent, positions, previous, options | {"base": base})
         try:
             wait(call, call.cancel)
         except DataLossError:
-            call = self._handle.publish(self._scope, lent, positions, {}, options)
+            call = handle.publish(self._scope, lent, positions, {}, options)
             wait(call, call.cancel)
+        upload = call.version(f"{self._scope}/")
+        if writer[1] > 1:
+            calls[self._scope] = upload, 0
         self._copies = {
             name: self._copies.get(name) or (form, transfer.copy_of(arrays[name]))
             for name, form in forms.items()
             if call.version(f"{self._scope}/{name}")
         }
-        self._base = call.version(f"{self._scope}/")
+        self._base = upload
         return call.version(self._scope)
 
 
@@ -99,6 +107,11 @@ class Publishing:
     """Published weights. A scope changes as a whole, by one writer or one team at a time."""
 
     _handle: _native.Client
+    _joint_calls: dict[str, tuple[int, int]]
+    """By scope: the last upload that it published with others, and its calls since then.
+
+    The servers join only calls that agree in these, so that no version has slices of two steps.
+    """
 
     def publish(
         self,
@@ -115,12 +128,17 @@ class Publishing:
         From then on the scope keeps its last `keep` versions. Several `writers` commit one version
         together: each makes this call with its own number, and its own variables or `Slice`s.
         """
-        once = VersionWriter(self._handle, scope, keep=keep, deltas=False)
+        once = VersionWriter(self, scope, keep=keep, deltas=False)
         return once.publish(values, (writer, writers), timeout)
+
+    def keep_versions(self, scope: str, keep: int) -> None:
+        """Has the scope keep its last `keep` versions, and frees the others at once."""
+        counted("keep", keep)
+        wait(self._handle.keep_versions(scope, keep))
 
     def roll_back(self, scope: str, version: int, *, timeout: float | None = None) -> int:
         """Commits the values of a kept version as the next one, and returns that one's number."""
-        checked_version(version)
+        counted("version", version)
         call = self._handle.roll_back(scope, version, {"timeout": timeout})
         wait(call, call.cancel)
         return call.version(scope)
@@ -155,8 +173,10 @@ class Publishing:
     ) -> Pending[Snapshot]:
         """`follow` in the background."""
         transfer = Transfer(device)
-        options = transfer.options(timeout=timeout, version=checked_version(version))
+        options = transfer.options(timeout=timeout, version=counted("version", version))
         chosen = None if names is None else ranges_by_name(names)
+        if have is not None and not isinstance(have, Snapshot):
+            raise TypeError(f"`have` is the Snapshot that an earlier call gave, not {have!r}")
         if have is not None and (have.scope, have._gpu) != (scope, options["gpu"]):
             raise InvalidArgumentError("`have` must come from the same scope and device")
         held = have._call.results() if have is not None and have._names == chosen else {}
@@ -164,3 +184,9 @@ class Publishing:
             scope, 0 if have is None else have.version, held, chosen, options
         )
         return Pending(self, call, lambda: Snapshot(scope, call, transfer, chosen))
+
+
+def checked_client(client: Publishing) -> Publishing:
+    if not isinstance(client, Publishing):
+        raise TypeError(f"expected a sluice.Client, not {client!r}")
+    return client

@@ -7,6 +7,7 @@
 #include "server/rpc/link_memory.h"
 #include "server/rpc/streamed_call.h"
 #include "transport/channel/handshake.h"
+#include "transport/channel/shared_segment.h"
 #include "transport/event_loop.h"
 #include "transport/messages/operations.h"
 #include "transport/messages/values.h"
@@ -32,6 +33,15 @@ constexpr uint64_t kMostHelloBytes = 4 * kMiB;
 constexpr uint64_t kBytesOfBulkReads = 256 * kKiB;
 // The network threads that may be added while others wait for evicted memory.
 constexpr int kMostStandInThreads = 8;
+
+// Nothing takes a trainer's segments back when a step needs the room. So trainers get none if all
+// of theirs together could take more than a quarter of the memory.
+bool OffersSharedMemory(const Engine& engine, const Caller& caller, uint64_t chunk_bytes) {
+  constexpr uint64_t kUsualChannels = 4;
+  const uint64_t trainers = caller.rank >= 0 ? engine.options().trainers : 0;
+  const uint64_t bytes = trainers * kUsualChannels * 2 * SharedSegment::kSlots * chunk_bytes;
+  return engine.options().shared_memory && bytes <= engine.budget().limit() / 4;
+}
 
 void CountUpload(Telemetry& telemetry, const RequestArrival& arrival, uint64_t bytes) {
   if (bytes == 0) return;
@@ -287,7 +297,7 @@ absl::Status Sessions::AddChannel(const std::shared_ptr<ServerLane>& lane, const
   const size_t shared_bytes =
       OfferChannel(lane, hello,
                    {.chunk_bytes = open.chunk_bytes,
-                    .shared_memory = engine_.options().shared_memory,
+                    .shared_memory = OffersSharedMemory(engine_, caller, open.chunk_bytes),
                     .door = door_,
                     .timer = &engine_.timer(),
                     .patience = patience_with_sockets_,

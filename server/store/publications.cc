@@ -16,6 +16,8 @@ absl::StatusOr<Publications::Version> Publications::NewVersion(StoredVersion ver
 
 absl::StatusOr<Change> Publications::PreparePublish(PublishCommand& publish,
                                                     v1::Response& response) {
+  if (publish.version == 0 && publish.keep > 0)
+    return PrepareKeep(publish.scope, *publish.keep, response);
   ASSIGN_OR_RETURN(Version next,
                    NewVersion({publish.version, true, {}, std::move(publish.staged)}));
   ASSIGN_OR_RETURN(MemoryBudget::Lease name, budget_.Hold(DescriptionBytes(publish.scope)));
@@ -48,6 +50,26 @@ absl::StatusOr<Change> Publications::PreparePublish(PublishCommand& publish,
     if (publication.history.empty()) return;
     v1::Settle::Outcome& outcome = *response.add_outcomes();
     outcome.set_subject(subject);
+    for (const Version& version : publication.history) outcome.add_history(version.upload());
+  };
+}
+
+absl::StatusOr<Change> Publications::PrepareKeep(const std::string& scope, uint32_t keep,
+                                                 v1::Response& response) {
+  MutexLock lock(mutex_);
+  const auto found = publications_.find(SubjectOf(scope));
+  if (found == publications_.end() || !found->second.current.exists)
+    return NotFound("nothing is published in ", Quote(scope));
+  return [this, found, keep, &response] {
+    MutexLock committing(mutex_);
+    auto& [subject, publication] = *found;
+    publication.keep = keep;
+    if (publication.history.size() >= keep) publication.history.resize(keep - 1);
+    response.add_superseded(subject);
+    v1::Settle::Outcome& outcome = *response.add_outcomes();
+    outcome.set_subject(subject);
+    outcome.set_upload(publication.current.upload());
+    for (const uint64_t id : earlier_.Review(subject, outcome.upload(), {})) outcome.add_keep(id);
     for (const Version& version : publication.history) outcome.add_history(version.upload());
   };
 }

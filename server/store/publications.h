@@ -21,6 +21,9 @@ class Publications {
       : budget_(std::move(budget)), waiting_(waiting), earlier_(earlier) {}
 
   absl::StatusOr<Change> PreparePublish(PublishCommand& publish, v1::Response& response);
+  // Changes only how many versions the scope keeps.
+  absl::StatusOr<Change> PrepareKeep(const std::string& scope, uint32_t keep,
+                                     v1::Response& response);
   // Empties those in `scope` and below it, and lists them in `response` as superseded.
   Change PrepareDrop(const std::string& scope, v1::Response& response);
   // Call it after a publish has been committed.

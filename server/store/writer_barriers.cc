@@ -8,28 +8,48 @@
 
 namespace sluice {
 
+namespace {
+
+bool IsBehind(const v1::Writer& writer, const v1::Writer& other) {
+  return writer.after() == other.after() && writer.call() < other.call();
+}
+
+absl::Status CameTooLate() {
+  return DeadlineExceeded("another writer has given this publish up and begun a later one; every ",
+                          "writer must make the same calls, so all retry or none does");
+}
+
+}  // namespace
+
 std::vector<CallPtr> WriterBarriers::Arrive(const std::string& key, const v1::Writer& writer,
                                             const CallPtr& call, const std::string& deed) {
   std::shared_ptr<Barrier> barrier;
-  CallPtr twin;
+  std::vector<CallPtr> twins;
+  std::vector<CallPtr> late;
   absl::Status refusal;
   bool last = false;
   {
     MutexLock lock(mutex_);
     barrier = Open(key, writer.count());
-    if (auto node = barrier->parked.extract(writer.index())) twin = node.mapped().lock();
-    last = barrier->writers != writer.count() || barrier->parked.size() + 1 == writer.count();
+    std::erase_if(barrier->parked, [&](const auto& entry) {
+      const auto& [other, parked] = entry.second;
+      const bool is_twin = other.index() == writer.index();
+      if (!is_twin && IsBehind(writer, other)) refusal = CameTooLate();
+      if (!is_twin && !IsBehind(other, writer)) return false;
+      (is_twin ? twins : late).push_back(parked.lock());
+      return true;
+    });
+    last = barrier->writers != writer.count() ||
+           (refusal.ok() && barrier->parked.size() + 1 == writer.count());
     if (last) {
       barriers_.erase(key);
-    } else {
-      refusal = Park(barrier, writer.index(), call, deed);
+    } else if (refusal.ok()) {
+      refusal = Park(barrier, writer, call, deed);
     }
   }
-  if (twin != nullptr) {
-    waiting_.Fail([&](const Call& parked) { return &parked == twin.get(); },
-                  Aborted("another call has taken the place of writer ", writer.index(),
-                          "; give each writer a number of its own"));
-  }
+  FailParked(late, CameTooLate());
+  FailParked(twins, Aborted("another call has taken the place of writer ", writer.index(),
+                            "; give each writer a number of its own"));
   if (barrier->writers != writer.count()) {
     refusal = InvalidArgument("writer ", writer.index(), " counts ", writer.count(),
                               " writers, but another counts ", barrier->writers);
@@ -39,11 +59,20 @@ std::vector<CallPtr> WriterBarriers::Arrive(const std::string& key, const v1::Wr
   return last && refusal.ok() ? Release(*barrier, writer.index(), call) : std::vector<CallPtr>();
 }
 
+void WriterBarriers::FailParked(const std::vector<CallPtr>& calls, const absl::Status& why) {
+  if (calls.empty()) return;
+  waiting_.Fail(
+      [&](const Call& parked) {
+        return std::ranges::any_of(calls, [&](const CallPtr& one) { return one.get() == &parked; });
+      },
+      why);
+}
+
 std::shared_ptr<WriterBarriers::Barrier> WriterBarriers::Open(const std::string& key,
                                                               uint32_t writers) {
   for (auto next = barriers_.begin(); next != barriers_.end();) {
     auto& parked = next->second->parked;
-    std::erase_if(parked, [](const auto& one) { return one.second.expired(); });
+    std::erase_if(parked, [](const auto& one) { return one.second.call.expired(); });
     next = parked.empty() ? barriers_.erase(next) : std::next(next);
   }
   std::shared_ptr<Barrier>& barrier = barriers_[key];
@@ -52,8 +81,9 @@ std::shared_ptr<WriterBarriers::Barrier> WriterBarriers::Open(const std::string&
   return barrier;
 }
 
-absl::Status WriterBarriers::Park(const std::shared_ptr<Barrier>& barrier, uint32_t index,
+absl::Status WriterBarriers::Park(const std::shared_ptr<Barrier>& barrier, const v1::Writer& writer,
                                   const CallPtr& call, const std::string& deed) {
+  const uint32_t index = writer.index();
   auto explain = [this, barrier, deed](const Call& late) {
     MutexLock lock(mutex_);
     uint32_t missing = 0;
@@ -65,7 +95,7 @@ absl::Status WriterBarriers::Park(const std::shared_ptr<Barrier>& barrier, uint3
   };
   auto resume = [barrier, index](const CallPtr& woken) { barrier->woken[index] = woken; };
   RETURN_IF_ERROR(waiting_.Park(barrier->topic, {call, std::move(resume), std::move(explain)}));
-  barrier->parked[index] = call;
+  barrier->parked[index] = {writer, call};
   return absl::OkStatus();
 }
 
@@ -86,19 +116,14 @@ void WriterBarriers::ClientLost(uint64_t client) {
   {
     MutexLock lock(mutex_);
     for (const auto& [key, barrier] : barriers_) {
-      for (const auto& [writer, weak] : barrier->parked) {
-        const CallPtr call = weak.lock();
+      for (const auto& [writer, parked] : barrier->parked) {
+        const CallPtr call = parked.call.lock();
         if (call != nullptr && call->caller.client == client) lost.push_back(call);
       }
     }
   }
-  if (lost.empty()) return;
-  waiting_.Fail(
-      [&](const Call& parked) {
-        return std::ranges::any_of(lost,
-                                   [&](const CallPtr& call) { return call.get() == &parked; });
-      },
-      Aborted("the server lost touch with this writer while it waited for the others"));
+  FailParked(lost,
+             Aborted("the server lost touch with this writer while it waited for the others"));
 }
 
 bool WriterBarriers::empty() const {

@@ -24,11 +24,16 @@ class WriterBarriers {
   bool empty() const;
 
  private:
+  struct Parked {
+    v1::Writer writer;
+    // It expires when the call times out or is cancelled.
+    std::weak_ptr<Call> call;
+  };
   struct Barrier {
     std::string topic;
     uint32_t writers = 0;
-    // By writer. One that has timed out or was cancelled expires.
-    std::map<uint32_t, std::weak_ptr<Call>> parked;
+    // By writer.
+    std::map<uint32_t, Parked> parked;
     // Only the last to arrive touches this, while it wakes the others.
     std::map<uint32_t, CallPtr> woken;
   };
@@ -36,8 +41,10 @@ class WriterBarriers {
   // Forgets the calls that have ended, and returns the barrier for `key`.
   std::shared_ptr<Barrier> Open(const std::string& key, uint32_t writers)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status Park(const std::shared_ptr<Barrier>& barrier, uint32_t index, const CallPtr& call,
-                    const std::string& deed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Park(const std::shared_ptr<Barrier>& barrier, const v1::Writer& writer,
+                    const CallPtr& call, const std::string& deed)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void FailParked(const std::vector<CallPtr>& calls, const absl::Status& why);
   std::vector<CallPtr> Release(Barrier& barrier, uint32_t index, const CallPtr& call);
 
   WaitQueue& waiting_;

@@ -56,7 +56,13 @@ absl::StatusOr<Change> ParameterReader::Prepare(const TrainCommand& train, const
     add_value(train.pulls[i], std::move(value), steps);
   }
   if (train.lookups.empty()) return Change();
-  const bool in_parallel = !WorkOf(train, targets).is_short();
+  const Work work = WorkOf(train, targets);
+  const bool is_early =
+      std::ranges::count(train.lookups, v1::Train::DIGESTED, &TrainCommand::Lookup::form) > 0;
+  // A prefetch travels beside the push of a batch like it, which needs the room more.
+  if (is_early && budget_.free() < 2 * work.bytes)
+    return ResourceExhausted("the server has no room to spare for a prefetch");
+  const bool in_parallel = !work.is_short();
   std::vector<Found> found(train.lookups.size());
   RETURN_IF_ERROR(RunTasks(in_parallel ? &pool_ : nullptr, std::ssize(found), [&](int64_t i) {
     const absl::Status status = LookUp(train, train.lookups[i], *targets.lookups[i], found[i]);

@@ -131,7 +131,7 @@ class MixedRun:
         self.second_writer = self.client(linked)
         self.clients = [*self.trainers, self.writer, self.second_writer, self.reader]
         self.publishers = [
-            self.sluice._publishing.VersionWriter(client._handle, SCOPE, keep=3, deltas=True)
+            self.sluice._publishing.VersionWriter(client, SCOPE, keep=3, deltas=True)
             for client in (self.writer, self.writer, self.second_writer)
         ]
         # The last versions by number, which the servers keep unless they are killed.

@@ -167,12 +167,15 @@ def test_metadata_stays_with_its_tensors(run, client, tmp_path, folder):
 
 
 def test_an_export_has_no_tensor_for_the_metadata_of_a_scope(run, tmp_path):
-    path, out = write_safetensors(tmp_path / "m.safetensors", {"a": A}), tmp_path / "o.safetensors"
+    path, out = (
+        write_safetensors(tmp_path / "m.safetensors", {"a": A, "b": B}),
+        tmp_path / "o.safetensors",
+    )
     change_header(path, lambda header: header.update(__metadata__={"format": "pt"}))
     run("put", "m", path)
     run("export", out)
-    assert header_of(out).keys() == {"m/a", "__metadata__"}
+    assert header_of(out).keys() == {"m/a", "m/b", "__metadata__"}
     assert header_of(out)["__metadata__"] == {"format": "pt"}
     run("put", "n", path)
     run("export", out)
-    assert header_of(out).keys() == {"m/a", "n/a"}
+    assert header_of(out).keys() == {"m/a", "m/b", "n/a", "n/b"}

@@ -53,7 +53,7 @@ def writer_of(sluice):
     """What sluice.torch.Publisher uses, for NumPy arrays."""
 
     def new_writer(client, keep=None, place=(0, 1)):
-        writer = sluice._publishing.VersionWriter(client._handle, "m", keep=keep, deltas=True)
+        writer = sluice._publishing.VersionWriter(client, "m", keep=keep, deltas=True)
         return lambda values, timeout=None: writer.publish(values, place, timeout)
 
     return new_writer
@@ -130,7 +130,7 @@ def test_a_writer_whose_base_is_gone_sends_its_values(start_site, connect, write
 def test_a_delta_that_misses_its_checksum_is_replaced_by_values(start_site, connect, sluice):
     site, model = start_site(2), Model()
     client = connect(site.addresses)
-    writer = sluice._publishing.VersionWriter(client._handle, "m", keep=2, deltas=True)
+    writer = sluice._publishing.VersionWriter(client, "m", keep=2, deltas=True)
     first = model.step()
     writer.publish(first, (0, 1), None)
     writer._copies["big"][1][7, 7] += 1
@@ -177,7 +177,7 @@ def test_a_reader_takes_some_names_and_slices(start_site, connect, sluice):
         client.follow("m", names=["bigg"])
     with pytest.raises(sluice.InvalidArgumentError, match=r'"bias".*no slice in 2 dimensions'):
         client.follow("m", names={"bias": np.s_[:, :]})
-    with pytest.raises(sluice.InvalidArgumentError, match="without a step"):
+    with pytest.raises(sluice.InvalidArgumentError, match="a slice without a step"):
         client.follow("m", names={"bias": np.s_[::2]})
 
 
@@ -254,8 +254,9 @@ def test_no_version_appears_if_a_writer_dies(start_site, connect, relay, togethe
         slices = own_slices(sluice, model.weights, writer, 2, 1)
         return clients[writer].publish("m", slices, writer=writer, writers=2, timeout=timeout)
 
-    with pytest.raises(sluice.DeadlineExceededError, match=f"writer {victim} of 2 did not begin"):
-        publish(1 - victim, timeout=0.1)
+    for writer in range(2):
+        with pytest.raises(sluice.DeadlineExceededError, match=f"{1 - writer} of 2 did not begin"):
+            publish(writer, timeout=0.1)
     links[1].stall(after_bytes=1 << 18)
     doomed, survivor = together(lambda: publish(victim, timeout=5), lambda: publish(1 - victim))
     wait_until(links[1].is_stalled)
@@ -267,9 +268,57 @@ def test_no_version_appears_if_a_writer_dies(start_site, connect, relay, togethe
     wait_until(lambda: sum(site.memory()) < MIB)
     clients[victim].close()
     assert doomed.exception() is not None
-    clients[victim] = connect(site.addresses)
+    clients[:] = connect(site.addresses), connect(site.addresses)
     assert [call.result() for call in together(lambda: publish(0), lambda: publish(1))] == [1, 1]
     assert equal(clients[0].follow("m"), model.weights)
+
+
+def test_a_late_writer_does_not_join_the_next_step_of_another(
+    start_site, connect, together, sluice
+):
+    site = start_site(1)
+    clients = [connect(site.addresses), connect(site.addresses)]
+
+    def publish(writer, step, timeout=None):
+        own = {"w": sluice.Slice(np.full(1, step), [writer], [2])}
+        return clients[writer].publish("m", own, writer=writer, writers=2, timeout=timeout)
+
+    for step in (1, 3):
+        with pytest.raises(sluice.DeadlineExceededError):
+            publish(0, step, timeout=0.05)
+        (ahead,) = together(lambda step=step: publish(0, step + 1))
+        with pytest.raises(sluice.DeadlineExceededError, match="has given this publish up"):
+            publish(1, step)
+        assert publish(1, step + 1) == ahead.result()
+        assert clients[0].follow("m")["w"].tolist() == [step + 1] * 2
+
+
+def test_a_history_that_has_filled_the_servers_can_be_cut(start_site, connect, writer_of, sluice):
+    site, model = start_site(2, "--max-memory", 8 * MIB), Model({"w": (2048, 1024)})
+    client = connect(site.addresses, shared_memory=False)
+    publish, versions = writer_of(client, keep=100), {}
+    with pytest.raises(sluice.Error, match="--max-memory"):
+        for _ in range(99):
+            values = model.step(0.2)
+            versions[publish(values)] = values
+    client.keep_versions("m", 2)
+    *_, older, before, newest = versions
+    for version in (before, newest):
+        assert equal(client.follow("m", version=version), versions[version])
+    with pytest.raises(sluice.NotFoundError, match="is gone"):
+        client.follow("m", version=older)
+    assert client.publish("m", model.step()) == newest + 1
+
+
+def test_a_writer_goes_on_as_soon_as_a_server_is_back(start_site, connect, writer_of, together):
+    site, model = start_site(1), Model()
+    publish = writer_of(connect(site.addresses))
+    publish(model.weights)
+    site.kill(0)
+    (waiting,) = together(lambda: publish(model.step()))
+    site.start(0)
+    assert waiting.result() == 1
+    assert equal(connect(site.addresses).follow("m"), model.weights)
 
 
 def test_a_writer_that_is_refused_tells_the_others_why(start_site, connect, together, sluice):

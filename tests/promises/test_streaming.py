@@ -125,3 +125,35 @@ def test_status_shows_the_channel_of_each_client(start_site, connect, sluice_com
         "(rank 1)  TCP on 2 channels"
         in sluice_command("status", "--servers", *site.addresses).stdout
     )
+
+
+def test_a_step_that_a_frozen_server_holds_up_says_so_and_what_to_do(sluice, connect, start_site):
+    job = Job(sluice, connect, start_site(2, *FLAGS))
+    job.step()
+    ones = {"w": np.ones(FLOATS, np.float32)}
+    with job.site.frozen(1):
+        calls = [
+            job.pool.submit(trainer.push_pull, ones, out={"w": weights}, timeout=0.5)
+            for trainer, weights in zip(job.trainers, job.weights, strict=True)
+        ]
+        errors = [str(call.exception()) for call in calls]
+    for error, weights in zip(errors, job.weights, strict=True):
+        assert f"no answer from server {job.site.addresses[1]}" in error
+        assert "no server has taken it" in error
+        assert (weights == -1).all() or "pull them again" in error
+    job.step()
+    assert all((weights == -2).all() for weights in job.weights)
+
+
+def test_a_push_that_times_out_in_an_open_step_says_how_to_go_on(sluice, connect, start_site):
+    job = Job(sluice, connect, start_site(1, *FLAGS))
+    for _ in range(2):
+        with pytest.raises(sluice.DeadlineExceededError, match="connect anew, and resume"):
+            job.trainers[0].push({"w": np.ones(FLOATS, np.float32)}, timeout=0.2)
+
+
+def test_shared_memory_leaves_a_small_server_room_for_its_steps(sluice, connect, start_site):
+    job = Job(sluice, connect, start_site(1, *FLAGS, "--max-memory", "56MiB"))
+    for _ in range(3):
+        job.step()
+    assert all((weights == -3).all() for weights in job.weights)

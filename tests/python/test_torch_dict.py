@@ -469,3 +469,38 @@ if os.fork() == 0:
 os.wait()
 """
     assert "child [[1.0, 1.0]]" in run("-c", script)
+
+
+def test_a_prefetch_gives_way_to_the_push_on_a_nearly_full_server(sluice, torch, serve):
+    client = serve(1, trainers=1, max_memory_bytes=32 << 20)(rank=0, shared_memory=False)
+    tables = sluice.torch.EmbeddingDict({"t": sluice.torch.Embedding(None, 64)})
+    optimizer = sluice.torch.Optimizer(tables, sluice.SGD(1), client=client)
+    for ids in torch.arange(80_000).split(5000):
+        client.set_rows("t", ids, torch.zeros(5000, 64))
+    batches = [{"t": ids} for ids in torch.arange(36_000).split(12_000)] * 20
+    for batch, coming in itertools.pairwise(batches):
+        loss = tables(batch)["t"].sum()
+        tables.prefetch(coming)
+        step(optimizer, loss)
+    assert client.lookup("t", [0])[0, 0] == -20
+
+
+def test_a_prefetch_does_not_wait_for_a_table_to_be_declared(sluice, torch, serve):
+    connect = serve(1, trainers=1)
+    connect(rank=0).declare_table("known", 4, sluice.SGD())
+    reader = connect(timeout=20)
+    tables = sluice.torch.EmbeddingDict(
+        {
+            name: sluice.torch.Embedding(None, 4, name=name, client=reader)
+            for name in ("known", "no")
+        }
+    )
+    tables.prefetch({"no": torch.arange(2)})
+    tables._prefetched._batches[0].rows()
+    assert reader.lookup("known", [1], timeout=5).shape == (1, 4)
+
+
+def test_a_feature_with_too_many_tensors_is_named(sluice, torch):
+    tables = sluice.torch.EmbeddingDict({"word": sluice.torch.Embedding(9, 2)})
+    with pytest.raises(TypeError, match="'word' has 2 tensors, but its Embedding takes only ids"):
+        tables({"word": (torch.arange(3), torch.arange(2))})

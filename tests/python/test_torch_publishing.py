@@ -131,6 +131,43 @@ def test_names_leave_the_rest_of_a_model_alone(sluice, make, store, same):
         sluice.torch.Follower(store, "m", target, names=["2.bais"])
 
 
+def test_a_model_that_cannot_hold_a_version_says_why(sluice, torch, make, store, step, same):
+    source, target = make(0), make(1)
+    source[2].weight = torch.nn.Parameter(source[0].weight.detach().clone())
+    publisher = sluice.torch.Publisher(store, "m", source)
+    follower = sluice.torch.Follower(store, "m", target)
+    assert publisher.publish() == follower.wait()
+    before = copy.deepcopy(target)
+    step(source)
+    publisher.publish()
+    with pytest.raises(RuntimeError, match=r"0\.weight and 2\.weight are tied here, but differ"):
+        follower.wait()
+    same(target, before)
+    wrapped = {f"module.{name}": value for name, value in target.state_dict().items()}
+    for cause, weights in {
+        "pass its .module": wrapped,
+        "only the version has extra": target.state_dict() | {"extra": torch.ones(1)},
+    }.items():
+        sluice.torch.publish(store, "m", weights)
+        with pytest.raises(RuntimeError, match=cause):
+            follower.wait()
+    with pytest.raises(RuntimeError, match="extra is expanded"):
+        sluice.torch.publish(store, "m", {"extra": torch.ones(3)})
+        sluice.torch.Follower(store, "m", {"extra": torch.ones(1).expand(3)}).wait()
+    for dtype in (torch.int8, "bfloat16"):
+        with pytest.raises(sluice.InvalidArgumentError, match="floating-point torch.dtype"):
+            sluice.torch.publish(store, "m", source, dtype=dtype)
+
+
+def test_a_model_that_was_made_for_inference_follows(sluice, torch, make, store, same):
+    with torch.inference_mode():
+        targets = make(1), make(1, torch.bfloat16)
+    sluice.torch.publish(store, "m", make(0))
+    for target in targets:
+        sluice.torch.Follower(store, "m", target).wait()
+        same(target, make(0, target[0].weight.dtype))
+
+
 def test_a_model_with_a_loading_hook_still_sees_each_load(sluice, make, store, step, same):
     source, target, loads = make(0), make(1), []
     target[2].register_load_state_dict_post_hook(lambda module, keys: loads.append(keys))

@@ -30,8 +30,11 @@ OperationTraits TraitsOf(const v1::Request& request) {
       const bool slices = std::ranges::any_of(request.fetch().parts(), &v1::Fetch::Part::has_box);
       return {.capability = slices ? kDeltas : ""};
     }
-    case v1::Request::kPublish:
-      return {.writes = true, .capability = request.publish().keep() > 1 ? kDeltas : ""};
+    case v1::Request::kPublish: {
+      const v1::Publish& publish = request.publish();
+      const bool plain = publish.keep() <= 1 && publish.version() != 0;
+      return {.writes = true, .capability = plain ? "" : kDeltas};
+    }
     case v1::Request::kDelete:
     case v1::Request::kSetLearningRate:
       return {.writes = true};

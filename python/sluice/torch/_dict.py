@@ -90,6 +90,11 @@ class EmbeddingDict(nn.ModuleDict):
                 continue
             if isinstance(given, Jagged) and isinstance(module, EmbeddingBag):
                 plans[name] = given.plan_for(module)
+            elif isinstance(module, Embedding) and isinstance(given, tuple) and len(given) > 1:
+                raise TypeError(
+                    f"the batch's {name!r} has {len(given)} tensors, but its Embedding takes only "
+                    "ids; bags need an EmbeddingBag"
+                )
             else:
                 plans[name] = module._plan(*_arguments(module, given))
         return plans

@@ -9,7 +9,7 @@ from .. import _native
 from .._client import Client
 from .._errors import AbortedError, DeadlineExceededError, InvalidArgumentError
 from .._pending import Pending
-from .._publishing import Names, checked_version
+from .._publishing import Names, checked_client, counted
 from .._variables import Device, Transfer
 from ._targets import (
     Binding,
@@ -54,6 +54,7 @@ class Follower:
         device: Device = None,
         group: Any = None,
     ) -> None:
+        checked_client(client)
         self._target: Target
         if isinstance(model, torch.nn.Module):
             self._target = ModelTarget(model, tables, names, group)
@@ -85,7 +86,7 @@ class Follower:
 
         It leaves the model alone, so another thread may be using that.
         """
-        self._timeout, self._pinned = timeout, checked_version(version)
+        self._timeout, self._pinned = timeout, counted("version", version)
         deadline = None if timeout is None else time.monotonic() + timeout
 
         def fetch_own() -> int:
@@ -216,5 +217,6 @@ class _Update:
     def finish(self) -> None:
         assert self._binding is not None
         self._version.copy_values(self._lent, self._transfer.options())
-        self._transfer.finish()
+        with torch.inference_mode():
+            self._transfer.finish()
         self._binding.finish()

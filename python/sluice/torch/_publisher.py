@@ -31,9 +31,8 @@ class Publisher:
         keep: int | None = None,
         group: Any = None,
     ) -> None:
-        self._client = client  # Collecting it would close it.
         self._model, self._tables, self._dtype, self._group = model, tables, dtype, group
-        self._writer = VersionWriter(client._handle, scope, keep=keep, deltas=True)
+        self._writer = VersionWriter(client, scope, keep=keep, deltas=True)
 
     def publish(self, timeout: float | None = None) -> int:
         """Commits the weights as the scope's next version, and returns its number."""
@@ -61,13 +60,15 @@ def publish(
     process group `group`, or else all over which the tensors are cut.
     """
     parts, ranks = _own_parts(weights, tables, dtype, group)
-    writer, writers = ranks.place
-    return client.publish(scope, parts, keep=keep, writer=writer, writers=writers, timeout=timeout)
+    once = VersionWriter(client, scope, keep=keep, deltas=False)
+    return once.publish(parts, ranks.place, timeout)
 
 
 def _own_parts(
     weights: Weights, tables: bool, dtype: torch.dtype | None, group: Any
 ) -> tuple[dict[str, Any], Ranks]:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise InvalidArgumentError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
     if isinstance(weights, torch.nn.Module):
         with tables_left_out(not tables), left_sharded(weights):
             weights = weights.state_dict()

@@ -137,6 +137,7 @@ class TensorsTarget(Target):
     def bind(self, version: _native.FetchedVersion, fetched: list[Fetched]) -> Binding:
         parts = self._parts(self._tensors)
         _check_fit({name: _shape(part) for name, part in parts.items()}, fetched)
+        _check_memory(parts, version, fetched)
         return self._bind_parts(parts, version, fetched)
 
     def _bind_parts(
@@ -156,8 +157,9 @@ class TensorsTarget(Target):
 
         def finish() -> None:
             self._copies = copies
-            for own, copy in converted:
-                own.copy_(copy)
+            with torch.inference_mode():
+                for own, copy in converted:
+                    own.copy_(copy)
 
         return Binding(memory, finish)
 
@@ -189,6 +191,7 @@ class ModelTarget(TensorsTarget):
         shapes = {name: _shape(part) for name, part in parts.items()}
         ignored, table_keys = self._add_tables(shapes, fetched)
         _check_fit(shapes, [one for one in fetched if one.name not in ignored])
+        _check_memory(parts, version, fetched)
         own = {id(one) for one in itertools.chain(self._model.parameters(), self._model.buffers())}
         plain = all(id(value) in own and _is_plain(value) for value in state.values())
         if plain and not table_keys and not self._loads_itself:
@@ -268,9 +271,35 @@ def _loads_itself(module: torch.nn.Module) -> bool:
 
 def _check_fit(shapes: dict[str, Shape], fetched: list[Fetched]) -> None:
     given = {one.name: tuple(one.shape) for one in fetched}
-    if given != shapes:
-        name = min(key for key in shapes | given if shapes.get(key) != given.get(key))
-        raise MisfitError(f"{name} has shape {given.get(name)} there and {shapes.get(name)} here")
+    if given == shapes:
+        return
+    name = min(key for key in shapes | given if shapes.get(key) != given.get(key))
+    if any(
+        f"module.{key}" in b for a, b in [(shapes, given), (given, shapes)] for key in a.keys() - b
+    ):
+        raise MisfitError("one of them is wrapped, as by DistributedDataParallel; pass its .module")
+    if name not in given or name not in shapes:
+        raise MisfitError(f"only the {'version' if name in given else 'model'} has {name}")
+    raise MisfitError(f"{name} has shape {given[name]} there and {shapes[name]} here")
+
+
+def _check_memory(
+    parts: dict[str, Any], version: _native.FetchedVersion, fetched: list[Fetched]
+) -> None:
+    """What is one element here must be one there."""
+    firsts: dict[object, int] = {}
+    for index, one in enumerate(fetched):
+        own = _local(parts.get(one.name))
+        if own is None or not _is_plain(own) or own.layout is not torch.strided or not own.numel():
+            continue
+        strides = own.stride()
+        if 0 in strides and any(n > 1 and not s for n, s in zip(own.shape, strides, strict=True)):
+            raise MisfitError(f"{one.name} is expanded here, so it cannot be written to")
+        first = firsts.setdefault((own.data_ptr(), own.shape, strides), index)
+        if fetched[first].first != one.first and not version.have_same_values(first, index):
+            raise MisfitError(
+                f"{fetched[first].name} and {one.name} are tied here, but differ there"
+            )
 
 
 def _tables_in(model: torch.nn.Module) -> dict[str, tuple[str, int | None, int | None]]:
