@@ -41,7 +41,7 @@ struct Reply {
   std::vector<NamedVariable> values;
 };
 
-using ReplyCallback = std::function<void(Reply)>;
+using ReplyCallback = std::function<void(Reply&&)>;
 
 // A request on its way through the engine. Whoever holds it either hands it on or finishes it.
 struct Call {

@@ -199,7 +199,7 @@ struct WorkEstimator {
 
 }  // namespace
 
-absl::StatusOr<Command> DecodeCommand(v1::Request request, NamedValues values) {
+absl::StatusOr<Command> DecodeCommand(v1::Request&& request, NamedValues values) {
   switch (request.op_case()) {
     case v1::Request::kGetStatus:
       return StatusCommand();

@@ -226,7 +226,7 @@ using Command =
                  ScanCommand, FindRowsCommand, FinishCommand, AwaitTrainersCommand, MeetCommand,
                  CheckpointCommand, ResumeCommand, JoinCommand>;
 
-absl::StatusOr<Command> DecodeCommand(v1::Request request, std::vector<NamedVariable> values);
+absl::StatusOr<Command> DecodeCommand(v1::Request&& request, std::vector<NamedVariable> values);
 
 // The work of beginning to serve `command` on a server that holds that many names. A handler that
 // then finds more to do, such as a step to apply, moves that to a worker by itself.

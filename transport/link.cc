@@ -93,13 +93,13 @@ absl::Status Link::OnFrame(ControlLane& lane, ParsedFrame& parsed) {
   const bool awaits_seal = frame.await_seal();
   const std::shared_ptr<ReceiveBuffer> buffer = current->OnFrame(frame);
   if (message != 0) return receiver_.Begin(message, chunk_bytes, awaits_seal, buffer);
-  if (buffer == nullptr) return absl::OkStatus();
-  if (buffer->size() == parsed.data.remaining()) {
+  if (buffer != nullptr && buffer->size() == parsed.data.remaining()) {
     buffer->Finish(buffer->Fill(0, parsed.data));
-  } else {
+  } else if (buffer != nullptr) {
     buffer->Finish(InvalidArgument("the values need ", buffer->size(),
                                    " bytes but the payload has ", parsed.data.remaining()));
   }
+  current->AfterFrame(frame);
   return absl::OkStatus();
 }
 

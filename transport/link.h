@@ -37,6 +37,8 @@ class Link final : public std::enable_shared_from_this<Link>,
     // Gets the control lane's frames other than chunks, in order. For a head, returns where its
     // payload goes, or null to drop the payload.
     virtual std::shared_ptr<ReceiveBuffer> OnFrame(v1::Frame& frame) = 0;
+    // Follows that for a frame with no chunks to come, once its payload has been delivered.
+    virtual void AfterFrame(const v1::Frame&) {}
     // A chunk could not be read from the sender's memory, and its message was abandoned. Called
     // once for such a message.
     virtual void OnSendFailed(uint64_t message, const absl::Status& why) = 0;

@@ -37,7 +37,7 @@ class CallTable {
     bool leaves_state = false;
     decltype(Exchange::memory_for) memory_for;
     std::function<void()> on_early;
-    std::function<void(Answer)> done;
+    std::function<void(Answer&&)> done;
 
     // These change only under the lock that guards the table.
     bool ever_sent = false;

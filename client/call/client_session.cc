@@ -243,7 +243,7 @@ void ClientSession::OnSendFailed(uint64_t epoch, uint64_t message, const absl::S
   Flush();
 }
 
-std::shared_ptr<ReceiveBuffer> ClientSession::OnResponse(uint64_t epoch, v1::Response response,
+std::shared_ptr<ReceiveBuffer> ClientSession::OnResponse(uint64_t epoch, v1::Response&& response,
                                                          bool chunked) {
   const uint64_t id = response.call();
   CallTable::CallPtr call;
@@ -302,14 +302,15 @@ std::shared_ptr<ReceiveBuffer> ClientSession::ReceiveEarly(uint64_t epoch,
 }
 
 std::shared_ptr<ReceiveBuffer> ClientSession::ReceiveLast(
-    uint64_t epoch, const CallTable::CallPtr& call, v1::Response head,
+    uint64_t epoch, const CallTable::CallPtr& call, v1::Response&& head,
     const std::shared_ptr<EarlyValues>& early) {
   const uint64_t id = call->id;
-  auto answered = [this, epoch, id, early](Answer answer) {
-    std::optional<Answer> whole = std::move(answer);
-    if (early != nullptr) {
+  auto answered = [this, epoch, id, early](Answer&& answer) {
+    if (early == nullptr) return Complete(epoch, id, std::move(answer));
+    std::optional<Answer> whole;
+    {
       MutexLock lock(mutex_);
-      whole = early->OnConfirmed(*std::move(whole));
+      whole = early->OnConfirmed(std::move(answer));
     }
     if (whole) Complete(epoch, id, *std::move(whole));
   };
@@ -344,7 +345,7 @@ bool ClientSession::IsOpen(uint64_t epoch, uint64_t call) const {
   return epoch == epoch_ && calls_.link() != nullptr && calls_.Find(call) != nullptr;
 }
 
-void ClientSession::Complete(uint64_t epoch, uint64_t id, Answer answer) {
+void ClientSession::Complete(uint64_t epoch, uint64_t id, Answer&& answer) {
   CallTable::CallPtr call;
   {
     MutexLock lock(mutex_);

@@ -23,7 +23,7 @@ namespace sluice {
 // Close it, then stop the timer and destroy the dialer, and only then destroy it.
 class ClientSession final : private Reconnector::Listener {
  public:
-  using Done = std::function<void(Answer)>;
+  using Done = std::function<void(Answer&&)>;
 
   // Begins to connect to `options.servers[index]`. `on_review` runs when the server asks for a
   // Review.
@@ -81,16 +81,16 @@ class ClientSession final : private Reconnector::Listener {
   absl::Status CheckCapabilityLocked(const v1::Request& request,
                                      const OperationTraits& traits) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  std::shared_ptr<ReceiveBuffer> OnResponse(uint64_t epoch, v1::Response response, bool chunked);
+  std::shared_ptr<ReceiveBuffer> OnResponse(uint64_t epoch, v1::Response&& response, bool chunked);
   // Both give null if the call has failed or ended instead.
   std::shared_ptr<ReceiveBuffer> ReceiveEarly(uint64_t epoch, const CallTable::CallPtr& call,
                                               v1::Response head);
   // `early` is null unless the answer confirms an early one.
   std::shared_ptr<ReceiveBuffer> ReceiveLast(uint64_t epoch, const CallTable::CallPtr& call,
-                                             v1::Response head,
+                                             v1::Response&& head,
                                              const std::shared_ptr<EarlyValues>& early);
   bool IsOpen(uint64_t epoch, uint64_t call) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Complete(uint64_t epoch, uint64_t id, Answer answer);
+  void Complete(uint64_t epoch, uint64_t id, Answer&& answer);
   // Sends a frame that belongs to no call, if there is a link.
   void SendFrame(v1::Frame frame);
   void RecordSpan(Clock::time_point began, std::string name, uint64_t bytes);

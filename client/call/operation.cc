@@ -83,7 +83,7 @@ void Operation::Round(std::vector<Exchange> exchanges, OnAnswers on_answers, OnE
     round_ = round;
     for (size_t i = 0; i < exchanges.size(); ++i) {
       const int server = exchanges[i].server;
-      auto done = [self = shared_from_this(), round, i](Answer answer) {
+      auto done = [self = shared_from_this(), round, i](Answer&& answer) {
         self->OnAnswer(round, i, std::move(answer));
       };
       used.push_back(client_.sessions[server].get());
@@ -136,7 +136,7 @@ void Operation::Later(absl::Duration delay, std::function<void()> task) {
   });
 }
 
-void Operation::OnAnswer(const std::shared_ptr<RoundState>& round, size_t index, Answer answer) {
+void Operation::OnAnswer(const std::shared_ptr<RoundState>& round, size_t index, Answer&& answer) {
   {
     MutexLock lock(state_mutex_);
     if (round != round_) return;

@@ -89,7 +89,7 @@ class Operation final : public internal::Completion,
 
   void BeforeWait(absl::Duration most) override;
   void ContinueInBackground() override;
-  void OnAnswer(const std::shared_ptr<RoundState>& round, size_t index, Answer answer);
+  void OnAnswer(const std::shared_ptr<RoundState>& round, size_t index, Answer&& answer);
   void EndRound(const std::shared_ptr<RoundState>& round);
   void FlushServers(const RoundState& round);
   void Expire();

@@ -60,7 +60,7 @@ void CountAnswer(Telemetry& telemetry, const RequestArrival& arrival, const absl
 }
 
 void SendReply(Link& link, MemoryAccount& account, Telemetry& telemetry,
-               const RequestArrival& arrival, Reply reply, uint64_t sent_early) {
+               const RequestArrival& arrival, Reply&& reply, uint64_t sent_early) {
   v1::Frame frame;
   v1::Response& response = *frame.mutable_response() = std::move(reply.response);
   response.set_call(arrival.call);
@@ -97,9 +97,7 @@ class Sessions::LinkHandler final : public Link::Handler {
   LinkMemory& memory() { return memory_; }
 
   std::shared_ptr<ReceiveBuffer> OnFrame(v1::Frame& frame) override {
-    if (frame.forget_size() > 0) {
-      engine_.Forget(caller_, {frame.forget().data(), static_cast<size_t>(frame.forget_size())});
-    }
+    if (!ForgetsLater(frame)) Forget(frame);
     if (frame.has_request())
       return OnRequest(std::move(*frame.mutable_request()), frame.message() != 0);
     memory_.Dismiss();
@@ -119,6 +117,10 @@ class Sessions::LinkHandler final : public Link::Handler {
     return nullptr;
   }
 
+  void AfterFrame(const v1::Frame& frame) override {
+    if (ForgetsLater(frame)) Forget(frame);
+  }
+
   void OnSendFailed(uint64_t, const absl::Status& why) override { link_.lock()->Close(why); }
 
   void OnClosed(const absl::Status&) override {
@@ -128,7 +130,16 @@ class Sessions::LinkHandler final : public Link::Handler {
   }
 
  private:
-  std::shared_ptr<ReceiveBuffer> OnRequest(v1::Request head, bool chunked) {
+  // In a loop of small calls each forgets the one before, which need not delay its answer.
+  static bool ForgetsLater(const v1::Frame& frame) {
+    return frame.forget_size() == 1 && frame.has_request() && frame.message() == 0;
+  }
+  void Forget(const v1::Frame& frame) {
+    if (frame.forget_size() == 0) return;
+    engine_.Forget(caller_, {frame.forget().data(), static_cast<size_t>(frame.forget_size())});
+  }
+
+  std::shared_ptr<ReceiveBuffer> OnRequest(v1::Request&& head, bool chunked) {
     // One thread is fastest for one client's small calls, and for nothing else.
     const bool same_client = sessions_.last_client_.exchange(caller_.client) == caller_.client;
     const OperationTraits traits = TraitsOf(head);
@@ -144,7 +155,7 @@ class Sessions::LinkHandler final : public Link::Handler {
             : nullptr;
     // An open link keeps its account alive.
     auto reply = [&sessions = sessions_, &account = memory_.account(), link = link_, arrival,
-                  streamed, long_head = std::move(admission.head)](Reply result) mutable {
+                  streamed, long_head = std::move(admission.head)](Reply&& result) mutable {
       long_head = nullptr;
       const uint64_t sent_early = streamed != nullptr ? streamed->Conclude(result) : 0;
       const std::shared_ptr<Link> open = link.lock();

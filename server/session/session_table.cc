@@ -102,7 +102,7 @@ bool SessionTable::Announce(const Caller& caller, const v1::Request& request, Re
 
 void SessionTable::Deliver(const CallPtr& call) {
   const uint64_t id = call->id;
-  call->done = [this, self = call.get()](Reply reply) { Complete(*self, std::move(reply)); };
+  call->done = [this, self = call.get()](Reply&& reply) { Complete(*self, std::move(reply)); };
   Actions actions;
   {
     MutexLock lock(mutex_);
@@ -234,7 +234,7 @@ void SessionTable::Perform(Actions actions) {
   }
 }
 
-void SessionTable::Complete(const Call& finished, Reply reply) {
+void SessionTable::Complete(const Call& finished, Reply&& reply) {
   const uint64_t call = finished.id;
   ReplyCallback done;
   Actions actions;

@@ -104,7 +104,7 @@ class SessionTable {
   static void DropReads(Record& record, const Caller& caller, Actions& actions);
   static CallPtr TakeNextOrdered(Record& record);
   void Perform(Actions actions);
-  void Complete(const Call& finished, Reply reply);
+  void Complete(const Call& finished, Reply&& reply);
 
   const Hooks hooks_;
   const MemoryBudget budget_;
