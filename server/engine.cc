@@ -193,7 +193,7 @@ bool Engine::Announce(const Caller& caller, const v1::Request& request, ReplyCal
   return sessions_.Announce(caller, request, std::move(done), std::move(memory));
 }
 
-void Engine::Deliver(const Caller& caller, v1::Request&& request,
+void Engine::Deliver(const Caller& caller, v1::Request request,
                      absl::StatusOr<std::vector<NamedVariable>> values, bool known_finite) {
   const Workers::Arrival arrival;
   const CallPtr call = NewCall(caller, std::move(request), std::move(values));

@@ -80,7 +80,7 @@ class Engine {
   bool Announce(const Caller& caller, const v1::Request& request, ReplyCallback done,
                 std::shared_ptr<void> memory = nullptr);
   // `known_finite` is what an ArrivingPush has found.
-  void Deliver(const Caller& caller, v1::Request&& request,
+  void Deliver(const Caller& caller, v1::Request request,
                absl::StatusOr<std::vector<NamedVariable>> values, bool known_finite = false);
   void Forget(const Caller& caller, std::span<const uint64_t> calls);
 

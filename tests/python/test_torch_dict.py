@@ -201,6 +201,19 @@ def test_all_tables_take_one_request(sluice, torch, twins, counted):
     assert metric(server, REQUESTS) == before + 1
 
 
+def test_a_very_large_lookup_travels_in_halves(sluice, torch, counted, monkeypatch):
+    monkeypatch.setattr(sluice.torch._fetch, "_HALVED_FROM", 8)
+    server, client = counted
+    tables = sluice.torch.EmbeddingDict({name: sluice.torch.Embedding(None, 2) for name in "abc"})
+    _optimizer = sluice.torch.Optimizer(tables, sluice.SGD(), client=client)
+    before, ids = metric(server, REQUESTS), torch.arange(3)
+    rows = tables(dict.fromkeys(tables, ids))
+    assert metric(server, REQUESTS) == before + 2
+    for name in tables:
+        assert client.has_rows(name, ids).all()
+        assert torch.equal(rows[name], client.lookup(name, ids, read_only=True))
+
+
 def test_after_a_prefetch_only_changed_rows_travel(sluice, torch, counted, device):
     server, client = counted
     width = 256

@@ -1,6 +1,7 @@
 """Brings the distinct rows of many tables to a device in one round trip, or ahead of time."""
 
 import itertools
+import math
 
 import torch
 from torch import Tensor
@@ -16,9 +17,18 @@ from ._table import LocalTable, TableReader
 
 Request = tuple[str, _native.Tensor | _native.Bags, _native.Tensor]
 
+# From this many elements on, a server gathers one half of the rows while it sends the other.
+_HALVED_FROM = 1 << 24
+
+
+def _in_halves(requests: list[Request]) -> list[list[Request]]:
+    if len(requests) < 2 or sum(math.prod(rows.dims()) for _, _, rows in requests) < _HALVED_FROM:
+        return [requests]
+    return [requests[: len(requests) // 2], requests[len(requests) // 2 :]]
+
 
 class Trip:
-    """Gathers lookups into one call for each client, or two if only some are read-only."""
+    """Gathers lookups into as few calls as pays, which all travel at once."""
 
     def __init__(self) -> None:
         self.transfer = Transfer()
@@ -34,9 +44,11 @@ class Trip:
     def run(self) -> None:
         calls = [
             client._handle.read_rows(
-                requests, early, self.transfer.options(read_only=read_only) | {"in_place": True}
+                some, early, self.transfer.options(read_only=read_only) | {"in_place": True}
             )
             for (client, read_only), (requests, early) in self._calls.items()
+            # Only a call's own rows are sure to be of one step, unless their trainer holds that up.
+            for some in ([requests] if read_only or early else _in_halves(requests))
         ]
         for call in calls:
             wait(call, call.cancel)
