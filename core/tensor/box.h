@@ -16,6 +16,7 @@ namespace sluice {
 struct Box {
   static Box All(const Dims& whole) { return {Dims(whole.size()), whole}; }
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): the 0 is in the comparison that the compiler writes.
   auto operator<=>(const Box&) const = default;
 
   int64_t numel() const;

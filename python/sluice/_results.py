@@ -45,7 +45,9 @@ class Snapshot(Mapping[str, Any]):
 
     __eq__ = object.__eq__
 
-    def __init__(self, scope: str, call: _native.Call, transfer: Transfer, names: object) -> None:
+    def __init__(
+        self, scope: str, call: _native.Call, transfer: Transfer, names: object = None
+    ) -> None:
         self.scope = scope
         self._names = names
         self.version = call.version(scope)
