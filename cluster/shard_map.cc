@@ -29,6 +29,19 @@ LoDTensor PartOfTensor(const LoDTensor& tensor, int64_t parts, int64_t part) {
                    FirstRowOfPart(rows, parts, part + 1));
 }
 
+std::vector<BoxInPart> CutBoxByParts(const Box& box, const Dims& whole, uint32_t parts) {
+  std::vector<BoxInPart> pieces;
+  for (uint32_t part = 0; part < parts; ++part) {
+    const int64_t begin = FirstRowOfPart(RowCount(whole), parts, part);
+    const int64_t end = FirstRowOfPart(RowCount(whole), parts, part + 1);
+    std::optional<Box> there = box.InRows(begin, end);
+    if (!there) continue;
+    pieces.push_back({part, whole, *std::move(there)});
+    if (!whole.empty()) pieces.back().dims_of_part[0] = end - begin;
+  }
+  return pieces;
+}
+
 absl::StatusOr<SelectedRows> RowsOnServer(const ShardMap& map, int server,
                                           const SelectedRows& rows) {
   const auto is_there = [&](int64_t id) { return map.ServerOfId(id) == server; };

@@ -5,8 +5,10 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "core/hash.h"
+#include "core/tensor/box.h"
 #include "sluice/variable.h"
 
 namespace sluice {
@@ -59,6 +61,17 @@ inline int64_t FirstRowOfPart(int64_t rows, int64_t parts, int64_t part) {
 
 // Those rows of `tensor`, sharing its memory.
 LoDTensor PartOfTensor(const LoDTensor& tensor, int64_t parts, int64_t part);
+
+// What one part of a tensor has of a box.
+struct BoxInPart {
+  uint32_t part;
+  Dims dims_of_part;
+  // Its offsets count from the part's first row.
+  Box box;
+};
+
+// In the order of the rows, and without the parts that have no element of `box`.
+std::vector<BoxInPart> CutBoxByParts(const Box& box, const Dims& whole, uint32_t parts);
 
 // Those of a table's rows that `server` holds, in order. Requires host memory, which the result
 // shares if they are all.

@@ -102,22 +102,16 @@ absl::StatusOr<OutgoingVersion> OutgoingVersion::Cut(const internal::ClientState
 void OutgoingVersion::CutTensor(const ShardMap& map, const PublishedValue& value, const Box& box) {
   const auto& tensor = std::get<LoDTensor>(value.variable.value);
   const v1::Placement& placement = offers_.back().placement();
-  const int64_t rows = RowCount(DimsOf(placement.shape()));
   int64_t taken = 0;
-  for (uint32_t part = 0; part < placement.parts(); ++part) {
-    const int64_t begin = FirstRowOfPart(rows, placement.parts(), part);
-    const int64_t end = FirstRowOfPart(rows, placement.parts(), part + 1);
-    const std::optional<Box> there = box.InRows(begin, end);
-    if (!there) continue;
-    const LoDTensor own = SliceRows(tensor, taken, taken + RowCount(there->dims));
-    taken += RowCount(there->dims);
+  for (const auto& [part, dims, there] :
+       CutBoxByParts(box, DimsOf(placement.shape()), placement.parts())) {
+    const LoDTensor own = SliceRows(tensor, taken, taken + RowCount(there.dims));
+    taken += RowCount(there.dims);
     Piece& piece = pieces_.emplace_back(
         Piece{offers_.size() - 1, map.ServerOfPart(value.variable.name, part), own});
-    v1::Value& shape = *piece.within.mutable_part();
-    shape.set_dtype(placement.shape().dtype());
-    *shape.mutable_dims() = placement.shape().dims();
-    if (shape.dims_size() > 0) shape.set_dims(0, end - begin);
-    *piece.within.mutable_box() = EncodeBox(*there);
+    piece.within.mutable_part()->set_dtype(placement.shape().dtype());
+    piece.within.mutable_part()->mutable_dims()->Assign(dims.begin(), dims.end());
+    *piece.within.mutable_box() = EncodeBox(there);
     if (!value.previous) continue;
     piece.previous = value.previous->buffer().Slice(own.buffer().data() - tensor.buffer().data(),
                                                     own.buffer().size());

@@ -24,23 +24,15 @@ absl::Status TensorDownloads::Add(const internal::ClientState& client, std::stri
   if (!is_new) return absl::OkStatus();
   Download& download = downloads_.emplace_back(
       Download{first, static_cast<DType>(shape.dtype()), has_base, destination});
-  Dims dims = DimsOf(shape);
-  const int64_t rows = RowCount(dims);
   uint64_t offset = 0;
-  for (uint32_t part = 0; part < placement.parts(); ++part) {
-    const int64_t begin = FirstRowOfPart(rows, placement.parts(), part);
-    const int64_t end = FirstRowOfPart(rows, placement.parts(), part + 1);
-    const std::optional<Box> there = box.InRows(begin, end);
-    if (!there) continue;
-    Piece& piece = download.pieces.emplace_back(Piece{client.map.ServerOfPart(shape.name(), part),
-                                                      {},
-                                                      offset,
-                                                      there->numel() * SizeOf(download.dtype)});
-    offset += piece.size;
+  for (const auto& [part, dims, there] : CutBoxByParts(box, DimsOf(shape), placement.parts())) {
+    const uint64_t size = there.numel() * SizeOf(download.dtype);
+    Piece& piece = download.pieces.emplace_back(
+        Piece{client.map.ServerOfPart(shape.name(), part), {}, offset, size});
+    offset += size;
     piece.request.set_name(shape.name());
     piece.request.set_upload(placement.upload());
-    if (!dims.empty()) dims[0] = end - begin;
-    if (there->dims != dims) *piece.request.mutable_box() = EncodeBox(*there);
+    if (there.dims != dims) *piece.request.mutable_box() = EncodeBox(there);
   }
   {
     MutexLock lock(mutex_);

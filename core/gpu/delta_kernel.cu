@@ -69,6 +69,7 @@ __device__ void CollectChanges(const DeltaBlock& block, bool catch_up, Gathered&
     for (uint32_t i = threadIdx.x; i < units; i += kDeltaThreads) before[i] = data[i];
     return;
   }
+  if (block.count == 0) return;
   uint32_t held = 0;
   uint32_t written = 0;
   for (uint32_t tile = 0; tile < units; tile += kUnitsOfTile) {

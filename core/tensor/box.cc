@@ -47,6 +47,10 @@ absl::Status CheckBox(const Box& box, const Dims& whole) {
 }
 
 absl::Status CheckTiling(std::vector<Box> boxes, const Dims& whole) {
+  // Boxes that share rows are compared in pairs.
+  constexpr size_t kMostBoxes = 16384;
+  if (boxes.size() > kMostBoxes)
+    return InvalidArgument(boxes.size(), " slices are more than the limit of ", kMostBoxes);
   for (const Box& box : boxes) RETURN_IF_ERROR(CheckBox(box, whole));
   std::erase_if(boxes, [](const Box& box) { return box.numel() == 0; });
   std::ranges::sort(boxes);

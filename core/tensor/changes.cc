@@ -43,6 +43,7 @@ uint64_t ChecksumOfWords(const std::byte* data, size_t size, uint64_t first_word
 template <typename Unit>
 void CollectOnHost(const DeltaBlock& block, bool catch_up) {
   if (block.offsets == nullptr) return void(std::memcpy(block.before, block.data, block.bytes));
+  if (block.count == 0) return;
   constexpr size_t kUnitsOfWord = 8 / sizeof(Unit);
   const size_t units = block.bytes / sizeof(Unit);
   uint32_t next = 0;

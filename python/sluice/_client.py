@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import builtins
+import collections
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ from ._errors import InvalidArgumentError, choose
 from ._job import MODES, Credentials, Mode, credential_options, endpoint_list, find_job
 from ._optimizers import Optimizer, optimizer_options
 from ._pending import Pending, Resource, wait
-from ._publishing import Publishing
+from ._publishing import JointCalls, Publishing
 from ._results import Progress, VariableInfo, wait_for_listing
 from ._training_call import start_training
 from ._variables import Array, Device, SelectedRows, Transfer, checked_mapping, name_list, on_host
@@ -67,7 +68,7 @@ class Client(Resource, Edits, Publishing):
         }
         self._handle = _native.Client()
         super().__init__(self._handle, self._handle.open(options))
-        self._joint_calls = {}
+        self._joint_calls = collections.defaultdict(JointCalls)
         self.rank: int | None = rank
         self.mode: Mode = MODES[self._handle.mode()]
         self.trainers: int = self._handle.trainers()

@@ -1,5 +1,7 @@
 """The part of `Client` that publishes and follows weights."""
 
+import collections
+import functools
 import numbers
 import operator
 import sys
@@ -46,6 +48,35 @@ def counted(name: str, number: int | None) -> int | None:
     return number
 
 
+class JointCalls:
+    """Numbers the publishes that one client makes to one scope together with other writers.
+
+    The servers join only calls whose numbers agree, so that no version has slices of two steps.
+    """
+
+    def __init__(self) -> None:
+        self._last_upload, self._calls_since = 0, 0
+
+    def begin(self) -> tuple[int, int]:
+        self._calls_since += 1
+        return self._last_upload, self._calls_since - 1
+
+    def published(self, upload: int) -> None:
+        self._last_upload, self._calls_since = upload, 0
+
+
+class Published:
+    """The result of a publish, as client/store/publishing.h lays it out."""
+
+    def __init__(self, call: _native.Call, scope: str) -> None:
+        wait(call, call.cancel)
+        self._call, self._scope = call, scope
+        self.version, self.upload = call.version(scope), call.version(f"{scope}/")
+
+    def can_be_a_base(self, name: str) -> bool:
+        return self._call.version(f"{self._scope}/{name}") != 0
+
+
 class VersionWriter:
     """Publishes one writer's values. With `deltas`, it keeps a copy of them to compare with."""
 
@@ -62,9 +93,8 @@ class VersionWriter:
         """`writer` is this one's number, and how many publish together."""
         if not 0 <= writer[0] < writer[1]:
             raise InvalidArgumentError(f"there is no writer {writer[0]} of {writer[1]}")
-        handle, calls = self._client._handle, self._client._joint_calls
-        after, count = calls.get(self._scope, (0, 0))
-        calls[self._scope] = after, count + (writer[1] > 1)
+        joint = self._client._joint_calls[self._scope] if writer[1] > 1 else None
+        numbered_writer = joint and (*writer, *joint.begin())
         arrays, positions = {}, {}
         for name, value in checked_mapping(values).items():
             arrays[name] = value.values if isinstance(value, Slice) else value
@@ -81,37 +111,30 @@ class VersionWriter:
         transfer = Transfer()
         lent = transfer.variables(arrays)
         previous = {name: transfer.tensor(copy) for name, (_, copy) in self._copies.items()}
-        options = transfer.options(timeout=timeout, keep=self._keep)
-        options["writer"] = (*writer, after, count) if writer[1] > 1 else None
+        options = transfer.options(timeout=timeout, keep=self._keep, writer=numbered_writer)
+        start = functools.partial(self._client._handle.publish, self._scope, lent, positions)
         # The call changes the copies, so they are a base again only if it succeeds.
         base, self._base = self._base, 0
-        call = handle.publish(self._scope, lent, positions, previous, options | {"base": base})
         try:
-            wait(call, call.cancel)
+            published = Published(start(previous, options | {"base": base}), self._scope)
         except DataLossError:
-            call = handle.publish(self._scope, lent, positions, {}, options)
-            wait(call, call.cancel)
-        upload = call.version(f"{self._scope}/")
-        if writer[1] > 1:
-            calls[self._scope] = upload, 0
+            published = Published(start({}, options), self._scope)
+        if joint:
+            joint.published(published.upload)
         self._copies = {
             name: self._copies.get(name) or (form, transfer.copy_of(arrays[name]))
             for name, form in forms.items()
-            if call.version(f"{self._scope}/{name}")
+            if published.can_be_a_base(name)
         }
-        self._base = upload
-        return call.version(self._scope)
+        self._base = published.upload
+        return published.version
 
 
 class Publishing:
     """Published weights. A scope changes as a whole, by one writer or one team at a time."""
 
     _handle: _native.Client
-    _joint_calls: dict[str, tuple[int, int]]
-    """By scope: the last upload that it published with others, and its calls since then.
-
-    The servers join only calls that agree in these, so that no version has slices of two steps.
-    """
+    _joint_calls: collections.defaultdict[str, JointCalls]
 
     def publish(
         self,
@@ -175,15 +198,22 @@ class Publishing:
         transfer = Transfer(device)
         options = transfer.options(timeout=timeout, version=counted("version", version))
         chosen = None if names is None else ranges_by_name(names)
-        if have is not None and not isinstance(have, Snapshot):
-            raise TypeError(f"`have` is the Snapshot that an earlier call gave, not {have!r}")
-        if have is not None and (have.scope, have._gpu) != (scope, options["gpu"]):
-            raise InvalidArgumentError("`have` must come from the same scope and device")
-        held = have._call.results() if have is not None and have._names == chosen else {}
-        call = self._handle.follow(
-            scope, 0 if have is None else have.version, held, chosen, options
-        )
+        have_version, held = _what_is_held(have, scope, options["gpu"], chosen)
+        call = self._handle.follow(scope, have_version, held, chosen, options)
         return Pending(self, call, lambda: Snapshot(scope, call, transfer, chosen))
+
+
+def _what_is_held(
+    have: Snapshot | None, scope: str, gpu: object, chosen: object
+) -> tuple[int, dict[str, Any]]:
+    """The version of `have`, and those of its values on which the next one can build."""
+    if have is None:
+        return 0, {}
+    if not isinstance(have, Snapshot):
+        raise TypeError(f"`have` is the Snapshot that an earlier call gave, not {have!r}")
+    if (have.scope, have._gpu) != (scope, gpu):
+        raise InvalidArgumentError("`have` must come from the same scope and device")
+    return have.version, have._call.results() if have._names == chosen else {}
 
 
 def checked_client(client: Publishing) -> Publishing:

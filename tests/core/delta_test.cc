@@ -198,6 +198,7 @@ TEST(Tiling, NamesOverlapsAndGaps) {
   EXPECT_ERROR(CheckTiling({left, top_right, {{2, 2}, {2, 3}}}, {4, 6}), kInvalidArgument,
                "[0:4, 0:3] and [2:4, 2:5] overlap");
   EXPECT_ERROR(CheckTiling({{{3, 0}, {2, 6}}}, {4, 6}), kInvalidArgument, "not inside [4, 6]");
+  EXPECT_ERROR(CheckTiling(std::vector(20000, left), {4, 6}), kInvalidArgument, "than the limit");
 }
 
 }  // namespace
