@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/store/changed_rows.h"
 #include "client/store/part_assembler.h"
 #include "client/store/two_round_read.h"
 #include "core/path.h"
@@ -122,12 +123,17 @@ class FollowIntoScope final : public VersionRead {
     const ClientState& client = operation()->client();
     tensors_ = NewDownloads();
     others_ = std::make_shared<PartAssembler>(client, destination_);
+    rows_.emplace(client, query().held.version);
+    const bool has_only_rows =
+        !client.AllServersHave(kDeltas) && query().held.instance == found().instance;
     RETURN_IF_ERROR(Select(located[0].response, [&](const std::string& name,
                                                     const v1::Placement& variable, const Box& box) {
       if (variable.shape().kind() != v1::Value::LOD_TENSOR) return others_->Add(name, variable);
       const absl::StatusOr<LoDTensor> had = Had(name);
       const bool has_base = query().held.upload != 0 && had.ok() && had->dims() == box.dims &&
                             static_cast<int>(had->dtype()) == variable.shape().dtype();
+      if (has_base && has_only_rows && box.dims == DimsOf(variable.shape()))
+        return rows_->Add(name, variable, *had);
       // A base stays as it is until all has come.
       const Destination apart = {destination_.scope,
                                  destination_.in_place ? Place::Host() : destination_.place};
@@ -135,13 +141,16 @@ class FollowIntoScope final : public VersionRead {
     }));
     std::vector<Exchange> fetches = tensors_->Requests();
     fetches_of_tensors_ = fetches.size();
+    std::ranges::move(rows_->Requests(), std::back_inserter(fetches));
+    fetches_of_dense_ = fetches.size();
     std::ranges::move(others_->Requests(), std::back_inserter(fetches));
     return fetches;
   }
 
   absl::Status Take(std::vector<Answer>& parts) override {
     RETURN_IF_ERROR(tensors_->Take(parts));
-    RETURN_IF_ERROR(others_->Take(std::span(parts).subspan(fetches_of_tensors_)).status());
+    RETURN_IF_ERROR(rows_->Take(std::span(parts).subspan(fetches_of_tensors_)));
+    RETURN_IF_ERROR(others_->Take(std::span(parts).subspan(fetches_of_dense_)).status());
     operation()->Succeed([this](Operation::Versions& versions) {
       RETURN_IF_ERROR(Deliver());
       operation()->client().followed.Note(query().scope, found());
@@ -203,6 +212,7 @@ class FollowIntoScope final : public VersionRead {
       ASSIGN_OR_RETURN(values.emplace_back(), DecodeValue(shape, targets[i], {}));
     }
     Operation::Versions others;
+    RETURN_IF_ERROR(rows_->Deliver(destination_, others));
     RETURN_IF_ERROR(others_->Deliver(others));
     std::set<std::string_view> delivered;
     for (const auto& [name, version] : others) delivered.insert(name);
@@ -219,7 +229,10 @@ class FollowIntoScope final : public VersionRead {
   const Destination destination_;
   std::shared_ptr<TensorDownloads> tensors_;
   std::shared_ptr<PartAssembler> others_;
+  std::optional<ChangedRows> rows_;
+  // The fetches come in that order: tensors, rows, others.
   size_t fetches_of_tensors_ = 0;
+  size_t fetches_of_dense_ = 0;
 };
 
 class FetchForLater final : public VersionRead {
