@@ -1,7 +1,9 @@
 #include "client/call/operation.h"
 
+#include <map>
 #include <utility>
 
+#include "absl/strings/str_join.h"
 #include "client/call/client_state.h"
 #include "core/status.h"
 #include "core/tensor/shape.h"
@@ -251,13 +253,17 @@ std::string Operation::Awaited() const {
     inner = inner_.lock();
   }
   if (inner != nullptr && !inner->ended()) return inner->Awaited();
-  std::string awaited = "an earlier call or the GPU stream";
+  // One that is only slow must not hide one that has hung. A server may have several sessions.
+  std::map<std::string, std::string> awaited;
   MutexLock lock(state_mutex_);
   for (size_t i = 0; round_ != nullptr && i < round_->open.size(); ++i) {
     const auto [server, call] = round_->open[i];
-    if (call != 0) awaited = client_.sessions[server]->Describe();
+    const ClientSession& session = *client_.sessions[server];
+    if (call != 0) awaited[session.address()] = session.Describe();
   }
-  return awaited;
+  if (awaited.empty()) return "an earlier call or the GPU stream";
+  return absl::StrJoin(awaited, " and ",
+                       [](std::string* out, const auto& one) { out->append(one.second); });
 }
 
 void Operation::Expire() {

@@ -94,6 +94,20 @@ TEST(LostPeer, AKilledOrFrozenServerIsNamed) {
   }
 }
 
+TEST(LostPeer, ACallThatTimesOutNamesEveryServerThatItWaitedFor) {
+  Cluster cluster(2, {.trainers = 1});
+  Relay first(cluster.server(0).port());
+  Relay second(cluster.server(1).port());
+  Client client =
+      Must(Client::Connect({.servers = {first.address(), second.address()}, .rank = 0}));
+  first.Freeze(true);
+  second.Freeze(true);
+  EXPECT_ERROR(client.Push({}, {.timeout = absl::Milliseconds(50)}).Wait(), kDeadlineExceeded,
+               first.address(), second.address());
+  first.Freeze(false);
+  second.Freeze(false);
+}
+
 TEST(LostPeer, TrainersNoticeAServerThatRestartedEmptyAndReadersGoOn) {
   PserverProcess first({"--trainers", "1"});
   PserverProcess second({"--trainers", "1"});
