@@ -49,39 +49,74 @@ absl::Status CheckClientOptions(const ClientOptions& options) {
 }
 
 // Requires that every server has answered.
-absl::Status CheckOneJob(const std::vector<std::string>& servers,
+absl::Status CheckOneJob(const internal::ClientState& state,
                          const std::vector<v1::Welcome>& welcomes) {
+  const auto server = [&](size_t index) { return state.sessions[index]->address(); };
   for (size_t i = 0; i < welcomes.size(); ++i) {
     if (welcomes[i].mode() != welcomes[0].mode() ||
         welcomes[i].trainers() != welcomes[0].trainers()) {
-      return FailedPrecondition("servers ", servers[0], " and ", servers[i],
+      return FailedPrecondition("servers ", server(0), " and ", server(i),
                                 " were started with different --mode or --trainers");
     }
     if (welcomes[i].checkpoint_folder() != welcomes[0].checkpoint_folder()) {
-      return FailedPrecondition("servers ", servers[0], " and ", servers[i],
+      return FailedPrecondition("servers ", server(0), " and ", server(i),
                                 " do not share one --checkpoint-dir; across hosts, it must be on ",
                                 "a file system that all of them mount");
     }
     for (size_t k = 0; k < i; ++k) {
       if (welcomes[k].instance() != welcomes[i].instance()) continue;
-      return InvalidArgument(servers[k], " and ", servers[i], " are the same server");
+      return InvalidArgument(server(k), " and ", server(i), " are the same server");
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status JoinServers(internal::ClientState& state, Deadline deadline) {
-  for (int i = 0; i < state.servers(); ++i) {
-    state.sessions.push_back(std::make_unique<ClientSession>(state.options, i, *state.dialer,
-                                                             state.timer, state.trace,
-                                                             [&state] { StartReview(state); }));
+void AddSession(internal::ClientState& state, std::string address) {
+  const ClientSession::Peer peer = {std::move(address), static_cast<int>(state.sessions.size()),
+                                    state.servers(), state.cluster != nullptr};
+  state.sessions.push_back(std::make_unique<ClientSession>(state.options, peer, *state.dialer,
+                                                           state.timer, state.trace,
+                                                           [&state] { StartReview(state); }));
+}
+
+void DialListedServers(internal::ClientState& state) {
+  for (const std::string& address : state.options.servers) AddSession(state, address);
+}
+
+// One server's word is enough, since a cluster works without some of those that are listed.
+bool IsCluster(const internal::ClientState& state, Deadline deadline) {
+  constexpr absl::Duration kLookEvery = absl::Milliseconds(20);
+  while (Clock::now() < deadline) {
+    for (const auto& session : state.sessions) {
+      const absl::StatusOr<v1::Welcome> welcome = session->AwaitWelcome(After(kLookEvery));
+      if (!absl::IsUnavailable(welcome.status())) return welcome.ok() && welcome->server_id() != 0;
+    }
   }
+  return false;
+}
+
+absl::Status DialPartitions(internal::ClientState& state, Deadline deadline) {
+  state.cluster = std::make_unique<ClusterFollower>(state.options, *state.dialer, state.timer);
+  ASSIGN_OR_RETURN(const MapPtr map, state.cluster->AwaitPartitions(deadline));
+  if (map->partitions_size() > kShards) return DataLoss("the cluster has too many partitions");
+  state.map = ShardMap(map->partitions_size());
+  for (int i = 0; i < state.servers(); ++i) AddSession(state, AddressOfPrimary(*map, i));
+  state.cluster->Direct(state.sessions);
+  return absl::OkStatus();
+}
+
+absl::Status JoinServers(internal::ClientState& state, Deadline deadline) {
   std::vector<v1::Welcome> welcomes;
   for (const auto& session : state.sessions) {
     ASSIGN_OR_RETURN(welcomes.emplace_back(), session->AwaitWelcome(deadline));
+    if ((welcomes.back().server_id() == 0) == (welcomes[0].server_id() == 0)) continue;
+    return FailedPrecondition("server ", session->address(), " was started with --cluster, and ",
+                              state.sessions[0]->address(), " without");
   }
-  RETURN_IF_ERROR(CheckOneJob(state.options.servers, welcomes));
+  if (state.cluster != nullptr) RETURN_IF_ERROR(state.cluster->CheckOneCluster());
+  RETURN_IF_ERROR(CheckOneJob(state, welcomes));
   state.job = welcomes[0];
+  state.room = std::make_shared<GrantedRoom>(state.servers());
   state.cores = ShareOfCores(state.options, CoreCount(), static_cast<int>(state.job.trainers()));
   if (state.options.rank && state.job.trainers() > 0) {
     if (state.mode() == Mode::kGeo) state.geo = std::make_shared<GeoWorker>(state);
@@ -97,14 +132,30 @@ absl::StatusOr<Client> internal::ClientState::Connect(const ClientOptions& optio
                                                       const NewDialer& new_dialer) {
   RETURN_IF_ERROR(CheckClientOptions(options));
   const Deadline deadline = After(options.timeout);
-  while (true) {
+  for (bool in_cluster = false;;) {
     auto state = std::make_unique<internal::ClientState>(options);
     ASSIGN_OR_RETURN(state->dialer, new_dialer(options.credentials));
+    if (in_cluster) {
+      RETURN_IF_ERROR(DialPartitions(*state, deadline));
+    } else {
+      DialListedServers(*state);
+      in_cluster = IsCluster(*state, deadline);
+      if (in_cluster) continue;
+    }
     const absl::Status status = JoinServers(*state, deadline);
     if (status.ok()) return Client(std::move(state));
     // A server stopped or restarted meanwhile.
     if (!absl::IsAborted(status) || Clock::now() > deadline) return status;
   }
+}
+
+absl::StatusOr<Client> internal::ClientState::ConnectAlone(const ClientOptions& options) {
+  RETURN_IF_ERROR(CheckClientOptions(options));
+  auto state = std::make_unique<internal::ClientState>(options);
+  ASSIGN_OR_RETURN(state->dialer, NewGrpcDialer(options.credentials));
+  DialListedServers(*state);
+  RETURN_IF_ERROR(JoinServers(*state, After(options.timeout)));
+  return Client(std::move(state));
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): this signature is released.

@@ -18,6 +18,10 @@ absl::StatusOr<std::vector<v1::ServerStatus>> FetchStatus(Client& client) {
   return statuses;
 }
 
+std::string AddressOfServer(Client& client, size_t index) {
+  return internal::ClientState::Of(client).sessions.at(index)->address();
+}
+
 absl::StatusOr<std::vector<ServerContact>> ServerContact::ForEach(const ClientOptions& options) {
   if (options.timeout <= absl::ZeroDuration()) return InvalidArgument("timeout must be positive");
   std::vector<ServerContact> contacts;
@@ -32,7 +36,7 @@ absl::StatusOr<std::vector<ServerContact>> ServerContact::ForEach(const ClientOp
 
 absl::StatusOr<v1::Response> ServerContact::Ask(const v1::Request& request) {
   if (!client_) {
-    ASSIGN_OR_RETURN(client_, Client::Connect(options_));
+    ASSIGN_OR_RETURN(client_, internal::ClientState::ConnectAlone(options_));
   }
   internal::ClientState& state = internal::ClientState::Of(*client_);
   absl::StatusOr<std::vector<Answer>> answers =

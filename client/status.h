@@ -9,8 +9,11 @@
 
 namespace sluice {
 
-// Each server's own account of the job, in the order of the client's list.
+// Each server's own account of the job, in the order of the client's list. In a cluster, it is each
+// partition's.
 absl::StatusOr<std::vector<v1::ServerStatus>> FetchStatus(Client& client);
+// Where the one with that index is now.
+std::string AddressOfServer(Client& client, size_t index);
 
 // A tool's connection to one server, which works whether or not the job's others do.
 class ServerContact {

@@ -1,1 +1,1 @@
-sluice_library(cluster PUBLIC sluice_core PRIVATE sluice_proto)
+sluice_library(cluster PUBLIC sluice_core sluice_proto)

@@ -29,8 +29,8 @@ set(include_uses sluice/)
 
 # The engine stays free of gRPC, so that it can be tested and fuzzed without a network. These are
 # the folders of the server that may include it, and the project's headers that bring them along.
-set(grpc_users "^server/(rpc|fluid)/")
-set(grpc_headers "^(grpc|grpcpp)/|^sluice/serde\\.h|^serde/[a-z_]+\\.h|^server/(rpc|fluid)/")
+set(grpc_users "^server/(cluster|rpc|fluid)/")
+set(grpc_headers "^(grpc|grpcpp)/|^sluice/serde\\.h|^serde/[a-z_]+\\.h|^server/(cluster|rpc|fluid)/")
 string(APPEND grpc_headers "|^transport/([a-z_]+\\.h|channel/)")
 
 set(problems "")

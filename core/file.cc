@@ -110,6 +110,19 @@ absl::Status File::ReplaceAtomically(const std::string& target,
   return status;
 }
 
+BufferedWriter::BufferedWriter(const File& file)
+    : sink_([&file, begin = off_t{0}, end = off_t{0}](std::span<const std::byte> bytes) mutable {
+        constexpr off_t kWriteBackBytes = 16 * kMiB;
+        RETURN_IF_ERROR(file.Append(bytes));
+        end += std::ssize(bytes);
+        if (end - begin < kWriteBackBytes) return absl::OkStatus();
+        // Only a hint: the disk works while the rest is produced, and the last sync reports any
+        // error.
+        sync_file_range(file.fd(), begin, end - begin, SYNC_FILE_RANGE_WRITE);
+        begin = end;
+        return absl::OkStatus();
+      }) {}
+
 absl::Status BufferedWriter::Append(std::span<const std::byte> bytes) {
   constexpr size_t kLargePiece = 64 * kKiB;
   if (bytes.size() >= kLargePiece) {
@@ -127,14 +140,8 @@ absl::Status BufferedWriter::Flush() {
 }
 
 absl::Status BufferedWriter::Write(std::span<const std::byte> bytes) {
-  constexpr uint64_t kWriteBackBytes = 16 * kMiB;
-  RETURN_IF_ERROR(file_.Append(bytes));
+  RETURN_IF_ERROR(sink_(bytes));
   written_ += bytes.size();
-  if (written_ - writing_back_ < kWriteBackBytes) return absl::OkStatus();
-  // Only a hint: the disk works while the rest is produced, and the last sync reports any error.
-  sync_file_range(file_.fd(), static_cast<off_t>(writing_back_),
-                  static_cast<off_t>(written_ - writing_back_), SYNC_FILE_RANGE_WRITE);
-  writing_back_ = written_;
   return absl::OkStatus();
 }
 

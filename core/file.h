@@ -56,7 +56,11 @@ void RaiseLimitOnFiles();
 // them early. Not thread-safe.
 class BufferedWriter {
  public:
-  explicit BufferedWriter(const File& file) : file_(file) {}
+  using Sink = std::function<absl::Status(std::span<const std::byte>)>;
+
+  explicit BufferedWriter(const File& file);
+  // For a file that goes somewhere else than to a disk.
+  explicit BufferedWriter(Sink sink) : sink_(std::move(sink)) {}
 
   absl::Status Append(std::span<const std::byte> bytes);
   // Call it after the last Append.
@@ -68,10 +72,9 @@ class BufferedWriter {
  private:
   absl::Status Write(std::span<const std::byte> bytes);
 
-  const File& file_;
+  Sink sink_;
   std::vector<std::byte> pending_;
   uint64_t written_ = 0;
-  uint64_t writing_back_ = 0;
 };
 
 // Turns errno into "cannot ACTION PATH: REASON". A missing file gives NOT_FOUND, a full disk gives

@@ -55,7 +55,7 @@ std::string Saved(ServerImage image, ServerIndex server, size_t bases = 0) {
   checkpoint::v1::Preamble preamble;
   for (size_t i = 0; i < bases; ++i) preamble.add_bases()->set_name("base");
   Must(checkpoint::Snapshot(std::move(image))
-           .Write(server, preamble, Must(File::Open(file.path(), O_WRONLY))));
+           .Write(server, preamble, BufferedWriter(Must(File::Open(file.path(), O_WRONLY)))));
   std::ifstream written(file.path(), std::ios::binary);
   return {std::istreambuf_iterator<char>(written), {}};
 }

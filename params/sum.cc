@@ -15,6 +15,21 @@ constexpr size_t kFewGradients = 8;
 
 const LoDTensor& ValuesOf(const Gradient& gradient) { return *ElementsOf(gradient.value); }
 
+absl::StatusOr<LoDTensor> SumElements(std::span<const Gradient> gradients,
+                                      const MemoryBudget& budget, ThreadPool& pool) {
+  // The piece of the sum stays in the cache while the terms are added to it.
+  constexpr int64_t kGrain = 1 << 15;
+  ASSIGN_OR_RETURN(LoDTensor sum,
+                   AllocateIn(budget, DType::kFloat32, ValuesOf(gradients[0]).dims()));
+  pool.ParallelFor(sum.numel(), kGrain, [&](int64_t begin, int64_t end) {
+    float* const piece = sum.span<float>().data() + begin;
+    std::fill_n(piece, end - begin, kEmptySum);
+    for (const Gradient& gradient : gradients)
+      AddElements(TermOf(gradient), begin, end - begin, piece);
+  });
+  return sum;
+}
+
 }  // namespace
 
 absl::StatusOr<LoDTensor> AllocateIn(const MemoryBudget& budget, DType dtype, Dims dims) {
@@ -127,6 +142,26 @@ absl::StatusOr<MergedRows> MergeGradients(std::span<const Gradient> gradients, i
   ASSIGN_OR_RETURN(const LoDTensor sum, SumRows(gradients, distinct.positions,
                                                 {std::ssize(distinct.ids), width}, budget, &pool));
   return MergedRows{std::move(distinct), sum.buffer()};
+}
+
+absl::Status SumGradients(std::vector<Gradient>& gradients, int64_t width,
+                          const MemoryBudget& budget, ThreadPool& pool) {
+  const size_t dense = std::ranges::count_if(gradients, [](const Gradient& gradient) {
+    return std::holds_alternative<LoDTensor>(gradient.value);
+  });
+  if (gradients.size() < 2 || (dense != 0 && dense != gradients.size())) return absl::OkStatus();
+  Gradient sum;
+  if (dense != 0) {
+    ASSIGN_OR_RETURN(sum.value, SumElements(gradients, budget, pool));
+  } else {
+    ASSIGN_OR_RETURN(const MergedRows merged, MergeGradients(gradients, width, budget, pool));
+    const Dims dims = {std::ssize(merged.distinct.ids), width};
+    ASSIGN_OR_RETURN(LoDTensor rows, LoDTensor::Wrap(DType::kFloat32, dims, merged.values));
+    ASSIGN_OR_RETURN(sum.value, SelectedRows::Wrap(merged.distinct.IdsAsTensor().buffer(),
+                                                   /*height=*/0, std::move(rows)));
+  }
+  gradients = {std::move(sum)};
+  return absl::OkStatus();
 }
 
 }  // namespace sluice::params

@@ -75,4 +75,9 @@ struct MergedRows {
 absl::StatusOr<MergedRows> MergeGradients(std::span<const Gradient> gradients, int64_t width,
                                           const MemoryBudget& budget, ThreadPool& pool);
 
+// Replaces several gradients by one that gives an update the same bits. A mixture of dense and
+// sparse ones stays as it is.
+absl::Status SumGradients(std::vector<Gradient>& gradients, int64_t width,
+                          const MemoryBudget& budget, ThreadPool& pool);
+
 }  // namespace sluice::params

@@ -129,6 +129,15 @@ void Table::KeepSightings() {
   state_.shards.KeepSightings();
 }
 
+std::vector<std::vector<int64_t>> Table::OpenSightings() const {
+  std::vector<std::vector<int64_t>> lookups;
+  const ShardGuard guard(state_.locks, LockMode::kShared, ShardSet::All());
+  for (int number = 0; number < kShards; ++number) {
+    if (state_.shards[number] != nullptr) state_.shards[number]->ListOpenSightings(lookups);
+  }
+  return lookups;
+}
+
 TableOptions Table::CurrentOptions() const {
   TableOptions options = context().options;
   options.optimizer = state_.optimizer;

@@ -89,6 +89,8 @@ class Table final : public Parameter {
 
   // Makes the sightings so far part of later snapshots, as a step does.
   void KeepSightings();
+  // The ids of lookups that would make the sightings which a snapshot leaves out.
+  std::vector<std::vector<int64_t>> OpenSightings() const;
 
   // Shares the table's pages. While the snapshot lives, the table copies a page before changing it.
   std::unique_ptr<TableSnapshot> Snapshot() const;

@@ -77,6 +77,13 @@ void TableShard::Cancel(const Sighting& sighting) {
   }
 }
 
+void TableShard::ListOpenSightings(std::vector<std::vector<int64_t>>& lookups) const {
+  for (const auto& [id, count] : open_sightings_) {
+    lookups.resize(std::max<size_t>(lookups.size(), count));
+    for (uint32_t i = 0; i < count; ++i) lookups[i].push_back(id);
+  }
+}
+
 void TableShard::Evict(uint64_t steps) {
   if (IsIdleScanDue(steps)) EvictIdle(steps);
   if (context_.evicts_when_full && rows_ > context_.row_limit) {

@@ -67,6 +67,8 @@ class TableShard {
   // Makes the sightings so far part of later exports.
   void KeepSightings() { open_sightings_.clear(); }
   bool has_open_sightings() const { return !open_sightings_.empty(); }
+  // Adds each id that has been sighted n times since then to the first n of `lookups`.
+  void ListOpenSightings(std::vector<std::vector<int64_t>>& lookups) const;
 
   // Whether Evict has to look at the entries, once step number `steps` has ended.
   bool NeedsEviction(uint64_t steps) const { return IsOverLimit() || IsIdleScanDue(steps); }

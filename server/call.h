@@ -67,11 +67,18 @@ struct Call {
     workers.Run(work, [admitted = admission.lock(), run = std::move(run)] { run(); });
   }
 
+  struct Original {
+    v1::Request request;
+    std::vector<NamedVariable> values;
+  };
+
   Caller caller;
   // The client's number for the call.
   uint64_t id = 0;
   OperationTraits traits;
   Command command;
+  // What the command was decoded from. Only a primary keeps it, and only of a `journaled` call.
+  std::unique_ptr<Original> original;
   absl::Duration timeout;
   Deadline deadline;
   // See Request.room and Request.at_step.

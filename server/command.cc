@@ -259,6 +259,10 @@ absl::StatusOr<Command> DecodeCommand(v1::Request&& request, NamedValues values)
                                request.checkpoint().save(), request.checkpoint().full()};
     case v1::Request::kResume:
       return DecodeResume(*request.mutable_resume());
+    case v1::Request::kResize:
+    case v1::Request::kReplicate:
+      return FailedPrecondition(
+          "this server is in no cluster; start a job's servers with --cluster");
     case v1::Request::kTrace:  // The service answers it, since it concerns the links.
     case v1::Request::OP_NOT_SET:
       break;

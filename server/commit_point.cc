@@ -5,8 +5,9 @@
 
 namespace sluice {
 
-absl::Status CommitPoint::Commit(Extent extent,
-                                 absl::FunctionRef<absl::StatusOr<Change>()> prepare) {
+absl::Status CommitPoint::Commit(Extent extent, Prepare prepare) {
+  // Backups repeat the changes one at a time, so their result must not depend on an interleaving.
+  if (extent == Extent::kParameters && journal_.enabled()) extent = Extent::kStep;
   // The change outlives the locks, so that what it has replaced is freed after them.
   Change change;
   {
@@ -23,6 +24,26 @@ absl::Status CommitPoint::Commit(Extent extent,
   }
   if (listener_) listener_();
   return absl::OkStatus();
+}
+
+absl::Status CommitPoint::CommitCalls(Extent extent, Journal::Calls calls, Prepare prepare) {
+  if (!journal_.enabled()) return Commit(extent, prepare);
+  // A backup finds the parameters by their names, so those must stand still too.
+  if (extent != Extent::kNames) extent = Extent::kEverything;
+  return Commit(extent, [&]() -> absl::StatusOr<Change> {
+    ASSIGN_OR_RETURN(Change change, prepare());
+    // With nothing to change, preparing may still have left a note that backups need.
+    if (change == nullptr) {
+      journal_.WriteCalls(calls);
+      journal_.NoteAnswers(calls);
+      return change;
+    }
+    return [this, calls, change = std::move(change)]() mutable {
+      journal_.WriteCalls(calls);
+      change();
+      journal_.NoteAnswers(calls);
+    };
+  });
 }
 
 CommitPoint::Locks CommitPoint::Lock(Extent extent) {

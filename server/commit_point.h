@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -14,6 +15,7 @@
 #include "core/hash.h"
 #include "core/thread/fair_shared_mutex.h"
 #include "params/parameter.h"
+#include "server/replication/journal.h"
 
 namespace sluice {
 
@@ -41,6 +43,8 @@ class CommitPoint {
     kEverything,
   };
 
+  using Prepare = absl::FunctionRef<absl::StatusOr<Change>()>;
+
   struct Locks {
     std::unique_lock<FairSharedMutex> all_parameters;
     std::shared_lock<FairSharedMutex> some_parameters;
@@ -49,7 +53,15 @@ class CommitPoint {
 
   // Runs `prepare` and then the change that it returns, with no change of a conflicting extent in
   // between. If `prepare` fails, nothing has changed. Neither may finish a call.
-  absl::Status Commit(Extent extent, absl::FunctionRef<absl::StatusOr<Change>()> prepare);
+  // The change must begin by writing its entry to the journal.
+  absl::Status Commit(Extent extent, Prepare prepare);
+  // The same for a change that backups make by serving the same calls. This writes the entry.
+  absl::Status CommitCalls(Extent extent, Journal::Calls calls, Prepare prepare);
+  absl::Status CommitCall(Extent extent, Call& call, Prepare prepare) {
+    return CommitCalls(extent, std::array{&call}, prepare);
+  }
+
+  Journal& journal() { return journal_; }
 
   // For a reader: keeps out the changes that conflict with that extent.
   Locks Lock(Extent extent);
@@ -77,6 +89,7 @@ class CommitPoint {
   std::atomic<uint64_t> sequence_ = 0;
   std::atomic<uint64_t> stamp_ = RandomId();
   std::function<void()> listener_;
+  Journal journal_;
 };
 
 // Commits what PrepareEach gave: side by side if `in_parallel`, and each across `pool`.

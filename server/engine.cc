@@ -7,7 +7,7 @@
 #include "core/text.h"
 #include "server/checkpoint/manager.h"
 #include "server/config/config.h"
-#include "server/memory_limit.h"
+#include "server/replication/partition_copy.h"
 
 namespace sluice {
 namespace {
@@ -55,12 +55,16 @@ absl::Status Engine::CheckOptions(const ServerOptions& options) {
   return absl::OkStatus();
 }
 
-Engine::Engine(ServerOptions options)
+Engine::Engine(ServerOptions options, std::shared_ptr<ServerResources> resources,
+               std::optional<PartitionIdentity> partition)
     : options_(std::move(options)),
-      instance_(RandomId()),
-      budget_(MemoryLimitOf(options_)),
+      resources_(std::move(resources)),
+      cluster_(partition ? partition->cluster : 0),
+      instance_(partition ? partition->instance : RandomId()),
+      budget_(resources_->budget),
       index_({options_.server_index, options_.server_count}),
-      pool_((options_.threads != 0 ? options_.threads : CoreCount()) - 1),
+      telemetry_(resources_->telemetry),
+      pool_(resources_->pool),
       workers_(ThreadsOfEachKind(options_), backlog_),
       waiting_(timer_),
       store_({{budget_, pool_, telemetry_.delta_encodings()},
@@ -71,14 +75,14 @@ Engine::Engine(ServerOptions options)
               instance_,
               !options_.checkpoint_dir.empty(),
               [this] { return steps_.applied(); }}),
-      job_(options_),
+      job_(options_, commit_point_.journal()),
       stream_(job_, store_.variables(), budget_),
       applier_(options_.trainers > 0 ? ThreadsOfEachKind(options_) : 1, options_.step_timeout,
                budget_, backlog_, pool_, commit_point_, store_.variables(), telemetry_),
       steps_(job_, stream_, applier_, commit_point_, waiting_, telemetry_),
       monitor_(job_, steps_),
       recovery_(job_, steps_, waiting_, store_.variables()),
-      reserver_(options_, budget_, pool_),
+      reserver_(options_, budget_, pool_, partition ? options_.server_count : 1),
       parameters_({budget_, pool_, workers_, commit_point_, store_.variables(), applier_, steps_,
                    monitor_, reserver_, waiting_, options_.mode, options_.trainers}),
       edit_gate_(waiting_, workers_),
@@ -92,25 +96,60 @@ Engine::Engine(ServerOptions options)
       rendezvous_(timer_),
       sessions_({[this](const CallPtr& call) { Start(call); },
                  [this](Call& call) { waiting_.Cancel(call); }},
-                budget_) {
-  if (!options_.checkpoint_dir.empty()) {
-    checkpoints_ = std::make_unique<checkpoint::CheckpointManager>(checkpoint::EngineParts{
-        options_, budget_, index_, backlog_, waiting_, commit_point_, store_, applier_, steps_,
-        recovery_, edit_gate_, edits_, telemetry_});
-  }
+                budget_),
+      replayer_(Parts(), job_, monitor_, parameters_.reader(),
+                [this](const Caller& caller, v1::Request request, auto values, auto done) {
+                  const CallPtr call = NewCall(caller, std::move(request), std::move(values));
+                  call->done = [done](const Reply& reply) { done(reply.status); };
+                  call->reply.status.ok() ? Dispatch(call) : call->Finish();
+                }) {
+  if (partition) journal().Enable(budget_);
+  if (!options_.checkpoint_dir.empty())
+    checkpoints_ = std::make_unique<checkpoint::CheckpointManager>(Parts());
   Sweep(Clock::now());
 }
 
+checkpoint::EngineParts Engine::Parts() {
+  return {options_, budget_,   index_,     backlog_, waiting_,   commit_point_, store_,   applier_,
+          steps_,   recovery_, edit_gate_, edits_,   telemetry_, cluster_,      instance_};
+}
+
+absl::Status Engine::Install(bool with_imports) {
+  if (options_.config_file.empty()) return absl::OkStatus();
+  return InstallServerConfig(options_.config_file, *this, with_imports);
+}
+
 absl::Status Engine::Open() {
-  auto install = [this](bool with_imports) {
-    return options_.config_file.empty()
-               ? absl::OkStatus()
-               : InstallServerConfig(options_.config_file, *this, with_imports);
-  };
-  return checkpoints_ != nullptr ? checkpoints_->Open(install) : install(true);
+  if (checkpoints_ == nullptr) return Install(true);
+  return checkpoints_->Open(std::bind_front(&Engine::Install, this));
+}
+
+absl::Status Engine::OpenAsBackup() {
+  return checkpoints_ != nullptr ? checkpoints_->PrepareFolder() : absl::OkStatus();
+}
+
+void Engine::TakeOver(uint64_t term) {
+  took_over_ = true;
+  for (const uint64_t client : journal().Clients()) sessions_.Expect(client);
+  if (checkpoints_ != nullptr) {
+    checkpoints_->TakeOver(std::bind_front(&Engine::Install, this), replayer_.checkpoints(),
+                           replayer_.restored_job(), term);
+  }
+  Lead(term);
+  recovery_.TakeOver();
+}
+
+void Engine::Resign() {
+  gate_.Close();
+  if (checkpoints_ != nullptr) checkpoints_->Resign();
+}
+
+absl::StatusOr<PartitionCopy> Engine::TakeCopy() {
+  return PartitionCopy::Take(Parts(), checkpoints_.get());
 }
 
 Engine::~Engine() {
+  gate_.Close();
   Drain();
   StopThreads();
   // A restore that is under way goes through this engine, which must still be whole.
@@ -134,13 +173,15 @@ absl::StatusOr<v1::Welcome> Engine::Connect(const Caller& caller, const v1::Hell
     if (caller.read_only) return PermissionDenied("a read-only token cannot join as a trainer");
     RETURN_IF_ERROR(monitor_.Heard(caller));
   }
-  ASSIGN_OR_RETURN(
-      const uint64_t known_since,
-      sessions_.Connect(caller, {hello.unfinished().begin(), hello.unfinished().end()}));
+  const std::set<uint64_t> unfinished(hello.unfinished().begin(), hello.unfinished().end());
+  const absl::StatusOr<uint64_t> known_since = sessions_.Connect(caller, unfinished);
+  // The client must dial again, since the partition may be moving.
+  if (!known_since.ok()) return Unavailable(known_since.status().message());
+  journal().ForgetAllBut(caller.client, unfinished);
   v1::Welcome welcome;
   welcome.set_instance(instance_);
-  welcome.set_known(known_since != caller.epoch);
-  welcome.set_known_since(known_since);
+  welcome.set_known(*known_since != caller.epoch);
+  welcome.set_known_since(*known_since);
   if (checkpoints_ != nullptr) welcome.set_checkpoint_folder(checkpoints_->folder_id());
   welcome.set_follows_checkpoints(FollowsCheckpoints(options_));
   welcome.set_mode(static_cast<v1::Mode>(options_.mode));
@@ -190,7 +231,13 @@ bool Engine::Announce(const Caller& caller, const v1::Request& request, ReplyCal
     done({MayOnlyRead()});
     return false;
   }
-  return sessions_.Announce(caller, request, std::move(done), std::move(memory));
+  if (!journal().enabled())
+    return sessions_.Announce(caller, request, std::move(done), std::move(memory));
+  auto through_gate = [this, done = std::move(done)](Reply&& reply) {
+    gate_.Pass(journal().position(),
+               [done, reply = std::move(reply)]() mutable { done(std::move(reply)); });
+  };
+  return sessions_.Announce(caller, request, std::move(through_gate), std::move(memory));
 }
 
 void Engine::Deliver(const Caller& caller, v1::Request request,
@@ -203,6 +250,7 @@ void Engine::Deliver(const Caller& caller, v1::Request request,
 
 void Engine::Forget(const Caller& caller, std::span<const uint64_t> calls) {
   sessions_.Forget(caller, calls);
+  journal().Forget(caller.client, calls);
 }
 
 absl::Status Engine::Stopping() const {
@@ -253,7 +301,7 @@ v1::ServerStatus Engine::Status() const {
 }
 
 CallPtr Engine::NewCall(const Caller& caller, v1::Request&& request,
-                        absl::StatusOr<std::vector<NamedVariable>> values) const {
+                        absl::StatusOr<std::vector<NamedVariable>> values) {
   auto call = std::make_shared<Call>();
   call->caller = caller;
   call->id = request.call();
@@ -267,6 +315,8 @@ CallPtr Engine::NewCall(const Caller& caller, v1::Request&& request,
   call->reply.status = [&]() -> absl::Status {
     RETURN_IF_ERROR(values.status());
     RETURN_IF_ERROR(Authorise(caller, call->traits));
+    if (call->traits.journaled && journal().leads())
+      call->original = std::make_unique<Call::Original>(Call::Original{request, *values});
     ASSIGN_OR_RETURN(call->command, DecodeCommand(std::move(request), *std::move(values)));
     return absl::OkStatus();
   }();
@@ -289,11 +339,33 @@ absl::Status Engine::Authorise(const Caller& caller, const OperationTraits& trai
 }
 
 void Engine::Start(const CallPtr& call) {
-  if (!call->reply.status.ok()) return call->Finish();
+  if ((took_over_ && !LeaveOutApplied(*call)) || !call->reply.status.ok()) return call->Finish();
   if (call->at_step != 0) {
     return steps_.AwaitStep(call, [this](const CallPtr& woken) { Start(woken); });
   }
   call->RunOn(workers_, WorkOf(call->command, store_.size()), [this, call] { Admit(call); });
+}
+
+bool Engine::LeaveOutApplied(Call& call) {
+  std::optional<v1::AppliedCall> applied = journal().FindApplied(call.caller.client, call.id);
+  if (!applied) return true;
+  v1::Response& response = call.reply.response;
+  if (applied->has_response()) {
+    response = std::move(*applied->mutable_response());
+    call.reply.status = absl::OkStatus();
+    return false;
+  }
+  response.set_pushed(applied->pushed());
+  auto* train = std::get_if<TrainCommand>(&call.command);
+  if (train == nullptr) return true;
+  if (applied->pushed()) {
+    train->pushes = false;
+    train->gradients.clear();
+  }
+  train->read_only |= applied->recorded();
+  if (applied->recorded() && train->if_stamp)
+    response.set_stamp(*std::exchange(train->if_stamp, {}));
+  return true;
 }
 
 void Engine::Admit(const CallPtr& call) {
@@ -360,7 +432,7 @@ void Engine::Serve(const CallPtr& call, StatusCommand&) {
 
 void Engine::Serve(const CallPtr& call, FinishCommand&) {
   reserver_.Release(call->caller.client);
-  call->Finish(steps_.Finish(call->caller));
+  call->Finish(steps_.Finish(*call));
 }
 
 void Engine::Serve(const CallPtr& call, AwaitTrainersCommand&) {
@@ -387,10 +459,20 @@ void Engine::Serve(const CallPtr& call, ResumeCommand& resume) {
 }
 
 void Engine::Sweep(Deadline due) {
+  // A backup has no clients.
+  if (!journal().enabled() || journal().leads()) SweepClients(due);
+  const Deadline next = After(kSweepEvery);
+  timer_.Schedule(next, [this, next] { Sweep(next); });
+}
+
+void Engine::SweepClients(Deadline due) {
   // After this process was stopped or starved, its peers only seem silent.
   const absl::Duration late = Since(due);
-  const bool stalled = late > options_.heartbeat_timeout / 4;
-  monitor_.Sweep(stalled ? late : absl::ZeroDuration());
+  // So they do to a primary whose clients may have moved to its backup.
+  const bool aside = journal().enabled() && !gate_.has_lease();
+  const bool stalled = aside || late > options_.heartbeat_timeout / 4;
+  monitor_.Sweep(stalled ? late + (aside ? kSweepEvery : absl::ZeroDuration())
+                         : absl::ZeroDuration());
   if (!stalled) {
     const SessionTable::Losses losses = sessions_.Sweep(options_.heartbeat_timeout);
     for (const uint64_t client : losses.lost) {
@@ -406,12 +488,11 @@ void Engine::Sweep(Deadline due) {
       });
     }
     for (const uint64_t client : losses.forgotten) {
+      journal().WriteClient(client, v1::JournalEntry::Client::FORGOTTEN);
       store_.uploads().Orphan(client);
       reserver_.Release(client);
     }
   }
-  const Deadline next = After(kSweepEvery);
-  timer_.Schedule(next, [this, next] { Sweep(next); });
 }
 
 }  // namespace sluice

@@ -9,6 +9,9 @@
 #include "server/call.h"
 #include "server/commit_point.h"
 #include "server/monitor/telemetry.h"
+#include "server/replication/answer_gate.h"
+#include "server/replication/replayer.h"
+#include "server/resources.h"
 #include "server/server_index.h"
 #include "server/session/rendezvous.h"
 #include "server/session/session_table.h"
@@ -23,6 +26,15 @@ namespace sluice {
 namespace checkpoint {
 class CheckpointManager;
 }
+struct PartitionCopy;
+
+// Makes an engine one copy of a cluster's partition, which its options' index names.
+struct PartitionIdentity {
+  // ClusterMap.id.
+  uint64_t cluster = 0;
+  // Welcome.instance, which all copies share.
+  uint64_t instance = 0;
+};
 
 // Everything a server does, without the network. It decodes each request into a command, checks
 // that the caller may send it, and hands it to the class that serves it. Thread-safe.
@@ -35,7 +47,10 @@ class Engine {
   static absl::Status CheckOptions(const ServerOptions& options);
 
   // Requires options that CheckOptions accepts.
-  explicit Engine(ServerOptions options);
+  explicit Engine(const ServerOptions& options)
+      : Engine(options, std::make_shared<ServerResources>(options)) {}
+  Engine(ServerOptions options, std::shared_ptr<ServerResources> resources,
+         std::optional<PartitionIdentity> partition = {});
   ~Engine();
 
   // Installs the config, and restores the checkpoint. Call it before any request, if the options
@@ -84,6 +99,19 @@ class Engine {
                absl::StatusOr<std::vector<NamedVariable>> values, bool known_finite = false);
   void Forget(const Caller& caller, std::span<const uint64_t> calls);
 
+  // A partition's first primary calls Open and Lead. A backup is filled through its replayer, and
+  // may then TakeOver.
+
+  void Lead(uint64_t term) { journal().Lead(term); }
+  absl::Status OpenAsBackup();
+  Replayer& replayer() { return replayer_; }
+  void TakeOver(uint64_t term);
+  // Another server is the primary now. No answer leaves any more, and no save begins.
+  void Resign();
+  Journal& journal() { return commit_point_.journal(); }
+  AnswerGate& gate() { return gate_; }
+  absl::StatusOr<PartitionCopy> TakeCopy();
+
   // Stopping takes these four steps.
 
   // Waits, if need be, for a step that all servers of a synchronous job can save.
@@ -106,10 +134,16 @@ class Engine {
  private:
   // A call passes through these in turn. A refusal by NewCall waits in the call's reply.
   CallPtr NewCall(const Caller& caller, v1::Request&& request,
-                  absl::StatusOr<std::vector<NamedVariable>> values) const;
+                  absl::StatusOr<std::vector<NamedVariable>> values);
   void Start(const CallPtr& call);
   void Admit(const CallPtr& call);
   void Dispatch(const CallPtr& call);
+
+  // Takes what an earlier primary has done already out of a call that is sent again. Returns false
+  // if nothing is left, and the reply is complete.
+  bool LeaveOutApplied(Call& call);
+  absl::Status Install(bool with_imports);
+  checkpoint::EngineParts Parts();
 
   absl::Status Authorise(const Caller& caller, const OperationTraits& traits) const;
   absl::Status CheckServerList(Call& call);
@@ -125,16 +159,21 @@ class Engine {
   absl::Status Stopping() const;
   absl::Status ExplainRestart(const v1::Hello& hello) const;
   void Sweep(Deadline due);
+  void SweepClients(Deadline due);
 
   const ServerOptions options_;
+  const std::shared_ptr<ServerResources> resources_;
+  const uint64_t cluster_;
   const uint64_t instance_;
-  const MemoryBudget budget_;
+  const MemoryBudget& budget_;
+  // Only a primary that was a backup can get a call that has applied elsewhere.
+  std::atomic<bool> took_over_ = false;
   std::atomic<bool> draining_ = false;
   SettledIndex index_;
 
-  Telemetry telemetry_;
+  Telemetry& telemetry_;
   Timer timer_;
-  ThreadPool pool_;
+  ThreadPool& pool_;
   Backlog backlog_;
   Workers workers_;
   WaitQueue waiting_;
@@ -154,6 +193,8 @@ class Engine {
 
   Rendezvous rendezvous_;
   SessionTable sessions_;
+  AnswerGate gate_;
+  Replayer replayer_;
   std::unique_ptr<checkpoint::CheckpointManager> checkpoints_;  // Null without a folder for them.
 };
 

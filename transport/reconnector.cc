@@ -27,7 +27,8 @@ bool IsRefusal(const absl::Status& status) {
 // Passes on what one link reports, with that link's epoch.
 class Reconnector::LinkHandler final : public Link::Handler {
  public:
-  LinkHandler(Reconnector& owner, uint64_t epoch) : owner_(owner), epoch_(epoch) {}
+  LinkHandler(Reconnector& owner, uint64_t epoch)
+      : owner_(owner), alive_(owner.owner_.lock()), epoch_(epoch) {}
 
   std::shared_ptr<ReceiveBuffer> OnFrame(v1::Frame& frame) override {
     return owner_.listener_.OnFrame(epoch_, frame);
@@ -39,12 +40,37 @@ class Reconnector::LinkHandler final : public Link::Handler {
 
  private:
   Reconnector& owner_;
+  const std::shared_ptr<void> alive_;
   const uint64_t epoch_;
 };
 
-void Reconnector::Start() {
+std::string Reconnector::address() const {
+  MutexLock lock(address_mutex_);
+  return address_;
+}
+
+void Reconnector::Start(const std::shared_ptr<void>& owner) {
+  owner_ = owner;
   Dial();
-  timer_.Schedule(Clock::now(), [this] { CheckLiveness(Clock::now()); });
+  timer_.Schedule(Clock::now(), [this, owner] { CheckLiveness(Clock::now()); });
+}
+
+void Reconnector::Redirect(const std::string& address) {
+  std::shared_ptr<Link> left;
+  {
+    MutexLock lock(mutex_);
+    bool moves = false;
+    {
+      MutexLock addressing(address_mutex_);
+      moves = std::exchange(address_, address) != address;
+    }
+    backoff_ = absl::ZeroDuration();
+    if (link_ == nullptr && !dialing_since_) return RedialLater(last_error_);
+    if (!moves) return;
+    left = link_;
+    CancelLanes();
+  }
+  if (left != nullptr) left->Close(Unavailable("another server has taken its place"));
 }
 
 absl::StatusOr<v1::Welcome> Reconnector::AwaitWelcome(Deadline deadline) {
@@ -59,7 +85,7 @@ absl::StatusOr<v1::Welcome> Reconnector::AwaitWelcome(Deadline deadline) {
 
 void Reconnector::OpenChannels(uint64_t epoch) {
   MutexLock lock(mutex_);
-  if (epoch != hello_.epoch() || link_ == nullptr || lanes_.size() > 1 || !stopped_.ok()) return;
+  if (epoch != hello_.epoch() || link_ == nullptr || lanes_.size() != 1 || !stopped_.ok()) return;
   v1::Hello hello = hello_;
   RequestChannel(options_.channel, hello);
   auto on_dialed = [link = link_, options = options_.channel, &dialer = dialer_](
@@ -103,7 +129,7 @@ void Reconnector::Close(Deadline deadline) {
 
 void Reconnector::Dial() {
   MutexLock lock(mutex_);
-  if (!stopped_.ok()) return;
+  if (!stopped_.ok() || link_ != nullptr || dialing_since_ || address().empty()) return;
   v1::Hello hello;
   hello.set_epoch(hello_.epoch() + 1);
   hello.set_chunk_bytes(options_.channel.chunk_bytes);
@@ -112,9 +138,10 @@ void Reconnector::Dial() {
   hello_ = hello;
   hello_.clear_unfinished();
   dialing_since_ = Clock::now();
-  lanes_ = {dialer_.Dial(address(), std::move(hello), [this](const auto& lane, auto welcome) {
-    OnDialed(lane, std::move(welcome));
-  })};
+  lanes_ = {dialer_.Dial(address(), std::move(hello),
+                         [this, alive = owner_.lock()](const auto& lane, auto welcome) {
+                           OnDialed(lane, std::move(welcome));
+                         })};
 }
 
 void Reconnector::OnDialed(const std::shared_ptr<Lane>& lane, absl::StatusOr<v1::Welcome> welcome) {
@@ -161,7 +188,8 @@ void Reconnector::OnClosed(const absl::Status& why) {
 
 void Reconnector::RedialLater(const absl::Status& why) {
   last_error_ = why;
-  timer_.Schedule(After(backoff_), [this] { Dial(); });
+  timer_.Cancel(redial_);
+  redial_ = timer_.Schedule(After(backoff_), [this, alive = owner_.lock()] { Dial(); });
   backoff_ = std::clamp(backoff_ * 2, kFirstBackoff, kLongestBackoff);
 }
 
@@ -178,19 +206,20 @@ void Reconnector::CheckLiveness(Deadline due) {
     if (!stopped_.ok()) return;
     const absl::Duration heartbeat_timeout =
         welcome_ ? absl::Milliseconds(welcome_->heartbeat_timeout_ms()) : absl::Milliseconds(400);
-    const absl::Duration period = std::clamp(std::min(heartbeat_timeout, options_.timeout) / 4,
-                                             kFirstBackoff, absl::Seconds(1));
+    const absl::Duration period =
+        std::clamp(std::min(heartbeat_timeout, options_.timeout) / 4, kFirstBackoff,
+                   std::max(kFirstBackoff, options_.heartbeat_period));
     // A late check means that this process was stopped, and then the server only seems silent.
     if (Since(due) < period) {
-      if (link_ != nullptr && Silence() > heartbeat_timeout) silent = link_;
-      if (dialing_since_ && Since(*dialing_since_) > kDialTimeout) {
-        if (const std::shared_ptr<Lane> lane = lanes_[0].lock()) lane->Cancel();
-      }
+      if (link_ != nullptr && link_->silence() > std::min(heartbeat_timeout, options_.patience))
+        silent = link_;
+      if (dialing_since_ && Since(*dialing_since_) > std::min(kDialTimeout, 2 * options_.patience))
+        CancelLanes();
       if (Silence() > options_.timeout) listener_.OnLost(Unavailable("lost ", DescribeLocked()));
     }
     listener_.OnHeartbeatDue();
     const Deadline next = After(period);
-    timer_.Schedule(next, [this, next] { CheckLiveness(next); });
+    timer_.Schedule(next, [this, next, alive = owner_.lock()] { CheckLiveness(next); });
   }
   if (silent != nullptr) silent->Close(Unavailable("it fell silent"));
   listener_.Flush();
@@ -201,6 +230,7 @@ absl::Duration Reconnector::Silence() const {
 }
 
 std::string Reconnector::DescribeLocked() const {
+  if (address().empty()) return "a server to take some shards over";
   return Cat("server ", address(), " (last heard ", FormatSeconds(Silence()), " ago",
              last_error_.ok() ? "" : "; ", last_error_.message(), ")");
 }

@@ -18,10 +18,12 @@ class Link;
 // that has fallen silent, and after any break dials again with a growing delay. Each attempt has
 // the next epoch. Thread-safe.
 //
-// Close it, then stop the timer and destroy the dialer, and only then destroy it.
+// Close it, then stop the timer and destroy the dialer, and only then destroy it. One that has an
+// owner needs only to be closed.
 class Reconnector {
  public:
   struct Options {
+    // While it is empty, no attempt is made.
     std::string address;
     // How long the server may be out of reach before the listener hears that it is lost.
     absl::Duration timeout;
@@ -30,6 +32,11 @@ class Reconnector {
     // As in Hello.
     bool fits_chunks = false;
     ChannelOptions channel;
+    // Heartbeats are due at least this often.
+    absl::Duration heartbeat_period = absl::Seconds(1);
+    // A link or an attempt that is silent for this long is given up, even before the server's
+    // heartbeat timeout.
+    absl::Duration patience = absl::InfiniteDuration();
   };
 
   class Listener {
@@ -60,12 +67,19 @@ class Reconnector {
   };
 
   Reconnector(Options options, Dialer& dialer, Timer& timer, Listener& listener)
-      : options_(std::move(options)), dialer_(dialer), timer_(timer), listener_(listener) {}
+      : options_(std::move(options)),
+        dialer_(dialer),
+        timer_(timer),
+        listener_(listener),
+        address_(options_.address) {}
 
-  const std::string& address() const { return options_.address; }
+  // Safe in the listener's calls too.
+  std::string address() const;
 
-  // Begins the first attempt.
-  void Start();
+  // Begins the first attempt. Its callbacks keep `owner` alive, which must own it and the listener.
+  void Start(const std::shared_ptr<void>& owner = nullptr);
+  // Leaves the server for the one at `address`. If that is the same, it only cuts a delay short.
+  void Redirect(const std::string& address);
   // Waits until a link has been open, and gives the newest Welcome.
   absl::StatusOr<v1::Welcome> AwaitWelcome(Deadline deadline);
 
@@ -97,6 +111,11 @@ class Reconnector {
   Dialer& dialer_;
   Timer& timer_;
   Listener& listener_;
+  std::weak_ptr<void> owner_;
+
+  // Taken after `mutex_`.
+  mutable Mutex address_mutex_;
+  std::string address_ ABSL_GUARDED_BY(address_mutex_);
 
   mutable Mutex mutex_;
   CondVar changed_;
@@ -109,6 +128,7 @@ class Reconnector {
   std::optional<v1::Welcome> welcome_ ABSL_GUARDED_BY(mutex_);
   Clock::time_point last_heard_ ABSL_GUARDED_BY(mutex_) = Clock::now();  // While there is no link.
   absl::Duration backoff_ ABSL_GUARDED_BY(mutex_);
+  Timer::Id redial_ ABSL_GUARDED_BY(mutex_);
   absl::Status last_error_ ABSL_GUARDED_BY(mutex_);
   absl::Status stopped_ ABSL_GUARDED_BY(mutex_);  // Why no more attempts are made, if none are.
 };

@@ -38,6 +38,10 @@ int ShareOfCores(const ClientOptions& options, int cores, int trainers) {
   return AllOnLoopback(options) ? std::max(1, cores / std::max(1, trainers)) : cores;
 }
 
+int BulkLanesOfPartition(int partitions, int cores) {
+  return std::max(1, std::min(cores / 2, 8) / partitions);
+}
+
 int DefaultBulkLanes(const ClientOptions& options, int cores) {
   if (CoresForOneLane(options, cores)) return 1;
   return std::max(2, std::min(cores / 2, 8) / static_cast<int>(options.servers.size()));

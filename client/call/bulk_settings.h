@@ -19,4 +19,6 @@ int ShareOfCores(const ClientOptions& options, int cores, int trainers);
 // To each server.
 int DefaultBulkLanes(const ClientOptions& options, int cores);
 
+int BulkLanesOfPartition(int partitions, int cores);
+
 }  // namespace sluice

@@ -15,13 +15,15 @@
 namespace sluice {
 namespace {
 
-Reconnector::Options ReconnectorOptions(const ClientOptions& options, int index, Dialer& dialer,
+Reconnector::Options ReconnectorOptions(const ClientOptions& options,
+                                        const ClientSession::Peer& peer, Dialer& dialer,
                                         Timer& timer) {
   return {
-      .address = options.servers[index],
+      .address = peer.address,
       .timeout = options.timeout,
-      .channels =
-          options.connections != 0 ? options.connections : DefaultBulkLanes(options, CoreCount()),
+      .channels = options.connections != 0 ? options.connections
+                  : peer.is_partition      ? BulkLanesOfPartition(peer.count, CoreCount())
+                                           : DefaultBulkLanes(options, CoreCount()),
       .fits_chunks = options.chunk_bytes == 0,
       .channel = {.chunk_bytes = options.chunk_bytes != 0 ? options.chunk_bytes
                                                           : DefaultChunkBytes(options, CoreCount()),
@@ -48,15 +50,15 @@ absl::StatusOr<std::vector<Buffer>> MemoryForAnswer(const CallTable::Call& call,
 
 }  // namespace
 
-ClientSession::ClientSession(const ClientOptions& options, int index, Dialer& dialer, Timer& timer,
+ClientSession::ClientSession(const ClientOptions& options, Peer peer, Dialer& dialer, Timer& timer,
                              ClientTrace& trace, std::function<void()> on_review)
     : options_(options),
       client_id_(RandomId()),
-      index_(index),
+      peer_(std::move(peer)),
       sockets_(dialer.sockets()),
       trace_(trace),
       on_review_(std::move(on_review)),
-      reconnector_(ReconnectorOptions(options, index, dialer, timer), dialer, timer, *this) {
+      reconnector_(ReconnectorOptions(options, peer_, dialer, timer), dialer, timer, *this) {
   reconnector_.Start();
 }
 
@@ -143,8 +145,9 @@ void ClientSession::SayGoodbye(bool returning) {
 
 void ClientSession::OnDialing(v1::Hello& hello) {
   hello.set_client(client_id_);
-  hello.set_server_index(index_);
-  hello.set_server_count(options_.servers.size());
+  hello.set_server_index(peer_.index);
+  hello.set_server_count(peer_.count);
+  if (peer_.is_partition) hello.set_partition(true);
   hello.set_patience_ms(absl::ToInt64Milliseconds(options_.timeout));
   if (options_.rank) hello.set_rank(*options_.rank);
   Version::Current().WriteTo(hello);
@@ -160,10 +163,8 @@ void ClientSession::OnDialing(v1::Hello& hello) {
 void ClientSession::OnConnected(const std::shared_ptr<Link>& link, const v1::Welcome& welcome) {
   MutexLock lock(mutex_);
   calls_.Attach(link);
-  if (welcome_ && (!welcome.known() || welcome.instance() != welcome_->instance() ||
-                   welcome.known_since() > welcomed_epoch_)) {
-    OnForgotten(welcome, *welcome_);
-  }
+  if (welcome_ && WasForgotten(welcome)) OnForgotten(welcome, *welcome_);
+  in_touch_at_ = Clock::now();
   welcomed_epoch_ = epoch_;
   welcome_ = welcome;
   server_version_ = Version::Of(welcome);
@@ -171,6 +172,18 @@ void ClientSession::OnConnected(const std::shared_ptr<Link>& link, const v1::Wel
   calls_.FailEach([this](const Call& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return CheckCapabilityLocked(call.head.request(), call.traits);
   });
+}
+
+bool ClientSession::WasForgotten(const v1::Welcome& welcome) const {
+  if (welcome.instance() != welcome_->instance()) return true;
+  // A new primary has no record of a client none of whose calls has applied.
+  if (peer_.is_partition && !WasLongAway()) return false;
+  return !welcome.known() || welcome.known_since() > welcomed_epoch_;
+}
+
+// Half of the time for which a server keeps the record.
+bool ClientSession::WasLongAway() const {
+  return Since(in_touch_at_) > 10 * absl::Milliseconds(welcome_->heartbeat_timeout_ms());
 }
 
 void ClientSession::OnForgotten(const v1::Welcome& welcome, const v1::Welcome& previous) {
@@ -216,6 +229,7 @@ bool ClientSession::IsInTouch() const {
 void ClientSession::OnHeartbeatDue() {
   MutexLock lock(mutex_);
   calls_.SendHeartbeat();
+  if (calls_.link() != nullptr && !WasLongAway()) in_touch_at_ = Clock::now();
 }
 
 std::shared_ptr<ReceiveBuffer> ClientSession::OnFrame(uint64_t epoch, v1::Frame& frame) {

@@ -25,12 +25,21 @@ class ClientSession final : private Reconnector::Listener {
  public:
   using Done = std::function<void(Answer&&)>;
 
-  // Begins to connect to `options.servers[index]`. `on_review` runs when the server asks for a
-  // Review.
-  ClientSession(const ClientOptions& options, int index, Dialer& dialer, Timer& timer,
+  struct Peer {
+    std::string address;
+    int index = 0;
+    int count = 1;
+    // It is a partition of a cluster, whose address may change.
+    bool is_partition = false;
+  };
+
+  // Begins to connect. `on_review` runs when the server asks for a Review.
+  ClientSession(const ClientOptions& options, Peer peer, Dialer& dialer, Timer& timer,
                 ClientTrace& trace, std::function<void()> on_review = nullptr);
 
-  const std::string& address() const { return reconnector_.address(); }
+  std::string address() const { return reconnector_.address(); }
+  // The partition's primary is there now, and gets the calls that have no answer.
+  void Redirect(const std::string& address) { reconnector_.Redirect(address); }
 
   absl::StatusOr<v1::Welcome> AwaitWelcome(Deadline deadline) {
     return reconnector_.AwaitWelcome(deadline);
@@ -75,6 +84,9 @@ class ClientSession final : private Reconnector::Listener {
   std::shared_ptr<ReceiveBuffer> OnFrame(uint64_t epoch, v1::Frame& frame) override;
   void OnSendFailed(uint64_t epoch, uint64_t message, const absl::Status& why) override;
 
+  bool WasForgotten(const v1::Welcome& welcome) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Whether the client has been silent for so long that a server may have dropped its record.
+  bool WasLongAway() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // `welcome` comes from a server that has no record of this client's earlier calls.
   void OnForgotten(const v1::Welcome& welcome, const v1::Welcome& previous)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -97,7 +109,7 @@ class ClientSession final : private Reconnector::Listener {
 
   const ClientOptions& options_;
   const uint64_t client_id_;
-  const int index_;
+  const Peer peer_;
   SocketThreads& sockets_;
   ClientTrace& trace_;
   const std::function<void()> on_review_;
@@ -110,6 +122,7 @@ class ClientSession final : private Reconnector::Listener {
   // Of the link that brought `welcome_`.
   uint64_t welcomed_epoch_ ABSL_GUARDED_BY(mutex_) = 0;
   std::optional<v1::Welcome> welcome_ ABSL_GUARDED_BY(mutex_);
+  Clock::time_point in_touch_at_ ABSL_GUARDED_BY(mutex_);
   Version server_version_ ABSL_GUARDED_BY(mutex_);
   // Fails every call: the server turned this client away, or the client closed.
   absl::Status refusal_ ABSL_GUARDED_BY(mutex_);

@@ -23,6 +23,7 @@ ClientState::~ClientState() {
   geo.reset();
   store_order.Stop();
   training_order.Stop();
+  if (cluster != nullptr) cluster->Close();
   for (const auto& session : sessions) session->SayGoodbye(returning && has_checkpoints());
   const Deadline deadline = After(absl::Seconds(1));
   for (const auto& session : sessions) session->Close(deadline);

@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "client/call/client_session.h"
+#include "client/call/cluster_follower.h"
 #include "client/store/followed_versions.h"
 #include "client/store/write_order.h"
 #include "client/training/granted_room.h"
@@ -28,12 +29,15 @@ struct ClientState {
 
   // Client::Connect, over the lanes of any dialer.
   static absl::StatusOr<Client> Connect(const ClientOptions& options, const NewDialer& new_dialer);
+  // To one server, even if that is in a cluster. It can then only be asked about itself.
+  static absl::StatusOr<Client> ConnectAlone(const ClientOptions& options);
   static ClientState& Of(Client& client) { return *client.state_; }
 
   explicit ClientState(ClientOptions chosen) : options(std::move(chosen)) {}
   ~ClientState();
 
-  int servers() const { return static_cast<int>(options.servers.size()); }
+  // In a cluster, each partition counts as a server.
+  int servers() const { return map.servers(); }
   Mode mode() const { return static_cast<Mode>(job.mode()); }
   bool has_checkpoints() const { return job.checkpoint_folder() != 0; }
   // Call it before a change. The first call sends every server an empty write, so that each learns
@@ -74,19 +78,20 @@ struct ClientState {
   absl::Status lost_step();
 
   const ClientOptions options;
-  const ShardMap map{servers()};
-  v1::Welcome job;             // Set by Connect.
-  std::atomic<int> cores = 1;  // Likewise. See ShareOfCores.
+  ShardMap map{static_cast<int>(options.servers.size())};  // Set by Connect.
+  v1::Welcome job;                                         // Likewise.
+  std::atomic<int> cores = 1;                              // Likewise. See ShareOfCores.
   // A test may change this, to give an operation a capability to need.
   OperationTraits (*traits_of)(const v1::Request&) = TraitsOf;
   ClientTrace trace;
   Timer timer;
   std::vector<std::unique_ptr<ClientSession>> sessions;
+  std::unique_ptr<ClusterFollower> cluster;  // Null outside one.
   std::unique_ptr<Dialer> dialer;
   WriteOrder store_order;
   FollowedVersions followed;
   Sequencer training_order;
-  const std::shared_ptr<GrantedRoom> room = std::make_shared<GrantedRoom>(servers());
+  std::shared_ptr<GrantedRoom> room;  // Set by Connect.
   // The last call was so short that the next waiter should poll the network itself.
   std::atomic<bool> calls_are_quick = false;
   // A call was aborted, so this trainer is likely to connect anew.

@@ -10,15 +10,25 @@
 namespace sluice {
 namespace {
 
-void AwaitSaves(const OperationPtr& operation, const std::vector<Answer>& begun) {
+void HoldSteps(const OperationPtr& operation, bool full, bool ordered);
+
+// A new primary knows nothing of the rounds before.
+Operation::OnError BeginAgainIfMoved(const OperationPtr& operation, bool full) {
+  return [operation, full](const Answer& failed, const std::vector<Answer>&) {
+    failed.response.busy() ? HoldSteps(operation, full, false) : operation->Fail(failed.status);
+  };
+}
+
+void AwaitSaves(const OperationPtr& operation, const std::vector<Answer>& begun, bool full) {
   std::vector<Exchange> exchanges = ToAll(operation->client(), {});
   for (size_t i = 0; i < exchanges.size(); ++i) {
     v1::Checkpoint& await = *exchanges[i].request.mutable_checkpoint();
     await.set_phase(v1::Checkpoint::AWAIT);
     await.set_save(begun[i].response.save());
   }
-  operation->Round(std::move(exchanges),
-                   [operation](std::vector<Answer>&) { operation->Succeed(); });
+  operation->Round(
+      std::move(exchanges), [operation](std::vector<Answer>&) { operation->Succeed(); },
+      BeginAgainIfMoved(operation, full));
 }
 
 // The servers that are behind apply one more step, which they have been sent or soon will be.
@@ -31,8 +41,19 @@ void SaveHeldStep(const OperationPtr& operation, const std::vector<Answer>& held
     if (answer.response.step() != save.step()) continue;
     save.set_save(std::max(save.save(), answer.response.save()));
   }
-  operation->Round(ToAll(operation->client(), request),
-                   [operation](std::vector<Answer>& begun) { AwaitSaves(operation, begun); });
+  operation->Round(
+      ToAll(operation->client(), request),
+      [operation, full](std::vector<Answer>& begun) { AwaitSaves(operation, begun, full); },
+      BeginAgainIfMoved(operation, full));
+}
+
+void HoldSteps(const OperationPtr& operation, bool full, bool ordered) {
+  v1::Request request;
+  request.set_ordered(ordered);
+  request.mutable_checkpoint()->set_phase(v1::Checkpoint::HOLD);
+  operation->Round(
+      ToAll(operation->client(), request),
+      [operation, full](std::vector<Answer>& held) { SaveHeldStep(operation, held, full); });
 }
 
 Pending StartCheckpoint(internal::ClientState& client, std::optional<absl::Duration> timeout,
@@ -40,12 +61,7 @@ Pending StartCheckpoint(internal::ClientState& client, std::optional<absl::Durat
   const OperationPtr operation =
       Operation::Start(client, "the checkpoint", timeout.value_or(client.StepTimeout()));
   client.training_order.Run(operation, Fence(nullptr), false, [operation, full] {
-    v1::Request request;
-    request.set_ordered(true);
-    request.mutable_checkpoint()->set_phase(v1::Checkpoint::HOLD);
-    operation->Round(
-        ToAll(operation->client(), request),
-        [operation, full](std::vector<Answer>& held) { SaveHeldStep(operation, held, full); });
+    HoldSteps(operation, full, /*ordered=*/true);
     return absl::OkStatus();
   });
   return Pending(operation);

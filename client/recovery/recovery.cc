@@ -49,13 +49,13 @@ bool AllInRun(const ResumeStates& states, uint64_t run) {
 
 // Returns why the first server's run cannot go on with this trainer, or "" if it can.
 std::string FindObstacle(const ClientState& client, const ResumeStates& states) {
-  const std::vector<std::string>& servers = client.options.servers;
   for (size_t i = 0; i < states.size(); ++i) {
     if (states[i].run() != states[0].run()) continue;
     if (!states[i].obstacle().empty()) return states[i].obstacle();
     if (states[i].steps() == states[0].steps()) continue;
-    return Cat("server ", servers[0], " has ", states[0].steps(), " steps from trainer ",
-               *client.options.rank, ", but server ", servers[i], " has ", states[i].steps());
+    return Cat("server ", client.sessions[0]->address(), " has ", states[0].steps(),
+               " steps from trainer ", *client.options.rank, ", but server ",
+               client.sessions[i]->address(), " has ", states[i].steps());
   }
   return "";
 }

@@ -88,6 +88,7 @@ class Pserver : public Command {
         .Add("--server-count", &options_.server_count,
              "Servers in the job; 0 learns both from the clients")
         .AtLeast(0);
+    DefineCluster(flags);
     flags.Add("--metrics-listen", &options_.metrics_listen,
               "Where to serve Prometheus metrics, over HTTP and with no token");
     flags.Add("--trace-dir", &options_.trace_dir, "Lets Fluid's profile field write traces here");
@@ -105,6 +106,9 @@ class Pserver : public Command {
     }
     if (flags.Given("--geo-steps") && options_.mode != Mode::kGeo) {
       return InvalidArgument("--geo-steps needs --mode geo");
+    }
+    if (flags.Given("--failover-timeout") && options_.cluster.empty()) {
+      return InvalidArgument("--failover-timeout needs --cluster");
     }
     if (options_.credentials.token.empty()) {
       ASSIGN_OR_RETURN(options_.credentials.token, TokenFromEnvironment());
@@ -144,6 +148,34 @@ class Pserver : public Command {
   }
 
  private:
+  void DefineCluster(FlagSet& flags) {
+    flags
+        .Add("--cluster", &options_.cluster,
+             "Where the job's servers keep their map; lets them fail, come and go")
+        .Takes("DIR|etcd://HOST:PORT/PREFIX");
+    flags.Add("--backups", &options_.backups, "1 keeps a copy of everything on a second server")
+        .AtLeast(0);
+    flags
+        .Add("--partitions", &options_.partitions,
+             "The most servers that a new cluster can grow to; 0 chooses")
+        .AtLeast(0);
+    flags
+        .Add("--advertise", &options_.advertise,
+             "Where others reach this server (default: --listen, or the host's name)")
+        .Takes("HOST:PORT");
+    flags.Add("--failover-timeout", &options_.failover_timeout,
+              "How long a server may be silent before its backups take over");
+    flags
+        .Add("--peer-ca", &options_.peer_ca_file,
+             "Signs the other servers' certificates (default: --tls-ca, or else --tls-cert)")
+        .Takes("FILE");
+    Credentials& etcd = options_.etcd_credentials;
+    flags.Add("--etcd-ca", &etcd.ca_file, "Signs etcd's certificate (default: as for the servers)")
+        .Takes("FILE");
+    flags.Add("--etcd-cert", &etcd.cert_file, "This server's certificate for etcd").Takes("FILE");
+    flags.Add("--etcd-key", &etcd.key_file, "The key of that").Takes("FILE");
+  }
+
   ServerOptions options_;
   std::string port_file_;
   std::string read_token_file_;

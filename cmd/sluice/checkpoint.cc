@@ -34,11 +34,20 @@ class CheckpointCommand : public Command {
     auto all = nlohmann::ordered_json::array();
     for (size_t i = 0; i < statuses.size(); ++i) {
       const v1::ServerStatus::Checkpoints& newest = statuses[i].checkpoints();
-      const std::string& server = options_.servers[i];
-      all.push_back({{"server", server}, {"step", newest.step()}, {"bytes", newest.bytes()}});
-      if (json_) continue;
-      std::cout << server << "  saved " << FormatBytes(newest.bytes())
-                << (client.trainers() > 0 ? Cat(" at step ", newest.step()) : "") << '\n';
+      const std::string server = AddressOfServer(client, i);
+      // A server of a cluster has several partitions.
+      const auto same = std::find_if(all.begin(), all.end(),
+                                     [&](const auto& one) { return one["server"] == server; });
+      if (same == all.end()) {
+        all.push_back({{"server", server}, {"step", newest.step()}, {"bytes", newest.bytes()}});
+      } else {
+        (*same)["bytes"] = (*same)["bytes"].get<uint64_t>() + newest.bytes();
+      }
+    }
+    for (const auto& one : json_ ? nlohmann::ordered_json::array() : all) {
+      std::cout << one["server"].get<std::string>() << "  saved "
+                << FormatBytes(one["bytes"].get<uint64_t>())
+                << (client.trainers() > 0 ? Cat(" at step ", one["step"]) : "") << '\n';
     }
     if (json_) std::cout << all.dump(2) << '\n';
     return absl::OkStatus();

@@ -32,6 +32,9 @@ constexpr auto kServerFlags = std::to_array<ServerFlag>({
     {"--step-timeout", "TIME", "How long a step waits for a live trainer"},
     {"--heartbeat-timeout", "TIME", "How long a silent trainer counts as alive"},
     {"--max-memory", "SIZE", "The memory that each server may use"},
+    {"--cluster", "DIR|URL", "Where the servers keep their map, which lets the job be resized"},
+    {"--partitions", "N", "The most servers that the job can grow to"},
+    {"--failover-timeout", "TIME", "How long a server may be silent before its backups take over"},
 });
 
 // These variables may be left over from an outer launcher. They are unset, since they would
@@ -72,6 +75,10 @@ class LaunchCommand final : public Command {
     flags.Add("--grace", &grace_, "Time between SIGTERM and SIGKILL (default: 10 s to 10 min)")
         .initial.clear();
     AddModeFlag(flags, &mode_);
+    flags
+        .Add("--backups", &backups_,
+             "1 keeps a copy on a second server, so that the job outlives either")
+        .AtLeast(0);
     for (size_t i = 0; i < kServerFlags.size(); ++i) {
       flags.Add(kServerFlags[i].name, &server_values_[i], kServerFlags[i].help).type =
           kServerFlags[i].type;
@@ -130,6 +137,12 @@ class LaunchCommand final : public Command {
       if (plan_.servers == 0 && flag.variable == nullptr) return NeedsServers(flag.name);
       command.insert(command.end(), {flag.name, server_values_[i]});
     }
+    if (backups_ > 0 && plan_.servers < 2)
+      return InvalidArgument("--backups needs --servers 2 or more");
+    if (backups_ > 0) command.insert(command.end(), {"--backups", Cat(backups_)});
+    plan_.has_backups = backups_ > 0;
+    plan_.needs_cluster_folder = backups_ > 0 && !flags.Given("--cluster");
+    plan_.in_cluster = backups_ > 0 || flags.Given("--cluster");
     command.insert(command.end(), server_arguments_.begin(), server_arguments_.end());
     return absl::OkStatus();
   }
@@ -158,7 +171,7 @@ class LaunchCommand final : public Command {
     plan_.interrupted_trainer_grace = plan_.server_grace = absl::Minutes(10);
     // A trainer that a signal ends in the middle of a push leaves the servers a step apart, and
     // what they save as they stop is then no checkpoint.
-    if (plan_.servers > 1 && mode_ == Mode::kSync) {
+    if ((plan_.servers > 1 || plan_.in_cluster) && mode_ == Mode::kSync) {
       plan_.checkpoint_command = {OwnProgram(), "checkpoint"};
     }
     return absl::OkStatus();
@@ -170,6 +183,7 @@ class LaunchCommand final : public Command {
 
   LaunchPlan plan_;
   Mode mode_ = Mode::kSync;
+  int backups_ = 0;
   std::array<std::string, kServerFlags.size()> server_values_;
   std::vector<std::string> server_arguments_;
   std::string pserver_;

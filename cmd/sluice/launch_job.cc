@@ -9,6 +9,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <set>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
@@ -52,10 +53,26 @@ struct Outcome {
   bool retry = false;
 };
 
+// What outlasts an attempt.
+struct Site {
+  ~Site() { RemoveFolder(); }
+
+  void RemoveFolder() {
+    std::error_code ignored;
+    if (!folder.empty()) std::filesystem::remove_all(std::exchange(folder, ""), ignored);
+  }
+
+  // One for each server, which is 0 until that has chosen.
+  std::vector<int> ports;
+  // For the servers' port files, and the cluster's map, which a server that was added also uses.
+  std::string folder;
+};
+
 // One start of all the job's processes.
 class Attempt {
  public:
-  Attempt(const LaunchPlan& plan, int number) : plan_(plan), number_(number) {
+  Attempt(const LaunchPlan& plan, int number, Site& site)
+      : plan_(plan), number_(number), site_(site) {
     variables_["SLUICE_RESTART"] = Cat(number);
   }
 
@@ -68,7 +85,10 @@ class Attempt {
       StopAll();
       return {absl::IsNotFound(started) ? 127 : 1};
     }
-    while (Healthy() && !AllEnded(trainers_)) children_.Poll(After(absl::InfiniteDuration()));
+    while (Healthy() && !AllEnded(trainers_)) {
+      children_.Poll(After(absl::InfiniteDuration()));
+      if (plan_.has_backups) RestartFailedServers();
+    }
     if (children_.stop_signal() != 0) {
       Interrupt();
       return {128 + children_.stop_signal()};
@@ -78,11 +98,18 @@ class Attempt {
   }
 
  private:
+  // Of the processes that have been one server: when the last began, and how many ended soon.
+  struct Lives {
+    Clock::time_point began;
+    int short_ones = 0;
+  };
+
   // Returns the child that most likely caused the failure. Processes that lose a peer exit with 1,
   // so any other status is nearer to the cause.
   const Child* Failure() const {
     const Child* failure = nullptr;
     for (const Child* child : children_.ended()) {
+      if (replaced_.contains(child)) continue;
       if (*child->status == 0 || (stopping_ && *child->status == 128 + SIGTERM)) continue;
       if (failure == nullptr || (*failure->status == 1 && *child->status != 1)) failure = child;
     }
@@ -90,6 +117,27 @@ class Attempt {
   }
 
   bool Healthy() const { return Failure() == nullptr && children_.stop_signal() == 0; }
+
+  // One that exits with an error has said why, and would do so again. One that a signal keeps
+  // ending at once has no better prospects.
+  void RestartFailedServers() {
+    constexpr absl::Duration kShortLife = absl::Seconds(10);
+    constexpr int kMostShortLives = 5;
+    for (int index = 0; index < plan_.servers; ++index) {
+      const Child& failed = *servers_[index];
+      if (!failed.status || !failed.signalled) continue;
+      Lives& lives = lives_[index];
+      lives.short_ones =
+          Since(std::exchange(lives.began, Clock::now())) < kShortLife ? lives.short_ones + 1 : 0;
+      if (lives.short_ones > kMostShortLives) return;
+      const absl::StatusOr<const Child*> server = StartServer(index);
+      if (!server.ok()) return children_.Say(Cat(server.status().message()));
+      children_.Say(Cat(failed.name, " ", failed.DescribeEnd(),
+                        "; its backups take over, and it is now process ", (*server)->pid));
+      replaced_.insert(&failed);
+      servers_[index] = *server;
+    }
+  }
 
   Outcome Fail() {
     // The process that caused the failure may be a moment slower to exit than its peers.
@@ -129,16 +177,21 @@ class Attempt {
     Children::Signal(**asker, SIGKILL);
   }
 
-  std::vector<std::string> ServerCommand(int index, const std::string& port_file) const {
+  std::string PortFile(int index) const { return Cat(site_.folder, "/", index); }
+
+  absl::StatusOr<const Child*> StartServer(int index) {
+    unlink(PortFile(index).c_str());
     std::vector<std::string> command = plan_.server_command;
-    command.insert(command.end(),
-                   {"--listen", Cat(kLaunchHost, ":0"), "--port-file", port_file, "--server-index",
-                    Cat(index), "--server-count", Cat(plan_.servers)});
+    command.insert(command.end(), {"--listen", Cat(kLaunchHost, ":", site_.ports[index]),
+                                   "--port-file", PortFile(index), "--server-index", Cat(index),
+                                   "--server-count", Cat(plan_.servers)});
+    if (plan_.needs_cluster_folder)
+      command.insert(command.end(), {"--cluster", site_.folder + "/cluster"});
     if (std::optional<HostPort> metrics = plan_.metrics) {
       if (metrics->port != 0) metrics->port += index;
       command.insert(command.end(), {"--metrics-listen", metrics->ToString()});
     }
-    return command;
+    return children_.Start(Cat("server ", index), command, variables_);
   }
 
   Variables ClientVariables() const {
@@ -147,31 +200,38 @@ class Attempt {
     return variables;
   }
 
-  absl::Status StartServers() {
-    if (plan_.servers == 0) return absl::OkStatus();
+  absl::Status MakeFolder() {
     std::error_code ignored;
     std::string folder = std::filesystem::temp_directory_path(ignored) / "sluice-launch-XXXXXX";
     if (mkdtemp(folder.data()) == nullptr) {
       return Internal("cannot make ", folder, ": ", std::strerror(errno), "; set TMPDIR");
     }
-    const absl::Cleanup remove_folder = [&] { std::filesystem::remove_all(folder, ignored); };
+    site_.folder = folder;
+    return absl::OkStatus();
+  }
+
+  absl::Status StartServers() {
+    if (plan_.servers == 0) return absl::OkStatus();
+    if (site_.folder.empty()) RETURN_IF_ERROR(MakeFolder());
     for (int index = 0; index < plan_.servers; ++index) {
-      const std::vector<std::string> command = ServerCommand(index, Cat(folder, "/", index));
-      ASSIGN_OR_RETURN(const Child* server,
-                       children_.Start(Cat("server ", index), command, variables_));
+      ASSIGN_OR_RETURN(const Child* server, StartServer(index));
       servers_.push_back(server);
     }
-    for (int index = 0; index < plan_.servers; ++index) {
-      RETURN_IF_ERROR(AwaitServer(*servers_[index], Cat(folder, "/", index)));
-    }
+    for (int index = 0; index < plan_.servers; ++index) RETURN_IF_ERROR(AwaitServer(index));
+    if (plan_.needs_cluster_folder)
+      children_.Say(Cat("the servers have --cluster ", site_.folder, "/cluster"));
+    if (!plan_.has_backups) site_.RemoveFolder();
     return absl::OkStatus();
   }
 
   // Waits for the server to write its port. Loading its initial values can take any time, so this
   // waits for as long as the server lives.
-  absl::Status AwaitServer(const Child& server, const std::string& port_file) {
+  absl::Status AwaitServer(int index) {
+    const Child& server = *servers_[index];
     for (int port = 0; Healthy(); children_.Poll(After(absl::Milliseconds(5)))) {
-      if (std::ifstream(port_file) >> port) {
+      if (std::ifstream(PortFile(index)) >> port) {
+        // A cluster knows its servers by their addresses.
+        if (plan_.in_cluster) site_.ports[index] = port;
         addresses_.push_back(Cat(kLaunchHost, ":", port));
         children_.Say(Cat(server.name, " is process ", server.pid, " at ", addresses_.back()));
         break;
@@ -229,10 +289,14 @@ class Attempt {
 
   const LaunchPlan& plan_;
   const int number_;
+  Site& site_;
   Variables variables_ = plan_.variables;
   Children children_;
   Group servers_;
   Group trainers_;
+  std::map<int, Lives> lives_;
+  // Servers that have failed, and have been started again.
+  std::set<const Child*> replaced_;
   std::vector<std::string> addresses_;
   bool stopping_ = false;
 };
@@ -240,8 +304,9 @@ class Attempt {
 }  // namespace
 
 int RunPlan(const LaunchPlan& plan) {
+  Site site = {.ports = std::vector<int>(plan.servers)};
   for (int number = 0;; ++number) {
-    const Outcome outcome = Attempt(plan, number).Run();
+    const Outcome outcome = Attempt(plan, number, site).Run();
     if (!outcome.retry || number == plan.max_restarts) return outcome.status;
   }
 }

@@ -22,6 +22,12 @@ struct LaunchPlan {
   absl::Duration interrupted_trainer_grace = trainer_grace;
   // Each attempt adds the server's addresses, index and port file.
   std::vector<std::string> server_command;
+  // The servers then keep their ports, also from one attempt to the next.
+  bool in_cluster = false;
+  // A server that fails is started again, and the job goes on meanwhile.
+  bool has_backups = false;
+  // The launcher makes the folder for `--cluster`.
+  bool needs_cluster_folder = false;
   // The first server's metrics address. Port 0 lets each server pick its own.
   std::optional<HostPort> metrics;
   // If not empty, runs before an interrupted job is stopped, with SLUICE_SERVERS set.

@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "transport/messages/cluster_map.h"
 #include "transport/messages/status_words.h"
 
 namespace sluice {
@@ -17,11 +18,6 @@ using TrainerReport = v1::ServerStatus::Trainer;
 
 std::string MillisText(uint64_t millis) { return FormatSeconds(absl::Milliseconds(millis)); }
 double InSeconds(uint64_t millis) { return static_cast<double>(millis) / 1e3; }
-
-// A server that refuses the caller is not down.
-bool IsDown(const absl::Status& why) {
-  return absl::IsUnavailable(why) || absl::IsDeadlineExceeded(why);
-}
 
 // Computes rates from two reports of one server.
 class Rates {
@@ -126,6 +122,59 @@ StatusObject CheckpointsObject(const v1::ServerStatus::Checkpoints& saved) {
           {"last", last}};
 }
 
+// What the map says of one server.
+struct ServerShare {
+  ServerShare(const v1::ClusterMap& map, const MapServer& server)
+      : role(absl::AsciiStrToLower(MapServer::Role_Name(server.role()))),
+        state(absl::AsciiStrToLower(MapServer::State_Name(server.state()))) {
+    for (const MapPartition& partition : map.partitions()) {
+      for (const MapCopy& copy : partition.copies()) {
+        if (copy.server() != server.id()) continue;
+        ++(copy.id() == partition.copies(0).id() ? primaries : copy.in_sync() ? backups : incoming);
+      }
+    }
+  }
+
+  std::string role;
+  std::string state;
+  int primaries = 0;
+  int backups = 0;
+  int incoming = 0;
+};
+
+std::string LastCopyError(const v1::ClusterMap& map) {
+  for (const MapPartition& partition : map.partitions()) {
+    if (IsMoving(partition) && !partition.error().empty()) return partition.error();
+  }
+  return "";
+}
+
+StatusObject ClusterObject(const v1::ServerStatus::Cluster& cluster) {
+  const v1::ClusterMap& map = cluster.map();
+  auto servers = StatusObject::array();
+  for (const MapServer& server : map.servers()) {
+    const ServerShare share(map, server);
+    servers.push_back({{"address", server.address()},
+                       {"role", share.role},
+                       {"state", share.state},
+                       {"primaries", share.primaries},
+                       {"backups", share.backups},
+                       {"incoming", share.incoming}});
+  }
+  const ClusterSummary summary = Summarize(map);
+  return {{"epoch", map.epoch()},
+          {"partitions", map.partitions_size()},
+          {"backups", map.backups()},
+          {"shards_without_backup", summary.shards_without_backup},
+          {"moves", summary.moves},
+          {"unserved_partitions", summary.unserved},
+          {"arbiter_error", TextOrNull(cluster.arbiter_error())},
+          {"copy_error", TextOrNull(LastCopyError(map))},
+          {"copied_bytes", cluster.copied_bytes()},
+          {"replicated_bytes", cluster.replicated_bytes()},
+          {"servers", servers}};
+}
+
 StatusObject ServerObject(const v1::ServerStatus& status) {
   auto tables = StatusObject::array();
   for (const v1::ServerStatus::Table& table : status.tables()) {
@@ -160,7 +209,8 @@ StatusObject ServerObject(const v1::ServerStatus& status) {
            status.has_checkpoints() ? CheckpointsObject(status.checkpoints()) : StatusObject()},
           {"tables", tables},
           {"trainers", trainers},
-          {"clients", clients}};
+          {"clients", clients},
+          {"cluster", status.has_cluster() ? ClusterObject(status.cluster()) : StatusObject()}};
 }
 
 const char* ServerState(const absl::Status& answer) {
@@ -169,9 +219,37 @@ const char* ServerState(const absl::Status& answer) {
 
 }  // namespace
 
+bool IsDown(const absl::Status& why) {
+  return absl::IsUnavailable(why) || absl::IsDeadlineExceeded(why);
+}
+
+std::string ClusterText(const v1::ServerStatus::Cluster& cluster) {
+  const v1::ClusterMap& map = cluster.map();
+  const ClusterSummary summary = Summarize(map);
+  std::string text = Cat("cluster  epoch ", map.epoch(), ", ");
+  text += map.partitions().empty()
+              ? "not formed yet\n"
+              : Cat(map.partitions_size(), " partitions, ", summary.shards_without_backup,
+                    " shards with no backup, ", summary.moves, " moves under way\n");
+  if (summary.unserved > 0)
+    text += Cat("  ", summary.unserved, " partitions have no running server\n");
+  if (!cluster.arbiter_error().empty())
+    text += Cat("  failover must wait: ", cluster.arbiter_error(), "\n");
+  if (const std::string error = LastCopyError(map); !error.empty())
+    text += Cat("  a copy failed: ", error, "\n");
+  for (const MapServer& server : map.servers()) {
+    const ServerShare share(map, server);
+    text += Cat("  ", server.address(), "  ", share.role, ", ", share.state, ", ", share.primaries,
+                " primaries, ", share.backups, " backups",
+                share.incoming > 0 ? Cat(", ", share.incoming, " on their way") : "", "\n");
+  }
+  return text;
+}
+
 std::string StatusText(const std::vector<ServerReport>& reports,
                        const std::vector<ServerReport>& earlier) {
   std::string text;
+  const v1::ServerStatus::Cluster* newest = nullptr;
   for (size_t i = 0; i < reports.size(); ++i) {
     const absl::StatusOr<v1::ServerStatus>& status = reports[i].status;
     text += reports[i].server + "  ";
@@ -185,8 +263,11 @@ std::string StatusText(const std::vector<ServerReport>& reports,
       rates.emplace(*status, *earlier[i].status);
     }
     text += ServerText(*status, rates);
+    if (status->has_cluster() &&
+        (newest == nullptr || newest->map().epoch() < status->cluster().map().epoch()))
+      newest = &status->cluster();
   }
-  return text;
+  return newest != nullptr ? text + ClusterText(*newest) : text;
 }
 
 std::string StatusJson(const std::vector<ServerReport>& reports, bool one_line) {

@@ -14,6 +14,12 @@ struct ServerReport {
   absl::StatusOr<v1::ServerStatus> status;
 };
 
+// A server that refuses the caller is not down.
+bool IsDown(const absl::Status& why);
+
+// The map, with a line for each server.
+std::string ClusterText(const v1::ServerStatus::Cluster& cluster);
+
 // `earlier` is empty, or holds the previous reports of the same servers, from which rates are
 // computed.
 std::string StatusText(const std::vector<ServerReport>& reports,

@@ -57,6 +57,25 @@ struct ServerOptions {
   // `checkpoint_dir`. It moves to each newer one, and never writes there. With trainers, it saves
   // when the job ends, for whoever then keeps it running.
   bool serve = false;
+  // Makes the server one of a cluster, whose servers can fail, come and go while the job runs. It
+  // is where their map is kept: a folder that they share, or etcd://HOST:PORT/PREFIX. The options
+  // below need it.
+  std::string cluster;
+  // 1 keeps a copy of everything on a second server.
+  int backups = 0;
+  // How many pieces the job is cut into, which is the most servers that it can ever have. 0 chooses
+  // at least 12, and three for each of the `server_count` that the cluster begins with.
+  int partitions = 0;
+  // HOST:PORT at which clients and the other servers reach this one. By default that is `listen`,
+  // with this host's name in place of a wildcard.
+  std::string advertise;
+  // How long a server may be silent before its backups take over.
+  absl::Duration failover_timeout = absl::Seconds(1);
+  // With TLS, who signs the other servers' certificates. By default that is `credentials.ca_file`,
+  // and without one they must have this server's own certificate.
+  std::string peer_ca_file;
+  // The TLS files for etcd. By default they are those for the other servers.
+  Credentials etcd_credentials;
 };
 
 // A parameter server inside this process. Thread-safe.

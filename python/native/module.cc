@@ -68,6 +68,11 @@ Call OpenServer(Handle<Server>& handle, const nb::dict& given) {
   values.Read("serve", options.serve);
   values.Read("server_index", options.server_index);
   values.Read("server_count", options.server_count);
+  values.Read("cluster", options.cluster);
+  values.Read("backups", options.backups);
+  values.Read("partitions", options.partitions);
+  values.Read("advertise", options.advertise);
+  values.Read("failover_timeout", options.failover_timeout);
   values.Read("metrics_listen", options.metrics_listen);
   values.Read("trace_dir", options.trace_dir);
   values.Read("config_file", options.config_file);

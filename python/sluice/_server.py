@@ -40,6 +40,11 @@ class Server(Resource):
         read_token: str = "",
         insecure: bool = False,
         shared_memory: bool = True,
+        cluster: Path = "",
+        backups: int = 0,
+        partitions: int | None = None,
+        advertise: str = "",
+        failover_timeout: float | None = None,
     ) -> None:
         options = credential_options(credentials) | {
             "listen": listen,
@@ -63,6 +68,11 @@ class Server(Resource):
             "read_token": read_token,
             "insecure": insecure,
             "shared_memory": shared_memory,
+            "cluster": os.fspath(cluster),
+            "backups": backups,
+            "partitions": partitions,
+            "advertise": advertise,
+            "failover_timeout": failover_timeout,
         }
         self._handle = _native.Server()
         super().__init__(self._handle, self._handle.open(options))

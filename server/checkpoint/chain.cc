@@ -51,7 +51,8 @@ absl::StatusOr<uint64_t> Chain::Write(Snapshot snapshot, const FileName& name) {
   }
   Link link = {.name = name, .changes = links_.empty() ? 0 : next.changes};
   RETURN_IF_ERROR(folder_.Commit(name, [&](const File& file) {
-    ASSIGN_OR_RETURN(link.written, std::move(snapshot).Write(name.server, preamble, file));
+    ASSIGN_OR_RETURN(link.written,
+                     std::move(snapshot).Write(name.server, preamble, BufferedWriter(file)));
     return CheckLinks();
   }));
   links_.insert(links_.begin(), link);

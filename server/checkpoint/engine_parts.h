@@ -32,6 +32,10 @@ struct EngineParts {
   EditGate& edit_gate;
   EditService& edits;
   Telemetry& telemetry;
+  // ClusterMap.id, or 0.
+  uint64_t cluster = 0;
+  // Welcome.instance.
+  uint64_t instance = 0;
 };
 
 }  // namespace sluice::checkpoint

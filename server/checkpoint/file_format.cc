@@ -50,7 +50,7 @@ uint32_t ChecksumOf(const FileHeader& header) {
 
 }  // namespace
 
-FileWriter::FileWriter(const File& file, const v1::Preamble& preamble) : out_(file) {
+FileWriter::FileWriter(BufferedWriter out, const v1::Preamble& preamble) : out_(std::move(out)) {
   FileHeader header;
   header.checksum = ChecksumOf(header);
   Write(std::as_bytes(std::span(&header, 1)));

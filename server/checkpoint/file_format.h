@@ -28,7 +28,7 @@ struct WrittenFile {
 // Not thread-safe. The first error sticks, and Finish returns it.
 class FileWriter {
  public:
-  FileWriter(const File& file, const v1::Preamble& preamble);
+  FileWriter(BufferedWriter out, const v1::Preamble& preamble);
 
   // Requires host memory.
   v1::Array Add(const std::string& name, const Variable& variable);

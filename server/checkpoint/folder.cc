@@ -58,10 +58,24 @@ absl::Status Folder::RenewId() const {
 }
 
 void Folder::RemovePartial(ServerIndex server) const {
-  for (const FileName& file_name : List(kPartialSuffix).value_or(FileNames())) {
-    if (file_name.server.index % server.count == server.index)
-      unlink((PathOf(file_name) + kPartialSuffix).c_str());
+  std::error_code error;
+  for (std::filesystem::directory_iterator next(path_, error), end; !error && next != end;
+       next.increment(error)) {
+    std::filesystem::path name = next->path().filename();
+    if (name.extension() != kPartialSuffix) continue;
+    name = name.stem();
+    if (name.extension().string().starts_with(".term")) name = name.stem();
+    const std::optional<FileName> file_name = FileName::Parse(name.string());
+    if (file_name && file_name->server.index % server.count == server.index)
+      unlink(next->path().c_str());
   }
+}
+
+// Commit makes its file before it looks at the fence, so it either sees the note or loses the file.
+absl::Status Folder::TakeOver(ServerIndex partition, uint64_t term) {
+  RETURN_IF_ERROR(fence_.Raise(term));
+  RemovePartial(partition);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Catalog> Folder::Scan() const {
@@ -94,8 +108,11 @@ absl::Status Folder::Commit(const FileName& file_name,
                             const std::function<absl::Status(const File&)>& write) const {
   const std::string path = PathOf(file_name);
   ASSIGN_OR_RETURN(const File partial,
-                   File::Open(path + kPartialSuffix, O_WRONLY | O_CREAT | O_TRUNC));
-  return partial.ReplaceAtomically(path, write);
+                   File::Open(path + fence_.tag() + kPartialSuffix, O_WRONLY | O_CREAT | O_TRUNC));
+  return partial.ReplaceAtomically(path, [&](const File& file) {
+    const absl::Status is_primary = fence_.Check();
+    return is_primary.ok() ? write(file) : is_primary;
+  });
 }
 
 absl::Status Folder::SetAside(const FileName& file_name) const {

@@ -7,6 +7,7 @@
 #include "absl/time/time.h"
 #include "core/file.h"
 #include "server/checkpoint/lineage_cache.h"
+#include "server/checkpoint/term_fence.h"
 
 namespace sluice::checkpoint {
 
@@ -22,7 +23,9 @@ class Folder {
     kEnded,
   };
 
-  explicit Folder(std::string path) : path_(std::move(path)) {}
+  // A copy of a cluster's partition gives the other two, as TermFence takes them.
+  explicit Folder(std::string path, int partition = 0, uint64_t instance = 0)
+      : path_(std::move(path)), fence_(path_, partition, instance) {}
 
   const std::string& path() const { return path_; }
   std::string PathOf(const FileName& file) const { return path_ + '/' + file.ToString(); }
@@ -36,6 +39,9 @@ class Folder {
   absl::Status RenewId() const;
   // Removes what an earlier server with that index left half written. Requires its IndexLock.
   void RemovePartial(ServerIndex server) const;
+  // After this, no earlier primary of that partition can finish a file or begin one.
+  absl::Status TakeOver(ServerIndex partition, uint64_t term);
+  const TermFence& fence() const { return fence_; }
 
   absl::StatusOr<Catalog> Scan() const;
   // Nothing if the file is gone.
@@ -77,6 +83,7 @@ class Folder {
 
   const std::string path_;
   uint64_t id_ = 0;
+  TermFence fence_;
   mutable LineageCache lineages_;
 };
 

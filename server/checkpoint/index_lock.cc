@@ -18,12 +18,24 @@
 namespace sluice::checkpoint {
 namespace {
 
-// The file says who holds it, as "HOST_ID PROCESS HOST_NAME".
-void NameHolder(const File& lock) {
+// The file says who holds it, as "HOST_ID PROCESS HOST_NAME CLUSTER".
+void NameHolder(const File& lock, uint64_t cluster) {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);
-  const std::string line = Cat(HostId(), ' ', getpid(), ' ', name.data(), '\n');
+  const std::string line = Cat(HostId(), ' ', getpid(), ' ', name.data(), ' ', cluster, '\n');
   if (ftruncate(lock.fd(), 0) == 0) lock.Append(std::as_bytes(std::span(line))).IgnoreError();
+}
+
+uint64_t ClusterOfHolder(const File& lock) {
+  std::string skipped;
+  uint64_t cluster = 0;
+  std::ifstream(lock.path()) >> skipped >> skipped >> skipped >> cluster;
+  return cluster;
+}
+
+// Not every file system has locks, and that is no reason to refuse.
+bool TryLock(const File& lock, int kind) {
+  return flock(lock.fd(), kind | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
 absl::Status ExplainHolder(const std::string& folder, const File& lock, ServerIndex server) {
@@ -53,12 +65,12 @@ absl::Status IndexLock::TakeFile(const std::string& name, std::optional<File>& h
   blocked_ = false;
   if (held) return absl::OkStatus();
   ASSIGN_OR_RETURN(File lock, File::Open(folder_ + '/' + name, O_RDWR | O_CREAT));
-  // Not every file system has locks, and that is no reason to refuse.
-  if (flock(lock.fd(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+  const bool alone = TryLock(lock, LOCK_EX);
+  if (alone) NameHolder(lock, cluster_);
+  if (cluster_ == 0 ? !alone : ClusterOfHolder(lock) != cluster_ || !TryLock(lock, LOCK_SH)) {
     blocked_ = server.known();
     return ExplainHolder(folder_, lock, server);
   }
-  NameHolder(lock);
   held.emplace(std::move(lock));
   return absl::OkStatus();
 }
@@ -74,7 +86,7 @@ void IndexLock::Release() {
   for (std::optional<File>* lock : {&index_, &first_}) {
     if (!lock->has_value()) continue;
     const int fd = (*lock)->fd();
-    std::ignore = ftruncate(fd, 0);
+    if (cluster_ == 0) std::ignore = ftruncate(fd, 0);
     // A forked child shares the lock, so closing would not be enough.
     flock(fd, LOCK_UN);
     lock->reset();

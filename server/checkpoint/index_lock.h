@@ -11,7 +11,9 @@ namespace sluice::checkpoint {
 // A server's sole right to write the files of its index in a folder. Not thread-safe.
 class IndexLock {
  public:
-  explicit IndexLock(std::string folder) : folder_(std::move(folder)) {}
+  // The servers of one `cluster` share their locks, because its map says which of them saves.
+  explicit IndexLock(std::string folder, uint64_t cluster = 0)
+      : folder_(std::move(folder)), cluster_(cluster) {}
   ~IndexLock() { Release(); }
 
   // For a server that does not know its index yet. If it is the first on the folder, no later one
@@ -34,6 +36,7 @@ class IndexLock {
   absl::Status TakeFile(const std::string& name, std::optional<File>& held, ServerIndex server);
 
   const std::string folder_;
+  const uint64_t cluster_;
   std::optional<File> first_;
   std::optional<File> index_;
   bool blocked_ = false;

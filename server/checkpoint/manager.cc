@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/log.h"
 #include "core/status.h"
 
 namespace sluice::checkpoint {
@@ -15,10 +16,16 @@ constexpr absl::Duration kLookForNewerEvery = absl::Milliseconds(200);
 
 CheckpointManager::CheckpointManager(const EngineParts& engine)
     : backlog_(engine.backlog),
+      index_(engine.index),
       follows_(FollowsCheckpoints(engine.options)),
-      folder_(engine.options.checkpoint_dir),
+      folder_(engine.options.checkpoint_dir, engine.options.server_index,
+              engine.cluster != 0 ? engine.instance : 0),
       saver_(
-          engine, folder_, [this] { WakeThread(); }, [this] { return restorer_.ConfirmClaim(); }),
+          engine, folder_, [this] { WakeThread(); },
+          [this] {
+            RETURN_IF_ERROR(CheckStillPrimary());
+            return restorer_.ConfirmClaim();
+          }),
       restorer_(engine, folder_, saver_, [this] { WakeThread(); }),
       runs_(engine, folder_, saver_, restorer_, [this] { WakeThread(); }),
       follower_(engine.budget, folder_, restorer_) {
@@ -34,6 +41,28 @@ absl::Status CheckpointManager::Open(Restorer::Install install) {
   return absl::OkStatus();
 }
 
+void CheckpointManager::TakeOver(Restorer::Install install,
+                                 const sluice::v1::CopyState::Checkpoints& state,
+                                 JobImage restored_job, uint64_t term) {
+  FileNames origin;
+  for (const std::string& text : state.origin()) {
+    if (const std::optional<FileName> name = FileName::Parse(text)) origin.push_back(*name);
+  }
+  if (const absl::Status status = folder_.TakeOver(index_.get(), term); !status.ok())
+    LogWarning(std::string(status.message()));
+  restorer_.TakeOver(std::move(install), std::move(origin));
+  saver_.TakeOver(state, std::move(restored_job));
+  thread_ = std::thread([this] { Work(); });
+}
+
+absl::Status CheckpointManager::ExportLive(sluice::v1::CopyState::Checkpoints& state,
+                                           JobImage& restored_job) const {
+  if (!restorer_.holds_share()) return Unavailable("a checkpoint is being restored");
+  for (const FileName& file : restorer_.origin()) state.add_origin(file.ToString());
+  saver_.ExportLive(state, restored_job);
+  return absl::OkStatus();
+}
+
 absl::Status CheckpointManager::Close(const absl::Status& why) {
   if (!restorer_.Close(why)) return absl::OkStatus();
   StopThread();
@@ -42,7 +71,12 @@ absl::Status CheckpointManager::Close(const absl::Status& why) {
   const ServerIndex server = restorer_.claimed_index();
   absl::Status status = server.known() ? saver_.SaveFinal(server) : absl::OkStatus();
   restorer_.ReleaseClaim();
-  return status;
+  // A later primary has all that this one has acknowledged, and saves that itself.
+  return CheckStillPrimary().ok() ? status : absl::OkStatus();
+}
+
+absl::Status CheckpointManager::CheckStillPrimary() const {
+  return resigned_ ? Unavailable("another server has taken over") : folder_.fence().Check();
 }
 
 void CheckpointManager::WakeThread() {

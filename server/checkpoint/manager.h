@@ -17,11 +17,20 @@ class CheckpointManager {
   ~CheckpointManager() { StopThread(); }
 
   absl::Status Open(Restorer::Install install);
+  // In place of Open, for a backup that becomes the primary of that term.
+  void TakeOver(Restorer::Install install, const sluice::v1::CopyState::Checkpoints& state,
+                JobImage restored_job, uint64_t term);
+  // For a backup: what TakeOver needs. Fails while the engine is being restored.
+  absl::Status ExportLive(sluice::v1::CopyState::Checkpoints& state, JobImage& restored_job) const;
+  // Another server is the primary now, so no save begins any more.
+  void Resign() { resigned_ = true; }
   // Refuses calls with `why` from now on, and saves what has changed.
   absl::Status Close(const absl::Status& why);
 
   void StopThread();
 
+  // For a backup, which is not opened.
+  absl::Status PrepareFolder() { return folder_.Prepare(); }
   // The same for all servers that share the folder.
   uint64_t folder_id() const { return folder_.id(); }
   Saver& saver() { return saver_; }
@@ -33,11 +42,14 @@ class CheckpointManager {
   RunSwitcher& runs() { return runs_; }
 
  private:
+  absl::Status CheckStillPrimary() const;
   void WakeThread();
   void Work();
 
   Backlog& backlog_;
+  const SettledIndex& index_;
   const bool follows_;
+  std::atomic<bool> resigned_ = false;
   Folder folder_;
   Saver saver_;
   Restorer restorer_;

@@ -35,6 +35,13 @@ absl::Status Restorer::Open(Install install) {
   // A checkpoint may come at any time to a server that follows them, so its share always matters.
   writers_ = std::max(catalog.NewestServerCount(), follows ? 1 : 0);
   if (!server.known() && writers_ <= 1) server = {0, 1};
+  if (engine_.cluster != 0) {
+    // Its backups begin from what it holds now, so it cannot wait for a first write.
+    MutexLock lock(mutex_);
+    RETURN_IF_ERROR(TakeLock(server));
+    folder_.RemovePartial(server);
+    claimed_ = true;
+  }
   if (server.known()) return LoadNewest(server, 0);
   RETURN_IF_ERROR(CheckFormat(folder_, catalog));
   LogInfo(Cat(folder_.path(), " has a checkpoint of ", writers_,
@@ -42,6 +49,20 @@ absl::Status Restorer::Open(Install install) {
   MutexLock lock(mutex_);
   empty_ = true;
   return absl::OkStatus();
+}
+
+void Restorer::TakeOver(Install install, FileNames origin) {
+  install_ = std::move(install);
+  MutexLock lock(mutex_);
+  loaded_ = engine_.index.get();
+  origin_ = std::move(origin);
+  // The lock is taken before the first save, so that a folder in trouble stops only that.
+  claimed_ = true;
+}
+
+bool Restorer::holds_share() const {
+  MutexLock lock(mutex_);
+  return !loading_ && !empty_;
 }
 
 void Restorer::Admit(const CallPtr& call, bool writes, absl::FunctionRef<void()> serve,
@@ -236,7 +257,12 @@ absl::Status Restorer::Load(ServerIndex server, uint64_t run,
   engine_.job.LeaveRun();
   engine_.edits.ReleaseAll();
   // The old state goes first, because the memory limit may not fit both.
-  CommitEverything([&] { engine_.store.Clear(); });
+  CommitEverything([&] {
+    sluice::v1::JournalEntry entry;
+    entry.set_restored(true);
+    engine_.commit_point.journal().Write(std::move(entry));
+    engine_.store.Clear();
+  });
   const absl::StatusOr<Restored> restored = read();
   absl::Status status = restored.ok() ? Replace(*restored, server, run) : restored.status();
   {

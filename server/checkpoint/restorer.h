@@ -24,10 +24,15 @@ class Restorer {
         folder_(folder),
         saver_(saver),
         wake_(std::move(wake)),
-        lock_(folder.path()) {}
+        lock_(folder.path(), engine.cluster) {}
 
   // Restores at once if the server's index is known, or if a lone server wrote the checkpoint.
   absl::Status Open(Install install);
+
+  // In place of Open, for a backup that becomes the primary. The engine keeps what it holds.
+  void TakeOver(Install install, FileNames origin);
+  // Whether the engine has all of its share, and no restore is under way.
+  bool holds_share() const;
 
   // Calls `serve` if the server holds its share for this caller, and restores nothing until the
   // call has finished or is parked. Otherwise fails the call, or parks it until `again`. `writes`

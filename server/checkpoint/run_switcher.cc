@@ -85,6 +85,16 @@ bool RunSwitcher::CanKeepState(const FileNames& files) {
   return restorer_.Holds(files);
 }
 
+void RunSwitcher::BeginRunWithSameState(uint64_t run) {
+  sluice::v1::JournalEntry entry;
+  entry.mutable_run()->set_number(run);
+  for (const FileName& file : restorer_.origin()) entry.mutable_run()->add_files(file.ToString());
+  // A copy then has both the entry and the run, or neither.
+  const CommitPoint::Locks no_copy = engine_.commit_point.Lock(CommitPoint::Extent::kNames);
+  engine_.commit_point.journal().Write(std::move(entry));
+  engine_.job.BeginRun(run);
+}
+
 absl::Status RunSwitcher::BeginRun(const ResumeCommand& resume, ServerIndex server) {
   const uint64_t current = engine_.job.run();
   if (current != resume.run) return absl::OkStatus();
@@ -95,7 +105,7 @@ absl::Status RunSwitcher::BeginRun(const ResumeCommand& resume, ServerIndex serv
     // The folder also has no checkpoint once the only one has lost a file. ReadNewest tells the two
     // apart, so that the job does not silently start from nothing.
     if (newest.empty()) RETURN_IF_ERROR(ReadNewest(folder_, server, engine_.budget).status());
-    engine_.job.BeginRun(run);
+    BeginRunWithSameState(run);
   } else {
     RETURN_IF_ERROR(restorer_.LoadNewest(server, run));
   }
@@ -116,7 +126,7 @@ absl::Status RunSwitcher::FollowRun(const ResumeCommand& resume, ServerIndex ser
     return restorer_.Load(server, resume.run,
                           [&] { return ReadCheckpoint(folder_, files, server, engine_.budget); });
   }
-  engine_.job.BeginRun(resume.run);
+  BeginRunWithSameState(resume.run);
   return absl::OkStatus();
 }
 

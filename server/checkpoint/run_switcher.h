@@ -30,6 +30,7 @@ class RunSwitcher {
   absl::Status Switch(const ResumeCommand& resume);
   // Whether a run from `files` can begin with what the engine holds.
   bool CanKeepState(const FileNames& files);
+  void BeginRunWithSameState(uint64_t run);
   absl::Status BeginRun(const ResumeCommand& resume, ServerIndex server);
   absl::Status FollowRun(const ResumeCommand& resume, ServerIndex server);
   absl::Status SaveBeforeLeaving(const ResumeCommand& resume, ServerIndex server);

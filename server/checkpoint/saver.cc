@@ -73,6 +73,8 @@ void Saver::HoldOrRequest(const CallPtr& call, const CheckpointCommand& command,
     return call->Finish();
   }
   if (reached > request->step) {
+    // A new primary does not have the hold.
+    call->reply.response.set_busy(engine_.cluster != 0);
     return call->Finish(Unavailable("the job went on past step ", request->step, "; ask again"));
   }
   AwaitSnapshot(call, request);
@@ -123,7 +125,10 @@ void Saver::AwaitDisk(const CallPtr& call, uint64_t save, bool reports_error) {
   absl::Status status;
   {
     MutexLock lock(mutex_);
-    if (save > begun_) {
+    if (save != kNever && first_ != 0 && (save < first_ || save > begun_)) {
+      call->reply.response.set_busy(true);
+      status = Unavailable("another server has taken over during the checkpoint");
+    } else if (save > begun_) {
       status = Aborted("the server restarted, or returned to a checkpoint, during this one");
     } else if (save > ended_) {
       auto again = [=, this](const CallPtr& woken) { AwaitDisk(woken, save, reports_error); };
@@ -284,13 +289,13 @@ void Saver::Begin(const Restored& restored, ServerIndex server) {
   const bool fresh = restored.files.empty();
   const bool same_kind = !fresh && restored.files[0].server.count == server.count &&
                          restored.files[0].synchronous == synchronous();
-  restored_job_ = restored.image.job;
   saved_ = same_kind ? std::optional(Changes()) : std::nullopt;
   lacks_file_ = !synchronous() && !same_kind;
   newest_file_.reset();
   wrote_ = false;
   saved_end_ = false;
-  chain_.Begin(restored.job != 0 ? restored.job : folder_.id());
+  const uint64_t job = restored.job != 0 ? restored.job : folder_.id();
+  chain_.Begin(job);
   if (!fresh && restored.files[0].server.count == server.count) {
     const FileName& own = restored.files[server.index % restored.files.size()];
     if (same_kind) newest_file_ = own;
@@ -299,6 +304,8 @@ void Saver::Begin(const Restored& restored, ServerIndex server) {
   }
   const absl::StatusOr<Catalog> catalog = folder_.Scan();
   MutexLock lock(mutex_);
+  job_ = job;
+  restored_job_ = restored.image.job;
   ScheduleAfter(Progress());
   idle_run_ = fresh ? 1 : restored.files[0].run + (same_kind ? 0 : 1);
   // A save of this step that was cut short must not mix with the next one.
@@ -316,6 +323,29 @@ void Saver::Begin(const Restored& restored, ServerIndex server) {
   newest_ = fresh ? std::nullopt : std::optional(restored.written);
   report_.set_step(restored.image.job.step);
   report_.set_bytes(restored.bytes);
+}
+
+void Saver::ExportLive(sluice::v1::CopyState::Checkpoints& state, JobImage& restored_job) const {
+  MutexLock lock(mutex_);
+  state.set_job(job_);
+  state.set_idle_run(idle_run_);
+  restored_job = restored_job_;
+}
+
+void Saver::TakeOver(const sluice::v1::CopyState::Checkpoints& state, JobImage restored_job) {
+  // Its first save tells it which uploads it would come back with.
+  lacks_file_ = !synchronous();
+  chain_.Begin(state.job());
+  const absl::StatusOr<Catalog> catalog = folder_.Scan();
+  MutexLock lock(mutex_);
+  job_ = state.job();
+  idle_run_ = state.idle_run();
+  restored_job_ = std::move(restored_job);
+  // No save of an earlier primary has a number that this one will use.
+  first_ = begun_ = ended_ = RandomId() >> 2;
+  ScheduleAfter(Progress());
+  if (!catalog.ok()) return;
+  last_named_ = catalog->NewestOfStep({RunOfFiles(), true, Progress(), 0, engine_.index.get()});
 }
 
 bool Saver::ReserveToTrainBeside(const Snapshot& snapshot) const {
@@ -397,7 +427,12 @@ Snapshot Saver::TakeSnapshot(Moment& moment) {
   const CommitPoint::Locks no_change = engine_.commit_point.Lock(CommitPoint::Extent::kEverything);
   moment = {Changes(), Progress()};
   ServerImage image;
-  image.job = engine_.options.trainers > 0 ? engine_.job.Export() : restored_job_;
+  if (engine_.options.trainers > 0) {
+    image.job = engine_.job.Export();
+  } else {
+    MutexLock lock(mutex_);
+    image.job = restored_job_;
+  }
   engine_.store.Export(image);
   engine_.store.uploads().BeginSave(image);
   return Snapshot(std::move(image));

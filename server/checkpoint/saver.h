@@ -50,6 +50,10 @@ class Saver {
   // Checkpoint thread: the engine now holds `restored`.
   void Begin(const Restored& restored, ServerIndex server);
 
+  // For a backup: what it needs in order to save as this server would, once it takes over.
+  void ExportLive(sluice::v1::CopyState::Checkpoints& state, JobImage& restored_job) const;
+  void TakeOver(const sluice::v1::CopyState::Checkpoints& state, JobImage restored_job);
+
  private:
   static constexpr uint64_t kNever = UINT64_MAX;
 
@@ -146,10 +150,12 @@ class Saver {
   bool wrote_ = false;
   // This server has no file yet in the folder's newest checkpoint.
   bool lacks_file_ = false;
-  // A plain store that restores a job's checkpoint carries the job's progress into its own.
-  JobImage restored_job_;
 
   mutable Mutex mutex_;
+  // A plain store that restores a job's checkpoint carries the job's progress into its own.
+  JobImage restored_job_ ABSL_GUARDED_BY(mutex_);
+  // As in Preamble.
+  uint64_t job_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t scheduled_ ABSL_GUARDED_BY(mutex_) = kNever;
   StepHold scheduled_hold_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, ClientHold> client_holds_ ABSL_GUARDED_BY(mutex_);
@@ -158,7 +164,8 @@ class Saver {
   uint64_t idle_run_ ABSL_GUARDED_BY(mutex_) = 1;
   // Of the last step that was saved, the name with the highest `again`.
   std::optional<FileName> last_named_ ABSL_GUARDED_BY(mutex_);
-  // Saves count from 1.
+  // Saves count from the one after `first_`.
+  uint64_t first_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t begun_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t ended_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t last_good_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -142,12 +142,14 @@ absl::Status WriteTable(const TableSnapshot& snapshot, FileWriter& writer, v1::T
 
 }  // namespace
 
-Snapshot::Snapshot(ServerImage image) : image_(std::move(image)) {
+Snapshot::Snapshot(ServerImage image, Purpose purpose) : image_(std::move(image)) {
   for (const ParameterPtr& declared : image_.parameters) {
     const std::shared_ptr<Table> table = declared->table();
     declarations_.push_back(declared->declaration());
     dense_.push_back(table == nullptr ? declared->dense()->Snapshot() : DenseSnapshot());
-    tables_.push_back(table != nullptr ? table->SnapshotWithChanges() : nullptr);
+    tables_.emplace_back();
+    if (table == nullptr) continue;
+    tables_.back() = purpose == Purpose::kCopy ? table->Snapshot() : table->SnapshotWithChanges();
   }
 }
 
@@ -188,8 +190,8 @@ uint64_t Snapshot::StoredBytes() const {
 }
 
 absl::StatusOr<WrittenFile> Snapshot::Write(ServerIndex server, const v1::Preamble& preamble,
-                                            const File& file) && {
-  FileWriter writer(file, preamble);
+                                            BufferedWriter out) && {
+  FileWriter writer(std::move(out), preamble);
   v1::Manifest manifest;
   manifest.set_server_index(server.index);
   manifest.set_server_count(server.count);

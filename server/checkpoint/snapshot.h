@@ -20,8 +20,11 @@ class Snapshot {
     uint64_t changes = 0;
   };
 
+  // Only the snapshots of checkpoints know what has changed from one to the next.
+  enum class Purpose { kCheckpoint, kCopy };
+
   // Requires that no step is applying.
-  explicit Snapshot(ServerImage image);
+  explicit Snapshot(ServerImage image, Purpose purpose = Purpose::kCheckpoint);
 
   uint64_t step() const { return image_.job.step; }
   // The most that training can copy because of the snapshot.
@@ -36,7 +39,7 @@ class Snapshot {
   // Writes the server's file. If the preamble has bases, the first must be the file of the snapshot
   // before. Lets go of each parameter as soon as it is written.
   absl::StatusOr<WrittenFile> Write(ServerIndex server, const v1::Preamble& preamble,
-                                    const File& file) &&;
+                                    BufferedWriter out) &&;
 
  private:
   ServerImage image_;

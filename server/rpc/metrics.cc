@@ -9,7 +9,7 @@
 
 #include "core/memory/block_pool.h"
 #include "core/status.h"
-#include "server/engine.h"
+#include "transport/messages/cluster_map.h"
 #include "transport/messages/status_words.h"
 
 namespace sluice {
@@ -79,6 +79,7 @@ void AddRequestSamples(Telemetry& telemetry, Samples& out) {
   std::vector<int> kinds = {Telemetry::kFluidKind};
   const auto* ops = v1::Request::descriptor()->FindOneofByName("op");
   for (int i = 0; i < ops->field_count(); ++i) kinds.push_back(ops->field(i)->number());
+  std::erase(kinds, v1::Request::kReplicate);
   for (const int kind : kinds) {
     const Telemetry::Requests& requests = telemetry.requests(kind);
     const Labels op = {{"op", Telemetry::KindName(kind)}};
@@ -152,21 +153,44 @@ void AddCheckpointSamples(const v1::ServerStatus::Checkpoints& checkpoints, Samp
             SecondsOf(checkpoints.write_ms()));
 }
 
+void AddClusterSamples(const v1::ServerStatus::Cluster& cluster, Samples& out) {
+  const v1::ClusterMap& map = cluster.map();
+  const ClusterSummary summary = Summarize(map);
+  out.Gauge("sluice_cluster_epoch", "The newest map that this server knows.", map.epoch());
+  out.Gauge("sluice_cluster_backups", "The backups that each shard should have.", map.backups());
+  out.Gauge("sluice_cluster_shards_without_backup", "Of a table's 256.",
+            summary.shards_without_backup);
+  out.Gauge("sluice_cluster_moves", "Partitions that are being copied or handed over.",
+            summary.moves);
+  out.Gauge("sluice_cluster_unserved_partitions", "Those with no copy on a running server.",
+            summary.unserved);
+  out.Gauge("sluice_cluster_servers_down", "Servers that the others have lost.",
+            std::ranges::count(map.servers(), MapServer::DOWN, &MapServer::state));
+  out.Gauge("sluice_cluster_arbiter_up", "1 while this server can use the arbiter.",
+            cluster.arbiter_error().empty());
+  out.Counter("sluice_cluster_copied_bytes_total", "Received to begin new copies.",
+              cluster.copied_bytes());
+  out.Counter("sluice_cluster_replicated_bytes_total", "Sent to keep copies current.",
+              cluster.replicated_bytes());
+}
+
 class MetricsPage {
  public:
-  explicit MetricsPage(Engine& engine) : engine_(engine) {}
+  MetricsPage(ServerResources& resources, std::function<v1::ServerStatus()> status)
+      : resources_(resources), status_(std::move(status)) {}
 
   std::string operator()() {
-    const v1::ServerStatus status = engine_.Status();
+    const v1::ServerStatus status = status_();
     Samples out;
     AddServerSamples(status, out);
-    AddRequestSamples(engine_.telemetry(), out);
-    AddMemorySamples(status, engine_.budget(), out);
-    if (!status.trainers().empty()) AddJobSamples(status, engine_.telemetry(), out);
+    AddRequestSamples(resources_.telemetry, out);
+    AddMemorySamples(status, resources_.budget, out);
+    if (!status.trainers().empty()) AddJobSamples(status, resources_.telemetry, out);
     for (const TrainerStatus& trainer : status.trainers()) {
       if (trainer.rank() < kRanksWithMetrics) AddTrainerSamples(trainer, out);
     }
     if (status.has_checkpoints()) AddCheckpointSamples(status.checkpoints(), out);
+    if (status.has_cluster()) AddClusterSamples(status.cluster(), out);
     return out.Text();
   }
 
@@ -186,13 +210,17 @@ class MetricsPage {
                 SecondsOf(trainer.held_up_ms()), rank);
   }
 
-  Engine& engine_;
+  ServerResources& resources_;
+  std::function<v1::ServerStatus()> status_;
   // A wait that is cut short leaves the status's total, but a counter must never fall.
   std::map<int, uint64_t> most_waited_ms_;
 };
 
 }  // namespace
 
-std::function<std::string()> MetricsOf(Engine& engine) { return MetricsPage(engine); }
+std::function<std::string()> MetricsOf(ServerResources& resources,
+                                       std::function<v1::ServerStatus()> status) {
+  return MetricsPage(resources, std::move(status));
+}
 
 }  // namespace sluice

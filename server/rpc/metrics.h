@@ -3,12 +3,13 @@
 #include <functional>
 #include <string>
 
+#include "server/resources.h"
+
 namespace sluice {
 
-class Engine;
-
-// Gives the metrics of docs/monitoring.md, in Prometheus's text format. `engine` must outlive the
-// function, which is not thread-safe.
-std::function<std::string()> MetricsOf(Engine& engine);
+// Gives the metrics of docs/monitoring.md, in Prometheus's text format. `resources` must outlive
+// the function, which is not thread-safe.
+std::function<std::string()> MetricsOf(ServerResources& resources,
+                                       std::function<v1::ServerStatus()> status);
 
 }  // namespace sluice

@@ -3,8 +3,11 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
+#include <thread>
+
 #include "core/endpoint.h"
 #include "core/status.h"
+#include "server/cluster/node.h"
 #include "server/fluid/service.h"
 #include "server/rpc/acceptor.h"
 #include "server/rpc/connection_table.h"
@@ -25,11 +28,31 @@ constexpr char kFluidService[] = "sendrecv.SendRecvService";
 constexpr absl::Duration kShortestPingTimeout = absl::Seconds(2);
 constexpr absl::Duration kShortestSendTimeout = absl::Seconds(20);
 
+// In a cluster the partitions have engines of their own, and the server's holds nothing.
+ServerOptions OptionsOfOwnEngine(ServerOptions options) {
+  if (options.cluster.empty()) return options;
+  options.trainers = options.server_index = options.server_count = 0;
+  options.checkpoint_dir = options.config_file = "";
+  options.checkpoint_every = 0;
+  options.serve = false;
+  return options;
+}
+
+// Each may have to wait for a step or a disk.
+void ForEachAtOnce(const std::vector<std::shared_ptr<Engine>>& engines,
+                   const std::function<void(size_t)>& task) {
+  std::vector<std::jthread> threads;
+  for (size_t i = 1; i < engines.size(); ++i) threads.emplace_back(task, i);
+  task(0);
+}
+
 }  // namespace
 
 struct Server::State {
-  explicit State(ServerOptions options)
-      : engine(std::move(options)),
+  explicit State(ServerOptions chosen)
+      : options(std::move(chosen)),
+        resources(std::make_shared<ServerResources>(options)),
+        engine(OptionsOfOwnEngine(options), resources),
         sessions(engine),
         connections(engine.budget(), sessions.evictor()),
         fluid(engine),
@@ -42,7 +65,10 @@ struct Server::State {
   void AcceptSession(const std::shared_ptr<GrpcServerLane>& lane);
   void AcceptFluid(const std::string& method, const std::shared_ptr<GrpcServerLane>& lane);
   void Stop(absl::Duration grace);
+  v1::ServerStatus Status() const { return node != nullptr ? node->Status() : engine.Status(); }
 
+  const ServerOptions options;
+  const std::shared_ptr<ServerResources> resources;
   Engine engine;
   SocketThreads sockets;
   SocketDoor door{sockets};
@@ -50,6 +76,7 @@ struct Server::State {
   ConnectionTable connections;
   FluidService fluid;
   Health health;
+  std::unique_ptr<ClusterNode> node;  // Null outside a cluster.
   std::unique_ptr<MetricsServer> metrics;
 
   HostPort endpoint;
@@ -64,11 +91,16 @@ struct Server::State {
 };
 
 absl::Status Server::State::Listen() {
-  const ServerOptions& options = engine.options();
+  if (!options.cluster.empty()) {
+    ASSIGN_OR_RETURN(node, ClusterNode::Create(options, resources, engine, sessions));
+    sessions.ServeCluster(*node);
+  }
   ASSIGN_OR_RETURN(endpoint, ParseHostPort(options.listen));
   ASSIGN_OR_RETURN(const auto credentials, ServerCredentials(options.credentials));
   if (!options.metrics_listen.empty()) {
-    ASSIGN_OR_RETURN(metrics, MetricsServer::Start(options.metrics_listen, MetricsOf(engine)));
+    ASSIGN_OR_RETURN(metrics,
+                     MetricsServer::Start(options.metrics_listen,
+                                          MetricsOf(*resources, [this] { return Status(); })));
     metrics_port = metrics->port();
   }
   auto listening =
@@ -120,7 +152,7 @@ absl::Status Server::State::Listen() {
     grpc_door->HandleNewConnection(&accepted);
     return true;
   });
-  return absl::OkStatus();
+  return node != nullptr ? node->Join(endpoint.port) : absl::OkStatus();
 }
 
 absl::StatusOr<Access> Server::State::Admit(GrpcServerLane& lane) {
@@ -151,6 +183,10 @@ void Server::State::AcceptFluid(const std::string& method,
                                 const std::shared_ptr<GrpcServerLane>& lane) {
   const absl::StatusOr<Access> access = Admit(*lane);
   if (!access.ok()) return lane->Finish(access.status());
+  if (node != nullptr) {
+    return lane->Finish(Unimplemented("this server is in a cluster, whose map a client of Fluid ",
+                                      "cannot follow; start it without --cluster and --backups"));
+  }
   ServeFluidCall(engine, fluid, method, lane, *access);
 }
 
@@ -158,12 +194,23 @@ void Server::State::Stop(absl::Duration grace) {
   std::call_once(stopped, [&] {
     const Deadline deadline = After(grace);
     health.Drain();
-    engine.ReachCommonStep(After(grace * 0.8));
+    std::vector<std::shared_ptr<Engine>> engines;
+    if (node != nullptr) {
+      node->HandOver(After(grace * 0.4));
+      engines = node->Primaries();
+    }
+    engines.emplace_back(std::shared_ptr<Engine>(), &engine);
+    const Deadline step_ends = deadline - absl::ToChronoNanoseconds(grace * 0.2);
+    ForEachAtOnce(engines, [&](size_t i) { engines[i]->ReachCommonStep(step_ends); });
+    if (node != nullptr) node->HangUpWhereBackupsWait();
     fluid.Drain();
-    engine.Drain();
+    for (const std::shared_ptr<Engine>& one : engines) one->Drain();
     sessions.Drain(deadline);
     // While the port is still taken, so that no successor starts from an older checkpoint.
-    last_save = engine.Close();
+    std::vector<absl::Status> saves(engines.size());
+    ForEachAtOnce(engines, [&](size_t i) { saves[i] = engines[i]->Close(); });
+    for (const absl::Status& save : saves) last_save.Update(save);
+    if (node != nullptr) node->Leave();
     acceptor.reset();
     if (server != nullptr) server->Shutdown(absl::ToChronoTime(absl::Now() + Until(deadline)));
     engine.timer().Stop();
@@ -177,6 +224,7 @@ void Server::State::Stop(absl::Duration grace) {
 absl::StatusOr<Server> Server::Start(ServerOptions options) {
   RETURN_IF_ERROR(Engine::CheckOptions(options));
   RETURN_IF_ERROR(CheckAccessOptions(options));
+  RETURN_IF_ERROR(CheckClusterOptions(options));
   auto state = std::make_unique<State>(std::move(options));
   RETURN_IF_ERROR(state->engine.Open());
   RETURN_IF_ERROR(state->Listen());
@@ -194,13 +242,18 @@ std::string Server::address() const { return state_->endpoint.ToString(); }
 
 int Server::metrics_port() const { return state_->metrics_port; }
 
-bool Server::WaitForJob(absl::Duration timeout) { return state_->engine.WaitForJob(timeout); }
+bool Server::WaitForJob(absl::Duration timeout) {
+  const std::unique_ptr<ClusterNode>& node = state_->node;
+  return node != nullptr ? node->WaitForJob(After(timeout)) : state_->engine.WaitForJob(timeout);
+}
 
-absl::Status Server::JobStatus() const { return state_->engine.job_failure(); }
+absl::Status Server::JobStatus() const {
+  return state_->node != nullptr ? state_->node->job_failure() : state_->engine.job_failure();
+}
 
 absl::Status Server::Stop(absl::Duration grace) {
   state_->Stop(grace);
-  absl::Status status = state_->engine.job_failure();
+  absl::Status status = JobStatus();
   status.Update(state_->last_save);
   return status;
 }

@@ -36,10 +36,10 @@ constexpr int kMostStandInThreads = 8;
 
 // Nothing takes a trainer's segments back when a step needs the room. So trainers get none if all
 // of theirs together could take more than a quarter of the memory.
-bool OffersSharedMemory(const Engine& engine, const Caller& caller, uint64_t chunk_bytes) {
-  constexpr uint64_t kUsualChannels = 4;
-  const uint64_t trainers = caller.rank >= 0 ? engine.options().trainers : 0;
-  const uint64_t bytes = trainers * kUsualChannels * 2 * SharedSegment::kSlots * chunk_bytes;
+bool OffersSharedMemory(const Engine& engine, uint64_t trainers, int links, uint64_t chunk_bytes) {
+  constexpr int kUsualChannels = 4;
+  const uint64_t bytes =
+      trainers * std::max(kUsualChannels, links) * 2 * SharedSegment::kSlots * chunk_bytes;
   return engine.options().shared_memory && bytes <= engine.budget().limit() / 4;
 }
 
@@ -83,14 +83,17 @@ void SendReply(Link& link, MemoryAccount& account, Telemetry& telemetry,
 // The server's side of one link.
 class Sessions::LinkHandler final : public Link::Handler {
  public:
-  LinkHandler(Sessions& sessions, EventLoop& loop, const Caller& caller,
-              const Version& client_version, std::shared_ptr<MemoryAccount> account)
+  LinkHandler(Sessions& sessions, std::shared_ptr<Engine> engine, EventLoop& loop,
+              const Caller& caller, const v1::Hello& hello, std::shared_ptr<MemoryAccount> account)
       : sessions_(sessions),
-        engine_(sessions.engine_),
+        held_engine_(std::move(engine)),
+        engine_(*held_engine_),
+        lobby_of_(&engine_ == &sessions.engine_ ? sessions.cluster_ : nullptr),
         loop_(loop),
         caller_(caller),
-        client_version_(client_version.Name()),
-        leads_reviews_(client_version.Has(kReviews)),
+        peer_(caller.read_only ? 0 : hello.server_id()),
+        client_version_(Version::Of(hello).Name()),
+        leads_reviews_(Version::Of(hello).Has(kReviews)),
         memory_(engine_, caller, std::move(account)) {}
 
   void set_link(const std::shared_ptr<Link>& link) { link_ = link; }
@@ -103,6 +106,7 @@ class Sessions::LinkHandler final : public Link::Handler {
     memory_.Dismiss();
     if (frame.heartbeat()) {
       engine_.Heard(caller_);
+      if (lobby_of_ != nullptr) lobby_of_->Heard(peer_);
       v1::Frame echo;
       echo.set_heartbeat(true);
       echo.set_review(leads_reviews_ && engine_.WantsReview(caller_));
@@ -172,6 +176,10 @@ class Sessions::LinkHandler final : public Link::Handler {
       reply({UnknownOperation(client_version_, sessions_.version_.Name())});
       return nullptr;
     }
+    if (lobby_of_ != nullptr) {
+      reply(lobby_of_->Serve(caller_, head));
+      return nullptr;
+    }
     if (!engine_.Announce(caller_, head, std::move(reply), admission.entry)) return nullptr;
     if (!admission.refusal.ok()) {
       engine_.Deliver(caller_, std::move(head), admission.refusal);
@@ -207,15 +215,48 @@ class Sessions::LinkHandler final : public Link::Handler {
   }
 
   Sessions& sessions_;
+  const std::shared_ptr<Engine> held_engine_;
   Engine& engine_;
+  // Set if the link is to a server of a cluster, and for no partition.
+  ClusterService* const lobby_of_;
   EventLoop& loop_;
   const Caller caller_;
+  // Hello.server_id.
+  const uint64_t peer_;
   const std::string client_version_;
   const bool leads_reviews_;
   LinkMemory memory_;
   std::weak_ptr<Link> link_;
   std::atomic<bool> said_goodbye_ = false;
   std::atomic<bool> returning_ = false;
+};
+
+// Takes a feed off the list when it closes.
+class Sessions::FeedOfLink final : public Link::Handler {
+ public:
+  FeedOfLink(Sessions& sessions, const Caller& caller, std::shared_ptr<FeedHandler> feed,
+             const std::shared_ptr<MemoryAccount>& account)
+      : sessions_(sessions),
+        caller_(caller),
+        feed_(std::move(feed)),
+        account_(account),
+        protection_(account->NewEntry(/*protects=*/true)) {}
+
+  std::shared_ptr<ReceiveBuffer> OnFrame(v1::Frame& frame) override {
+    return feed_->OnFrame(frame);
+  }
+  void OnSendFailed(uint64_t, const absl::Status&) override {}
+  void OnClosed(const absl::Status&) override {
+    sessions_.Remove(caller_);
+    account_->Close();
+  }
+
+ private:
+  Sessions& sessions_;
+  const Caller caller_;
+  const std::shared_ptr<FeedHandler> feed_;
+  const std::shared_ptr<MemoryAccount> account_;
+  const std::shared_ptr<MemoryAccount::Entry> protection_;
 };
 
 void Sessions::Accept(const std::shared_ptr<ServerLane>& lane, Access access) {
@@ -250,17 +291,39 @@ absl::Status Sessions::OnHello(const std::shared_ptr<ServerLane>& lane, Access a
       .patience = hello.patience_ms() != 0
                       ? absl::Milliseconds(std::min<uint64_t>(hello.patience_ms(), INT64_MAX))
                       : absl::InfiniteDuration()};
-  return hello.bulk() ? AddChannel(lane, caller, hello) : StartLink(lane, caller, hello);
+  if (hello.bulk()) return AddChannel(lane, caller, hello);
+  if (cluster_ == nullptr && hello.purpose_case() != v1::Hello::PURPOSE_NOT_SET)
+    return Unavailable("it was started without --cluster");
+  return hello.has_feed() ? StartFeed(lane, caller, hello) : StartLink(lane, caller, hello);
 }
 
-absl::Status Sessions::StartLink(const std::shared_ptr<ServerLane>& lane, const Caller& caller,
+absl::StatusOr<std::shared_ptr<Engine>> Sessions::FindEngine(Caller& caller,
+                                                             const v1::Hello& hello) {
+  if (cluster_ != nullptr) {
+    if (const Version client = Version::Of(hello); !client.Has(kClusters)) {
+      return Unimplemented("this server is in a cluster, whose map a client of ", client.Name(),
+                           " cannot follow; upgrade the client to ", version_.Name());
+    }
+    if (hello.partition()) return cluster_->FindPrimary(caller);
+    caller.rank = -1;
+  }
+  return std::shared_ptr<Engine>(std::shared_ptr<Engine>(), &engine_);
+}
+
+std::shared_ptr<MemoryAccount> Sessions::NewAccount(ServerLane& lane) {
+  std::shared_ptr<MemoryAccount> account = evictor_->NewAccount();
+  account->AddBreaker(lane.Breaker(), kBytesOfConnection + kBytesOfLane);
+  return account;
+}
+
+absl::Status Sessions::StartLink(const std::shared_ptr<ServerLane>& lane, Caller caller,
                                  const v1::Hello& hello) {
-  ASSIGN_OR_RETURN(v1::Welcome welcome, engine_.Connect(caller, hello));
-  version_.WriteTo(welcome);
-  const std::shared_ptr<MemoryAccount> account = evictor_->NewAccount();
-  account->AddBreaker(lane->Breaker(), kBytesOfConnection + kBytesOfLane);
-  auto handler =
-      std::make_shared<LinkHandler>(*this, lane->loop(), caller, Version::Of(hello), account);
+  ASSIGN_OR_RETURN(const std::shared_ptr<Engine> engine, FindEngine(caller, hello));
+  ASSIGN_OR_RETURN(v1::Welcome welcome, engine->Connect(caller, hello));
+  if (cluster_ != nullptr && !hello.partition()) cluster_->Greet(caller, hello, welcome);
+  const uint64_t greeted_epoch = welcome.cluster().epoch();
+  const std::shared_ptr<MemoryAccount> account = NewAccount(*lane);
+  auto handler = std::make_shared<LinkHandler>(*this, engine, lane->loop(), caller, hello, account);
   auto link = std::make_shared<Link>(
       Link::Options{
           .chunk_bytes = hello.chunk_bytes(),
@@ -271,20 +334,67 @@ absl::Status Sessions::StartLink(const std::shared_ptr<ServerLane>& lane, const 
           .fits_chunks = hello.fits_chunks()},
       handler);
   handler->set_link(link);
+  Open(lane,
+       {caller, hello.chunk_bytes(), link, lane->peer(), account, engine.get(),
+        engine->options().trainers, hello.watches()},
+       std::move(welcome));
+  if (engine->draining()) link->Close(absl::OkStatus());
+  if (!hello.watches()) return absl::OkStatus();
+  // A map that came before the link was listed has not been sent to it.
+  v1::Welcome newest;
+  cluster_->Greet(caller, hello, newest);
+  v1::Frame frame;
+  *frame.mutable_cluster() = std::move(*newest.mutable_cluster());
+  if (frame.cluster().epoch() != greeted_epoch) link->Send(std::move(frame));
+  return absl::OkStatus();
+}
+
+absl::Status Sessions::StartFeed(const std::shared_ptr<ServerLane>& lane, const Caller& caller,
+                                 const v1::Hello& hello) {
+  if (caller.read_only) return PermissionDenied("this token may only read");
+  if (engine_.draining()) return Unavailable("the server is stopping");
+  v1::Welcome welcome;
+  ASSIGN_OR_RETURN(const std::shared_ptr<FeedHandler> feed,
+                   cluster_->AcceptFeed(hello.feed(), welcome));
+  const std::shared_ptr<MemoryAccount> account = NewAccount(*lane);
+  auto link = std::make_shared<Link>(
+      Link::Options{.chunk_bytes = hello.chunk_bytes(),
+                    .on_backlog = [account](int64_t change) { account->Adjust(change); }},
+      std::make_shared<FeedOfLink>(*this, caller, feed, account));
+  Open(lane, {caller, hello.chunk_bytes(), link, lane->peer(), account}, std::move(welcome),
+       [&] { feed->set_link(link); });
+  if (engine_.draining()) link->Close(absl::OkStatus());
+  return absl::OkStatus();
+}
+
+void Sessions::Open(const std::shared_ptr<ServerLane>& lane, const OpenLink& link,
+                    v1::Welcome welcome, const std::function<void()>& after_welcome) {
+  version_.WriteTo(welcome);
   // The Welcome leaves only once the link is listed, so the client's bulk lanes always find it.
   v1::Frame frame;
   *frame.mutable_welcome() = std::move(welcome);
-  link->Enqueue(frame).IgnoreError();
-  OpenLink replaced = {caller, hello.chunk_bytes(), link, lane->peer(), account};
+  link.link->Enqueue(frame).IgnoreError();
+  if (after_welcome) after_welcome();
+  OpenLink replaced = link;
   {
     MutexLock lock(mutex_);
-    OpenLink& open = open_[caller.client];
-    if (open.caller.epoch < caller.epoch) std::swap(open, replaced);
+    OpenLink& open = open_[link.caller.client];
+    if (open.caller.epoch < link.caller.epoch) std::swap(open, replaced);
   }
   if (replaced.link != nullptr) replaced.link->Close(absl::OkStatus());
-  link->Start(lane);
-  if (engine_.draining()) link->Close(absl::OkStatus());
-  return absl::OkStatus();
+  link.link->Start(lane);
+}
+
+void Sessions::SendMap(const v1::ClusterMap& map) {
+  v1::Frame frame;
+  *frame.mutable_cluster() = map;
+  for (const auto& link : Links([](const OpenLink& open) { return open.watches; }))
+    link->Send(frame);
+}
+
+void Sessions::CloseLinksOf(const Engine& engine) {
+  for (const auto& link : Links([&](const OpenLink& open) { return open.engine == &engine; }))
+    link->Close(absl::OkStatus());
 }
 
 absl::Status Sessions::AddChannel(const std::shared_ptr<ServerLane>& lane, const Caller& caller,
@@ -308,7 +418,9 @@ absl::Status Sessions::AddChannel(const std::shared_ptr<ServerLane>& lane, const
   const size_t shared_bytes =
       OfferChannel(lane, hello,
                    {.chunk_bytes = open.chunk_bytes,
-                    .shared_memory = OffersSharedMemory(engine_, caller, open.chunk_bytes),
+                    .shared_memory = OffersSharedMemory(
+                        engine_, caller.rank >= 0 ? open.trainers : 0,
+                        cluster_ != nullptr ? caller.server_count : 1, open.chunk_bytes),
                     .door = door_,
                     .timer = &engine_.timer(),
                     .patience = patience_with_sockets_,
@@ -363,12 +475,13 @@ void Sessions::Remove(const Caller& caller) {
   if (open_.empty()) closed_.NotifyAll();
 }
 
-std::vector<std::shared_ptr<Link>> Sessions::Links(uint64_t except_client) {
+std::vector<std::shared_ptr<Link>> Sessions::Links(
+    const std::function<bool(const OpenLink&)>& matches) {
   std::vector<std::shared_ptr<Link>> links;
   MutexLock lock(mutex_);
   links.reserve(open_.size());
   for (const auto& [client, open] : open_) {
-    if (client != except_client) links.push_back(open.link);
+    if (!matches || matches(open)) links.push_back(open.link);
   }
   return links;
 }
@@ -376,7 +489,10 @@ std::vector<std::shared_ptr<Link>> Sessions::Links(uint64_t except_client) {
 Reply Sessions::Trace(const Caller& caller, const v1::Trace& request) {
   Reply reply = traces_.Fetch(caller, request);
   if (!reply.status.ok()) return reply;
-  for (const auto& link : Links(caller.client)) link->Send(TraceRelay::Prompt(request));
+  const auto is_other_client = [&](const OpenLink& open) {
+    return open.caller.client != caller.client && open.engine != nullptr && !open.watches;
+  };
+  for (const auto& link : Links(is_other_client)) link->Send(TraceRelay::Prompt(request));
   return reply;
 }
 
@@ -393,7 +509,7 @@ void Sessions::AddLinks(v1::ServerStatus& status) {
     const auto found = by_rank.find(open.caller.rank);
     if (found != by_rank.end()) found->second->set_address(open.address);
     const std::vector<std::string_view> kinds = open.link->ChannelKinds();
-    if (kinds.empty() || status.links_size() == kMostLinks) continue;
+    if (kinds.empty() || open.engine == nullptr || status.links_size() == kMostLinks) continue;
     v1::ServerStatus::Link& link = *status.add_links();
     link.set_address(open.address);
     if (open.caller.rank >= 0) link.set_rank(open.caller.rank);

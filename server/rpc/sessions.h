@@ -5,6 +5,7 @@
 
 #include "server/engine.h"
 #include "server/rpc/access.h"
+#include "server/rpc/cluster_service.h"
 #include "server/rpc/evictor.h"
 #include "server/rpc/trace_relay.h"
 #include "transport/channel/socket_door.h"
@@ -34,6 +35,13 @@ class Sessions {
     patience_with_sockets_ = patience;
   }
 
+  // From now on, a link is for what `cluster` gives it, and the engine only has those that are for
+  // no partition. Call it before the first Accept.
+  void ServeCluster(ClusterService& cluster) { cluster_ = &cluster; }
+  // To those who watch the cluster.
+  void SendMap(const v1::ClusterMap& map);
+  void CloseLinksOf(const Engine& engine);
+
   // Reads the Hello of a new lane, whose token has been checked, and serves the lane.
   void Accept(const std::shared_ptr<ServerLane>& lane, Access access);
 
@@ -46,6 +54,7 @@ class Sessions {
 
  private:
   class LinkHandler;
+  class FeedOfLink;
 
   struct OpenLink {
     Caller caller;
@@ -53,17 +62,31 @@ class Sessions {
     std::shared_ptr<Link> link;
     std::string address;
     std::shared_ptr<MemoryAccount> account;
+    // Null for a feed. Only compared.
+    const Engine* engine = nullptr;
+    int trainers = 0;
+    bool watches = false;
   };
 
   absl::Status OnHello(const std::shared_ptr<ServerLane>& lane, Access access);
-  absl::Status StartLink(const std::shared_ptr<ServerLane>& lane, const Caller& caller,
+  // For a link that is for no partition of a cluster, it takes the caller's rank away.
+  absl::StatusOr<std::shared_ptr<Engine>> FindEngine(Caller& caller, const v1::Hello& hello);
+  absl::Status StartLink(const std::shared_ptr<ServerLane>& lane, Caller caller,
                          const v1::Hello& hello);
+  absl::Status StartFeed(const std::shared_ptr<ServerLane>& lane, const Caller& caller,
+                         const v1::Hello& hello);
+  std::shared_ptr<MemoryAccount> NewAccount(ServerLane& lane);
+  // Lists the link in place of the client's earlier one, and starts it. Others may queue frames
+  // from `after_welcome` on.
+  void Open(const std::shared_ptr<ServerLane>& lane, const OpenLink& link, v1::Welcome welcome,
+            const std::function<void()>& after_welcome = nullptr);
   absl::Status AddChannel(const std::shared_ptr<ServerLane>& lane, const Caller& caller,
                           const v1::Hello& hello);
   // `due` is when it was meant to run.
   void CheckHeartbeats(EventLoop& loop, Deadline due);
   void Remove(const Caller& caller);
-  std::vector<std::shared_ptr<Link>> Links(uint64_t except_client = 0);
+  std::vector<std::shared_ptr<Link>> Links(
+      const std::function<bool(const OpenLink&)>& matches = nullptr);
   Reply Trace(const Caller& caller, const v1::Trace& request);
   void AddLinks(v1::ServerStatus& status);
 
@@ -71,6 +94,7 @@ class Sessions {
   const Version version_;
   const std::shared_ptr<Evictor> evictor_;
   TraceRelay traces_;
+  ClusterService* cluster_ = nullptr;
   SocketDoor* door_ = nullptr;
   absl::Duration patience_with_sockets_;
   std::atomic<uint64_t> last_client_ = 0;  // Who sent the newest request.

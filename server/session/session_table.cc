@@ -30,9 +30,10 @@ absl::StatusOr<uint64_t> SessionTable::Connect(const Caller& caller,
   {
     MutexLock lock(mutex_);
     RETURN_IF_ERROR(closed_);
-    Record& record = records_[caller.client];
+    const auto [entry, added] = records_.try_emplace(caller.client);
+    Record& record = entry->second;
     if (caller.epoch <= record.epoch) return Unavailable("the client has a newer connection");
-    if (record.epoch == 0) {
+    if (added) {
       record.first_epoch = caller.epoch;
       budget_.AddOverhead(kBytesOfRecord);
     }
@@ -46,6 +47,13 @@ absl::StatusOr<uint64_t> SessionTable::Connect(const Caller& caller,
   }
   Perform(std::move(actions));
   return first_epoch;
+}
+
+void SessionTable::Expect(uint64_t client) {
+  MutexLock lock(mutex_);
+  // It counts as connected, which gives it the whole heartbeat timeout.
+  Record record = {.connected = true, .has_written = true, .last_heard = Clock::now()};
+  if (records_.try_emplace(client, std::move(record)).second) budget_.AddOverhead(kBytesOfRecord);
 }
 
 void SessionTable::Heard(const Caller& caller) {

@@ -47,6 +47,8 @@ class SessionTable {
   // Begins a connection, shutting out the client's earlier ones, and forgets its calls other than
   // `unfinished`. Returns the epoch with which its record began.
   absl::StatusOr<uint64_t> Connect(const Caller& caller, const std::set<uint64_t>& unfinished);
+  // For a new primary: the client was the old one's, and is about to connect.
+  void Expect(uint64_t client);
   void Heard(const Caller& caller);
   void Disconnect(const Caller& caller, bool for_good);
 

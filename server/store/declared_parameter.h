@@ -48,6 +48,14 @@ class DeclaredParameter {
   // See Placement.optimizer_ticket.
   uint64_t optimizer_ticket() const { return optimizer_ticket_; }
 
+  // For a backup, which has been loaded as if from a checkpoint. `original` is what
+  // LocateWithOptimizer gave on the primary.
+  void TakeHistory(const v1::Placement& original) {
+    inherited_ = original.inherited();
+    awaits_declaration_ = original.awaits_declaration();
+    optimizer_ticket_ = original.optimizer_ticket();
+  }
+
   // These two require the commit point's Extent::kStep.
 
   // Takes the settings of `other`, which must pass CheckShape, if it awaits a declaration. If that
@@ -83,7 +91,7 @@ class DeclaredParameter {
 
   const std::string name_;
   const bool is_table_;
-  const bool inherited_;
+  std::atomic<bool> inherited_;
   const uint32_t parts_;
   const int64_t row_width_;
   // For a table, 0 is no bound.

@@ -31,11 +31,12 @@ Store::Store(const Dependencies& with)
       teams_({resources_.budget, commit_point_, waiting_, barriers_, uploads_, publications_,
               with.instance}) {}
 
-absl::Status Store::CommitWrite(v1::Response& response, const Placements& staged,
-                                absl::FunctionRef<absl::StatusOr<Change>()> prepare) {
+absl::Status Store::CommitWrite(Call& call, const Placements& staged,
+                                CommitPoint::Prepare prepare) {
+  v1::Response& response = call.reply.response;
   std::set<uint64_t> uploads;
   for (const v1::Placement& placement : staged) uploads.insert(placement.upload());
-  return commit_point_.Commit(kNames, [&]() -> absl::StatusOr<Change> {
+  return commit_point_.CommitCall(kNames, call, [&]() -> absl::StatusOr<Change> {
     for (const uint64_t upload : uploads) RETURN_IF_ERROR(uploads_.CheckCommit(upload));
     ASSIGN_OR_RETURN(Change change, prepare());
     return [this, &response, &uploads, change = std::move(change)]() mutable {
@@ -58,7 +59,7 @@ WaitQueue::Resume Store::Again() {
 void Store::Serve(const CallPtr& call, PutCommand& put) {
   v1::Response& response = call->reply.response;
   const absl::Status status =
-      CommitWrite(response, put.staged, [&] { return variables_.PreparePut(put, response); });
+      CommitWrite(*call, put.staged, [&] { return variables_.PreparePut(put, response); });
   if (status.ok() && waiting_.size() > 0) {
     for (const NamedVariable& value : put.values) variables_.WakeWaitersFor(value.name);
     for (const v1::Placement& staged : put.staged) variables_.WakeWaitersFor(staged.shape().name());
@@ -101,7 +102,7 @@ void Store::Serve(const CallPtr& call, ListCommand& list) {
 
 void Store::Serve(const CallPtr& call, DeleteCommand& command) {
   v1::Response& response = call->reply.response;
-  call->Finish(CommitWrite(response, {}, [&]() -> absl::StatusOr<Change> {
+  call->Finish(CommitWrite(*call, {}, [&]() -> absl::StatusOr<Change> {
     ASSIGN_OR_RETURN(Change remove, variables_.PrepareDelete(command, response));
     if (!command.scope) return remove;
     return [remove = std::move(remove),
@@ -113,26 +114,30 @@ void Store::Serve(const CallPtr& call, DeleteCommand& command) {
 }
 
 void Store::Serve(const CallPtr& call, StageCommand& stage) {
-  if (!stage.writer) return call->Finish(Stage(call->caller, stage, call->reply.response));
+  if (!stage.writer) return call->Finish(Stage(std::array{call.get()}));
   // No scope's name begins with a line break.
   const std::vector<CallPtr> calls =
       barriers_.Arrive(Cat('\n', stage.upload), *stage.writer, call, "send its slices");
   if (calls.empty()) return;
   // The upload is writer 0's, as if that had sent all of it.
-  Call& first = *calls[0];
-  auto& joint = std::get<StageCommand>(first.command);
+  std::vector<Call*> writers = {calls[0].get()};
+  auto& joint = std::get<StageCommand>(calls[0]->command);
   for (size_t i = 1; i < calls.size(); ++i) {
+    writers.push_back(calls[i].get());
     std::ranges::move(std::get<StageCommand>(calls[i]->command).pieces,
                       std::back_inserter(joint.pieces));
   }
-  const absl::Status status = Stage(first.caller, joint, first.reply.response);
+  const absl::Status status = Stage(writers);
   for (const CallPtr& one : calls) one->Finish(status);
 }
 
-absl::Status Store::Stage(const Caller& caller, StageCommand& stage, v1::Response& response) {
+absl::Status Store::Stage(Journal::Calls calls) {
+  const Caller& caller = calls[0]->caller;
+  auto& stage = std::get<StageCommand>(calls[0]->command);
+  v1::Response& response = calls[0]->reply.response;
   ASSIGN_OR_RETURN(Uploads::Parts parts, BuildParts(stage, uploads_, resources_));
   const bool at_home = IsHomeOfSubject(caller, stage.subject);
-  RETURN_IF_ERROR(commit_point_.Commit(kNames, [&] {
+  RETURN_IF_ERROR(commit_point_.CommitCalls(kNames, calls, [&] {
     return uploads_.PrepareStage(stage, caller.client, at_home, std::move(parts));
   }));
   if (takes_checkpoints_ && caller.server_count > 1)
@@ -192,7 +197,7 @@ absl::Status Store::Fetch(const FetchCommand& fetch, ThreadPool* pool, Reply& re
 
 void Store::Serve(const CallPtr& call, SettleCommand& settle) {
   bool changed_a_part = false;
-  call->Finish(commit_point_.Commit(kNames, [&]() -> Change {
+  call->Finish(commit_point_.CommitCall(kNames, *call, [&]() -> Change {
     Change change = uploads_.PrepareSettle(settle, changed_a_part);
     if (change == nullptr) return nullptr;
     return [this, &changed_a_part, change = std::move(change)]() mutable {
@@ -206,7 +211,7 @@ void Store::Serve(const CallPtr& call, PublishCommand& publish) {
   v1::Response& response = call->reply.response;
   const uint64_t upload = UploadOfVersion(publish.staged);
   const absl::Status status = CommitWrite(
-      response, publish.staged, [&] { return publications_.PreparePublish(publish, response); });
+      *call, publish.staged, [&] { return publications_.PreparePublish(publish, response); });
   if (status.ok()) {
     publications_.WakeFollowers(publish.scope);
     teams_.Committed(publish.scope, upload);
@@ -220,7 +225,7 @@ void Store::Serve(const CallPtr& call, FollowCommand& follow) {
 }
 
 void Store::Serve(const CallPtr& call, ReviewCommand& review) {
-  review_.Serve(call->caller, review.request, call->reply.response);
+  review_.Serve(*call, review.request);
   call->Finish();
 }
 
@@ -247,6 +252,19 @@ absl::StatusOr<Change> Store::PrepareImport(const ServerImage& image) {
     for (Change& change : changes) change();
     earlier_.Import(image);
   };
+}
+
+void Store::ExportLive(ServerImage& image, v1::CopyState& state) const {
+  variables_.ExportLive(state);
+  uploads_.ExportLive(state);
+  // Otherwise their values would stay in the file, which a backup does not keep.
+  for (UploadImage& upload : image.uploads) upload.superseded = false;
+}
+
+void Store::ImportLive(const ServerImage& image, const v1::CopyState& state) {
+  last_commit_ = image.commits;
+  variables_.ImportLive(state);
+  uploads_.ImportLive(state);
 }
 
 void Store::Clear() {

@@ -63,17 +63,20 @@ class Store {
   void Export(ServerImage& image) const;
   absl::StatusOr<Change> PrepareImport(const ServerImage& image);
   void Clear();
+  // For a backup: what Export leaves out, to add after the import.
+  void ExportLive(ServerImage& image, v1::CopyState& state) const;
+  void ImportLive(const ServerImage& image, const v1::CopyState& state);
 
  private:
   // Commits a put, deletion or publish, with the uploads that it makes visible, and puts its number
-  // in `response`.
-  absl::Status CommitWrite(v1::Response& response, const Placements& staged,
-                           absl::FunctionRef<absl::StatusOr<Change>()> prepare);
+  // in the reply.
+  absl::Status CommitWrite(Call& call, const Placements& staged, CommitPoint::Prepare prepare);
   // Serves a parked call again. The thread that wakes it may not be fit for that.
   template <typename Parked>
   WaitQueue::Resume Again();
   absl::Status ReadParameters(const Variables::FoundParameters& parameters, Reply& reply);
-  absl::Status Stage(const Caller& caller, StageCommand& stage, v1::Response& response);
+  // The upload is the first call's, whose command has the pieces of all.
+  absl::Status Stage(Journal::Calls calls);
   absl::Status Fetch(const FetchCommand& fetch, ThreadPool* pool, Reply& reply);
 
   const PartResources resources_;

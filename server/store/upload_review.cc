@@ -22,6 +22,7 @@ bool IsHomeOfSubject(const Caller& caller, const std::string& subject) {
 void UploadReview::ClientLeft(uint64_t client, bool silent) {
   if (uploads_.empty()) return;
   const CommitPoint::Locks no_commit = commit_point_.Lock(CommitPoint::Extent::kNames);
+  commit_point_.journal().WriteClient(client, v1::JournalEntry::Client::LEFT);
   // One that died may also have replaced or deleted a variable without saying so here.
   if (uploads_.Abandon(client) || silent) ++clients_left_;
 }
@@ -32,9 +33,11 @@ bool UploadReview::ShouldAsk(const Caller& caller) {
   return Clock::now() >= due && next_request_.compare_exchange_strong(due, After(kBetweenReviews));
 }
 
-void UploadReview::Serve(const Caller& caller, const v1::Review& review, v1::Response& response) {
+void UploadReview::Serve(Call& call, const v1::Review& review) {
+  v1::Response& response = call.reply.response;
   const CommitPoint::Locks no_commit = commit_point_.Lock(CommitPoint::Extent::kNames);
-  if (review.phase() == v1::Review::LIST) return List(caller, response);
+  if (review.phase() == v1::Review::LIST) return List(call.caller, response);
+  commit_point_.journal().WriteCalls(std::array{&call});
   if (review.phase() == v1::Review::JUDGE) return Judge(review, response);
   uploads_.Free(review.uploads(), review.outcomes());
   reviewed_ = std::clamp<uint64_t>(review.request(), reviewed_, Wanted());

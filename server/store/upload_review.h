@@ -27,7 +27,7 @@ class UploadReview {
   // Whether to ask this client now. One is asked at a time.
   bool ShouldAsk(const Caller& caller);
 
-  void Serve(const Caller& caller, const v1::Review& review, v1::Response& response);
+  void Serve(Call& call, const v1::Review& review);
 
  private:
   uint64_t Wanted() const { return clients_left_ + uploads_.reasons_to_review(); }

@@ -407,6 +407,39 @@ void Uploads::Clear() {
   by_subject_.clear();
 }
 
+void Uploads::ExportLive(v1::CopyState& state) const {
+  MutexLock lock(mutex_);
+  state.mutable_given_up()->Assign(given_up_.begin(), given_up_.end());
+  for (const auto& [id, upload] : uploads_) {
+    v1::CopyState::Upload& live = *state.add_uploads();
+    live.set_id(id);
+    live.set_client(upload.client);
+    live.set_home(upload.home);
+    live.mutable_bases()->Assign(upload.bases.begin(), upload.bases.end());
+    live.set_at_home(upload.at_home);
+    live.set_superseded(upload.superseded);
+    live.set_abandoned(upload.abandoned);
+    live.set_orphaned(upload.orphaned.has_value());
+  }
+}
+
+void Uploads::ImportLive(const v1::CopyState& state) {
+  MutexLock lock(mutex_);
+  given_up_.assign(state.given_up().begin(), state.given_up().end());
+  for (const v1::CopyState::Upload& live : state.uploads()) {
+    const auto found = uploads_.find(live.id());
+    if (found == uploads_.end()) continue;
+    Upload& upload = found->second;
+    upload.client = live.client();
+    upload.home = live.home();
+    upload.bases.assign(live.bases().begin(), live.bases().end());
+    upload.at_home = live.at_home();
+    upload.superseded = live.superseded();
+    upload.abandoned = live.abandoned();
+    if (!live.orphaned()) upload.orphaned.reset();
+  }
+}
+
 void Uploads::Insert(uint64_t id, Upload upload) {
   by_subject_.emplace(upload.subject, id);
   uploads_.emplace(id, std::move(upload));

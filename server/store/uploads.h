@@ -94,6 +94,9 @@ class Uploads {
   std::vector<UploadImage> Export() const;
   absl::StatusOr<Change> PrepareImport(const ServerImage& image);
   void Clear();
+  // For a backup: what an image does not have.
+  void ExportLive(v1::CopyState& state) const;
+  void ImportLive(const v1::CopyState& state);
 
  private:
   // Only at the home is an upload saved as current.

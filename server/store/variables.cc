@@ -362,6 +362,22 @@ absl::StatusOr<Change> Variables::PrepareImport(const ServerImage& image) {
   };
 }
 
+void Variables::ExportLive(v1::CopyState& state) const {
+  for (const ParameterPtr& parameter : Parameters())
+    *state.add_parameters() = parameter->LocateWithOptimizer();
+  MutexLock lock(mutex_);
+  state.mutable_dropped()->Assign(dropped_.begin(), dropped_.end());
+}
+
+void Variables::ImportLive(const v1::CopyState& state) {
+  for (const v1::Placement& placement : state.parameters()) {
+    const absl::StatusOr<ParameterPtr> parameter = FindParameter(placement.shape().name());
+    if (parameter.ok()) (*parameter)->TakeHistory(placement);
+  }
+  MutexLock lock(mutex_);
+  dropped_.assign(state.dropped().begin(), state.dropped().end());
+}
+
 void Variables::Clear() {
   PathMap<Entry> freed_after_the_lock;
   MutexLock lock(mutex_);

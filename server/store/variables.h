@@ -48,6 +48,10 @@ class Variables {
   absl::StatusOr<ParameterPtr> FindParameter(const std::string& name,
                                              const WaitQueue::Waiter* waiter = nullptr);
   std::vector<ParameterPtr> Parameters() const;
+  // False once it has been dropped, even if its name has been declared again.
+  bool Holds(const ParameterPtr& parameter) {
+    return FindParameter(parameter->name()).value_or(nullptr) == parameter;
+  }
   // NOT_FOUND if the name held a parameter that was dropped lately, so that nobody should wait for
   // its declaration.
   absl::Status CheckNotDropped(const std::string& name) const;
@@ -68,6 +72,9 @@ class Variables {
   // Replaces what has the same names.
   absl::StatusOr<Change> PrepareImport(const ServerImage& image);
   void Clear();
+  // For a backup: what an image does not have.
+  void ExportLive(v1::CopyState& state) const;
+  void ImportLive(const v1::CopyState& state);
 
  private:
   using Split = std::shared_ptr<v1::Placement>;

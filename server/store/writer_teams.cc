@@ -27,6 +27,15 @@ absl::Status ReasonToWithdraw(const v1::Join& join) {
               " failed, so no version has appeared: ", fits ? join.error() : Quote(join.error()))};
 }
 
+// A new primary must give the writers that ask again the plan that the others have.
+void WriteAnswers(const std::vector<CallPtr>& offers, Journal& journal) {
+  if (!journal.leads()) return;
+  v1::JournalEntry entry;
+  for (const CallPtr& offer : offers)
+    *AddApplied(entry, offer->caller.client, offer->id).mutable_response() = offer->reply.response;
+  journal.Write(std::move(entry));
+}
+
 }  // namespace
 
 void WriterTeams::Serve(const CallPtr& call, const v1::Join& join) {
@@ -40,6 +49,7 @@ void WriterTeams::Serve(const CallPtr& call, const v1::Join& join) {
         join.scope(), join.writer(), call, "begin to publish " + Quote(join.scope()));
     if (offers.empty()) return;
     const absl::Status status = Form(join.scope(), offers);
+    if (status.ok()) WriteAnswers(offers, with_.commit_point.journal());
     for (const CallPtr& offer : offers) offer->Finish(status);
   }
 }
@@ -86,6 +96,10 @@ std::optional<absl::Status> WriterTeams::Watch(const CallPtr& call, const v1::Jo
   for (const auto& [upload, why] : dissolved_) {
     if (upload == join.upload()) return why;
   }
+  if (with_.commit_point.journal().leads()) {
+    RETURN_IF_ERROR(with_.uploads.CheckCommit(join.upload()));
+    Rejoin(join, call->caller.client);
+  }
   if (UploadOfTeam(join.scope()) != join.upload()) {
     return Aborted("the server no longer knows this publish, which may or may not have applied");
   }
@@ -96,6 +110,13 @@ std::optional<absl::Status> WriterTeams::Watch(const CallPtr& call, const v1::Jo
   const absl::Status parked = with_.waiting.Park(
       TopicOfTeam(join.upload()), {call, [](const CallPtr& woken) { woken->Finish(); }, explain});
   return parked.ok() ? std::nullopt : std::optional(parked);
+}
+
+void WriterTeams::Rejoin(const v1::Join& join, uint64_t client) {
+  Team& team = teams_.try_emplace(join.scope(), Team{.upload = join.upload()}).first->second;
+  if (team.upload != join.upload()) return;
+  team.clients.resize(std::max<size_t>(team.clients.size(), join.writer().index() + 1));
+  team.clients[join.writer().index()] = client;
 }
 
 void WriterTeams::Committed(const std::string& scope, uint64_t upload) {
@@ -114,6 +135,9 @@ void WriterTeams::Dissolve(const std::string& scope, uint64_t upload, const absl
     if (UploadOfTeam(scope) != upload || teams_.erase(scope) == 0) return;
     committed = with_.uploads.CommitOf(upload) != 0;
     if (!committed) {
+      v1::JournalEntry entry;
+      entry.set_given_up(upload);
+      with_.commit_point.journal().Write(std::move(entry));
       with_.uploads.GiveUp(upload);
       if (dissolved_.size() == kMostDissolved) dissolved_.pop_front();
       dissolved_.emplace_back(upload, why);

@@ -49,6 +49,8 @@ class WriterTeams {
   absl::Status Form(const std::string& scope, const std::vector<CallPtr>& offers);
   // Returns nothing if it has parked the call.
   std::optional<absl::Status> Watch(const CallPtr& call, const v1::Join& join);
+  // A new primary learns the team from the writers that watch.
+  void Rejoin(const v1::Join& join, uint64_t client) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Does nothing unless the scope's team has that upload.
   void Dissolve(const std::string& scope, uint64_t upload, const absl::Status& why);
   uint64_t UploadOfTeam(const std::string& scope) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -39,6 +39,11 @@ struct Share {
   bool ended = false;
   // The step is to apply nobody's gradients.
   bool vetoes = false;
+
+  // Only on a primary: how many of the contributions the backups have, and the pushes that they
+  // have not heard of.
+  size_t journaled = 0;
+  AppliedCalls::List unjournaled;
 };
 
 // What a trainer's gradients count for in a synchronous step.
@@ -51,10 +56,13 @@ inline float WeightOfShare(int64_t samples, double all_samples) {
 //
 // Both ways to apply prepare every parameter's update before they commit any. So they fail only
 // for memory that was not reserved, and have then changed nothing. `count` runs as part of the
-// commit, so that a checkpoint sees the gradients both applied and counted, or neither.
+// commit, so that a checkpoint sees the gradients both applied and counted, or neither. On a
+// primary, `entry` says what `count` does, and goes to the journal with the gradients.
 class Applier {
  public:
   using Shadows = std::map<ParameterPtr, std::shared_ptr<DenseShadow>>;
+  // The gradients of each parameter.
+  using Batch = std::map<ParameterPtr, std::vector<Gradient>>;
 
   // `pool` shares the work of one update with the thread that began it.
   // A step waits up to `patience` for memory that trainers are about to let go of.
@@ -67,9 +75,13 @@ class Applier {
   // One optimizer step on the mean of the shares, weighted by their samples and summed by rank.
   // It adopts those of `shadows` that have worked this very step out.
   absl::Status ApplyStep(uint64_t step, std::map<int, Share> shares, Shadows shadows,
-                         absl::FunctionRef<void()> count);
+                         v1::JournalEntry* entry, absl::FunctionRef<void()> count);
   // One push by itself, outside synchronous mode.
-  absl::Status ApplyPush(UpdateKind kind, Share push, absl::FunctionRef<void()> count);
+  absl::Status ApplyPush(UpdateKind kind, Share push, v1::JournalEntry* entry,
+                         absl::FunctionRef<void()> count);
+  // On a backup: the gradients of an entry that either of those has written.
+  absl::Status Replay(UpdateKind kind, const JournalRecord& record,
+                      absl::FunctionRef<void()> count);
 
   // From now on, a step fails rather than wait for memory.
   void StopWaiting() { stopped_ = true; }
@@ -78,18 +90,23 @@ class Applier {
   MemoryBudget::Reservation& spare() { return spare_; }
 
  private:
-  // The gradients of each parameter.
-  using Batch = std::map<ParameterPtr, std::vector<Gradient>>;
-
-  // Clears the gradients of each parameter whose shadow matches, and drops all shadows.
+  // Drops the shadows that have worked another step out.
+  static void KeepMatching(Shadows& shadows, const Batch& batch);
+  // Clears the gradients of each parameter that has a shadow, and drops all shadows.
   static std::vector<std::unique_ptr<PreparedChange>> PrepareToAdopt(Shadows& shadows,
                                                                      Batch& batch);
+  // Sums each parameter's gradients, which spares the backups all but one trainer's worth.
+  absl::Status Sum(Batch& batch, bool in_parallel);
+  JournalRecord RecordOf(v1::JournalEntry entry, const Batch& batch);
+  void KeepSightings();
   // Adds to `funds` what a step needs beyond what its pushes could foresee.
   absl::Status CompleteFunds(const Batch& batch, MemoryBudget::Reservation& funds);
   absl::Status Apply(CommitPoint::Extent extent, UpdateKind kind, Batch batch,
-                     const Share& reserved, Shadows shadows, absl::FunctionRef<void()> count);
+                     const Share& reserved, Shadows shadows, v1::JournalEntry* entry,
+                     absl::FunctionRef<void()> count);
 
   const absl::Duration patience_;
+  const MemoryBudget budget_;
   std::atomic<bool> stopped_ = false;
   ThreadPool& pool_;
   CommitPoint& commit_point_;

@@ -156,13 +156,14 @@ absl::StatusOr<Change> Edit::Prepare(DeclaredParameter& target) {
   }
 }
 
-absl::Status Edit::Commit() {
+absl::Status Edit::Commit(Call& call) {
   using enum CommitPoint::Extent;
   const CommitPoint::Extent extent = command_.kind == v1::Edit::DROP ? kEverything
                                      : ChangesSettings()             ? kStep
                                                                      : kParameters;
-  RETURN_IF_ERROR(with_.commit_point.Commit(extent, [&]() -> absl::StatusOr<Change> {
-    const MemoryBudget::Spending spending({&funds_, &with_.spare, /*promised=*/reserved_});
+  RETURN_IF_ERROR(with_.commit_point.CommitCall(extent, call, [&]() -> absl::StatusOr<Change> {
+    const bool promised = reserved_ || MemoryBudget::Spending::current().promised;
+    const MemoryBudget::Spending spending({&funds_, &with_.spare, promised});
     std::vector<Change> changes;
     for (const ParameterPtr& target : targets_) {
       absl::StatusOr<Change> change = Prepare(*target);

@@ -36,8 +36,8 @@ class Edit {
 
   // Sets aside all that Commit needs, which then fails only if a target has been dropped.
   absl::Status Reserve();
-  // Call it at most once.
-  absl::Status Commit();
+  // Call it at most once, with the call that asks for it.
+  absl::Status Commit(Call& call);
 
  private:
   bool ChangesSettings() const {

@@ -37,7 +37,7 @@ void EditService::Serve(const CallPtr& call, EditCommand& command) {
     case v1::Edit::REACH:
       return Reach(call, command);
     case v1::Edit::COMMIT:
-      return call->Finish(Commit(key));
+      return call->Finish(Commit(*call, key));
     default:
       Cancel(key, call->deadline);
       return call->Finish();
@@ -46,14 +46,21 @@ void EditService::Serve(const CallPtr& call, EditCommand& command) {
 
 absl::Status EditService::Apply(Call& call, EditCommand& command) {
   ASSIGN_OR_RETURN(const auto edit, Edit::Check(with_.edits, std::move(command), call.caller));
-  return edit->Commit();
+  return edit->Commit(call);
 }
 
 absl::Status EditService::Reserve(Call& call, EditCommand& command) {
   const Key key = {call.caller.client, command.ticket};
   Reserved reserved = {.until = call.deadline, .memory = call.memory};
+  CommitPoint& commit_point = with_.edits.commit_point;
+  Journal& journal = commit_point.journal();
+  // Backups must find the same parameters.
+  const CommitPoint::Locks same_names =
+      journal.leads() ? commit_point.Lock(CommitPoint::Extent::kNames) : CommitPoint::Locks();
   ASSIGN_OR_RETURN(reserved.edit, Edit::Check(with_.edits, std::move(command), call.caller));
-  RETURN_IF_ERROR(reserved.edit->Reserve());
+  const absl::Status room = reserved.edit->Reserve();
+  // A backup cannot refuse what its primary has promised.
+  if (!MemoryBudget::Spending::current().promised) RETURN_IF_ERROR(room);
   v1::Response& response = call.reply.response;
   for (const ParameterPtr& target : reserved.edit->targets()) {
     *response.add_placements() = target->Locate();
@@ -70,7 +77,14 @@ absl::Status EditService::Reserve(Call& call, EditCommand& command) {
   if (reserved_.size() >= kMostReservedEdits) {
     return ResourceExhausted(reserved_.size(), " edits are under way, which is the server's limit");
   }
-  return reserved_.try_emplace(key, std::move(reserved)).second ? absl::OkStatus() : GivenUp();
+  if (reserved_.contains(key)) return GivenUp();
+  if (journal.enabled()) {
+    journal.WriteCalls(std::array{&call});
+    journal.NoteAnswers(std::array{&call});
+    reserved.on_backups = {&journal, [key](Journal* of) { of->CancelEdit(key.first, key.second); }};
+  }
+  reserved_.emplace(key, std::move(reserved));
+  return absl::OkStatus();
 }
 
 void EditService::Reach(const CallPtr& call, const EditCommand& command) {
@@ -96,13 +110,13 @@ void EditService::Reach(const CallPtr& call, const EditCommand& command) {
   call->Finish(status);
 }
 
-absl::Status EditService::Commit(const Key& key) {
+absl::Status EditService::Commit(Call& call, const Key& key) {
   ReservedEdits::node_type taken;
   {
     MutexLock lock(mutex_);
     taken = reserved_.extract(key);
   }
-  return taken && taken.mapped().edit != nullptr ? taken.mapped().edit->Commit() : GivenUp();
+  return taken && taken.mapped().edit != nullptr ? taken.mapped().edit->Commit(call) : GivenUp();
 }
 
 void EditService::Cancel(const Key& key, Deadline until) {

@@ -47,6 +47,8 @@ class EditService {
     StepHold hold;
     // Keeps the names counted.
     std::shared_ptr<void> memory;
+    // Has the backups give the edit up, unless it was committed.
+    std::shared_ptr<void> on_backups;
   };
   // By client and ticket.
   using Key = std::pair<uint64_t, uint64_t>;
@@ -55,7 +57,7 @@ class EditService {
   absl::Status Apply(Call& call, EditCommand& command);
   absl::Status Reserve(Call& call, EditCommand& command);
   void Reach(const CallPtr& call, const EditCommand& command);
-  absl::Status Commit(const Key& key);
+  absl::Status Commit(Call& call, const Key& key);
   void Cancel(const Key& key, Deadline until);
   void ReleaseIf(absl::FunctionRef<bool(const Key&, const Reserved&)> matches);
   absl::StatusOr<std::shared_ptr<Table>> FindTable(const std::string& name) const;

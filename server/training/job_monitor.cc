@@ -25,6 +25,7 @@ void JobMonitor::ClientGone(uint64_t client, bool for_good) {
     MutexLock lock(job_.mutex);
     Membership::Trainer* trainer = job_.members.FindClient(client);
     if (trainer == nullptr) return;
+    if (for_good) job_.journal.WriteClient(client, v1::JournalEntry::Client::CLOSED);
     trainer->present = false;
     trainer->closed |= for_good;
     trainer->waiting_since.reset();
@@ -66,7 +67,7 @@ absl::Status JobMonitor::FindFailure() {
                                  ": it died, froze, or left without finishing");
     if (!job_.rule.synchronous()) {
       LogWarning(dead + "; going on without it");
-      job_.members.Leave(trainer);
+      job_.Leave(trainer);
     } else if (job_.rule.fastest() > job_.rule.trainer(rank).steps || job_.members.any_finished() ||
                someone_lives) {
       return Unavailable("step ", job_.rule.applied() + 1, ": ", dead);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/status.h"
+#include "server/training/job_journal.h"
 
 namespace sluice {
 
@@ -11,6 +12,12 @@ absl::Status JobRecovery::Resume(Call& call, const ResumeCommand& resume) {
   ASSIGN_OR_RETURN(Membership::Trainer * trainer, job_.AdmitInAnyRun(call.caller));
   // The last push of the rank's earlier client counts if it has begun to apply.
   while (trainer->applying > 0) job_.changed.WaitUntil(job_.mutex, After(absl::Milliseconds(10)));
+  // The answer counts a step that the trainer has ended, so the backups must have that step.
+  while (job_.journal.leads() && job_.rule.applying())
+    job_.changed.WaitUntil(job_.mutex, After(absl::Milliseconds(1)));
+  JournalShare(job_, call.caller.rank);
+  if (resume.phase == v1::Resume::ENTER || resume.phase == v1::Resume::REPLAY)
+    job_.journal.WriteCalls(std::array{&call});
   auto& state = *call.reply.response.mutable_standing();
   state.set_run(job_.run);
   state.set_fresh(job_.rule.applied() == first_step_of_run_ && !trainer->stepped &&
@@ -64,6 +71,34 @@ uint64_t JobRecovery::progress() const {
 JobImage JobRecovery::Export() const {
   MutexLock lock(job_.mutex);
   return job_.members.Export();
+}
+
+std::vector<RecordPtr> JobRecovery::ExportLive(v1::CopyState& state) const {
+  MutexLock lock(job_.mutex);
+  v1::CopyState::Job& job = *state.mutable_job();
+  job_.members.ExportLive(job);
+  job.set_run(job_.run);
+  job.set_first_step_of_run(first_step_of_run_);
+  job.set_trainers_hold_state(trainers_hold_state_);
+  return job_.journal.Export(state);
+}
+
+void JobRecovery::ImportLive(const v1::CopyState& state) {
+  until_restored_ = steps_.Hold({.last_applied = 0});
+  MutexLock lock(job_.mutex);
+  job_.members.ImportLive(state.job());
+  job_.run = state.job().run();
+  first_step_of_run_ = state.job().first_step_of_run();
+  trainers_hold_state_ = state.job().trainers_hold_state();
+  job_.journal.Import(state);
+}
+
+void JobRecovery::TakeOver() {
+  {
+    MutexLock lock(job_.mutex);
+    job_.members.AwaitAll();
+  }
+  until_restored_ = nullptr;
 }
 
 void JobRecovery::LeaveRun() {

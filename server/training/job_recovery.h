@@ -25,6 +25,13 @@ class JobRecovery {
   // Requires the commit point's Extent::kEverything.
   JobImage Export() const;
 
+  // For a backup: the job and the journal at one moment. It returns what Journal::Export does, and
+  // requires the commit point's Extent::kEverything.
+  std::vector<RecordPtr> ExportLive(v1::CopyState& state) const;
+  // On a backup, which applies no step by itself from the first of these until the second.
+  void ImportLive(const v1::CopyState& state);
+  void TakeOver();
+
   // A return to a checkpoint is these three calls, from one thread.
 
   // Drops the open step, and fails the calls of the trainers that entered the run, now and later.

@@ -7,8 +7,9 @@
 
 namespace sluice {
 
-JobState::JobState(const ServerOptions& server_options)
+JobState::JobState(const ServerOptions& server_options, Journal& journal_of_changes)
     : options(server_options),
+      journal(journal_of_changes),
       rule(options.mode, options.trainers, options.staleness),
       members(options.trainers, rule),
       run(options.checkpoint_dir.empty() ? 1 : 0) {}
@@ -23,6 +24,10 @@ absl::StatusOr<Membership::Trainer*> JobState::AdmitInAnyRun(const Caller& calle
   bool replaced = false;
   absl::StatusOr<Membership::Trainer*> trainer = members.Admit(caller, replaced);
   if (replaced) {
+    v1::JournalEntry entry;
+    entry.mutable_admitted()->set_rank(caller.rank);
+    entry.mutable_admitted()->set_client(caller.client);
+    journal.Write(std::move(entry));
     const uint64_t earlier_run = std::exchange((*trainer)->run, 0);
     (*trainer)->repeats |= earlier_run != 0 && earlier_run == run;
     // What the earlier client left half pushed will be pushed again.
@@ -30,6 +35,13 @@ absl::StatusOr<Membership::Trainer*> JobState::AdmitInAnyRun(const Caller& calle
     if (share != shares.end() && !share->second.ended) shares.erase(share);
   }
   return trainer;
+}
+
+void JobState::Leave(Membership::Trainer& trainer) {
+  v1::JournalEntry entry;
+  entry.set_left(trainer.rank());
+  journal.Write(std::move(entry));
+  members.Leave(trainer);
 }
 
 absl::Status JobState::ExplainWait(absl::Duration waited) const {

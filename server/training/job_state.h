@@ -12,13 +12,16 @@ namespace sluice {
 // Where a training job stands, under one lock. StepCoordinator moves it on, JobMonitor watches its
 // trainers, and JobRecovery saves it and returns it to a checkpoint.
 struct JobState {
-  explicit JobState(const ServerOptions& server_options);
+  JobState(const ServerOptions& server_options, Journal& journal_of_changes);
 
   // The caller's entry. Fails for a client that was replaced, or whose run has ended.
   absl::StatusOr<Membership::Trainer*> Admit(const Caller& caller)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
   absl::StatusOr<Membership::Trainer*> AdmitInAnyRun(const Caller& caller)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+
+  // Outside synchronous mode, steps go on without the trainer until it comes back.
+  void Leave(Membership::Trainer& trainer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
   // Whether every trainer has finished, and all that they pushed has applied.
   bool completed() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
@@ -27,8 +30,13 @@ struct JobState {
   // The error for a trainer that has waited this long for the step.
   absl::Status ExplainWait(absl::Duration waited) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
   static absl::Status RunHasEnded();
+  UpdateKind kind_of_updates() const {
+    return options.mode == Mode::kGeo ? UpdateKind::kAddDeltas : UpdateKind::kOptimizerStep;
+  }
 
   const ServerOptions& options;
+  // What does not pass the commit point is written to it under `mutex`.
+  Journal& journal;
 
   mutable Mutex mutex;
   // Notified when a trainer comes or goes, the job ends, or the steps reach a hold.

@@ -192,6 +192,71 @@ void Membership::Restore(const JobImage& job) {
   rule_.Restore(sync ? job.step : 0, std::move(progress));
 }
 
+void Membership::ExportLive(v1::CopyState::Job& job) const {
+  job.set_applied(rule_.applied());
+  job.set_total_steps(total_steps_);
+  job.set_restored_after_end(restored_after_end_);
+  for (const auto& [rank, trainer] : trainers_) {
+    const int ahead = rule_.synchronous() && rule_.trainer(rank).steps > rule_.applied() ? 1 : 0;
+    job.set_total_steps(job.total_steps() - ahead);
+    v1::CopyState::Trainer& live = *job.add_trainers();
+    live.set_rank(rank);
+    live.set_client(trainer.client);
+    live.mutable_earlier_clients()->Assign(trainer.earlier_clients.begin(),
+                                           trainer.earlier_clients.end());
+    live.set_steps(trainer.work.steps - ahead);
+    live.set_open_pushes(trainer.work.open_pushes);
+    live.set_position(ahead != 0 ? trainer.previous_position : trainer.work.position);
+    live.set_job_steps(rule_.trainer(rank).steps - ahead);
+    live.set_run(trainer.run);
+    live.set_replay_steps(trainer.replay_steps);
+    live.set_replay_pushes(trainer.replay_pushes);
+    live.set_seen(trainer.seen);
+    live.set_closed(trainer.closed);
+    live.set_finished(trainer.finished);
+    live.set_left(trainer.left);
+    live.set_newcomer(trainer.newcomer);
+    live.set_stepped(trainer.stepped);
+    live.set_repeats(trainer.repeats);
+    live.set_awaited(trainer.awaited);
+  }
+}
+
+void Membership::ImportLive(const v1::CopyState::Job& job) {
+  total_steps_ = job.total_steps();
+  restored_after_end_ = job.restored_after_end();
+  finished_ = 0;
+  trainers_.clear();
+  std::map<int, StepRule::Trainer> progress;
+  for (const v1::CopyState::Trainer& live : job.trainers()) {
+    const Trainer& trainer = trainers_[live.rank()] = {
+        .client = live.client(),
+        .earlier_clients = {live.earlier_clients().begin(), live.earlier_clients().end()},
+        .seen = live.seen(),
+        .closed = live.closed(),
+        .finished = live.finished(),
+        .left = live.left(),
+        .work = {live.rank(), live.steps(), live.open_pushes(), live.position()},
+        .newcomer = live.newcomer(),
+        .run = live.run(),
+        .stepped = live.stepped(),
+        .repeats = live.repeats(),
+        .awaited = live.awaited(),
+        .replay_steps = live.replay_steps(),
+        .replay_pushes = live.replay_pushes()};
+    finished_ += trainer.finished;
+    progress[live.rank()] = {live.job_steps(), trainer.active()};
+  }
+  rule_.Restore(job.applied(), std::move(progress));
+}
+
+void Membership::AwaitAll() {
+  for (auto& [rank, trainer] : trainers_) {
+    trainer.present = false;
+    trainer.last_heard = Clock::now();
+  }
+}
+
 bool Membership::OnlyAwaitedAreLeft() const {
   return restored_after_end_ &&
          std::all_of(trainers_.begin(), trainers_.end(), [](const auto& entry) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "proto/replication.pb.h"
 #include "server/call.h"
 #include "server/image.h"
 #include "server/training/step_rule.h"
@@ -65,6 +66,11 @@ class Membership {
   Trainer* FindClient(uint64_t client);
 
   void EndStep(Trainer& trainer, const std::string& position);
+  // For a push that has applied by itself.
+  void CountPush(Trainer& trainer, bool ends_step, const std::string& position) {
+    ++trainer.work.open_pushes;
+    if (ends_step) EndStep(trainer, position);
+  }
   void Finish(Trainer& trainer);
   // Outside synchronous mode, steps go on without it until it comes back.
   void Leave(Trainer& trainer);
@@ -83,6 +89,12 @@ class Membership {
   JobImage Export() const;
   // Restores the step rule too. Who is connected stays as it is.
   void Restore(const JobImage& job);
+
+  // For a backup: all of it, but for a synchronous step that has not applied.
+  void ExportLive(v1::CopyState::Job& job) const;
+  void ImportLive(const v1::CopyState::Job& job);
+  // For a new primary: no trainer is connected, and each has the full time to do so.
+  void AwaitAll();
 
   // "trainer 3 (last heard 58 s ago), trainer 4 (never connected)": the slowest active trainers, or
   // all active ones.

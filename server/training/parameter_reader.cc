@@ -41,8 +41,9 @@ Work ParameterReader::WorkOf(const TrainCommand& train, const Targets& targets) 
   return work;
 }
 
-absl::StatusOr<Change> ParameterReader::Prepare(const TrainCommand& train, const Targets& targets,
-                                                Reply& reply) {
+absl::StatusOr<Change> ParameterReader::Prepare(Call& call, const Targets& targets) {
+  const auto& train = std::get<TrainCommand>(call.command);
+  Reply& reply = call.reply;
   const bool stamps = train.if_stamp || std::ranges::any_of(train.lookups, HasDigests);
   if (stamps) reply.response.set_stamp(commit_point_.stamp());
   if (train.if_stamp && *train.if_stamp != reply.response.stamp()) return Change();
@@ -75,7 +76,55 @@ absl::StatusOr<Change> ParameterReader::Prepare(const TrainCommand& train, const
       reply.response.set_leaves_trace(true);
   }
   if (train.read_only) return Change();
-  return PrepareUses(targets.lookups, std::move(found), in_parallel);
+  Journal& journal = commit_point_.journal();
+  if (!journal.leads()) return PrepareUses(targets.lookups, std::move(found), in_parallel);
+  JournalRecord record = RecordOfUses(call, targets.lookups, found);
+  ASSIGN_OR_RETURN(Change change, PrepareUses(targets.lookups, std::move(found), in_parallel));
+  if (change == nullptr) return change;
+  return [&journal, record = std::move(record), change = std::move(change)]() mutable {
+    journal.Write(std::move(record.entry), std::move(record.values));
+    change();
+  };
+}
+
+void AddUse(JournalRecord& record, const std::string& table, RowUse use) {
+  record.entry.mutable_uses();
+  for (const std::span<const int64_t> ids : {use.ids, use.absent})
+    record.values.push_back({table, LoDTensor::FromVector<int64_t>({ids.begin(), ids.end()})});
+}
+
+JournalRecord ParameterReader::RecordOfUses(const Call& call, std::span<const ParameterPtr> targets,
+                                            std::span<const Found> found) const {
+  JournalRecord record;
+  AddApplied(record.entry, call.caller.client, call.id).set_recorded(true);
+  for (size_t i = 0; i < found.size(); ++i) {
+    if (!LeavesTrace(*targets[i], found[i].absent) || !variables_.Holds(targets[i])) continue;
+    const bool marks = targets[i]->table()->tracks_use();
+    AddUse(record, targets[i]->name(),
+           {found[i].ids.first(marks ? found[i].ids.size() : 0), found[i].absent});
+  }
+  return record;
+}
+
+absl::Status ParameterReader::Replay(const JournalRecord& record) {
+  std::vector<ParameterPtr> targets;
+  std::vector<Found> found;
+  uint64_t bytes = 0;
+  for (size_t i = 0; i + 1 < record.values.size(); i += 2) {
+    ASSIGN_OR_RETURN(targets.emplace_back(), variables_.FindParameter(record.values[i].name));
+    const auto* ids = std::get_if<LoDTensor>(&record.values[i].value);
+    const auto* absent = std::get_if<LoDTensor>(&record.values[i + 1].value);
+    if (ids == nullptr || absent == nullptr || ids->dtype() != DType::kInt64 ||
+        absent->dtype() != DType::kInt64)
+      return InvalidArgument("the ids of a lookup must be int64");
+    const auto lacking = absent->span<const int64_t>();
+    found.push_back(
+        {.ids = ids->span<const int64_t>(), .absent = {lacking.begin(), lacking.end()}});
+    bytes += (ids->numel() + absent->numel()) * kBytesPerProbe;
+  }
+  return commit_point_.Commit(CommitPoint::Extent::kUses, [&] {
+    return PrepareUses(targets, std::move(found), !Work{bytes}.is_short());
+  });
 }
 
 absl::Status ParameterReader::LookUp(const TrainCommand& train, const TrainCommand::Lookup& lookup,

@@ -6,7 +6,7 @@
 #include "absl/container/inlined_vector.h"
 #include "server/call.h"
 #include "server/commit_point.h"
-#include "server/store/declared_parameter.h"
+#include "server/store/variables.h"
 
 namespace sluice {
 
@@ -19,13 +19,16 @@ class ParameterReader {
     std::vector<ParameterPtr> lookups;
   };
 
-  ParameterReader(const MemoryBudget& budget, ThreadPool& pool, CommitPoint& commit_point)
-      : budget_(budget), pool_(pool), commit_point_(commit_point) {}
+  ParameterReader(const MemoryBudget& budget, ThreadPool& pool, CommitPoint& commit_point,
+                  Variables& variables)
+      : budget_(budget), pool_(pool), commit_point_(commit_point), variables_(variables) {}
 
   static Work WorkOf(const TrainCommand& train, const Targets& targets);
 
   // Fills the reply, from within the commit point. The change records the lookups in their tables.
-  absl::StatusOr<Change> Prepare(const TrainCommand& train, const Targets& targets, Reply& reply);
+  absl::StatusOr<Change> Prepare(Call& call, const Targets& targets);
+  // On a backup: records the lookups of an entry that such a change has written.
+  absl::Status Replay(const JournalRecord& record);
 
  private:
   // What one lookup has found.
@@ -43,10 +46,16 @@ class ParameterReader {
                       const DeclaredParameter& target, Found& found) const;
   absl::StatusOr<Change> PrepareUses(std::span<const ParameterPtr> targets,
                                      std::vector<Found> found, bool in_parallel);
+  JournalRecord RecordOfUses(const Call& call, std::span<const ParameterPtr> targets,
+                             std::span<const Found> found) const;
 
   const MemoryBudget& budget_;
   ThreadPool& pool_;
   CommitPoint& commit_point_;
+  Variables& variables_;
 };
+
+// Adds a lookup to an entry of JournalEntry.Uses.
+void AddUse(JournalRecord& record, const std::string& table, RowUse use);
 
 }  // namespace sluice

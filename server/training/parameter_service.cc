@@ -52,12 +52,12 @@ void ParameterService::Serve(const CallPtr& call, DeclareCommand& declare) {
   });
 }
 
-absl::Status ParameterService::Redeclare(DeclaredParameter& inherited,
+absl::Status ParameterService::Redeclare(Call& call, DeclaredParameter& inherited,
                                          const v1::Declare& declaration) {
   RETURN_IF_ERROR(inherited.CheckShape(declaration));
   with_.variables.NoteDeclaration(declaration);
-  return with_.commit_point.Commit(CommitPoint::Extent::kStep,
-                                   [&] { return inherited.PrepareRedeclare(declaration); });
+  return with_.commit_point.CommitCall(CommitPoint::Extent::kStep, call,
+                                       [&] { return inherited.PrepareRedeclare(declaration); });
 }
 
 absl::StatusOr<bool> ParameterService::DeclareOrJoin(const CallPtr& call, DeclareCommand& declare) {
@@ -78,8 +78,8 @@ absl::StatusOr<bool> ParameterService::DeclareOrJoin(const CallPtr& call, Declar
         const ParameterPtr created,
         DeclaredParameter::Create(declaration, std::move(declare.values),
                                   std::max(1, call->caller.server_count), with_.budget));
-    RETURN_IF_ERROR(with_.commit_point.Commit(CommitPoint::Extent::kNames,
-                                              [&] { return with_.variables.PrepareAdd(created); }));
+    RETURN_IF_ERROR(with_.commit_point.CommitCall(
+        CommitPoint::Extent::kNames, *call, [&] { return with_.variables.PrepareAdd(created); }));
     with_.variables.WakeWaitersFor(name);
     // Another client may have been quicker.
     found = with_.variables.FindParameter(name);
@@ -90,7 +90,7 @@ absl::StatusOr<bool> ParameterService::DeclareOrJoin(const CallPtr& call, Declar
   if (declaration.imported()) {
     RETURN_IF_ERROR(parameter.CheckShape(declaration));
   } else {
-    if (parameter.awaits_declaration()) RETURN_IF_ERROR(Redeclare(parameter, declaration));
+    if (parameter.awaits_declaration()) RETURN_IF_ERROR(Redeclare(*call, parameter, declaration));
     RETURN_IF_ERROR(parameter.CheckSame(declaration));
   }
   *call->reply.response.add_placements() = parameter.LocateWithOptimizer();
@@ -196,7 +196,7 @@ void ParameterService::StartPush(const CallPtr& call, const TargetsPtr& targets,
 }
 
 void ParameterService::Push(const CallPtr& call, const TargetsPtr& targets, Share share) {
-  const absl::Status status = with_.steps.Push(call->caller, TrainOf(call), std::move(share));
+  const absl::Status status = with_.steps.Push(*call, std::move(share));
   if (!status.ok()) return call->Finish(status);
   call->reply.response.set_pushed(true);
   // In geo mode the trainer runs the optimizers, so it has to learn what others have set.
@@ -243,14 +243,14 @@ void ParameterService::StartRead(const CallPtr& call, const TargetsPtr& targets)
           // date.
           if (call->in_run) RETURN_IF_ERROR(with_.monitor.Admit(call->caller));
           call->reply.response.set_step(with_.steps.applied());
-          return reader_.Prepare(TrainOf(call), *targets, call->reply);
+          return reader_.Prepare(*call, *targets);
         }));
   });
 }
 
 void ParameterService::Serve(const CallPtr& call, SetLearningRateCommand& command) {
-  call->Finish(
-      with_.commit_point.Commit(CommitPoint::Extent::kParameters, [&]() -> absl::StatusOr<Change> {
+  call->Finish(with_.commit_point.CommitCall(
+      CommitPoint::Extent::kParameters, *call, [&]() -> absl::StatusOr<Change> {
         std::vector<ParameterPtr> targets;
         if (command.names.empty()) targets = with_.variables.Parameters();
         for (const std::string& name : command.names) {

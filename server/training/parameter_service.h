@@ -32,13 +32,16 @@ class ParameterService {
 
   explicit ParameterService(const Dependencies& dependencies)
       : with_(dependencies),
-        held_(dependencies.waiting),
-        reader_(dependencies.budget, dependencies.pool, dependencies.commit_point) {}
+        held_(dependencies.waiting, dependencies.commit_point.journal()),
+        reader_(dependencies.budget, dependencies.pool, dependencies.commit_point,
+                dependencies.variables) {}
 
   void Serve(const CallPtr& call, DeclareCommand& declare);
   void Serve(const CallPtr& call, TrainCommand& train);
   void Serve(const CallPtr& call, ConfirmCommand& confirm) { held_.Serve(call, confirm); }
   void Serve(const CallPtr& call, SetLearningRateCommand& command);
+
+  ParameterReader& reader() { return reader_; }
 
  private:
   // The parameters that a TrainCommand names, in the order of its three lists.
@@ -47,7 +50,7 @@ class ParameterService {
   };
   using TargetsPtr = std::shared_ptr<const Targets>;
 
-  absl::Status Redeclare(DeclaredParameter& inherited, const v1::Declare& declaration);
+  absl::Status Redeclare(Call& call, DeclaredParameter& inherited, const v1::Declare& declaration);
 
   // These return false or null if they parked the call until a parameter is declared.
   absl::StatusOr<bool> DeclareOrJoin(const CallPtr& call, DeclareCommand& declare);

@@ -47,7 +47,7 @@ absl::Status PushReserver::Reserve(const Caller& caller, Share& share) {
 uint64_t PushReserver::Grant(const Caller& caller, uint64_t wanted) {
   if (wanted == 0 || caller.rank < 0) return 0;
   const uint64_t part = budget_.limit() / kRoomsPartOfLimit;
-  wanted = std::min(wanted, part / options_.trainers);
+  wanted = std::min(wanted, part / options_.trainers / engines_);
   MutexLock lock(mutex_);
   Granted& granted = by_rank_[caller.rank];
   if (granted.room == nullptr || granted.client != caller.client) {

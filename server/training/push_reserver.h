@@ -15,8 +15,9 @@ class PushReserver {
  public:
   using Room = std::shared_ptr<MemoryBudget::Reservation>;
 
-  PushReserver(const ServerOptions& options, MemoryBudget budget, ThreadPool& pool)
-      : options_(options), budget_(std::move(budget)), pool_(pool) {}
+  // Up to `engines` share the budget.
+  PushReserver(const ServerOptions& options, MemoryBudget budget, ThreadPool& pool, int engines)
+      : options_(options), budget_(std::move(budget)), pool_(pool), engines_(engines) {}
 
   // Fills `share.promises` and `share.funds`, first from the caller's room.
   absl::Status Reserve(const Caller& caller, Share& share);
@@ -37,6 +38,7 @@ class PushReserver {
   const ServerOptions& options_;
   const MemoryBudget budget_;
   ThreadPool& pool_;
+  const int engines_;
 
   mutable Mutex mutex_;
   std::map<int, Granted> by_rank_ ABSL_GUARDED_BY(mutex_);

@@ -6,6 +6,7 @@
 
 #include "core/status.h"
 #include "core/text.h"
+#include "server/training/job_journal.h"
 
 namespace sluice {
 namespace {
@@ -44,6 +45,8 @@ bool StepCoordinator::MayGoOn(const CallPtr& call, const WaitQueue::Resume& agai
     if (trainer != nullptr && job_.rule.MustWait(trainer->rank(), trainer->replay_steps > 0)) {
       auto explain = [this](const Call& late) {
         MutexLock explaining(job_.mutex);
+        // The error says that the gradients were taken.
+        JournalShare(job_, late.caller.rank);
         return job_.ExplainWait(late.timeout);
       };
       status = waiting_.Park(kStepTopic, {call, again, explain});
@@ -75,9 +78,10 @@ void StepCoordinator::AwaitStep(const CallPtr& call, const WaitQueue::Resume& ne
   next(call);
 }
 
-absl::Status StepCoordinator::Push(const Caller& caller, const TrainCommand& train, Share share) {
-  RETURN_IF_ERROR(job_.options.mode == Mode::kSync ? AddToStep(caller, train, std::move(share))
-                                                   : ApplyAtOnce(caller, train, std::move(share)));
+absl::Status StepCoordinator::Push(const Call& call, Share share) {
+  const auto& train = std::get<TrainCommand>(call.command);
+  RETURN_IF_ERROR(job_.options.mode == Mode::kSync ? AddToStep(call, train, std::move(share))
+                                                   : ApplyAtOnce(call, train, std::move(share)));
   if (train.end_step) Advance();
   return absl::OkStatus();
 }
@@ -89,8 +93,8 @@ absl::StatusOr<Membership::Trainer*> StepCoordinator::AdmitPush(const Caller& ca
   return FailedPrecondition("trainer ", caller.rank, " has finished, and cannot push");
 }
 
-absl::Status StepCoordinator::AddToStep(const Caller& caller, const TrainCommand& train,
-                                        Share share) {
+absl::Status StepCoordinator::AddToStep(const Call& call, const TrainCommand& train, Share share) {
+  const Caller& caller = call.caller;
   // It is freed after the lock.
   Share withdrawn;
   MutexLock lock(job_.mutex);
@@ -105,39 +109,46 @@ absl::Status StepCoordinator::AddToStep(const Caller& caller, const TrainCommand
   whole.samples = train.samples;
   whole.ended = train.end_step;
   if (train.end_step) job_.members.EndStep(*trainer, train.position);
+  JournalPush(job_, call, whole);
   // A trainer that has taken everything back may finish.
   if (!whole.ended && !whole.vetoes && whole.contributions.empty()) job_.shares.erase(caller.rank);
   return absl::OkStatus();
 }
 
-absl::Status StepCoordinator::ApplyAtOnce(const Caller& caller, const TrainCommand& train,
+absl::Status StepCoordinator::ApplyAtOnce(const Call& call, const TrainCommand& train,
                                           Share share) {
+  const Caller& caller = call.caller;
   if (train.withdraws != v1::Train::NOTHING) {
     return FailedPrecondition("only a synchronous job can take gradients back");
   }
+  std::optional<v1::JournalEntry> entry = EntryOfPush(job_, call);
   Membership::Trainer* trainer = nullptr;
   {
     MutexLock lock(job_.mutex);
     ASSIGN_OR_RETURN(trainer, AdmitPush(caller));
-    if (trainer->SkipsReplayed(train.end_step)) return absl::OkStatus();
+    if (trainer->SkipsReplayed(train.end_step)) {
+      if (!entry) return absl::OkStatus();
+      entry->mutable_push()->set_skipped(true);
+      job_.journal.Write(*std::move(entry));
+      return absl::OkStatus();
+    }
     ++trainer->applying;
   }
-  const UpdateKind kind =
-      job_.options.mode == Mode::kGeo ? UpdateKind::kAddDeltas : UpdateKind::kOptimizerStep;
-  absl::Status status = applier_.ApplyPush(kind, std::move(share), [&] {
-    MutexLock lock(job_.mutex);
-    ++trainer->work.open_pushes;
-    if (train.end_step) job_.members.EndStep(*trainer, train.position);
-  });
+  absl::Status status =
+      applier_.ApplyPush(job_.kind_of_updates(), std::move(share), entry ? &*entry : nullptr, [&] {
+        MutexLock lock(job_.mutex);
+        job_.members.CountPush(*trainer, train.end_step, train.position);
+      });
   MutexLock lock(job_.mutex);
   // The rank's next client may be waiting to learn whether this push counts.
   if (--trainer->applying == 0 && trainer->client != caller.client) job_.changed.NotifyAll();
   return status;
 }
 
-absl::Status StepCoordinator::Finish(const Caller& caller) {
-  RETURN_IF_ERROR(
-      commit_point_.Commit(CommitPoint::Extent::kParameters, [&]() -> absl::StatusOr<Change> {
+absl::Status StepCoordinator::Finish(Call& call) {
+  const Caller& caller = call.caller;
+  RETURN_IF_ERROR(commit_point_.CommitCall(
+      CommitPoint::Extent::kParameters, call, [&]() -> absl::StatusOr<Change> {
         MutexLock lock(job_.mutex);
         RETURN_IF_ERROR(job_.failure);
         ASSIGN_OR_RETURN(Membership::Trainer * trainer, job_.Admit(caller));
@@ -146,6 +157,7 @@ absl::Status StepCoordinator::Finish(const Caller& caller) {
           return FailedPrecondition("trainer ", caller.rank, " has pushed gradients for step ",
                                     job_.rule.applied() + 1, "; end that step before finishing");
         }
+        JournalShare(job_, caller.rank);
         return [this, trainer, &caller] {
           ++finishes_;
           MutexLock committing(job_.mutex);
@@ -234,16 +246,19 @@ void StepCoordinator::Advance() {
 void StepCoordinator::ApplyDueStep() {
   std::map<int, Share> shares;
   uint64_t step = 0;
+  std::optional<v1::JournalEntry> entry;
   {
     MutexLock lock(job_.mutex);
     // Another task may have been quicker, or a hold may have come.
     if (!job_.failure.ok() || !job_.rule.step_is_due()) return;
     job_.rule.BeginApply();
     step = job_.rule.applied() + 1;
+    entry = EntryOfStep(job_, step);
     shares.swap(job_.shares);
   }
-  const absl::Status status = applier_.ApplyStep(step, std::move(shares), stream_.TakeShadows(),
-                                                 [this] { EndApply(absl::OkStatus()); });
+  const absl::Status status =
+      applier_.ApplyStep(step, std::move(shares), stream_.TakeShadows(), entry ? &*entry : nullptr,
+                         [this] { EndApply(absl::OkStatus()); });
   if (!status.ok()) EndApply(status);
 }
 

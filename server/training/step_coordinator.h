@@ -29,8 +29,8 @@ class StepCoordinator {
 
   // Takes the gradients of a call that may go on, and applies what is then due. Call it from
   // a task of the applier's workers.
-  absl::Status Push(const Caller& caller, const TrainCommand& train, Share share);
-  absl::Status Finish(const Caller& caller);
+  absl::Status Push(const Call& call, Share share);
+  absl::Status Finish(Call& call);
   // Calls `next` once the job has completed.
   void AwaitTrainers(const CallPtr& call, const WaitQueue::Resume& next);
 
@@ -52,8 +52,8 @@ class StepCoordinator {
  private:
   absl::StatusOr<Membership::Trainer*> AdmitPush(const Caller& caller)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(job_.mutex);
-  absl::Status AddToStep(const Caller& caller, const TrainCommand& train, Share share);
-  absl::Status ApplyAtOnce(const Caller& caller, const TrainCommand& train, Share share);
+  absl::Status AddToStep(const Call& call, const TrainCommand& train, Share share);
+  absl::Status ApplyAtOnce(const Call& call, const TrainCommand& train, Share share);
   void ApplyDueStep();
   void EndApply(const absl::Status& status);
 

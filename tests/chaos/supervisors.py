@@ -27,7 +27,7 @@ class Plan:
     trainers: int = 2
     # Steps between checkpoints. None takes none at all.
     every: int | None = 4
-    # Only the Kubelet passes these on.
+    # The Kubelet passes these to the servers, and a Launcher to `sluice launch`.
     server_flags: tuple = ()
 
     def __post_init__(self):
@@ -125,6 +125,7 @@ class Launcher(Job):
         plan = self.plan
         flags = ["--servers", plan.servers, "--trainers", plan.trainers, "--mode", plan.mode]
         flags += ["--max-restarts", self.restarts, "--token-file", self.token_file]
+        flags += plan.server_flags
         command = [self.bin_dir / "sluice", "launch", *flags, *self.checkpoint_flags]
         self.spawn("launch", [*command, "--", *self.trainer_command])
 

@@ -1,1 +1,1 @@
-sluice_test(cluster sluice_cluster)
+sluice_test(cluster sluice_cluster sluice_messages)

@@ -79,6 +79,8 @@ def summary(value):
 
 
 class MixedRun:
+    operations = OPERATIONS
+
     def __init__(self, seed, sluice, start_site, relay, folder):
         self.sluice, self.new_relay, self.random = sluice, relay, random.Random(seed)
         self.mode, servers = MODES[seed % len(MODES)], 1 + seed % 3
@@ -88,8 +90,7 @@ class MixedRun:
             flags += ["--trainers", TRAINERS, "--mode", self.mode]
         if self.mode == "geo":
             flags += ["--geo-steps", 1]
-        self.site = start_site(servers, *flags, folder=folder, placed=self.random.random() < 0.7)
-        self.links = [relay(address) for address in self.site.addresses]
+        self.start_servers(start_site, servers, flags, folder)
         self.log = [f"seed {seed}: {servers} servers with {flags}"]
         self.histories = {name: History() for name in [*STORED, SCOPE, *EDITED]}
         self.tag, self.steps, self.writes_may_fail = 0, 0, False
@@ -98,10 +99,14 @@ class MixedRun:
         self.clients = []
         self.connect()
 
+    def start_servers(self, start_site, count, flags, folder):
+        self.site = start_site(count, *flags, folder=folder, placed=self.random.random() < 0.7)
+        self.links = [self.new_relay(address) for address in self.site.addresses]
+
     def run(self, operations):
         chosen = {
             name: weight
-            for name, weight in OPERATIONS.items()
+            for name, weight in self.operations.items()
             if self.trainers or name not in NEEDS_TRAINERS
         }
         try:
@@ -480,13 +485,17 @@ class MixedRun:
         self.connect()
         self.read()
 
+    def name_of(self, index):
+        """As the reader knows that server."""
+        return self.site.addresses[index]
+
     def freeze(self):
         index = self.random.randrange(len(self.links))
         with self.writes_in_background(), self.site.frozen(index):
             calls = self.start_step()
             if self.trainers:
                 began = time.monotonic()
-                with pytest.raises(self.sluice.Error, match=self.site.addresses[index]):
+                with pytest.raises(self.sluice.Error, match=self.name_of(index)):
                     self.reader.lookup("table", np.arange(TABLE_ROWS), read_only=True, timeout=0.05)
                 assert time.monotonic() - began < SLACK
         self.finish(calls)

@@ -37,12 +37,29 @@ class Site:
         self._flags = [*flags, *(["--checkpoint-dir", folder] if folder else [])]
         self._placed = placed
         self.servers, self.addresses = [None] * count, ["127.0.0.1:0"] * count
+        self._own_flags = [()] * count
         for index in range(count):
             self.start(index)
 
+    def add(self, address, *own_flags):
+        self.servers.append(None)
+        self.addresses.append(address)
+        self._own_flags.append(own_flags)
+        self.start(len(self.servers) - 1)
+
+    def forget_last(self):
+        """It must be about to exit."""
+        assert self.servers.pop().process.wait(PATIENCE) == 0
+        del self.addresses[-1], self._own_flags[-1]
+
+    def resize(self, *flags):
+        command = [self._sluice, "resize", *flags, "--servers", self.addresses[0]]
+        subprocess.run(command, check=True, timeout=PATIENCE)
+
     def start(self, index):
         place = ["--server-index", index, "--server-count", len(self.servers)] * self._placed
-        self.servers[index] = self._start(*self._flags, *place, listen=self.addresses[index])
+        flags = *self._flags, *place, *self._own_flags[index]
+        self.servers[index] = self._start(*flags, listen=self.addresses[index])
         self.addresses[index] = self.servers[index].address
 
     def kill(self, *indexes):

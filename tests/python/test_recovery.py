@@ -29,6 +29,14 @@ def test_a_killed_pytorch_job_ends_with_the_weights_of_an_undisturbed_one(run, d
     assert f"at b'batch {last - 1}'" in output
 
 
+def test_with_backups_a_pytorch_job_does_not_notice_a_killed_server(run, device):
+    job = "--servers 2 --trainers 2"
+    expected = digests(run(SCRIPT, device, launch=job))
+    output = run(SCRIPT, device, "server@17", launch=f"{job} --backups 1")
+    assert "its backups take over" in output
+    assert len(expected) == 2 and digests(output) == expected and starts(output) == [0, 0], output
+
+
 def test_a_script_with_no_launcher_resumes_too(run, torch, tmp_path, monkeypatch):
     expected = digests(run(SCRIPT, "cpu"))
     monkeypatch.setenv("SLUICE_CHECKPOINT_DIR", str(tmp_path))

@@ -17,8 +17,8 @@ namespace sluice::test {
 // A server's real engine and sessions, behind routes of a MemoryNetwork.
 class MemoryServer {
  public:
-  MemoryServer(MemoryNetwork& network, ServerOptions options, Version version)
-      : engine_(std::move(options)),
+  MemoryServer(MemoryNetwork& network, const ServerOptions& options, Version version)
+      : engine_(options),
         sessions_(engine_, std::move(version)),
         host_(std::make_unique<MemoryHost>(network, 2)) {
     EXPECT_OK(engine_.Open());

@@ -45,6 +45,8 @@ struct OperationTraits {
   bool crosses_runs = false;
   // Clients make it in tight loops, for which one network thread is faster than several.
   bool frequent = false;
+  // Backups get the request itself, and serve it as their primary did.
+  bool journaled = false;
   ServerList server_list = ServerList::kAny;
   // What a server must list in Welcome.capabilities before a client sends it the operation. Empty
   // for all that release 1 can do.

@@ -11,7 +11,7 @@ namespace sluice {
 Version Version::Current() {
   return {.number = SLUICE_VERSION,
           .capabilities = {kHeldPushes, kReviews, kEdits, kRowForms, kChunkSizes, kMoreDTypes,
-                           kDeltas}};
+                           kDeltas, kClusters}};
 }
 
 bool Version::Has(std::string_view capability) const {

@@ -17,6 +17,7 @@ inline constexpr char kRowForms[] = "row-forms";
 inline constexpr char kChunkSizes[] = "chunk-sizes";
 inline constexpr char kMoreDTypes[] = "more-dtypes";
 inline constexpr char kDeltas[] = "deltas";
+inline constexpr char kClusters[] = "clusters";
 
 // What one end of a link says about itself in Hello or Welcome. Release 1 says nothing, so a
 // Version with no number and no capabilities stands for it.

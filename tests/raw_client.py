@@ -13,7 +13,7 @@ grpc = pytest.importorskip("grpc")
 descriptor_pb2 = pytest.importorskip("google.protobuf.descriptor_pb2")
 message_factory = pytest.importorskip("google.protobuf.message_factory")
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[1]
 SESSION = "/sluice.v1.ParameterServer/Session"
 FLUID = "/sendrecv.SendRecvService/"
 FLOAT32, INT64 = 5, 3

@@ -1,0 +1,201 @@
+#include <algorithm>
+#include <iostream>
+
+#include "absl/time/clock.h"
+#include "client/status.h"
+#include "cmd/flags/shared_flags.h"
+#include "cmd/sluice/status_report.h"
+#include "cmd/sluice/subcommand.h"
+#include "core/text.h"
+#include "transport/messages/cluster_map.h"
+
+namespace sluice {
+namespace {
+
+constexpr absl::Duration kAskEvery = absl::Milliseconds(50);
+// The servers go on trying after that many.
+constexpr uint32_t kFailuresToReport = 3;
+
+// Asks whichever server of a cluster answers, and stays with that one while it does.
+class ClusterContact {
+ public:
+  explicit ClusterContact(ClientOptions options) : options_(std::move(options)) {}
+
+  absl::StatusOr<v1::ServerStatus::Cluster> Ask(const v1::Request& request) {
+    const Deadline deadline = After(options_.timeout);
+    for (;; ++next_) {
+      absl::StatusOr<v1::ServerStatus::Cluster> answer = AskNext(request);
+      if (!IsDown(answer.status()) || Clock::now() >= deadline) return answer;
+      contacts_.clear();
+    }
+  }
+
+ private:
+  absl::StatusOr<v1::ServerStatus::Cluster> AskNext(const v1::Request& request) {
+    if (contacts_.empty()) {
+      ClientOptions one = options_;
+      one.servers = {options_.servers[next_ % options_.servers.size()]};
+      one.timeout = std::min(one.timeout, absl::Seconds(2));
+      ASSIGN_OR_RETURN(contacts_, ServerContact::ForEach(one));
+    }
+    ASSIGN_OR_RETURN(const v1::Response response, contacts_[0].Ask(request));
+    if (!response.status().has_cluster()) {
+      return FailedPrecondition("server ", contacts_[0].address(), " is in no cluster; start it ",
+                                "with the job's --cluster");
+    }
+    for (const MapServer& server : response.status().cluster().map().servers()) {
+      if (std::ranges::count(options_.servers, server.address()) == 0)
+        options_.servers.push_back(server.address());
+    }
+    return response.status().cluster();
+  }
+
+  ClientOptions options_;
+  size_t next_ = 0;
+  // Empty, or the one that last answered.
+  std::vector<ServerContact> contacts_;
+};
+
+class ResizeCommand : public Command {
+ public:
+  void Define(FlagSet& flags) override {
+    options_.timeout = absl::Seconds(10);
+    flags.Add("--add", &add_, "A running server that is to take its share").Takes("HOST:PORT");
+    flags.Add("--remove", &remove_, "A server that is to give its shards away, and exit")
+        .Takes("HOST:PORT");
+    flags.Add("--wait", &wait_, "Return only when the shards have moved");
+    AddClientFlags(flags, &options_);
+  }
+
+  absl::Status Run(FlagSet&) override {
+    if (add_.empty() && remove_.empty())
+      return InvalidArgument("name a server with --add HOST:PORT or --remove HOST:PORT");
+    if (options_.servers.empty()) options_.servers = add_.empty() ? remove_ : add_;
+    ClusterContact cluster(options_);
+    std::vector<Change> changes;
+    for (const bool removes : {false, true}) {
+      for (const std::string& address : removes ? remove_ : add_) {
+        ASSIGN_OR_RETURN(const std::optional<MapServer> server,
+                         Identify(cluster, address, removes));
+        if (server) changes.push_back({server->address(), removes});
+      }
+    }
+    for (const Change& change : changes) RETURN_IF_ERROR(Ask(cluster, change));
+    RETURN_IF_ERROR(WarnIfBackupsGo(cluster));
+    return wait_ ? AwaitMoves(cluster, changes) : absl::OkStatus();
+  }
+
+ private:
+  struct Change {
+    // As on the map. It outlasts a restart of the server, which the id does not.
+    std::string address;
+    bool removes = false;
+  };
+
+  static v1::Request StatusRequest() {
+    v1::Request request;
+    request.mutable_get_status();
+    return request;
+  }
+
+  static const MapServer* FindAddress(const v1::ClusterMap& map, const std::string& address) {
+    const auto found = std::ranges::find(map.servers(), address, &MapServer::address);
+    return found != map.servers().end() ? &*found : nullptr;
+  }
+
+  // The map may know the server by another name, and one that is to be removed may be gone.
+  absl::StatusOr<std::optional<MapServer>> Identify(ClusterContact& cluster,
+                                                    const std::string& address,
+                                                    bool removes) const {
+    ASSIGN_OR_RETURN(const v1::ServerStatus::Cluster job, cluster.Ask(StatusRequest()));
+    if (const MapServer* listed = FindAddress(job.map(), address)) return *listed;
+    if (removes && std::ranges::count(job.map().removed(), address) > 0) return std::nullopt;
+    ClientOptions alone = options_;
+    alone.servers = {address};
+    if (removes) alone.timeout = std::min(alone.timeout, absl::Seconds(2));
+    const auto own = ClusterContact(alone).Ask(StatusRequest());
+    if (removes && IsDown(own.status())) {
+      return NotFound("the cluster has no server ", address, ", and none answers there; ",
+                      "`sluice status` lists those that it has");
+    }
+    RETURN_IF_ERROR(own.status());
+    const MapServer* server = FindServer(own->map(), own->server_id());
+    if (own->map().id() != job.map().id()) {
+      return FailedPrecondition("server ", address, " is in another cluster than ",
+                                options_.servers[0], "; start it with the job's --cluster");
+    }
+    return server != nullptr ? std::optional(*server) : std::nullopt;
+  }
+
+  absl::Status Ask(ClusterContact& cluster, const Change& change) const {
+    const Deadline deadline = After(options_.timeout);
+    for (v1::Request request = StatusRequest();; absl::SleepFor(kAskEvery)) {
+      ASSIGN_OR_RETURN(const v1::ServerStatus::Cluster job, cluster.Ask(request));
+      const MapServer* server = FindAddress(job.map(), change.address);
+      if (server == nullptr
+              ? change.removes
+              : server->role() == (change.removes ? MapServer::LEAVING : MapServer::MEMBER))
+        return absl::OkStatus();
+      if (Clock::now() >= deadline) {
+        return Unavailable("the cluster has not taken the change in ",
+                           FormatSeconds(options_.timeout), job.arbiter_error().empty() ? "" : ": ",
+                           job.arbiter_error());
+      }
+      if (server == nullptr) continue;
+      request.mutable_resize()->set_server(server->id());
+      request.mutable_resize()->set_remove(change.removes);
+    }
+  }
+
+  static absl::Status WarnIfBackupsGo(ClusterContact& cluster) {
+    ASSIGN_OR_RETURN(const v1::ServerStatus::Cluster job, cluster.Ask(StatusRequest()));
+    const auto members =
+        std::ranges::count(job.map().servers(), MapServer::MEMBER, &MapServer::role);
+    if (members <= job.map().backups())
+      std::cerr << "one server is left, so no shard has a backup until you add another\n";
+    return absl::OkStatus();
+  }
+
+  absl::Status AwaitMoves(ClusterContact& cluster, const std::vector<Change>& changes) const {
+    std::optional<int> told;
+    for (Clock::time_point able = Clock::now();; absl::SleepFor(kAskEvery)) {
+      ASSIGN_OR_RETURN(const v1::ServerStatus::Cluster job, cluster.Ask(StatusRequest()));
+      const v1::ClusterMap& map = job.map();
+      const auto is_pending = [&](const Change& change) {
+        const MapServer* server = FindAddress(map, change.address);
+        return change.removes && server != nullptr && server->role() == MapServer::LEAVING;
+      };
+      const int moves = Summarize(map).moves;
+      if (moves == 0 && std::ranges::none_of(changes, is_pending)) {
+        std::cout << ClusterText(job);
+        return absl::OkStatus();
+      }
+      if (std::exchange(told, moves) != moves)
+        std::cout << moves << " partitions still to move" << std::endl;
+      const absl::Status obstacle = FindObstacle(job);
+      if (obstacle.ok()) able = Clock::now();
+      if (Since(able) > options_.timeout || absl::IsFailedPrecondition(obstacle))
+        return {obstacle.code(), Cat(obstacle.message(), "; the servers go on trying")};
+    }
+  }
+
+  static absl::Status FindObstacle(const v1::ServerStatus::Cluster& job) {
+    for (const MapPartition& partition : job.map().partitions()) {
+      if (IsMoving(partition) && partition.failures() >= kFailuresToReport)
+        return FailedPrecondition("a partition cannot be copied: ", partition.error());
+    }
+    if (!job.arbiter_error().empty()) return Unavailable(job.arbiter_error());
+    if (Summarize(job.map()).unserved == 0) return absl::OkStatus();
+    return Unavailable("a server that has the only copy of some shards is not running");
+  }
+
+  ClientOptions options_;
+  std::vector<std::string> add_;
+  std::vector<std::string> remove_;
+  bool wait_ = true;
+};
+
+const Subcommand<ResizeCommand> kResize("resize", "Add a server to a running job, or drain one");
+
+}  // namespace
+}  // namespace sluice

@@ -1,0 +1,40 @@
+#include "server/checkpoint/term_fence.h"
+
+#include <fcntl.h>
+
+#include <fstream>
+
+#include "core/file.h"
+#include "core/status.h"
+#include "core/text.h"
+
+namespace sluice::checkpoint {
+
+TermFence::TermFence(const std::string& folder, int partition, uint64_t instance)
+    : path_(Cat(folder, "/.server", partition, ".term")), instance_(instance) {}
+
+absl::Status TermFence::Raise(uint64_t term) {
+  term_ = term;
+  RETURN_IF_ERROR(Check());
+  ASSIGN_OR_RETURN(const File note, File::Open(path_ + tag(), O_WRONLY | O_CREAT | O_TRUNC));
+  const std::string text = Cat(instance_, ' ', term, '\n');
+  return note.ReplaceAtomically(
+      path_, [&](const File& file) { return file.Append(std::as_bytes(std::span(text))); });
+}
+
+absl::Status TermFence::Check() const {
+  if (instance_ == 0 || NotedTerm() <= term_) return absl::OkStatus();
+  return Unavailable("another server has taken over");
+}
+
+std::string TermFence::tag() const { return term_ == 0 ? "" : Cat(".term", term_.load()); }
+
+// A note of another instance is from an earlier job, or from before the partition began anew.
+uint64_t TermFence::NotedTerm() const {
+  uint64_t instance = 0;
+  uint64_t term = 0;
+  std::ifstream(path_) >> instance >> term;
+  return instance == instance_ ? term : 0;
+}
+
+}  // namespace sluice::checkpoint
