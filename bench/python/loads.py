@@ -30,11 +30,11 @@ CASES = [
 ]
 
 
-def run(folder: Path, case: str) -> tuple[float, str]:
+def run(folder: Path, case: str, *flags: str) -> tuple[float, str]:
     """A step's milliseconds, and the digest."""
     load, way, servers, trainers = case.split(",")
-    launch = [folder / "sluice", "launch", "--servers", servers, "--trainers", trainers, "--"]
-    command = [*map(str, [*launch, folder / "load_bench", load, way, STEPS])]
+    launch = [folder / "sluice", "launch", "--servers", servers, "--trainers", trainers, *flags]
+    command = [*map(str, [*launch, "--", folder / "load_bench", load, way, STEPS])]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     if not (found := re.search(r"step_ms (\S+) digest (\S+)", done.stdout + done.stderr)):
         sys.exit(done.stdout + done.stderr)
