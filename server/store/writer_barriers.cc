@@ -84,8 +84,12 @@ std::shared_ptr<WriterBarriers::Barrier> WriterBarriers::Open(const std::string&
 absl::Status WriterBarriers::Park(const std::shared_ptr<Barrier>& barrier, const v1::Writer& writer,
                                   const CallPtr& call, const std::string& deed) {
   const uint32_t index = writer.index();
-  auto explain = [this, barrier, deed](const Call& late) {
+  auto explain = [this, barrier, index, deed](const Call& late) {
     MutexLock lock(mutex_);
+    // The call outlives its answer by a moment, in which no writer must count on it.
+    const auto own = barrier->parked.find(index);
+    if (own != barrier->parked.end() && own->second.call.lock().get() == &late)
+      own->second.call.reset();
     uint32_t missing = 0;
     while (barrier->parked.contains(missing)) ++missing;
     const size_t others = barrier->writers - barrier->parked.size() - 1;
