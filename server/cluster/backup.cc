@@ -35,7 +35,11 @@ class Backup::Feed final : public FeedHandler {
     const std::shared_ptr<Backup> backup = backup_.lock();
     if (backup == nullptr) return nullptr;
     if (frame.ping() != 0) backup->OnPing(*this, frame.ping());
-    return frame.has_request() ? backup->OnPart(*this, *frame.mutable_request()) : nullptr;
+    if (!frame.has_request()) return nullptr;
+    if (!frame.request().replicate().handing_over())
+      return backup->OnPart(*this, *frame.mutable_request());
+    backup->OnHandingOver(*this);
+    return nullptr;
   }
 
   void OnSendFailed(uint64_t, const absl::Status&) override {}
@@ -57,6 +61,8 @@ absl::StatusOr<std::shared_ptr<FeedHandler>> Backup::Accept(uint64_t term, v1::W
     earlier = ShutOut();
     feed_ = feed.get();
     term_ = term;
+    // A small partition can move before the first ping, and its primary must get to hand it over.
+    lease_ = After(context_.options.failover_timeout);
     *welcome.mutable_progress() = progress_;
   }
   if (earlier != nullptr) earlier->Close(absl::OkStatus());
@@ -76,6 +82,11 @@ void Backup::OnPing(const Feed& feed, uint64_t ping) {
     lease_ = After(context_.options.failover_timeout);
   }
   SendProgress(&feed, ping);
+}
+
+void Backup::OnHandingOver(const Feed& feed) {
+  MutexLock lock(mutex_);
+  if (feed_ == &feed) lease_ = After(context_.options.failover_timeout);
 }
 
 std::shared_ptr<ReceiveBuffer> Backup::OnPart(const Feed& feed, v1::Request& request) {

@@ -27,7 +27,8 @@ class Backup : public std::enable_shared_from_this<Backup> {
   // The map has made this copy the primary, so it gives no more leases.
   void Promote();
   // After that: whether the primary before has stopped answering its clients, because it has said
-  // so or its lease has run out.
+  // so or its lease has run out. One that is handing over is waited for as long as it says so: if
+  // it were cut short, the other backups would have other entries than this copy, and be dropped.
   bool may_take_over() const;
 
   // Hangs up, and ends the thread. With `finish`, that first applies all that has arrived whole.
@@ -50,6 +51,7 @@ class Backup : public std::enable_shared_from_this<Backup> {
   void OnArrived(const Feed* feed, const PartPtr& part,
                  absl::StatusOr<std::vector<NamedVariable>> values);
   void OnPing(const Feed& feed, uint64_t ping);
+  void OnHandingOver(const Feed& feed);
   // Returns the link that was open.
   std::shared_ptr<Link> ShutOut() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Fail(const absl::Status& why);

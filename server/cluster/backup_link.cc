@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/log.h"
 #include "core/status.h"
 #include "params/sum.h"
 #include "server/replication/partition_copy.h"
@@ -150,6 +151,15 @@ void BackupLink::Send(const RecordPtr& record) {
   });
 }
 
+void BackupLink::BeginHandover() {
+  {
+    MutexLock lock(mutex_);
+    hands_over_ = true;
+    EnqueuePing();
+  }
+  Flush();
+}
+
 void BackupLink::Release() {
   {
     MutexLock lock(mutex_);
@@ -191,14 +201,19 @@ void BackupLink::OnConnected(const std::shared_ptr<Link>& link, const v1::Welcom
   const v1::BackupProgress& progress = welcome.progress();
   MutexLock lock(mutex_);
   last_heard_ = Clock::now();
-  if (expected_ && *expected_ != std::pair(progress.received(), progress.received_term()))
+  if (expected_ && *expected_ != std::pair(progress.received(), progress.received_term())) {
+    LogInfo(Cat("a backup on ", options_.address, " has other entries than its new primary, and ",
+                "is copied anew"));
     FailLocked(Aborted("the backup has other entries than its new primary"));
+  }
   expected_.reset();
   if (stage_ != Stage::kAwaitsCopy && !progress.loaded())
     FailLocked(Aborted("the link broke during the copy"));
   if (!failure_.ok()) return;
   link_ = link;
   TakeProgress(progress);
+  // No answer leaves without a lease.
+  EnqueuePing();
   for (const RecordPtr& record : unapplied_) {
     if (record->entry.position() > progress.received()) EnqueueEntry(*record);
   }
@@ -212,25 +227,32 @@ void BackupLink::OnDisconnected() {
 }
 
 void BackupLink::OnHeartbeatDue() {
+  MutexLock lock(mutex_);
+  EnqueuePing();
+}
+
+void BackupLink::EnqueuePing() {
+  if (link_ == nullptr) return;
   v1::Frame frame;
   frame.set_ping(Clock::now().time_since_epoch().count());
-  MutexLock lock(mutex_);
-  if (link_ != nullptr) link_->Enqueue(frame).IgnoreError();
+  if (hands_over_) frame.mutable_request()->mutable_replicate()->set_handing_over(true);
+  link_->Enqueue(frame).IgnoreError();
 }
 
 void BackupLink::Flush() {
   std::shared_ptr<Link> link;
   uint64_t channels_of_epoch = 0;
-  bool limit_may_have_moved = false;
+  bool may_have_progressed = false;
   {
     MutexLock lock(mutex_);
     link = link_;
     if (std::exchange(needs_channels_, false)) channels_of_epoch = epoch_;
-    limit_may_have_moved = !pace_.holds_answers();
+    // A handover goes on when another backup has fallen silent, which is no event.
+    may_have_progressed = !pace_.holds_answers() || hands_over_;
   }
   if (channels_of_epoch != 0) reconnector_.OpenChannels(channels_of_epoch);
   if (link != nullptr) link->Flush();
-  if (limit_may_have_moved) options_.on_progress();
+  if (may_have_progressed) options_.on_progress();
 }
 
 std::shared_ptr<ReceiveBuffer> BackupLink::OnFrame(uint64_t epoch, v1::Frame& frame) {

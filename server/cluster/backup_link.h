@@ -55,6 +55,8 @@ class BackupLink final : private Reconnector::Listener,
   void SendCopy(Engine& engine);
   // Gets every entry in order. It only queues, so that it is safe under the journal's lock.
   void Send(const RecordPtr& record);
+  // Has the backup, which the map has made the primary, wait for Release while this link lives.
+  void BeginHandover();
   // Tells the backup that it may take over without waiting for the lease.
   void Release();
 
@@ -79,6 +81,7 @@ class BackupLink final : private Reconnector::Listener,
   uint64_t Enqueue(v1::Replicate part, const std::vector<NamedVariable>& values = {})
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   uint64_t EnqueueEntry(const JournalRecord& record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EnqueuePing() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void TakeProgress(const v1::BackupProgress& progress) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Fail(const absl::Status& why);
   void FailLocked(const absl::Status& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -98,6 +101,7 @@ class BackupLink final : private Reconnector::Listener,
   std::deque<RecordPtr> unapplied_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<Link> link_ ABSL_GUARDED_BY(mutex_);
   uint64_t epoch_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool hands_over_ ABSL_GUARDED_BY(mutex_) = false;
   bool needs_channels_ ABSL_GUARDED_BY(mutex_) = false;
   // The bytes of the copy's file so far.
   uint64_t copy_sent_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -7,6 +7,10 @@
 namespace sluice {
 namespace {
 
+// In failover timeouts. No client is served meanwhile, so a handover that takes longer than this
+// gives up the other backups.
+constexpr int kLongestHandover = 10;
+
 absl::Duration PauseAfterFailures(uint32_t failures) {
   return failures == 0 ? absl::ZeroDuration() : absl::Milliseconds(125 << std::min(failures, 8U));
 }
@@ -127,6 +131,7 @@ void Primary::Resign(const MapPartition& partition) {
   engine_->Resign();
   engine_->journal().set_listener(nullptr);
   std::vector<std::shared_ptr<BackupLink>> unwanted;
+  std::shared_ptr<BackupLink> successor;
   {
     MutexLock lock(mutex_);
     std::erase_if(backups_, [&](const auto& entry) {
@@ -135,9 +140,11 @@ void Primary::Resign(const MapPartition& partition) {
       return !stays;
     });
     successor_ = partition.copies().empty() ? 0 : partition.copies(0).id();
-    handover_ends_ = After(context_.options.failover_timeout);
+    if (backups_.contains(*successor_)) successor = backups_[*successor_].link;
+    handover_ends_ = After(kLongestHandover * context_.options.failover_timeout);
   }
   for (const std::shared_ptr<BackupLink>& link : unwanted) link->Close();
+  if (successor != nullptr) successor->BeginHandover();
   Refresh();
 }
 
@@ -146,17 +153,23 @@ std::shared_ptr<BackupLink> Primary::AdvanceHandover() {
   const auto successor = backups_.find(successor_.value_or(0));
   if (successor == backups_.end()) return nullptr;
   const bool all_level = std::ranges::all_of(backups_, [&](const auto& entry) {
-    return entry.first == successor->first || entry.second.link->status().is_level;
+    const BackupLink::Status status = entry.second.link->status();
+    return entry.first == successor->first || status.is_level || IsLost(status);
   });
   if (!all_level) return nullptr;
   successor_ = 0;
   return successor->second.link;
 }
 
+bool Primary::IsLost(const BackupLink::Status& status) const {
+  return !status.is_open || !status.failure.ok() ||
+         status.silence > context_.options.failover_timeout;
+}
+
 bool Primary::has_handed_over() const {
   MutexLock lock(mutex_);
   // The successor hangs up when it takes over, and the others when it calls them.
-  const auto has_hung_up = [](const auto& entry) { return !entry.second.link->status().is_open; };
+  const auto has_hung_up = [&](const auto& entry) { return IsLost(entry.second.link->status()); };
   return Clock::now() >= handover_ends_ || std::ranges::all_of(backups_, has_hung_up);
 }
 

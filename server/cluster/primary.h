@@ -38,7 +38,7 @@ class Primary : public std::enable_shared_from_this<Primary> {
   // The map no longer has this copy. It stops answering, and hands its last entries over to the
   // copies that `partition` has now.
   void Resign(const MapPartition& partition);
-  // Whether that is done, or has taken so long that the lease has run out anyway.
+  // Whether that is done, or has been given up.
   bool has_handed_over() const;
   void Close();
 
@@ -57,6 +57,8 @@ class Primary : public std::enable_shared_from_this<Primary> {
   void Refresh();
   // Returns the successor's link once that is to be released.
   std::shared_ptr<BackupLink> AdvanceHandover() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Whether a handover need not wait for that backup.
+  bool IsLost(const BackupLink::Status& status) const;
 
   ClusterContext& context_;
   const std::shared_ptr<Engine> engine_;

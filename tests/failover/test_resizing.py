@@ -35,6 +35,16 @@ def test_clients_go_on_when_all_the_servers_that_they_were_given_have_left(start
     job.check()
 
 
+def test_no_shard_is_without_a_backup_while_it_moves(start_job):
+    # Small partitions move before the first of these pings is due.
+    cluster, job = start_job(CountingJob, 2, "--failover-timeout", "10s")
+    for _ in range(4):
+        cluster.remove(cluster.add())
+        job.advance()
+    assert "no backup" not in cluster.logs()
+    job.check()
+
+
 def test_only_the_new_servers_share_is_copied(new_cluster, connect):
     cluster = new_cluster()
     cluster.begin(3)
