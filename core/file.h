@@ -49,6 +49,10 @@ class File {
   ErrorStyle style_;
 };
 
+// Replaces the file at `path` as File::ReplaceAtomically does, by way of one at `partial`.
+absl::Status ReplaceWithText(const std::string& path, const std::string& partial,
+                             std::string_view text);
+
 // Lets the process open as many files as its hard limit allows. The usual soft limit is only 1,024.
 void RaiseLimitOnFiles();
 

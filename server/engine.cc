@@ -339,33 +339,12 @@ absl::Status Engine::Authorise(const Caller& caller, const OperationTraits& trai
 }
 
 void Engine::Start(const CallPtr& call) {
-  if ((took_over_ && !LeaveOutApplied(*call)) || !call->reply.status.ok()) return call->Finish();
+  if ((took_over_ && !journal().LeaveOutApplied(*call)) || !call->reply.status.ok())
+    return call->Finish();
   if (call->at_step != 0) {
     return steps_.AwaitStep(call, [this](const CallPtr& woken) { Start(woken); });
   }
   call->RunOn(workers_, WorkOf(call->command, store_.size()), [this, call] { Admit(call); });
-}
-
-bool Engine::LeaveOutApplied(Call& call) {
-  std::optional<v1::AppliedCall> applied = journal().FindApplied(call.caller.client, call.id);
-  if (!applied) return true;
-  v1::Response& response = call.reply.response;
-  if (applied->has_response()) {
-    response = std::move(*applied->mutable_response());
-    call.reply.status = absl::OkStatus();
-    return false;
-  }
-  response.set_pushed(applied->pushed());
-  auto* train = std::get_if<TrainCommand>(&call.command);
-  if (train == nullptr) return true;
-  if (applied->pushed()) {
-    train->pushes = false;
-    train->gradients.clear();
-  }
-  train->read_only |= applied->recorded();
-  if (applied->recorded() && train->if_stamp)
-    response.set_stamp(*std::exchange(train->if_stamp, {}));
-  return true;
 }
 
 void Engine::Admit(const CallPtr& call) {

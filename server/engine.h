@@ -139,9 +139,6 @@ class Engine {
   void Admit(const CallPtr& call);
   void Dispatch(const CallPtr& call);
 
-  // Takes what an earlier primary has done already out of a call that is sent again. Returns false
-  // if nothing is left, and the reply is complete.
-  bool LeaveOutApplied(Call& call);
   absl::Status Install(bool with_imports);
   checkpoint::EngineParts Parts();
 

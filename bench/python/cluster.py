@@ -9,7 +9,6 @@ python bench/python/cluster.py kill|resize [--rows 20000000] [--backups 1]
 import argparse
 import contextlib
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -27,16 +26,6 @@ CASES = [f"{load},{way},4,4" for way in ("shm", "tcp") for load in ("dlrm", "spa
 WIDTH, BATCH = 16, 4096
 # An id, the weights and Adagrad's sums.
 ROW_BYTES = 8 + 2 * 4 * WIDTH
-
-
-def compare_steps(programs: Path, cases: list[str], rounds: int) -> None:
-    ways = [(), ("--backups", "1")]
-    for case in cases:
-        runs = [loads.run(programs, case, *flags) for flags in ways * rounds]
-        if len({digest for _, digest in runs}) > 1:
-            sys.exit(f"{case} ends with different weights")
-        plain, backed = (statistics.median(ms for ms, _ in runs[first::2]) for first in (0, 1))
-        print(f"{case:16} {backed:6.1f} ms against {plain:6.1f}: {backed / plain:.2f}x", flush=True)
 
 
 class Job:
@@ -171,7 +160,8 @@ if __name__ == "__main__":
     parser.add_argument("--backups", type=int, default=1)
     flags = parser.parse_args()
     if flags.what == "steps":
-        compare_steps(flags.bin, flags.cases, flags.rounds)
+        for case in flags.cases:
+            loads.compare(case, [(flags.bin, ["--backups", "1"]), (flags.bin, [])], flags.rounds)
     else:
         with contextlib.ExitStack() as stack:
             measure = measure_kills if flags.what == "kill" else measure_resize

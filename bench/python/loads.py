@@ -41,13 +41,13 @@ def run(folder: Path, case: str, *flags: str) -> tuple[float, str]:
     return float(found[1]), found[2]
 
 
-def compare(ours: Path, other: Path, cases: list[str], rounds: int) -> None:
-    for case in cases:
-        runs = [run(folder, case) for folder in [ours, other] * rounds]
-        if len({digest for _, digest in runs}) > 1:
-            sys.exit(f"{case} ends with different weights")
-        own, theirs = (statistics.median(ms for ms, _ in runs[first::2]) for first in (0, 1))
-        print(f"{case:24} {own:6.1f} ms against {theirs:6.1f}: {theirs / own:.2f}x", flush=True)
+def compare(case: str, ways: list[tuple[Path, list[str]]], rounds: int) -> None:
+    """Runs two folders of programs in turn, each with its flags, and prints the ratio of times."""
+    runs = [run(folder, case, *flags) for folder, flags in ways * rounds]
+    if len({digest for _, digest in runs}) > 1:
+        sys.exit(f"{case} ends with different weights")
+    first, second = (statistics.median(ms for ms, _ in runs[start::2]) for start in (0, 1))
+    print(f"{case:24} {first:6.1f} ms against {second:6.1f}: {first / second:.2f}x", flush=True)
 
 
 if __name__ == "__main__":
@@ -59,4 +59,5 @@ if __name__ == "__main__":
     parser.add_argument("--bin", type=Path, default=Path("build/bin"))
     parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
-    compare(flags.bin, flags.other, flags.cases, flags.rounds)
+    for case in flags.cases:
+        compare(case, [(flags.other, []), (flags.bin, [])], flags.rounds)

@@ -40,6 +40,20 @@ absl::StatusOr<uint64_t> SettleFolderId(const std::string& folder, uint64_t prop
   return ReadFolderId(file);
 }
 
+// The names in the folder that end with `suffix`, without it.
+absl::StatusOr<std::vector<std::string>> NamesBefore(const std::string& folder,
+                                                     std::string_view suffix) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (std::filesystem::directory_iterator next(folder, error), end; !error && next != end;
+       next.increment(error)) {
+    const std::string name = next->path().filename();
+    if (name.ends_with(suffix)) names.push_back(name.substr(0, name.size() - suffix.size()));
+  }
+  if (error) return FailedPrecondition("cannot list ", folder, ": ", error.message());
+  return names;
+}
+
 }  // namespace
 
 absl::Status Folder::Prepare() {
@@ -58,16 +72,11 @@ absl::Status Folder::RenewId() const {
 }
 
 void Folder::RemovePartial(ServerIndex server) const {
-  std::error_code error;
-  for (std::filesystem::directory_iterator next(path_, error), end; !error && next != end;
-       next.increment(error)) {
-    std::filesystem::path name = next->path().filename();
-    if (name.extension() != kPartialSuffix) continue;
-    name = name.stem();
-    if (name.extension().string().starts_with(".term")) name = name.stem();
-    const std::optional<FileName> file_name = FileName::Parse(name.string());
+  for (const std::string& name :
+       NamesBefore(path_, kPartialSuffix).value_or(std::vector<std::string>())) {
+    const std::optional<FileName> file_name = FileName::Parse(TermFence::WithoutTag(name));
     if (file_name && file_name->server.index % server.count == server.index)
-      unlink(next->path().c_str());
+      unlink(Cat(path_, '/', name, kPartialSuffix).c_str());
   }
 }
 
@@ -152,11 +161,7 @@ std::string Folder::PathOfNote(Note note, ServerIndex server) const {
 
 absl::Status Folder::WriteNote(Note note, const FileName& file_name, uint64_t run) const {
   const std::string path = PathOfNote(note, file_name.server);
-  ASSIGN_OR_RETURN(const File partial,
-                   File::Open(path + kPartialSuffix, O_WRONLY | O_CREAT | O_TRUNC));
-  const std::string text = Cat(file_name.ToString(), ' ', run, '\n');
-  return partial.ReplaceAtomically(
-      path, [&](const File& file) { return file.Append(std::as_bytes(std::span(text))); });
+  return ReplaceWithText(path, path + kPartialSuffix, Cat(file_name.ToString(), ' ', run, '\n'));
 }
 
 void Folder::RemoveNote(Note note, ServerIndex server) const {
@@ -198,17 +203,12 @@ void Folder::CompleteWithFinalFiles(const FileName& like) const {
 }
 
 absl::StatusOr<FileNames> Folder::List(std::string_view suffix) const {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, NamesBefore(path_, suffix));
   FileNames found;
-  std::error_code error;
-  for (std::filesystem::directory_iterator next(path_, error), end; !error && next != end;
-       next.increment(error)) {
-    std::string name = next->path().filename();
-    if (!name.ends_with(suffix)) continue;
-    name.resize(name.size() - suffix.size());
+  for (const std::string& name : names) {
     if (const std::optional<FileName> file_name = FileName::Parse(name))
       found.push_back(*file_name);
   }
-  if (error) return FailedPrecondition("cannot list ", path_, ": ", error.message());
   return found;
 }
 

@@ -1,7 +1,5 @@
 #include "server/checkpoint/term_fence.h"
 
-#include <fcntl.h>
-
 #include <fstream>
 
 #include "core/file.h"
@@ -9,6 +7,11 @@
 #include "core/text.h"
 
 namespace sluice::checkpoint {
+namespace {
+
+constexpr char kTermTag[] = ".term";
+
+}  // namespace
 
 TermFence::TermFence(const std::string& folder, int partition, uint64_t instance)
     : path_(Cat(folder, "/.server", partition, ".term")), instance_(instance) {}
@@ -16,10 +19,7 @@ TermFence::TermFence(const std::string& folder, int partition, uint64_t instance
 absl::Status TermFence::Raise(uint64_t term) {
   term_ = term;
   RETURN_IF_ERROR(Check());
-  ASSIGN_OR_RETURN(const File note, File::Open(path_ + tag(), O_WRONLY | O_CREAT | O_TRUNC));
-  const std::string text = Cat(instance_, ' ', term, '\n');
-  return note.ReplaceAtomically(
-      path_, [&](const File& file) { return file.Append(std::as_bytes(std::span(text))); });
+  return ReplaceWithText(path_, path_ + tag(), Cat(instance_, ' ', term, '\n'));
 }
 
 absl::Status TermFence::Check() const {
@@ -27,7 +27,11 @@ absl::Status TermFence::Check() const {
   return Unavailable("another server has taken over");
 }
 
-std::string TermFence::tag() const { return term_ == 0 ? "" : Cat(".term", term_.load()); }
+std::string TermFence::tag() const { return term_ == 0 ? "" : Cat(kTermTag, term_.load()); }
+
+std::string TermFence::WithoutTag(const std::string& name) {
+  return name.substr(0, name.rfind(kTermTag));
+}
 
 // A note of another instance is from an earlier job, or from before the partition began anew.
 uint64_t TermFence::NotedTerm() const {

@@ -21,6 +21,7 @@ class TermFence {
   absl::Status Check() const;
   // Goes into the names of half-written files, so that no two primaries write one.
   std::string tag() const;
+  static std::string WithoutTag(const std::string& name);
 
  private:
   uint64_t NotedTerm() const;

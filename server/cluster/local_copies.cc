@@ -123,8 +123,7 @@ void LocalCopies::RetireUnlisted(const v1::ClusterMap& map) {
       continue;
     }
     copy.primary->Resign(partition_of(copy));
-    copy.primary->engine()->Drain();
-    close_links_(*copy.primary->engine());
+    hang_up_(*copy.primary->engine());
   }
 }
 

@@ -14,9 +14,9 @@ namespace sluice {
 // them, promotes them, has them copied, and frees them. Thread-safe.
 class LocalCopies {
  public:
-  // `close_links` hangs up on an engine's clients.
-  LocalCopies(ClusterContext& context, std::function<void(const Engine&)> close_links)
-      : context_(context), close_links_(std::move(close_links)) {}
+  // `hang_up` stops an engine's service, and closes its clients' links.
+  LocalCopies(ClusterContext& context, std::function<void(Engine&)> hang_up)
+      : context_(context), hang_up_(std::move(hang_up)) {}
 
   // Does what is due, and leaves long work to other threads. Call it often, from one thread.
   void Reconcile(const MapPtr& map);
@@ -56,7 +56,7 @@ class LocalCopies {
   void Retire(std::shared_ptr<Engine> engine);
 
   ClusterContext& context_;
-  const std::function<void(const Engine&)> close_links_;
+  const std::function<void(Engine&)> hang_up_;
   std::atomic<bool> copying_ = false;
 
   mutable Mutex mutex_;

@@ -105,27 +105,27 @@ absl::Status CheckClusterOptions(const ServerOptions& options) {
 
 absl::StatusOr<std::unique_ptr<ClusterNode>> ClusterNode::Create(
     const ServerOptions& options, std::shared_ptr<ServerResources> resources, Engine& lobby,
-    Sessions& sessions) {
+    LinkTable& links) {
   ASSIGN_OR_RETURN(std::unique_ptr<Arbiter> arbiter, NewArbiter(options));
   ASSIGN_OR_RETURN(std::unique_ptr<Dialer> for_watch, NewGrpcDialer(PeerCredentials(options)));
   ASSIGN_OR_RETURN(std::unique_ptr<Dialer> for_backups, NewGrpcDialer(PeerCredentials(options)));
-  return std::make_unique<ClusterNode>(options, std::move(resources), lobby, sessions,
+  return std::make_unique<ClusterNode>(options, std::move(resources), lobby, links,
                                        std::move(arbiter), std::move(for_watch),
                                        std::move(for_backups));
 }
 
 ClusterNode::ClusterNode(const ServerOptions& options, std::shared_ptr<ServerResources> resources,
-                         Engine& lobby, Sessions& sessions, std::unique_ptr<Arbiter> arbiter,
+                         Engine& lobby, LinkTable& links, std::unique_ptr<Arbiter> arbiter,
                          std::unique_ptr<Dialer> for_watch, std::unique_ptr<Dialer> for_backups)
     : options_(options),
       lobby_(lobby),
-      sessions_(sessions),
+      links_(links),
       context_(options, std::move(resources)),
       watch_dialer_(std::move(for_watch)),
       watch_({.self = context_.server_id, .on_map = std::bind_front(&ClusterNode::OnMap, this)},
              *watch_dialer_, context_.timer),
       failures_(watch_, options.failover_timeout),
-      copies_(context_, [this](const Engine& engine) { sessions_.CloseLinksOf(engine); }),
+      copies_(context_, std::bind_front(&ClusterNode::HangUp, this)),
       keeper_(options, std::move(arbiter), watch_, failures_,
               [this](absl::Duration patience) { return copies_.Report(patience); }) {
   context_.dialer = std::move(for_backups);
@@ -176,7 +176,7 @@ void ClusterNode::OnMap(const MapPtr& map) {
        DescribeChanges(*std::exchange(logged_, map), *map, context_.server_id))
     LogInfo(Cat("epoch ", map->epoch(), ": ", line));
   Wake();
-  sessions_.SendMap(*map);
+  links_.SendMap(*map);
 }
 
 void ClusterNode::Wake() {
@@ -248,13 +248,14 @@ bool ClusterNode::Announce(MapServer::State state, bool job_ended, Deadline dead
   return shows_it(*watch_.Await(shows_it, std::min(deadline, After(kPatienceToAnnounce))));
 }
 
-void ClusterNode::HandOver(Deadline deadline) {
-  if (!joined_) return;
+std::vector<std::shared_ptr<Engine>> ClusterNode::HandOver(Deadline deadline) {
+  if (!joined_) return {};
   const bool job_ended = HasEnded() && (!options_.serve || !job_failure().ok());
   owes_handover_ = !Announce(MapServer::STOPPING, job_ended, deadline) && !job_ended;
   const uint64_t epoch = watch_.map()->epoch();
   while (!copies_.IsSettled(epoch) && copies_.failure().ok() && Clock::now() < deadline)
     absl::SleepFor(absl::Milliseconds(2));
+  return copies_.Primaries();
 }
 
 void ClusterNode::HangUpWhereBackupsWait() {
@@ -262,13 +263,15 @@ void ClusterNode::HangUpWhereBackupsWait() {
   const MapPtr map = watch_.map();
   for (const std::shared_ptr<Engine>& engine : copies_.Primaries()) {
     const int partition = engine->options().server_index;
-    if (partition >= map->partitions_size() ||
-        std::ranges::count(map->partitions(partition).copies(), true, &MapCopy::in_sync) < 2)
-      continue;
-    engine->gate().Close();
-    engine->Drain();
-    sessions_.CloseLinksOf(*engine);
+    if (partition < map->partitions_size() && HasBackup(*map, map->partitions(partition)))
+      HangUp(*engine);
   }
+}
+
+void ClusterNode::HangUp(Engine& engine) {
+  engine.gate().Close();
+  engine.Drain();
+  links_.CloseLinksOf(engine);
 }
 
 void ClusterNode::Leave() {

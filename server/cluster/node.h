@@ -5,7 +5,8 @@
 
 #include "server/cluster/local_copies.h"
 #include "server/cluster/map_keeper.h"
-#include "server/rpc/sessions.h"
+#include "server/rpc/link_table.h"
+#include "server/rpc/server_role.h"
 
 namespace sluice {
 
@@ -14,34 +15,26 @@ absl::Status CheckClusterOptions(const ServerOptions& options);
 
 // A server as one of a cluster. It joins the parts: the ClusterWatch hears of maps, the MapKeeper
 // proposes new ones, and the LocalCopies follow them. Thread-safe.
-class ClusterNode final : public ClusterService {
+class ClusterNode final : public ServerRole, public ClusterService {
  public:
   // `lobby` is the engine that holds nothing, and has the links that are for no partition.
   static absl::StatusOr<std::unique_ptr<ClusterNode>> Create(
       const ServerOptions& options, std::shared_ptr<ServerResources> resources, Engine& lobby,
-      Sessions& sessions);
+      LinkTable& links);
   ClusterNode(const ServerOptions& options, std::shared_ptr<ServerResources> resources,
-              Engine& lobby, Sessions& sessions, std::unique_ptr<Arbiter> arbiter,
+              Engine& lobby, LinkTable& links, std::unique_ptr<Arbiter> arbiter,
               std::unique_ptr<Dialer> for_watch, std::unique_ptr<Dialer> for_backups);
   ~ClusterNode() override;
 
-  // Call it once the server listens on that port.
-  absl::Status Join(int port);
-
-  std::vector<std::shared_ptr<Engine>> Primaries() const { return copies_.Primaries(); }
-  // As Server's. A server that has been taken off the map has ended too.
-  bool WaitForJob(Deadline deadline);
-  absl::Status job_failure() const;
-  v1::ServerStatus Status() const;
-
-  // Stopping takes these steps, and the remaining primaries stop before the last.
-
-  // Has backups take over from this server's primaries where they can, unless the job has ended.
-  void HandOver(Deadline deadline);
-  // If the arbiter has not let them take over yet, has their clients wait for that, as after a
-  // crash. Call it before the remaining primaries refuse calls.
-  void HangUpWhereBackupsWait();
-  void Leave();
+  absl::Status Join(int port) override;
+  // A server that has been taken off the map has ended too.
+  bool WaitForJob(Deadline deadline) override;
+  absl::Status job_failure() const override;
+  v1::ServerStatus Status() const override;
+  // Nothing is handed over once the job has ended.
+  std::vector<std::shared_ptr<Engine>> HandOver(Deadline deadline) override;
+  void HangUpWhereBackupsWait() override;
+  void Leave() override;
 
   absl::StatusOr<std::shared_ptr<Engine>> FindPrimary(const Caller& caller) override;
   absl::StatusOr<std::shared_ptr<FeedHandler>> AcceptFeed(const v1::Feed& feed,
@@ -56,12 +49,14 @@ class ClusterNode final : public ClusterService {
   void Tick();
   void WarnIfNoMemberRuns() const;
   bool HasEnded() const;
+  // Its clients get no answer, not even a refusal, and so send their calls to the next primary.
+  void HangUp(Engine& engine);
   // Returns whether the map shows it by the deadline.
   bool Announce(MapServer::State state, bool job_ended, Deadline deadline);
 
   const ServerOptions& options_;
   Engine& lobby_;
-  Sessions& sessions_;
+  LinkTable& links_;
   std::atomic<bool> joined_ = false;
   bool owes_handover_ = false;
   std::atomic<bool> wake_is_due_ = false;

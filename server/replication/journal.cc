@@ -11,6 +11,10 @@ v1::AppliedCall& AddApplied(v1::JournalEntry& entry, uint64_t client, uint64_t c
   return applied;
 }
 
+void AddAnswer(v1::JournalEntry& entry, const Call& call) {
+  *AddApplied(entry, call.caller.client, call.id).mutable_response() = call.reply.response;
+}
+
 void Journal::Lead(uint64_t term) {
   MutexLock lock(mutex_);
   own_term_ = term;
@@ -46,7 +50,7 @@ void Journal::WriteCalls(Calls calls) {
     std::ranges::copy(call->original->values, std::back_inserter(record.values));
     // Its answer counts a step that is applying, whose entry a backup may get only afterwards.
     if (sent.request().has_edit() && sent.request().edit().phase() == v1::Edit::RESERVE)
-      *AddApplied(record.entry, sent.client(), call->id).mutable_response() = call->reply.response;
+      AddAnswer(record.entry, *call);
   }
   MutexLock lock(mutex_);
   Append(std::move(record));
@@ -141,6 +145,28 @@ std::optional<v1::AppliedCall> Journal::FindApplied(uint64_t client, uint64_t ca
   MutexLock lock(mutex_);
   const v1::AppliedCall* applied = applied_->Find(client, call);
   return applied != nullptr ? std::optional(*applied) : std::nullopt;
+}
+
+bool Journal::LeaveOutApplied(Call& call) const {
+  std::optional<v1::AppliedCall> applied = FindApplied(call.caller.client, call.id);
+  if (!applied) return true;
+  v1::Response& response = call.reply.response;
+  if (applied->has_response()) {
+    response = std::move(*applied->mutable_response());
+    call.reply.status = absl::OkStatus();
+    return false;
+  }
+  response.set_pushed(applied->pushed());
+  auto* train = std::get_if<TrainCommand>(&call.command);
+  if (train == nullptr) return true;
+  if (applied->pushed()) {
+    train->pushes = false;
+    train->gradients.clear();
+  }
+  train->read_only |= applied->recorded();
+  if (applied->recorded() && train->if_stamp)
+    response.set_stamp(*std::exchange(train->if_stamp, {}));
+  return true;
 }
 
 std::vector<uint64_t> Journal::Clients() const {

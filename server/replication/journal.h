@@ -55,7 +55,9 @@ class Journal {
   // The calls have made their change, and their replies are as a repeat should get them. Call it
   // on every copy, under the lock that their entry was written under.
   void NoteAnswers(Calls calls);
-  std::optional<v1::AppliedCall> FindApplied(uint64_t client, uint64_t call) const;
+  // Takes what an earlier primary has done already out of a call that is sent again. Returns false
+  // if nothing is left, and the reply is complete.
+  bool LeaveOutApplied(Call& call) const;
   std::vector<uint64_t> Clients() const;
   // The client will not send these again, or none but these.
   void Forget(uint64_t client, std::span<const uint64_t> calls);
@@ -71,6 +73,7 @@ class Journal {
   // By client and ticket.
   using EditKey = std::pair<uint64_t, uint64_t>;
 
+  std::optional<v1::AppliedCall> FindApplied(uint64_t client, uint64_t call) const;
   void Append(JournalRecord record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Track(const RecordPtr& record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void TrackOpenWork(const RecordPtr& record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -94,5 +97,7 @@ class Journal {
 
 // Adds the call to those that `entry` applies.
 v1::AppliedCall& AddApplied(v1::JournalEntry& entry, uint64_t client, uint64_t call);
+// The same, for a call whose answer a backup could not work out by itself.
+void AddAnswer(v1::JournalEntry& entry, const Call& call);
 
 }  // namespace sluice

@@ -65,7 +65,6 @@ struct Server::State {
   void AcceptSession(const std::shared_ptr<GrpcServerLane>& lane);
   void AcceptFluid(const std::string& method, const std::shared_ptr<GrpcServerLane>& lane);
   void Stop(absl::Duration grace);
-  v1::ServerStatus Status() const { return node != nullptr ? node->Status() : engine.Status(); }
 
   const ServerOptions options;
   const std::shared_ptr<ServerResources> resources;
@@ -76,7 +75,7 @@ struct Server::State {
   ConnectionTable connections;
   FluidService fluid;
   Health health;
-  std::unique_ptr<ClusterNode> node;  // Null outside a cluster.
+  std::unique_ptr<ServerRole> role = std::make_unique<LoneServer>(engine);
   std::unique_ptr<MetricsServer> metrics;
 
   HostPort endpoint;
@@ -92,15 +91,17 @@ struct Server::State {
 
 absl::Status Server::State::Listen() {
   if (!options.cluster.empty()) {
-    ASSIGN_OR_RETURN(node, ClusterNode::Create(options, resources, engine, sessions));
+    ASSIGN_OR_RETURN(std::unique_ptr<ClusterNode> node,
+                     ClusterNode::Create(options, resources, engine, sessions.links()));
     sessions.ServeCluster(*node);
+    role = std::move(node);
   }
   ASSIGN_OR_RETURN(endpoint, ParseHostPort(options.listen));
   ASSIGN_OR_RETURN(const auto credentials, ServerCredentials(options.credentials));
   if (!options.metrics_listen.empty()) {
-    ASSIGN_OR_RETURN(metrics,
-                     MetricsServer::Start(options.metrics_listen,
-                                          MetricsOf(*resources, [this] { return Status(); })));
+    ASSIGN_OR_RETURN(
+        metrics, MetricsServer::Start(options.metrics_listen,
+                                      MetricsOf(*resources, [this] { return role->Status(); })));
     metrics_port = metrics->port();
   }
   auto listening =
@@ -152,7 +153,7 @@ absl::Status Server::State::Listen() {
     grpc_door->HandleNewConnection(&accepted);
     return true;
   });
-  return node != nullptr ? node->Join(endpoint.port) : absl::OkStatus();
+  return role->Join(endpoint.port);
 }
 
 absl::StatusOr<Access> Server::State::Admit(GrpcServerLane& lane) {
@@ -183,7 +184,7 @@ void Server::State::AcceptFluid(const std::string& method,
                                 const std::shared_ptr<GrpcServerLane>& lane) {
   const absl::StatusOr<Access> access = Admit(*lane);
   if (!access.ok()) return lane->Finish(access.status());
-  if (node != nullptr) {
+  if (!options.cluster.empty()) {
     return lane->Finish(Unimplemented("this server is in a cluster, whose map a client of Fluid ",
                                       "cannot follow; start it without --cluster and --backups"));
   }
@@ -194,15 +195,11 @@ void Server::State::Stop(absl::Duration grace) {
   std::call_once(stopped, [&] {
     const Deadline deadline = After(grace);
     health.Drain();
-    std::vector<std::shared_ptr<Engine>> engines;
-    if (node != nullptr) {
-      node->HandOver(After(grace * 0.4));
-      engines = node->Primaries();
-    }
+    std::vector<std::shared_ptr<Engine>> engines = role->HandOver(After(grace * 0.4));
     engines.emplace_back(std::shared_ptr<Engine>(), &engine);
     const Deadline step_ends = deadline - absl::ToChronoNanoseconds(grace * 0.2);
     ForEachAtOnce(engines, [&](size_t i) { engines[i]->ReachCommonStep(step_ends); });
-    if (node != nullptr) node->HangUpWhereBackupsWait();
+    role->HangUpWhereBackupsWait();
     fluid.Drain();
     for (const std::shared_ptr<Engine>& one : engines) one->Drain();
     sessions.Drain(deadline);
@@ -210,7 +207,7 @@ void Server::State::Stop(absl::Duration grace) {
     std::vector<absl::Status> saves(engines.size());
     ForEachAtOnce(engines, [&](size_t i) { saves[i] = engines[i]->Close(); });
     for (const absl::Status& save : saves) last_save.Update(save);
-    if (node != nullptr) node->Leave();
+    role->Leave();
     acceptor.reset();
     if (server != nullptr) server->Shutdown(absl::ToChronoTime(absl::Now() + Until(deadline)));
     engine.timer().Stop();
@@ -242,14 +239,9 @@ std::string Server::address() const { return state_->endpoint.ToString(); }
 
 int Server::metrics_port() const { return state_->metrics_port; }
 
-bool Server::WaitForJob(absl::Duration timeout) {
-  const std::unique_ptr<ClusterNode>& node = state_->node;
-  return node != nullptr ? node->WaitForJob(After(timeout)) : state_->engine.WaitForJob(timeout);
-}
+bool Server::WaitForJob(absl::Duration timeout) { return state_->role->WaitForJob(After(timeout)); }
 
-absl::Status Server::JobStatus() const {
-  return state_->node != nullptr ? state_->node->job_failure() : state_->engine.job_failure();
-}
+absl::Status Server::JobStatus() const { return state_->role->job_failure(); }
 
 absl::Status Server::Stop(absl::Duration grace) {
   state_->Stop(grace);

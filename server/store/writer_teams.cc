@@ -31,8 +31,7 @@ absl::Status ReasonToWithdraw(const v1::Join& join) {
 void WriteAnswers(const std::vector<CallPtr>& offers, Journal& journal) {
   if (!journal.leads()) return;
   v1::JournalEntry entry;
-  for (const CallPtr& offer : offers)
-    *AddApplied(entry, offer->caller.client, offer->id).mutable_response() = offer->reply.response;
+  for (const CallPtr& offer : offers) AddAnswer(entry, *offer);
   journal.Write(std::move(entry));
 }
 

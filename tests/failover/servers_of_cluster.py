@@ -3,19 +3,13 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import time
 
-from servers import make_certificates
+from servers import free_port, make_certificates
 from waiting import PATIENCE, wait_until
 
 TOKEN = "token-of-a-test"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class Process:

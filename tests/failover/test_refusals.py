@@ -4,7 +4,8 @@ import subprocess
 
 import pytest
 from raw_client import Door, Refused
-from servers_of_cluster import TOKEN, free_port
+from servers import free_port
+from servers_of_cluster import TOKEN
 from waiting import PATIENCE, wait_until
 
 

@@ -4,11 +4,11 @@ import json
 import re
 import shlex
 import shutil
-import socket
 import subprocess
 from pathlib import Path
 
 import pytest
+from servers import free_port
 from waiting import wait_until
 
 yaml = pytest.importorskip("yaml")
@@ -41,8 +41,7 @@ def test_two_servers_form_a_cluster_and_the_third_can_be_added(
 ):
     addresses = []
     for command in commands():
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            addresses.append(f"127.0.0.1:{listener.getsockname()[1]}")
+        addresses.append(f"127.0.0.1:{free_port()}")
         text = " ".join(command).replace("/checkpoints", str(tmp_path))
         text = re.sub(r"--(metrics-)?listen[ =]\S+", "", text)
         start_pserver(*re.sub(r"[^ =]+:6170", addresses[-1], text).split(), listen=addresses[-1])

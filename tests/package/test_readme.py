@@ -4,13 +4,13 @@ import contextlib
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from servers import free_port
 from waiting import PATIENCE
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -42,11 +42,6 @@ def check_run(example, command, folder, **variables):
             os.killpg(process.pid, signal.SIGKILL)
     for promised in re.findall(r"(?:#|//) .*\bprints (\S+)", example):
         assert promised in log.read_text()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @examples("sh")

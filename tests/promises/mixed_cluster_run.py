@@ -1,9 +1,9 @@
 """The mixed run on servers that have backups, where a kill must lose nothing."""
 
-import socket
 import time
 
 from mixed_run import OPERATIONS, MixedRun
+from servers import free_port
 from waiting import wait_until
 
 
@@ -21,8 +21,7 @@ class MixedClusterRun(MixedRun):
             self.start_another()
 
     def start_another(self):
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            address = f"127.0.0.1:{listener.getsockname()[1]}"
+        address = f"127.0.0.1:{free_port()}"
         self.links.append(self.new_relay(address))
         self.site.add(address, "--advertise", self.links[-1].address)
 

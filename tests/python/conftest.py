@@ -1,7 +1,6 @@
 import contextlib
 import importlib
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -46,12 +45,6 @@ def serve(sluice):
 def client(serve):
     """The only trainer of two servers."""
     return serve(trainers=1)(rank=0)
-
-
-@pytest.fixture
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @pytest.fixture

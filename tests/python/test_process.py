@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from servers import free_port
 
 INTERRUPTS = """
 import signal, socket, time, numpy as np, sluice
@@ -136,8 +137,8 @@ def test_remote_scope_example(run):
     assert "run7/touched selected_rows" in output and "sum: 7.5" in output
 
 
-def test_recommender_example_under_torchrun(run, torch, free_port, tmp_path):
-    torchrun = f"-m torch.distributed.run --nproc_per_node 2 --master_port {free_port}"
+def test_recommender_example_under_torchrun(run, torch, tmp_path):
+    torchrun = f"-m torch.distributed.run --nproc_per_node 2 --master_port {free_port()}"
     # Debian 12's torchrun cannot parse its own defaults for these two.
     torchrun += " --redirects=1 --tee=1 --monitor_interval=0.1"
     output = run(*torchrun.split(), "--log_dir", tmp_path, "examples/recommender.py")

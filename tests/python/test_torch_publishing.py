@@ -3,6 +3,7 @@ import threading
 import time
 
 import pytest
+from servers import free_port
 
 
 @pytest.fixture
@@ -252,8 +253,8 @@ def newer_torch(torch, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
 
-def test_every_kind_of_sharding_is_published_and_followed(sluice, newer_torch, run, free_port):
-    torchrun = f"-m torch.distributed.run --nproc-per-node 4 --master-port {free_port}".split()
+def test_every_kind_of_sharding_is_published_and_followed(sluice, newer_torch, run):
+    torchrun = f"-m torch.distributed.run --nproc-per-node 4 --master-port {free_port()}".split()
     with sluice.Server() as a, sluice.Server() as b:
         output = run(*torchrun, "tests/python/sharded_publishing.py", a.address, b.address)
     assert output.count("all is equal") == 4
