@@ -15,15 +15,18 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def make_certificates(*names, address="127.0.0.1"):
-    """Writes NAME.key, and its own certificate for `address` as NAME.pem. A name may be a path."""
+def make_certificates(*names, address="127.0.0.1", hosts=()):
+    """Writes NAME.key, and its own certificate for `address` and `hosts` as NAME.pem.
+
+    A name may be a path.
+    """
     if not shutil.which("openssl"):
         pytest.skip("needs openssl")
     for name in names:
         request = (
             "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1 "
             f"-subj /CN={Path(name).name} -addext subjectAltName=IP:{address}"
-        )
+        ) + "".join(f",DNS:{host}" for host in hosts)
         files = "-keyout", f"{name}.key", "-out", f"{name}.pem"
         subprocess.run([*request.split(), *files], check=True, capture_output=True)
 

@@ -95,7 +95,15 @@ Dialer::Dialer(std::unique_ptr<EventQueue> queue, NewLane new_lane)
 }
 
 std::shared_ptr<Lane> Dialer::Dial(const std::string& address, v1::Hello hello, Done done) {
-  std::shared_ptr<ClientLane> lane = new_lane_(loop_, address);
+  std::shared_ptr<ClientLane> lane =
+      new_lane_(loop_, address, hello.watches() ? "" : peers_->Find(address));
+  if (hello.watches()) {
+    done = [peers = peers_, address, then = std::move(done)](
+               const std::shared_ptr<ClientLane>& opened, absl::StatusOr<v1::Welcome> welcome) {
+      if (welcome.ok()) peers->Note(address, opened->peer(), opened);
+      then(opened, std::move(welcome));
+    };
+  }
   std::make_shared<DialAttempt>(lane, std::move(hello), std::move(done))->Start();
   return lane;
 }
@@ -118,11 +126,11 @@ absl::StatusOr<std::unique_ptr<Dialer>> NewGrpcDialer(const Credentials& credent
   RETURN_IF_ERROR(CheckToken(token));
   ASSIGN_OR_RETURN(const auto security, ClientCredentials(credentials));
   auto queue = std::make_unique<grpc::CompletionQueue>();
-  auto new_lane = [events = queue.get(), credentials, security, token](EventLoop& loop,
-                                                                       const std::string& address) {
+  auto new_lane = [events = queue.get(), credentials, security, token](
+                      EventLoop& loop, const std::string& address, const std::string& peer) {
     // The files are read again, since a certificate may have been rotated.
     const auto newest = ClientCredentials(credentials).value_or(security);
-    return std::make_shared<GrpcClientLane>(loop, *events, NewGrpcConnection(address, newest),
+    return std::make_shared<GrpcClientLane>(loop, *events, NewGrpcConnection(address, newest, peer),
                                             token);
   };
   return std::make_unique<Dialer>(std::make_unique<GrpcEventQueue>(std::move(queue)),

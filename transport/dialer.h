@@ -10,6 +10,7 @@
 #include "sluice/options.h"
 #include "transport/event_loop.h"
 #include "transport/socket_threads.h"
+#include "transport/watched_peers.h"
 
 namespace sluice {
 
@@ -20,8 +21,9 @@ class ClientLane;
 class Dialer {
  public:
   // Makes a lane to `address` that is not started yet, and whose events go to the dialer's queue.
-  using NewLane =
-      std::function<std::shared_ptr<ClientLane>(EventLoop& loop, const std::string& address)>;
+  // Unless `peer` is empty, it is the numeric address to connect to.
+  using NewLane = std::function<std::shared_ptr<ClientLane>(
+      EventLoop& loop, const std::string& address, const std::string& peer)>;
   using Done = std::function<void(const std::shared_ptr<ClientLane>&, absl::StatusOr<v1::Welcome>)>;
 
   // Destroying it waits until every lane is destroyed.
@@ -30,6 +32,9 @@ class Dialer {
   // Opens a lane, sends `hello` and reads the Welcome. `done` runs once, on the event loop. Cancel
   // the returned lane to give up.
   std::shared_ptr<Lane> Dial(const std::string& address, v1::Hello hello, Done done);
+
+  // For a dialer beside the one that watches a cluster. Call it before the first Dial.
+  void UsePeersOf(const Dialer& watching) { peers_ = watching.peers_; }
 
   EventLoop& loop() { return loop_; }
 
@@ -40,6 +45,7 @@ class Dialer {
 
  private:
   const NewLane new_lane_;
+  std::shared_ptr<WatchedPeers> peers_ = std::make_shared<WatchedPeers>();
   std::atomic<int> lane_channels_ = 0;
   std::atomic<int> socket_channels_ = 0;
   const std::unique_ptr<EventQueue> queue_;

@@ -125,7 +125,8 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerCredentials(
 }
 
 std::shared_ptr<grpc::Channel> NewGrpcConnection(
-    const std::string& address, const std::shared_ptr<grpc::ChannelCredentials>& credentials) {
+    const std::string& address, const std::shared_ptr<grpc::ChannelCredentials>& credentials,
+    const std::string& peer) {
   KeepGrpcAlive();
   grpc::ChannelArguments arguments;
   for (const Setting& setting : kSharedSettings) arguments.SetInt(setting.name, setting.value);
@@ -133,7 +134,9 @@ std::shared_ptr<grpc::Channel> NewGrpcConnection(
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
-  return grpc::CreateCustomChannel("dns:///" + address, credentials, arguments);
+  if (!peer.empty()) arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, address);
+  return grpc::CreateCustomChannel("dns:///" + (peer.empty() ? address : peer), credentials,
+                                   arguments);
 }
 
 void ConfigureServer(grpc::ServerBuilder& builder, absl::Duration ping_timeout) {

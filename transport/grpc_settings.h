@@ -27,9 +27,11 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ClientCredentials(
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerCredentials(
     const Credentials& credentials);
 
-// A grpc::Channel with a socket and a name lookup of its own, that ignores HTTP proxies.
+// A grpc::Channel with a socket and a name lookup of its own, that ignores HTTP proxies. With a
+// numeric `peer` it connects there, and `address` is only what a certificate must name.
 std::shared_ptr<grpc::Channel> NewGrpcConnection(
-    const std::string& address, const std::shared_ptr<grpc::ChannelCredentials>& credentials);
+    const std::string& address, const std::shared_ptr<grpc::ChannelCredentials>& credentials,
+    const std::string& peer = "");
 
 // The server pings each connection that has a call open and is idle for a second, and closes one
 // that does not answer within `ping_timeout`.

@@ -129,6 +129,7 @@ ClusterNode::ClusterNode(const ServerOptions& options, std::shared_ptr<ServerRes
       keeper_(options, std::move(arbiter), watch_, failures_,
               [this](absl::Duration patience) { return copies_.Report(patience); }) {
   context_.dialer = std::move(for_backups);
+  context_.dialer->UsePeersOf(*watch_dialer_);
   context_.wake = [this] { Wake(); };
 }
 

@@ -14,12 +14,25 @@ SEEDS = int(os.environ.get("SLUICE_CHAOS_SEEDS", "5"))
 ALONE = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
-def test_no_write_is_lost_or_repeated(bin_dir, package_dir, tmp_path, seed):
-    if not shutil.which("etcd"):
-        pytest.skip("needs etcd")
+@pytest.fixture
+def run_alone(bin_dir, package_dir, tmp_path):
     if subprocess.run([*ALONE, "true"]).returncode != 0:
         pytest.skip("needs user, network and process namespaces")
-    run = [sys.executable, Path(__file__).with_name("chaos_run.py"), bin_dir, tmp_path, str(seed)]
     variables = os.environ | {"PYTHONPATH": f"{package_dir}:{Path(__file__).parents[1]}"}
-    assert subprocess.run([*ALONE, *run], env=variables, timeout=4 * PATIENCE).returncode == 0
+
+    def run(script, *arguments):
+        command = [sys.executable, Path(__file__).with_name(script), bin_dir, tmp_path, *arguments]
+        return subprocess.run([*ALONE, *command], env=variables, timeout=4 * PATIENCE).returncode
+
+    return run
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_no_write_is_lost_or_repeated(run_alone, seed):
+    if not shutil.which("etcd"):
+        pytest.skip("needs etcd")
+    assert run_alone("chaos_run.py", str(seed)) == 0
+
+
+def test_failover_needs_no_name_server(run_alone):
+    assert run_alone("dns_outage_run.py") == 0

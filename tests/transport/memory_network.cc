@@ -344,7 +344,8 @@ MemoryRoute& MemoryNetwork::AddRoute() {
 
 std::unique_ptr<Dialer> MemoryNetwork::NewDialer() {
   std::unique_ptr<EventQueue> queue = NewQueue();
-  auto new_lane = [this, events = queue.get()](EventLoop& loop, const std::string& address) {
+  auto new_lane = [this, events = queue.get()](EventLoop& loop, const std::string& address,
+                                               const std::string&) {
     MemoryRoute* found = nullptr;
     {
       MutexLock lock(mutex_);
