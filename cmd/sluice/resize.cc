@@ -163,7 +163,9 @@ class ResizeCommand : public Command {
       const v1::ClusterMap& map = job.map();
       const auto is_pending = [&](const Change& change) {
         const MapServer* server = FindAddress(map, change.address);
-        return change.removes && server != nullptr && server->role() == MapServer::LEAVING;
+        if (server == nullptr) return false;
+        return change.removes ? server->role() == MapServer::LEAVING
+                              : server->state() == MapServer::DOWN;
       };
       const int moves = Summarize(map).moves;
       if (moves == 0 && std::ranges::none_of(changes, is_pending)) {
@@ -172,19 +174,25 @@ class ResizeCommand : public Command {
       }
       if (std::exchange(told, moves) != moves)
         std::cout << moves << " partitions still to move" << std::endl;
-      const absl::Status obstacle = FindObstacle(job);
+      const absl::Status obstacle = FindObstacle(job, changes);
       if (obstacle.ok()) able = Clock::now();
       if (Since(able) > options_.timeout || absl::IsFailedPrecondition(obstacle))
         return {obstacle.code(), Cat(obstacle.message(), "; the servers go on trying")};
     }
   }
 
-  static absl::Status FindObstacle(const v1::ServerStatus::Cluster& job) {
+  static absl::Status FindObstacle(const v1::ServerStatus::Cluster& job,
+                                   const std::vector<Change>& changes) {
     for (const MapPartition& partition : job.map().partitions()) {
       if (IsMoving(partition) && partition.failures() >= kFailuresToReport)
         return FailedPrecondition("a partition cannot be copied: ", partition.error());
     }
     if (!job.arbiter_error().empty()) return Unavailable(job.arbiter_error());
+    for (const Change& change : changes) {
+      const MapServer* server = FindAddress(job.map(), change.address);
+      if (!change.removes && server != nullptr && server->state() == MapServer::DOWN)
+        return Unavailable("the other servers cannot reach ", change.address);
+    }
     if (Summarize(job.map()).unserved == 0) return absl::OkStatus();
     return Unavailable("a server that has the only copy of some shards is not running");
   }

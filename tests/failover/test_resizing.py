@@ -70,6 +70,19 @@ def test_a_server_that_is_too_small_is_named_and_can_be_taken_away_again(new_clu
     assert np.array_equal(client.get("large"), value)
 
 
+def test_adding_a_server_that_has_gone_down_is_no_success(new_cluster, connect):
+    cluster = new_cluster("--backups", 1)
+    first, _ = cluster.begin(2)
+    connect(cluster)
+    added = cluster.add()
+    added.freeze()
+    cluster.wait_until_settled(cluster.servers[:2])
+    status, output = cluster.run(
+        "resize", "--add", added.address, "--servers", first, "--timeout=1"
+    )
+    assert status != 0 and f"cannot reach {added.address}" in output, output
+
+
 def test_a_resize_that_cannot_be_done_says_why(new_cluster, connect, start_pserver):
     cluster = new_cluster("--partitions", 1)
     (first,) = cluster.begin(1)
