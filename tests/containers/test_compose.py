@@ -18,6 +18,16 @@ services:
 """
 
 
+def with_fixed_addresses():
+    """Podman 4.3's name server often stops answering when a container starts or ends."""
+    servers = {f"pserver-{i}": f"10.77.0.{100 + i}" for i in range(3)}
+    services = {name: {"extra_hosts": servers} for name in (*servers, "trainer-0", "trainer-1")}
+    for name, address in servers.items():
+        services[name]["networks"] = {"default": {"ipv4_address": address}}
+    network = {"ipam": {"config": [{"subnet": "10.77.0.0/24"}]}}
+    return json.dumps({"services": services, "networks": {"default": network}})
+
+
 @pytest.fixture(scope="module")
 def compose_command(engine, tmp_path_factory):
     """Docker's own Compose. With Podman, it talks to a service that this fixture starts."""
@@ -39,11 +49,12 @@ def compose_command(engine, tmp_path_factory):
 def up(engine, image, compose_command, name, tmp_path):
     """Runs a Compose file until every service has exited 0, and returns their output.
 
-    The Compose command `then` runs after that, with its output in the file `result`.
+    `meanwhile` gets a function that runs Compose commands. The Compose command `then` runs at the
+    end, with its output in the file `result`.
     """
     (tmp_path / "closed.yaml").write_text("networks: {default: {internal: true}}")
 
-    def run(*files, then=(), **settings):
+    def run(*files, meanwhile=None, then=(), **settings):
         settings |= {"SLUICE_IMAGE": image, "SLUICE_TOKEN": secrets.token_hex(16)}
         variables = os.environ | settings
         files = [f"--file={file}" for file in (*files, tmp_path / "closed.yaml")]
@@ -52,6 +63,11 @@ def up(engine, image, compose_command, name, tmp_path):
         def containers():
             label = f"label=com.docker.compose.project={name}"
             return engine("ps", "-aq", "--filter", label).stdout.split()
+
+        def call(*words):
+            return subprocess.check_output(
+                [*compose, *words], env=variables, stdin=subprocess.DEVNULL, timeout=PATIENCE
+            )
 
         def has_started():
             # Compose waits for health checks, which Podman may not run unasked.
@@ -63,18 +79,17 @@ def up(engine, image, compose_command, name, tmp_path):
         try:
             wait_until(has_started)
             assert starting.returncode == 0
+            if meanwhile:
+                meanwhile(call)
             statuses = {engine.exit_status(container) for container in containers()}
             output = "".join(map(engine.logs, containers()))
-            print(output)
             assert statuses == {0}
             if then:
-                result = subprocess.check_output(
-                    [*compose, *then], env=variables, stdin=subprocess.DEVNULL, timeout=PATIENCE
-                )
-                (tmp_path / "result").write_bytes(result)
+                (tmp_path / "result").write_bytes(call(*then))
             return output
         finally:
             starting.kill()
+            print(*map(engine.logs, containers()))
             down = [*compose, "down", "--volumes", "--timeout=1"]
             subprocess.run(down, env=variables, timeout=PATIENCE)
 
@@ -97,6 +112,25 @@ def test_the_job_trains_adult_and_its_weights_come_out(up, adult, tmp_path):
     tensors = json.loads(model[8:data_start])
     tensors.pop("__metadata__", None)
     assert data_start + max(entry["data_offsets"][1] for entry in tensors.values()) == len(model)
+
+
+def test_a_job_with_backups_gains_a_server_and_outlives_another(up, tmp_path):
+    def disturb(compose):
+        def shown():
+            status = compose("exec", "-T", "pserver-0", "sluice", "status", "--json")
+            return json.loads(status)[0]
+
+        wait_until(lambda: shown()["step"] > 0)
+        compose("exec", "-T", "pserver-0", "sluice", "resize", "--add", "pserver-2:6170")
+        assert [server["backups"] for server in shown()["cluster"]["servers"]] == [4, 4, 4]
+        compose("kill", "pserver-1")
+        compose("rm", "--force", "pserver-1")
+
+    files = ROOT / "docker/compose.yaml", ROOT / "docker/compose.backups.yaml"
+    (tmp_path / "fixed.yaml").write_text(with_fixed_addresses())
+    output = up(*files, tmp_path / "fixed.yaml", meanwhile=disturb, TRAINER_FLAGS="--steps 4000")
+    assert "pserver-1:6170 is down" in output and "AUC" in output
+    assert "begin anew" not in output
 
 
 def test_the_ring_forms_on_cpus(up, tmp_path):

@@ -79,13 +79,14 @@ def kubectl(tmp_path):
         yield run
 
 
-def test_the_manifests_give_four_pods_under_the_restricted_policy(kubectl, tmp_path):
-    shutil.copytree(ROOT / "docker/kubernetes", tmp_path / "manifests")
-    (tmp_path / "manifests/token").write_text(secrets.token_hex(32))
+@pytest.mark.parametrize("folder", ["kubernetes", "kubernetes-backups"])
+def test_the_manifests_give_four_pods_under_the_restricted_policy(kubectl, folder, tmp_path):
+    shutil.copytree(ROOT / "docker", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "kubernetes/token").write_text(secrets.token_hex(32))
     policy = "pod-security.kubernetes.io/enforce=restricted"
     kubectl("label", "namespace", "default", policy).check_returncode()
 
-    applied = kubectl("apply", "--validate=strict", "--warnings-as-errors", "-k", "manifests")
+    applied = kubectl("apply", "--validate=strict", "--warnings-as-errors", "-k", folder)
     assert applied.returncode == 0, applied.stderr
 
     def pods(*options):
