@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(Sluice VERSION 0.1.0 LANGUAGES C CXX
+project(Sluice VERSION 0.2.0 LANGUAGES C CXX
   DESCRIPTION "gRPC parameter server, variable store and NCCL rendezvous")
 
 set(SLUICE_CUDA AUTO CACHE STRING "Build the GPU paths: ON, OFF or AUTO")
@@ -43,6 +43,9 @@ endif()
 if(SKBUILD)
   install(TARGETS sluice_python LIBRARY DESTINATION sluice)
   install(TARGETS pserver trainer sluice RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  if(SLUICE_BUNDLED_LICENSES)
+    install(DIRECTORY ${SLUICE_BUNDLED_LICENSES}/ DESTINATION ${SKBUILD_METADATA_DIR}/licenses/bundled)
+  endif()
 elseif(SLUICE_INSTALL)
   include(cmake/Install.cmake)
   if(PROJECT_IS_TOP_LEVEL)

@@ -12,5 +12,7 @@ if(SLUICE_SANITIZE)
   target_compile_options(sluice_ops PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
 endif()
 if(SLUICE_WITH_CUDA)
-  target_compile_definitions(sluice_ops PRIVATE SLUICE_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
+  set(SLUICE_CUBLAS_DIR ${CUDAToolkit_LIBRARY_DIR} CACHE PATH
+    "Where programs look for cuBLAS if the loader does not find it")
+  target_compile_definitions(sluice_ops PRIVATE SLUICE_CUBLAS_DIR="${SLUICE_CUBLAS_DIR}")
 endif()

@@ -8,7 +8,7 @@ resources: [pservers.yaml, trainers.yaml]
 images:
   - name: sluice
     newName: sluice
-    newTag: 0.1.0
+    newTag: 0.2.0
 secretGenerator:
   - name: sluice-token
     files: [token]

@@ -41,10 +41,14 @@ class Cublas {
 
  private:
   Cublas() {
+    // The next version has the same calls, and lets one build serve machines with either.
     const std::string name = Cat("libcublas.so.", CUBLAS_VER_MAJOR);
-    void* library = dlopen(name.c_str(), RTLD_LAZY);
-    if (library == nullptr)
-      library = dlopen(Cat(SLUICE_CUDA_LIBRARY_DIR, "/", name).c_str(), RTLD_LAZY);
+    const std::string next = Cat("libcublas.so.", CUBLAS_VER_MAJOR + 1);
+    const std::string folder = SLUICE_CUBLAS_DIR "/";
+    void* library = nullptr;
+    for (const std::string& path : {name, folder + name, next, folder + next}) {
+      if (library == nullptr) library = dlopen(path.c_str(), RTLD_LAZY);
+    }
     const auto find = [&](auto& function, const char* symbol) {
       function = reinterpret_cast<std::decay_t<decltype(function)>>(dlsym(library, symbol));
       return function != nullptr;
@@ -52,7 +56,7 @@ class Cublas {
     if (library == nullptr || !find(create_, "cublasCreate_v2") ||
         !find(set_stream_, "cublasSetStream_v2") || !find(sgemm_, "cublasSgemm_v2") ||
         !find(describe_, "cublasGetStatusString")) {
-      loaded_ = FailedPrecondition("cannot load ", name, " (", dlerror(),
+      loaded_ = FailedPrecondition("cannot load ", name, " or ", next, " (", dlerror(),
                                    "); add its folder to LD_LIBRARY_PATH");
     }
   }
