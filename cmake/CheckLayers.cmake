@@ -56,5 +56,5 @@ foreach(folder include core serde params cluster transport server client collect
   endforeach()
 endforeach()
 if(problems)
-  message(FATAL_ERROR "${problems}docs/architecture.md says what each folder may include.")
+  message(FATAL_ERROR "${problems}cmake/CheckLayers.cmake says what each folder may include.")
 endif()

@@ -17,7 +17,7 @@ install(FILES proto/checkpoint.proto proto/rendezvous.proto proto/send_recv.prot
 
 set(doc_dir ${CMAKE_INSTALL_DATAROOTDIR}/doc/sluice-ps)
 install(FILES LICENSE README.md DESTINATION ${doc_dir})
-install(DIRECTORY docs DESTINATION ${doc_dir})
+install(DIRECTORY docs monitoring DESTINATION ${doc_dir})
 
 set(config_dir ${CMAKE_INSTALL_LIBDIR}/cmake/Sluice)
 install(EXPORT SluiceTargets NAMESPACE Sluice:: DESTINATION ${config_dir})

@@ -37,7 +37,7 @@ class Host:
     def __init__(self, name, folder, stack, beside=None):
         self._folder, self._stack, self._started = folder / name, stack, 0
         self._folder.mkdir()
-        unshare = [*beside._enter, "unshare"] if beside else ["unshare", "--map-root-user"]
+        unshare = [*beside.enter, "unshare"] if beside else ["unshare", "--map-root-user"]
         holder = stack.enter_context(
             subprocess.Popen(
                 [*unshare, "--net", "--mount", "--uts", "sh", "-c", "echo ready; exec cat"],
@@ -48,15 +48,15 @@ class Host:
         if holder.stdout.readline() != b"ready\n":
             pytest.skip("needs user, network, mount and UTS namespaces")
         self.pid = holder.pid
-        self._enter = ["nsenter", f"--target={self.pid}", "--user", "--net", "--mount", "--uts"]
-        self._enter += ["--preserve-credentials", f"--wd={self._folder}"]
+        self.enter = ["nsenter", f"--target={self.pid}", "--user", "--net", "--mount", "--uts"]
+        self.enter += ["--preserve-credentials", f"--wd={self._folder}"]
         known = {"localhost": "127.0.0.1", **ADDRESSES, name: "127.0.1.1"}
         hosts = self._folder / "hosts"
         hosts.write_text("".join(f"{address} {host}\n" for host, address in known.items()))
         self.set_up(f"hostname {name} && mount --bind '{hosts}' /etc/hosts && ip link set lo up")
 
     def set_up(self, script):
-        if subprocess.run([*self._enter, "sh", "-c", script]).returncode != 0:
+        if subprocess.run([*self.enter, "sh", "-c", script]).returncode != 0:
             pytest.skip(f"cannot set up a host: {script}")
 
     def start(self, *command, **variables):
@@ -64,7 +64,7 @@ class Host:
         self._started += 1
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("SLUICE_TOKEN")}
         program = Program(
-            [*self._enter, "unshare", "--pid", "--kill-child", *map(str, command)],
+            [*self.enter, "unshare", "--pid", "--kill-child", *map(str, command)],
             self._folder / f"{self._started}.log",
             inherited | {name: str(value) for name, value in variables.items()},
         )

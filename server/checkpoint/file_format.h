@@ -13,7 +13,7 @@
 #include "sluice/variable.h"
 
 // One server's file: a header, a preamble, arrays with checksums, and a manifest that describes
-// them. docs/checkpoints.md has the layout.
+// them. docs/formats.md has the layout.
 namespace sluice::checkpoint {
 
 inline constexpr uint32_t kFormatVersion = 2;

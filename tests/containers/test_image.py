@@ -1,7 +1,9 @@
 import json
+import re
 import secrets
 
 import pytest
+from manual import check_script, ring_guide
 from waiting import wait_until
 
 SERVERS = "pserver-0:6170,pserver-1:6170"
@@ -118,3 +120,14 @@ def test_sigterm_ends_a_process_that_waits(engine, hosts):
     assert not engine.is_healthy(waiting)
     engine("stop", "-t", "60", waiting)
     assert engine.exit_status(waiting) == 128 + 15
+
+
+def test_the_guide_to_rings_ends_in_a_running_job(engine, image, name, tmp_path):
+    script = ring_guide().replace("docker ", f"{engine.program} ")
+    script = re.sub(r"(RANK=\d) sluice", rf"\1 {image}", script)
+    script = re.sub(r"\b(alpha|beta|ring)\b", rf"{name}-\1", script)
+    try:
+        check_script(script.replace("network create", "network create --internal"), tmp_path)
+    finally:
+        engine("rm", "--force", f"{name}-alpha", f"{name}-beta", check=False)
+        engine("network", "rm", f"{name}-ring", check=False)

@@ -1,4 +1,14 @@
-"""Paddle 1.8.5 is the judge. Opt in with SLUICE_PADDLE_PYTHON, as docs/fluid.md describes."""
+r"""Compares with the servers of Paddle 1.8.5, which needs Python 3.7:
+
+micromamba create -y -p ~/paddle -c conda-forge python=3.7 pip
+~/paddle/bin/pip install --no-deps paddlepaddle==1.8.5
+~/paddle/bin/pip install 'numpy<1.20' protobuf==3.20.3 'scipy<=1.3.1' nltk==3.4.5 gast==0.3.3 \
+  opencv-python-headless==4.1.2.30 'urllib3<2' requests six decorator astor pillow funcsigs \
+  prettytable objgraph graphviz pyyaml rarfile
+SLUICE_PADDLE_PYTHON=~/paddle/bin/python python3 -m pytest -s tests/fluid/test_real_paddle.py
+
+With SLUICE_RECORD=1 too, it makes the recording of test_replay.py again.
+"""
 
 import os
 import re

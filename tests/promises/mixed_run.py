@@ -18,7 +18,7 @@ from waiting import wait_until
 MODES = ["sync", "async", "ssp", "geo", "store"]
 TRAINERS = 2
 LIMIT = 40 * MIB
-# What a server may hold beyond its limit, as docs/security.md states it.
+# What a server may hold beyond its limit, as docs/operations.md states it.
 ALLOWANCE = 128 * MIB
 # A call that runs this much past its timeout has hung.
 SLACK = 10

@@ -2,7 +2,6 @@
 
 import importlib.util
 import re
-from pathlib import Path
 
 import pytest
 from servers import free_port
@@ -160,10 +159,3 @@ def test_next_day_example(run, bin_dir, tmp_path, monkeypatch):
 def test_follow_weights_example(run, torch):
     output = run("examples/follow_weights.py", launch="--trainers 2")
     assert "[trainer 1] version 5: error 0.0000" in output
-
-
-def test_the_manuals_first_examples_run(run):
-    root = Path(__file__).parents[2]
-    for page in (root / "docs/python.md", *root.glob("README.md")):
-        for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)[:1]:
-            assert run("-c", example)

@@ -9,14 +9,23 @@
 
 namespace sluice {
 
-// The capabilities, which docs/protocol.md describes.
+// The capabilities. Each names something that a peer can do beyond release 1.
+
+// The server holds a push until it is confirmed.
 inline constexpr char kHeldPushes[] = "held-pushes";
+// The server or the client takes part in a Review.
 inline constexpr char kReviews[] = "reviews";
+// The server takes edits, scans, imports, padding ids and withdrawals.
 inline constexpr char kEdits[] = "edits";
+// The server pools bags, and compares rows by their digests.
 inline constexpr char kRowForms[] = "row-forms";
+// The server takes messages whose chunks are smaller than the link's.
 inline constexpr char kChunkSizes[] = "chunk-sizes";
+// The server stores float8, complex numbers, and unsigned integers beyond uint8.
 inline constexpr char kMoreDTypes[] = "more-dtypes";
+// The server has deltas, slices, joint commits, tied variables and earlier versions.
 inline constexpr char kDeltas[] = "deltas";
+// The client follows a cluster's map.
 inline constexpr char kClusters[] = "clusters";
 
 // What one end of a link says about itself in Hello or Welcome. Release 1 says nothing, so a
