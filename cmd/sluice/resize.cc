@@ -7,6 +7,7 @@
 #include "cmd/sluice/status_report.h"
 #include "cmd/sluice/subcommand.h"
 #include "core/text.h"
+#include "core/thread/clock.h"
 #include "transport/messages/cluster_map.h"
 
 namespace sluice {
