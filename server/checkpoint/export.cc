@@ -8,6 +8,7 @@
 #include "core/text.h"
 #include "serde/files/name_filter.h"
 #include "server/checkpoint/reading.h"
+#include "transport/messages/published.h"
 #include "transport/messages/values.h"
 
 namespace sluice {

@@ -12,6 +12,7 @@
 #include "core/tensor/shape.h"
 #include "core/text.h"
 #include "server/checkpoint/loader.h"
+#include "transport/messages/published.h"
 #include "transport/messages/values.h"
 
 namespace sluice::checkpoint {

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "transport/channel/channel.h"
+#include "transport/event_loop.h"
 
 namespace sluice::test {
 
