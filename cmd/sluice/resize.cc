@@ -104,6 +104,13 @@ class ResizeCommand : public Command {
     return found != map.servers().end() ? &*found : nullptr;
   }
 
+  // Whether a server that is to go is still there, or one that was added is down.
+  static bool IsPending(const v1::ClusterMap& map, const Change& change) {
+    const MapServer* server = FindAddress(map, change.address);
+    return server != nullptr && (change.removes ? server->role() == MapServer::LEAVING
+                                                : server->state() == MapServer::DOWN);
+  }
+
   // The map may know the server by another name, and one that is to be removed may be gone.
   absl::StatusOr<std::optional<MapServer>> Identify(ClusterContact& cluster,
                                                     const std::string& address,
@@ -162,12 +169,7 @@ class ResizeCommand : public Command {
     for (Clock::time_point able = Clock::now();; absl::SleepFor(kAskEvery)) {
       ASSIGN_OR_RETURN(const v1::ServerStatus::Cluster job, cluster.Ask(StatusRequest()));
       const v1::ClusterMap& map = job.map();
-      const auto is_pending = [&](const Change& change) {
-        const MapServer* server = FindAddress(map, change.address);
-        if (server == nullptr) return false;
-        return change.removes ? server->role() == MapServer::LEAVING
-                              : server->state() == MapServer::DOWN;
-      };
+      const auto is_pending = [&](const Change& change) { return IsPending(map, change); };
       const int moves = Summarize(map).moves;
       if (moves == 0 && std::ranges::none_of(changes, is_pending)) {
         std::cout << ClusterText(job);
@@ -190,8 +192,7 @@ class ResizeCommand : public Command {
     }
     if (!job.arbiter_error().empty()) return Unavailable(job.arbiter_error());
     for (const Change& change : changes) {
-      const MapServer* server = FindAddress(job.map(), change.address);
-      if (!change.removes && server != nullptr && server->state() == MapServer::DOWN)
+      if (!change.removes && IsPending(job.map(), change))
         return Unavailable("the other servers cannot reach ", change.address);
     }
     if (Summarize(job.map()).unserved == 0) return absl::OkStatus();
