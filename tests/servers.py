@@ -8,6 +8,9 @@ import urllib.request
 from pathlib import Path
 
 import pytest
+from waiting import PATIENCE
+
+METRICS = ["--metrics-listen", "127.0.0.1:0"]
 
 
 def free_port():
@@ -31,8 +34,13 @@ def make_certificates(*names, address="127.0.0.1", hosts=()):
         subprocess.run([*request.split(), *files], check=True, capture_output=True)
 
 
+def metrics_page(log):
+    """The page of the server that has written `log`. It needs the flags `METRICS`."""
+    url = re.search(r"metrics at (\S+/metrics)", log)[1]
+    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with without_proxy.open(url, timeout=PATIENCE) as response:
+        return response.read().decode()
+
+
 def read_metric(log, name):
-    """A count from the page of the server that has written `log`. It needs --metrics-listen."""
-    address = re.search(r"metrics at (\S+)", log)[1]
-    page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address).read()
-    return int(re.search(rf"\nsluice_{name} (\d+)", page.decode())[1])
+    return int(re.search(rf"\nsluice_{name} (\d+)", metrics_page(log))[1])

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from test_metrics import METRICS, page_of
+from servers import METRICS, metrics_page
 from waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -103,6 +103,6 @@ def test_a_real_job_has_every_metric_that_they_use(start_pserver, start_trainer,
     )
     for rank in range(2):
         start_trainer([server], rank)
-    wait_until(lambda: "sluice_checkpoint_step" in page_of(server))
+    wait_until(lambda: "sluice_checkpoint_step" in metrics_page(server.log()))
     used = set(re.findall(r"sluice_\w+", ALERTS.read_text() + " ".join(QUERIES)))
-    assert used <= set(re.findall(r"^sluice_\w+", page_of(server), re.M))
+    assert used <= set(re.findall(r"^sluice_\w+", metrics_page(server.log()), re.M))

@@ -4,12 +4,11 @@ import shutil
 import signal
 import socket
 import subprocess
-import urllib.request
 
 import pytest
+from servers import METRICS, metrics_page
 from waiting import PATIENCE, wait_until
 
-METRICS = ["--metrics-listen", "127.0.0.1:0"]
 ODD_TABLE = """
 [[tables]]
 name = 'a "b" \\ {c} é'
@@ -18,15 +17,9 @@ optimizer = { type = "sgd", lr = 0.1 }
 """
 
 
-def page_of(server):
-    url = re.search(r"metrics at (\S+/metrics)", server.log())[1]
-    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with without_proxy.open(url, timeout=PATIENCE) as response:
-        return response.read().decode()
-
-
 def metrics_of(server):
-    samples = [line.rsplit(" ", 1) for line in page_of(server).splitlines() if line[0] != "#"]
+    lines = metrics_page(server.log()).splitlines()
+    samples = [line.rsplit(" ", 1) for line in lines if line[0] != "#"]
     return {name: float(value) for name, value in samples}
 
 
@@ -93,7 +86,9 @@ def test_names_stay_text_and_series_are_bounded(odd_server):
 )
 def test_promtool_accepts_the_page(odd_server):
     command = ["promtool", "check", "metrics"]
-    result = subprocess.run(command, input=page_of(odd_server), capture_output=True, text=True)
+    result = subprocess.run(
+        command, input=metrics_page(odd_server.log()), capture_output=True, text=True
+    )
     assert (result.returncode, result.stdout + result.stderr) == (0, "")
 
 

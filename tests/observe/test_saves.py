@@ -1,6 +1,7 @@
 """Checkpoints, as status, metrics and traces show them."""
 
-from test_metrics import METRICS, metrics_of
+from servers import METRICS
+from test_metrics import metrics_of
 from test_trace import named, read_trace
 from waiting import wait_until
 

@@ -39,3 +39,16 @@ def build_consumer(tmp_path):
         return output
 
     return build
+
+
+@pytest.fixture
+def clean_debian(tmp_path):
+    """Makes a minimal root of a Debian suite. Returns it, and what runs a command inside it."""
+    root = tmp_path / "root"
+
+    def make(suite):
+        subprocess.run(["debootstrap", "--variant=minbase", suite, root], check=True)
+        return root, ["unshare", "--pid", "--fork", "--mount-proc", f"--root={root}"]
+
+    yield make
+    shutil.rmtree(root, ignore_errors=True)

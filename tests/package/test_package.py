@@ -74,18 +74,16 @@ def test_fetch_content_builds_only_the_library(build_consumer, tmp_path):
 
 
 @pytest.mark.skipif(not os.environ.get("SLUICE_TEST_DEB"), reason="set SLUICE_TEST_DEB to a .deb")
-def test_deb_works_in_a_clean_debian(data_dir, tmp_path):
+def test_deb_works_in_a_clean_debian(data_dir, clean_debian):
     if not (data_dir / "adult").is_dir():
         pytest.skip(f"{data_dir}/adult is missing")
     (package,) = glob.glob(os.environ["SLUICE_TEST_DEB"])
-    root = tmp_path / "root"
-    subprocess.run(["debootstrap", "--variant=minbase", "bookworm", root], check=True)
+    root, isolated = clean_debian("bookworm")
     shutil.copy(package, root / "sluice.deb")
     shutil.copytree(data_dir / "adult", root / "adult")
     shutil.copytree(ROOT / "tests/package/consumer", root / "consumer")
 
     def inside(script):
-        isolated = ["unshare", "--pid", "--fork", "--mount-proc", f"--root={root}"]
         variables = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "DEBIAN_FRONTEND": "noninteractive"}
         return output_of(*isolated, "sh", "-ec", script, env=variables)
 
@@ -101,4 +99,3 @@ def test_deb_works_in_a_clean_debian(data_dir, tmp_path):
     inside("apt-get install -y --no-install-recommends cmake g++ make")
     inside("cmake -S /consumer -B /output; cmake --build /output")
     assert inside("/output/tour") == TOUR_OUTPUT
-    shutil.rmtree(root)

@@ -9,6 +9,7 @@ import sys
 import zipfile
 
 import pytest
+from beside import check_beside
 from manual import ROOT, check_output, examples
 from waiting import PATIENCE
 
@@ -19,18 +20,6 @@ pytestmark = pytest.mark.skipif(
 DEMO = "sluice launch --servers 2 --trainers 2 -- trainer"
 (EXAMPLE,) = examples("README.md", "python")
 (WITHOUT_TORCH,) = examples("docs/client.md", "python")
-BESIDE = """
-with sluice.Server() as server, sluice.Client(server.address) as client:
-    client.put("x", torch.arange(3))
-    with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
-        assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=60)
-    print(client.get("x", device="cpu"))  # prints tensor([0, 1, 2])
-    for throws in (lambda: torch.ones(2) @ torch.ones(3), lambda: client.get("y")):
-        try:
-            throws()
-        except (RuntimeError, sluice.Error) as error:
-            print(type(error).__name__)  # prints NotFoundError
-"""
 
 
 def shell(script, *prefix, program=None, **variables):
@@ -53,7 +42,7 @@ def try_without_torch(run, wheels):
 def try_with_torch(run):
     check_output(EXAMPLE, run("python3", program=EXAMPLE))
     for order in itertools.permutations(["sluice", "torch", "grpc"]):
-        check_output(BESIDE, run("python3", program=f"import {', '.join(order)}{BESIDE}"))
+        check_beside(order, lambda program: run("python3", program=program))
 
 
 def test_each_wheel_has_the_programs_and_the_licences_and_no_other_library(tmp_path):
@@ -74,11 +63,9 @@ def test_each_wheel_has_the_programs_and_the_licences_and_no_other_library(tmp_p
 
 # Debian 11 has an older glibc and libstdc++ than those of the machine that builds.
 @pytest.mark.parametrize("suite", ["bookworm", "bullseye"])
-def test_in_a_clean_debian(suite, tmp_path):
-    root = tmp_path / "root"
-    subprocess.run(["debootstrap", "--variant=minbase", suite, root], check=True)
+def test_in_a_clean_debian(suite, clean_debian):
+    root, isolated = clean_debian(suite)
     shutil.copytree(ROOT / "dist", root / "dist")
-    isolated = ["unshare", "--pid", "--fork", "--mount-proc", f"--root={root}"]
 
     def run(script, **options):
         return shell(script, *isolated, PATH="/venv/bin:/usr/sbin:/usr/bin:/sbin:/bin", **options)
@@ -94,7 +81,6 @@ def test_in_a_clean_debian(suite, tmp_path):
         try_without_torch(run, "/dist")
         run(f"{apt} python3-torch python3-grpcio")
         try_with_torch(run)
-    shutil.rmtree(root)
 
 
 @pytest.mark.parametrize("version", ["3.10", "3.13"])

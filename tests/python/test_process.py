@@ -4,6 +4,7 @@ import importlib.util
 import re
 
 import pytest
+from beside import check_beside
 from servers import free_port
 
 INTERRUPTS = """
@@ -108,27 +109,11 @@ last_to_go = Slow()
     assert run("-c", script) == ""
 
 
-BESIDE = """
-import {}
-from concurrent.futures import ThreadPoolExecutor
-with sluice.Server() as server, sluice.Client(server.address) as client:
-    client.put("x", torch.arange(3))
-    with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
-        print(channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=60))
-    print(client.get("x", device="cpu"))
-    for throws in (lambda: torch.ones(2) @ torch.ones(3), lambda: client.get("y")):
-        try:
-            throws()
-        except (RuntimeError, sluice.Error):
-            print("caught")
-"""
-
-
 @pytest.mark.parametrize("order", ["sluice, torch, grpc", "grpc, torch, sluice"])
 def test_imports_beside_torch_and_grpcio(run, torch, order):
     if not importlib.util.find_spec("grpc"):
         pytest.skip("needs grpcio")
-    assert "b'\\x08\\x01'\ntensor([0, 1, 2])\ncaught\ncaught" in run("-c", BESIDE.format(order))
+    check_beside(order.split(", "), lambda program: run("-c", program))
 
 
 def test_remote_scope_example(run):
