@@ -21,7 +21,9 @@ services:
 def with_fixed_addresses():
     """Podman 4.3's name server often stops answering when a container starts or ends."""
     servers = {f"pserver-{i}": f"10.77.0.{100 + i}" for i in range(3)}
-    services = {name: {"extra_hosts": servers} for name in (*servers, "trainer-0", "trainer-1")}
+    # gRPC's own resolver would still ask it for each name's IPv6 address.
+    fixed = {"extra_hosts": servers, "environment": {"GRPC_DNS_RESOLVER": "native"}}
+    services = {name: dict(fixed) for name in (*servers, "trainer-0", "trainer-1")}
     for name, address in servers.items():
         services[name]["networks"] = {"default": {"ipv4_address": address}}
     network = {"ipam": {"config": [{"subnet": "10.77.0.0/24"}]}}
