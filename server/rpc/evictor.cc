@@ -84,6 +84,11 @@ bool Evictor::Evict(const MemoryBudget::Shortfall& shortfall, bool what_it_can) 
 void Evictor::Reclaim(const MemoryBudget::Shortfall& shortfall) {
   auto progress_at = std::chrono::steady_clock::now();
   std::optional<std::chrono::steady_clock::time_point> hope_at;
+  // A trainer is never evicted. But it can have an answer, and push, before the thread that sent
+  // that answer has let go of it.
+  uint64_t pinned = 0;
+  for (const std::shared_ptr<MemoryAccount>& account : Accounts()) pinned += account->pinned();
+  if (pinned >= shortfall()) hope_at = progress_at;
   ++waiting_;
   for (uint64_t least = UINT64_MAX;;) {
     const bool coming = Evict(shortfall, /*what_it_can=*/false);
