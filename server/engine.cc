@@ -151,6 +151,7 @@ absl::StatusOr<PartitionCopy> Engine::TakeCopy() {
 Engine::~Engine() {
   gate_.Close();
   Drain();
+  edits_.ReleaseAll();
   StopThreads();
   // A restore that is under way goes through this engine, which must still be whole.
   if (checkpoints_ != nullptr) checkpoints_->StopThread();
@@ -273,7 +274,8 @@ void Engine::Drain() {
   applier_.StopWaiting();
   sessions_.Close(Stopping());
   waiting_.Close(Stopping());
-  edits_.ReleaseAll();
+  // Behind a closed gate, the clients finish their edits with the backup, which must keep them.
+  if (!gate_.closed()) edits_.ReleaseAll();
   rendezvous_.Shutdown(Stopping());
 }
 

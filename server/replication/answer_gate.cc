@@ -34,6 +34,11 @@ void AnswerGate::Close() {
   freed_after_the_lock.swap(held_);
 }
 
+bool AnswerGate::closed() const {
+  MutexLock lock(mutex_);
+  return closed_;
+}
+
 bool AnswerGate::has_lease() const {
   MutexLock lock(mutex_);
   return HasLease();

@@ -23,6 +23,7 @@ class AnswerGate {
   void Release();
   // Drops the answers, now and later.
   void Close();
+  bool closed() const;
 
   // Whether no backup can have taken over.
   bool has_lease() const;

@@ -7,7 +7,7 @@ import pytest
 from servers import make_certificates, read_metric
 from servers_of_cluster import TOKEN
 from waiting import wait_until
-from workloads import CountingJob, Store, SyncJob
+from workloads import CountingJob, Store, SyncJob, TunedJob
 
 ONES = np.ones((96, 64), np.float32)
 
@@ -94,7 +94,9 @@ def test_servers_that_all_stop_lose_nothing_and_plain_ones_restore_their_checkpo
         assert train(sluice, client, 1) == 6
 
 
-@pytest.mark.parametrize("kind, ending", [(CountingJob, "kill"), (SyncJob, "stop")])
+@pytest.mark.parametrize(
+    "kind, ending", [(CountingJob, "kill"), (SyncJob, "stop"), (TunedJob, "stop")]
+)
 def test_without_the_arbiter_training_goes_on_and_failover_waits(start_job, etcd, kind, ending):
     flags = "--failover-timeout", "0.5s", "--metrics-listen", "127.0.0.1:0", "--drain-timeout", 1
     cluster, job = start_job(kind, 2, *flags, etcd=etcd)

@@ -128,6 +128,34 @@ class SyncJob(Workload):
         assert self.digest == undisturbed.digest
 
 
+class TunedJob(Workload):
+    """A tool changes the learning rate without a pause. The rows stay equal only if every
+    partition makes each change between the same two steps."""
+
+    server_flags = ("--trainers", 1)
+    IDS = np.arange(300)
+
+    def work(self, index):
+        sluice = self.sluice
+        with self.connect(0 if index == 0 else None) as client:
+            if index == 1:
+                wait_until(lambda: self.steps[0])
+                for step in self.each_step(index):
+                    client.set_optimizer(sluice.SGD(lr=1 + step % 2))
+                return
+            client.declare_table("rows", 1, sluice.SGD(lr=1), init_scale=0)
+            rows = sluice.SelectedRows(self.IDS, np.full((len(self.IDS), 1), -1, np.float32))
+            for _ in self.each_step(index):
+                client.push_pull({"rows": rows})
+            self._threads[1].join()
+            self.sums = set(client.get("rows").values.flat)
+            client.finish()
+
+    def check(self):
+        self.end()
+        assert len(self.sums) == 1 and self.steps[0] < min(self.sums) < 2 * self.steps[0]
+
+
 class CountingJob(Workload):
     """Every push adds 1 to all elements, so they say how many pushes have applied."""
 
