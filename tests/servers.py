@@ -42,5 +42,11 @@ def metrics_page(log):
         return response.read().decode()
 
 
+def read_metrics(log):
+    """Each sample's value, by its name with its labels."""
+    samples = [line.rsplit(" ", 1) for line in metrics_page(log).splitlines() if line[0] != "#"]
+    return {name: float(value) for name, value in samples}
+
+
 def read_metric(log, name):
-    return int(re.search(rf"\nsluice_{name} (\d+)", metrics_page(log))[1])
+    return read_metrics(log)[f"sluice_{name}"]

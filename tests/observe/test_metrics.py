@@ -6,7 +6,7 @@ import socket
 import subprocess
 
 import pytest
-from servers import METRICS, metrics_page
+from servers import METRICS, metrics_page, read_metrics
 from waiting import PATIENCE, wait_until
 
 ODD_TABLE = """
@@ -17,12 +17,6 @@ optimizer = { type = "sgd", lr = 0.1 }
 """
 
 
-def metrics_of(server):
-    lines = metrics_page(server.log()).splitlines()
-    samples = [line.rsplit(" ", 1) for line in lines if line[0] != "#"]
-    return {name: float(value) for name, value in samples}
-
-
 def test_bytes_requests_and_errors_match_the_traffic(start_pserver, sluice_command, tensor_file):
     server = start_pserver(*METRICS)
     to = ["--servers", server.address]
@@ -31,7 +25,7 @@ def test_bytes_requests_and_errors_match_the_traffic(start_pserver, sluice_comma
     assert sluice_command("get", "a", tensor_file, *to).returncode == 0
     assert sluice_command("put", "d", tensor_file, "--fluid", *to).returncode == 0
     assert sluice_command("get", "none", tensor_file, "--fluid", *to).returncode == 1
-    metrics = metrics_of(server)
+    metrics = read_metrics(server.log())
     assert metrics['sluice_received_bytes_total{op="put"}'] == 12000
     assert metrics['sluice_sent_bytes_total{op="get"}'] == 4000
     assert metrics['sluice_request_duration_seconds_count{op="put"}'] == 3
@@ -47,12 +41,12 @@ def test_bytes_requests_and_errors_match_the_traffic(start_pserver, sluice_comma
 def test_a_frozen_trainer_shows_as_holding_up_the_step(start_pserver, start_trainer, status_of):
     server = start_pserver(*METRICS, "--trainers", 2, "--heartbeat-timeout", PATIENCE)
     slow = [start_trainer([server], rank) for rank in range(2)][1]
-    wait_until(lambda: metrics_of(server)["sluice_step"] >= 3)
+    wait_until(lambda: read_metrics(server.log())["sluice_step"] >= 3)
     slow.send_signal(signal.SIGSTOP)
     waited = 'sluice_trainer_waited_seconds_total{rank="0"}'
-    before = metrics_of(server)[waited]
-    wait_until(lambda: metrics_of(server)[waited] > before + 1)
-    metrics = metrics_of(server)
+    before = read_metrics(server.log())[waited]
+    wait_until(lambda: read_metrics(server.log())[waited] > before + 1)
+    metrics = read_metrics(server.log())
     step = metrics["sluice_step"]
     assert [metrics[f'sluice_trainer_steps{{rank="{r}"}}'] for r in "01"] == [step + 1, step]
     assert [metrics[f'sluice_trainer_holding_up{{rank="{r}"}}'] for r in "01"] == [0, 1]
@@ -63,7 +57,7 @@ def test_a_frozen_trainer_shows_as_holding_up_the_step(start_pserver, start_trai
     assert all(metrics[f'sluice_table_rows{{table="{t["name"]}"}}'] == t["rows"] for t in tables)
     slow.send_signal(signal.SIGCONT)
     held_up = 'sluice_trainer_held_up_seconds_total{rank="1"}'
-    wait_until(lambda: metrics_of(server)[held_up] > metrics[held_up] + 0.5)
+    wait_until(lambda: read_metrics(server.log())[held_up] > metrics[held_up] + 0.5)
 
 
 @pytest.fixture
@@ -74,7 +68,7 @@ def odd_server(start_pserver, tmp_path):
 
 
 def test_names_stay_text_and_series_are_bounded(odd_server):
-    metrics = metrics_of(odd_server)
+    metrics = read_metrics(odd_server.log())
     assert metrics[r'sluice_table_rows{table="a \"b\" \\ {c} é"}'] == 0
     assert all(name.startswith("sluice_") for name in metrics)
     assert sum(name.startswith("sluice_trainer_steps") for name in metrics) == 1024

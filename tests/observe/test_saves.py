@@ -1,8 +1,7 @@
 """Checkpoints, as status, metrics and traces show them."""
 
-from servers import METRICS
-from test_metrics import metrics_of
-from test_trace import named, read_trace
+from servers import METRICS, read_metrics
+from traces import named, read_trace
 from waiting import wait_until
 
 
@@ -13,12 +12,12 @@ def test_checkpoints_show_everywhere(
     servers = [start_pserver(*saving, "--checkpoint-every", 5) for _ in range(2)]
     server = servers[1]
     assert status_of(server)["checkpoints"]["last"] is None
-    assert "sluice_checkpoint_age_seconds" not in metrics_of(server)
+    assert "sluice_checkpoint_age_seconds" not in read_metrics(server.log())
     for rank in range(2):
         start_trainer(servers, rank)
     last = wait_until(lambda: status_of(server)["checkpoints"]["last"])
     assert last["step"] % 5 == 0 and last["bytes"] > 0
-    metrics = metrics_of(server)
+    metrics = read_metrics(server.log())
     assert metrics["sluice_checkpoint_step"] >= last["step"]
     assert metrics["sluice_checkpoint_age_seconds"] <= metrics["sluice_uptime_seconds"] + 1
     assert metrics["sluice_checkpoints_written_total"] >= 1
