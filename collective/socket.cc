@@ -47,7 +47,7 @@ std::vector<LocalAddress> LocalAddresses() {
 }  // namespace
 
 absl::StatusOr<LocalAddress> AddressToward(const std::string& host) {
-  ASSIGN_OR_RETURN(SocketAddress remote, SocketAddress::Resolve(host, 1));
+  ASSIGN_OR_RETURN(SocketAddress remote, SocketAddress::Resolve(host, 1, kPatienceForNameServer));
   ASSIGN_OR_RETURN(const Descriptor probe, remote.Open(SOCK_DGRAM));
   SocketAddress local;
   if (connect(probe.get(), remote.get(), remote.size) != 0 ||
@@ -79,7 +79,8 @@ absl::StatusOr<LocalAddress> AddressNamed(const std::string& name) {
 std::string ListenAddressFor(const std::string& endpoint) {
   const absl::StatusOr<HostPort> parsed = ParseHostPort(endpoint);
   if (!parsed.ok() || IsLoopbackHost(parsed->host)) return endpoint;
-  absl::StatusOr<SocketAddress> resolved = SocketAddress::Resolve(parsed->host, parsed->port);
+  absl::StatusOr<SocketAddress> resolved =
+      SocketAddress::Resolve(parsed->host, parsed->port, kPatienceForNameServer);
   if (!resolved.ok() || !IsLoopbackHost(NumericHost(resolved->get()))) return endpoint;
   return HostPort{"0.0.0.0", parsed->port}.ToString();
 }

@@ -9,26 +9,41 @@
 #include <memory>
 #include <system_error>
 
+#include "absl/time/clock.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "core/thread/clock.h"
 
 namespace sluice {
 
-absl::StatusOr<SocketAddress> SocketAddress::Resolve(const std::string& host, int port) {
-  addrinfo hints{};
-  hints.ai_socktype = SOCK_STREAM;
+absl::StatusOr<std::vector<SocketAddress>> SocketAddress::ResolveAll(const std::string& host,
+                                                                     int port,
+                                                                     absl::Duration patience) {
+  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
   addrinfo* list = nullptr;
-  if (const int error = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &list)) {
-    return Unavailable("cannot resolve ", Quote(host), ": ", gai_strerror(error));
+  const Deadline deadline = After(patience);
+  while (const int error = getaddrinfo(host.c_str(), Cat(port).c_str(), &hints, &list)) {
+    if (error != EAI_AGAIN || Clock::now() >= deadline)
+      return Unavailable("cannot resolve ", Quote(host), ": ", gai_strerror(error));
+    absl::SleepFor(absl::Milliseconds(100));
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(list, freeaddrinfo);
-  const addrinfo* best = list;
-  while (best != nullptr && best->ai_family != AF_INET) best = best->ai_next;
-  if (best == nullptr) best = list;
-  SocketAddress address;
-  address.size = best->ai_addrlen;
-  std::memcpy(&address.storage, best->ai_addr, address.size);
-  return address;
+  std::vector<SocketAddress> all;
+  for (const addrinfo* next = list; next != nullptr; next = next->ai_next) {
+    SocketAddress& address = all.emplace_back();
+    address.size = next->ai_addrlen;
+    std::memcpy(&address.storage, next->ai_addr, address.size);
+  }
+  return all;
+}
+
+absl::StatusOr<SocketAddress> SocketAddress::Resolve(const std::string& host, int port,
+                                                     absl::Duration patience) {
+  ASSIGN_OR_RETURN(const std::vector<SocketAddress> all, ResolveAll(host, port, patience));
+  for (const SocketAddress& address : all) {
+    if (address.storage.ss_family == AF_INET) return address;
+  }
+  return all[0];
 }
 
 absl::StatusOr<Descriptor> SocketAddress::Open(int type) const {

@@ -3,15 +3,26 @@
 #include <sys/socket.h>
 
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "core/descriptor.h"
 
 namespace sluice {
 
+// For a name that a process needs in order to start. In a container, the name server may be
+// starting too.
+inline constexpr absl::Duration kPatienceForNameServer = absl::Seconds(15);
+
 struct SocketAddress {
-  // Prefers IPv4, since Gloo needs every rank to choose the same family. A name may take long.
-  static absl::StatusOr<SocketAddress> Resolve(const std::string& host, int port);
+  // Gives at least one. A name may take long. If the name server fails, as opposed to saying that
+  // there is no such name, it is asked again for `patience`.
+  static absl::StatusOr<std::vector<SocketAddress>> ResolveAll(const std::string& host, int port,
+                                                               absl::Duration patience);
+  // Prefers IPv4, since Gloo needs every rank to choose the same family.
+  static absl::StatusOr<SocketAddress> Resolve(const std::string& host, int port,
+                                               absl::Duration patience = absl::ZeroDuration());
 
   sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
   // A socket of its family that does not block.

@@ -50,10 +50,17 @@ class Host:
         self.pid = holder.pid
         self.enter = ["nsenter", f"--target={self.pid}", "--user", "--net", "--mount", "--uts"]
         self.enter += ["--preserve-credentials", f"--wd={self._folder}"]
-        known = {"localhost": "127.0.0.1", **ADDRESSES, name: "127.0.1.1"}
-        hosts = self._folder / "hosts"
-        hosts.write_text("".join(f"{address} {host}\n" for host, address in known.items()))
-        self.set_up(f"hostname {name} && mount --bind '{hosts}' /etc/hosts && ip link set lo up")
+        for host, address in {"localhost": "127.0.0.1", **ADDRESSES, name: "127.0.1.1"}.items():
+            self.learn_name(host, address)
+        (self._folder / "nsswitch.conf").write_text("hosts: files dns\n")
+        for file in ("hosts", "nsswitch.conf"):
+            self.set_up(f"mount --bind '{self._folder / file}' /etc/{file}")
+        self.set_up(f"hostname {name} && ip link set lo up")
+
+    def learn_name(self, name, address):
+        """A name that it has not learnt fails as it does when the name server is away."""
+        with (self._folder / "hosts").open("a") as hosts:
+            hosts.write(f"{address} {name}\n")
 
     def set_up(self, script):
         if subprocess.run([*self.enter, "sh", "-c", script]).returncode != 0:

@@ -177,7 +177,8 @@ NB_MODULE(_native, module) {
   module.attr("version") = SLUICE_VERSION;
   module.def("forked", &py::Forked);
   module.def("find_job", &py::DescribeJob);
-  module.def("listen_address_for", &sluice::collective::ListenAddressFor);
+  module.def("listen_address_for", &sluice::collective::ListenAddressFor,
+             nanobind::call_guard<py::WithoutGil>());
   module.def("tune_process_for_transfers", &sluice::TuneProcessForTransfers);
 
   nanobind::class_<py::Call>(module, "Call")

@@ -1,6 +1,5 @@
 #include "server/rpc/acceptor.h"
 
-#include <netdb.h>
 #include <netinet/in.h>
 #include <poll.h>
 #include <sys/eventfd.h>
@@ -16,6 +15,7 @@
 #include <system_error>
 
 #include "core/log.h"
+#include "core/socket_address.h"
 #include "core/status.h"
 #include "core/thread/clock.h"
 
@@ -35,16 +35,11 @@ bool IsWildcard(const IpAddress& address) {
 }
 
 absl::StatusOr<std::vector<IpAddress>> AddressesOf(const std::string& host) {
-  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  const int error = getaddrinfo(host.c_str(), nullptr, &hints, &found);
-  if (error != 0) return Unavailable(gai_strerror(error));
-  std::vector<IpAddress> addresses;
-  for (const addrinfo* next = found; next != nullptr; next = next->ai_next) {
-    IpAddress& address = addresses.emplace_back();
-    std::memcpy(&address, next->ai_addr, std::min<size_t>(next->ai_addrlen, sizeof address));
-  }
-  freeaddrinfo(found);
+  ASSIGN_OR_RETURN(const std::vector<SocketAddress> found,
+                   SocketAddress::ResolveAll(host, 0, kPatienceForNameServer));
+  std::vector<IpAddress> addresses(found.size());
+  for (size_t i = 0; i < found.size(); ++i)
+    std::memcpy(&addresses[i], &found[i].storage, sizeof(IpAddress));
   if (std::none_of(addresses.begin(), addresses.end(), IsWildcard)) return addresses;
   // The second can be bound only where the first cannot, on a host without IPv6.
   return std::vector<IpAddress>{{.v6 = {.sin6_family = AF_INET6}}, {.v4 = {.sin_family = AF_INET}}};

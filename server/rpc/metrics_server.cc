@@ -1,6 +1,5 @@
 #include "server/rpc/metrics_server.h"
 
-#include <netdb.h>
 #include <netinet/in.h>
 #include <poll.h>
 #include <sys/eventfd.h>
@@ -14,6 +13,7 @@
 
 #include "absl/strings/str_split.h"
 #include "core/endpoint.h"
+#include "core/socket_address.h"
 #include "core/status.h"
 #include "core/thread/mutex.h"
 
@@ -32,29 +32,18 @@ std::string HttpHead(const char* status, size_t body_bytes) {
              "Content-Length: ", body_bytes, "\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n");
 }
 
-absl::StatusOr<Descriptor> ListenAt(const addrinfo& address) {
-  Descriptor listener(socket(address.ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  const int on = 1;
-  if (listener.get() < 0 ||
-      setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
-      bind(listener.get(), address.ai_addr, address.ai_addrlen) != 0 ||
-      listen(listener.get(), SOMAXCONN) != 0) {
-    return Unavailable(LastSocketError());
-  }
-  return listener;
-}
-
 // At a name's first IPv4 address, or else its first.
 absl::StatusOr<Descriptor> ListenForHttp(const std::string& text) {
   ASSIGN_OR_RETURN(const HostPort endpoint, ParseHostPort(text));
-  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  const int error = getaddrinfo(endpoint.host.c_str(), Cat(endpoint.port).c_str(), &hints, &found);
-  if (error != 0) return Unavailable(gai_strerror(error));
-  const addrinfo* v4 = found;
-  while (v4 != nullptr && v4->ai_family != AF_INET) v4 = v4->ai_next;
-  absl::StatusOr<Descriptor> listener = ListenAt(v4 != nullptr ? *v4 : *found);
-  freeaddrinfo(found);
+  ASSIGN_OR_RETURN(SocketAddress address,
+                   SocketAddress::Resolve(endpoint.host, endpoint.port, kPatienceForNameServer));
+  ASSIGN_OR_RETURN(Descriptor listener, address.Open(SOCK_STREAM));
+  const int on = 1;
+  if (setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
+      bind(listener.get(), address.get(), address.size) != 0 ||
+      listen(listener.get(), SOMAXCONN) != 0) {
+    return Unavailable(LastSocketError());
+  }
   return listener;
 }
 

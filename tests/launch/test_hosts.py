@@ -1,8 +1,10 @@
 """Rings over two hosts whose own names resolve to 127.0.1.1."""
 
+import time
+
 import pytest
 from hosts import ADDRESSES, two_hosts
-from waiting import wait_until
+from waiting import PATIENCE, wait_until
 
 
 @pytest.fixture
@@ -69,3 +71,37 @@ def test_a_job_leaves_the_next_master_port_to_another(hosts, check, bin_dir, tmp
     job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500}
     for rank in [check(alpha, RANK=rank, **job) for rank in range(2)]:
         assert "check passed" in rank.finish()
+
+
+def learn_late(hosts, names):
+    time.sleep(1)
+    for host in hosts:
+        for name, address in zip(names, ADDRESSES.values(), strict=False):
+            host.learn_name(name, address)
+
+
+def test_ranks_wait_for_a_name_server_that_is_late(hosts, check):
+    meeting = "--endpoints=rank-0:6200,rank-1:6200"
+    ranks = [
+        check(host, meeting, f"--rank={rank}", SLUICE_TOKEN="secret")
+        for rank, host in enumerate(hosts)
+    ]
+    learn_late(hosts, ["rank-0", "rank-1"])
+    assert_linked_by_wire(ranks, ("alpha", "beta"))
+
+
+@pytest.mark.parametrize("flag", ["--listen", "--metrics-listen"])
+def test_a_server_waits_for_a_name_server_that_is_late(hosts, bin_dir, tmp_path, flag):
+    port_file = tmp_path / "port"
+    command = bin_dir / "pserver", flag, "ps:6170", "--port-file", port_file
+    server = hosts[0].start(*command, SLUICE_TOKEN="secret")
+    learn_late(hosts, ["ps"])
+    wait_until(lambda: port_file.exists() or server.process.poll() is not None)
+    assert port_file.exists(), server.output()
+
+
+@pytest.mark.slow
+def test_a_server_names_the_host_that_never_resolves(hosts, bin_dir):
+    server = hosts[0].start(bin_dir / "pserver", "--listen=ps:6170", SLUICE_TOKEN="secret")
+    assert server.process.wait(PATIENCE) == 1
+    assert 'cannot resolve "ps"' in server.output()
