@@ -56,10 +56,12 @@ absl::StatusOr<uint64_t> MessageSender::Enqueue(v1::Frame& head, std::vector<Buf
   if (payload.size() <= std::min(kMaxInlineBytes, chunk_bytes_)) {
     const bool shares = !seal_ && !payload.on_gpu() && backlog_ >= kLongBacklog &&
                         payload.size() >= payload.blobs().size() * kMinSliceBytes;
-    ASSIGN_OR_RETURN(grpc::ByteBuffer frame, shares ? EncodeFrame(head, payload.blobs())
-                                                    : EncodeWithPayload(head, payload));
+    // Moving a ByteBuffer out of this would copy it, and the copy would outlive the hand-over.
+    absl::StatusOr<grpc::ByteBuffer> frame =
+        shares ? EncodeFrame(head, payload.blobs()) : EncodeWithPayload(head, payload);
+    RETURN_IF_ERROR(frame.status());
     MutexLock lock(mutex_);
-    if (!closed_) Queue(std::move(frame), shares ? payload.size() : 0);
+    if (!closed_) Queue(*std::move(frame), shares ? payload.size() : 0);
     return 0;
   }
   MutexLock lock(mutex_);
