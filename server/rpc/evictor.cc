@@ -86,9 +86,9 @@ void Evictor::Reclaim(const MemoryBudget::Shortfall& shortfall) {
   std::optional<std::chrono::steady_clock::time_point> hope_at;
   // A trainer is never evicted. But it can have an answer, and push, before the thread that sent
   // that answer has let go of it.
-  uint64_t pinned = 0;
-  for (const std::shared_ptr<MemoryAccount>& account : Accounts()) pinned += account->pinned();
-  if (pinned >= shortfall()) hope_at = progress_at;
+  uint64_t lent = 0;
+  for (const std::shared_ptr<MemoryAccount>& account : Accounts()) lent += account->lent();
+  if (lent >= shortfall()) hope_at = progress_at;
   ++waiting_;
   for (uint64_t least = UINT64_MAX;;) {
     const bool coming = Evict(shortfall, /*what_it_can=*/false);

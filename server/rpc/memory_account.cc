@@ -14,6 +14,7 @@ MemoryAccount::Entry::Entry(std::shared_ptr<MemoryAccount> account, bool protect
 MemoryAccount::Entry::~Entry() {
   account_->Adjust(-static_cast<int64_t>(overhead_));
   if (pinned_ != 0) account_->pinned_ -= pinned_;
+  if (lent_ != 0) account_->lent_ -= lent_;
   if (protects_) --account_->protections_;
 }
 
@@ -36,6 +37,12 @@ void MemoryAccount::Entry::Pin(uint64_t bytes) {
   pinned_ += bytes;
 }
 
+void MemoryAccount::Entry::Lend(uint64_t bytes) {
+  Pin(bytes);
+  account_->lent_ += bytes;
+  lent_ += bytes;
+}
+
 void MemoryAccount::Adjust(int64_t bytes) {
   bytes > 0 ? budget_.AddOverhead(bytes) : budget_.RefundOverhead(-bytes);
   overhead_ += bytes;
@@ -52,7 +59,7 @@ std::shared_ptr<void> MemoryAccount::Lend(std::shared_ptr<void> data, uint64_t p
     std::shared_ptr<void> data;
   };
   auto loan = std::make_shared<Loan>(shared_from_this(), std::move(data));
-  loan->entry.Pin(pinned);
+  loan->entry.Lend(pinned);
   loan->entry.Add(overhead);
   return loan;
 }

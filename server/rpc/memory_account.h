@@ -42,12 +42,15 @@ class MemoryAccount : public std::enable_shared_from_this<MemoryAccount> {
     void Add(uint64_t bytes);
     // Notes that the client keeps data alive which is charged already.
     void Pin(uint64_t bytes);
+    // The same, for data that is on its way to the client.
+    void Lend(uint64_t bytes);
 
    private:
     const std::shared_ptr<MemoryAccount> account_;
     const bool protects_;
     uint64_t overhead_ = 0;
     uint64_t pinned_ = 0;
+    uint64_t lent_ = 0;
   };
 
   explicit MemoryAccount(MemoryBudget budget) : budget_(std::move(budget)) {}
@@ -73,6 +76,8 @@ class MemoryAccount : public std::enable_shared_from_this<MemoryAccount> {
   // The overhead, with what eviction would free in other accounts.
   uint64_t overhead_with_lanes() const { return overhead_ + (closed_ ? 0 : lane_overhead_.load()); }
   uint64_t pinned() const { return pinned_; }
+  // The part of that which is in answers, and so leaves by itself.
+  uint64_t lent() const { return lent_; }
   // When it was created, or last pinned something.
   RealTime last_used() const { return last_used_; }
 
@@ -81,6 +86,7 @@ class MemoryAccount : public std::enable_shared_from_this<MemoryAccount> {
   std::atomic<uint64_t> overhead_ = 0;
   std::atomic<uint64_t> lane_overhead_ = 0;
   std::atomic<uint64_t> pinned_ = 0;
+  std::atomic<uint64_t> lent_ = 0;
   std::atomic<int> protections_ = 0;
   std::atomic<bool> closed_ = false;
   std::atomic<RealTime> last_used_ = std::chrono::steady_clock::now();

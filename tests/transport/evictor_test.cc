@@ -33,5 +33,15 @@ TEST_F(EvictorTest, AWriterDoesNotWaitForAnAnswerThatIsTooSmall) {
   EXPECT_TRUE(absl::IsResourceExhausted(budget_.Hold(5 * kMiB).status()));
 }
 
+TEST_F(EvictorTest, AWriterDoesNotWaitForMemoryThatATrainerKeeps) {
+  answer_ = nullptr;
+  const MemoryBudget::Lease shared_memory = Must(budget_.Hold(4 * kMiB));
+  protection_->Pin(4 * kMiB);
+  int waits = 0;
+  evictor_->set_on_wait([&](int) { ++waits; });
+  EXPECT_TRUE(absl::IsResourceExhausted(budget_.Hold(3 * kMiB).status()));
+  EXPECT_EQ(waits, 0);
+}
+
 }  // namespace
 }  // namespace sluice::test
