@@ -37,6 +37,7 @@ uint64_t CallTable::Add(const CallPtr& call, const absl::Status& refusal) {
     return call->id;
   }
   calls_.emplace_hint(calls_.end(), call->id, call);
+  if (request.ordered() && call->traits.writes) last_ordered_write_ = call->id;
   // Small calls that need no order overtake the bulk data that waits for room.
   const bool overtakes = !request.ordered() && call->bytes <= 4 * kKiB;
   if (overtakes && link_ != nullptr && sent_calls_ < kMostCalls) {
@@ -65,6 +66,21 @@ void CallTable::Send(const CallPtr& call) {
   sent_chunks_ |= *message != 0;
   ++sent_calls_;
   sent_bytes_ += call->bytes;
+}
+
+void CallTable::Withdraw(Call& call) {
+  call.CloseBuffers();
+  if (!std::exchange(call.sent, false)) return;
+  --sent_calls_;
+  sent_bytes_ -= call.bytes;
+  if (call.message != 0) link_->Abandon(std::exchange(call.message, 0));
+}
+
+bool CallTable::Repeat(const CallPtr& call) {
+  if (call->head.request().ordered() && call->id < last_ordered_write_) return false;
+  if (call->sent) queued_.push_front(call->id);
+  Withdraw(*call);
+  return true;
 }
 
 void CallTable::SendQueued() {
@@ -96,13 +112,8 @@ CallTable::CallPtr CallTable::Remove(uint64_t id) {
   auto node = calls_.extract(id);
   if (!node) return nullptr;
   Call& call = *node.mapped();
-  call.CloseBuffers();
   if (call.ever_sent) forget_.push_back(id);
-  if (call.sent) {
-    --sent_calls_;
-    sent_bytes_ -= call.bytes;
-    if (call.message != 0) link_->Abandon(call.message);
-  }
+  Withdraw(call);
   return std::move(node.mapped());
 }
 

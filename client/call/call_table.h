@@ -60,6 +60,10 @@ class CallTable {
   // Queues a heartbeat, which also tells the server of the calls that it may forget.
   void SendHeartbeat();
 
+  // Sends a read again that the server has refused for now. Returns false, and does nothing, if the
+  // read could then see a write that was ordered after it.
+  bool Repeat(const CallPtr& call);
+
   // Whether a call that has not ended pulls parameters.
   bool AnyPulls() const;
 
@@ -91,9 +95,11 @@ class CallTable {
 
  private:
   void Send(const CallPtr& call);
+  void Withdraw(Call& call);
 
   std::shared_ptr<Link> link_;
   uint64_t last_call_ = 0;
+  uint64_t last_ordered_write_ = 0;
   std::map<uint64_t, CallPtr> calls_;
   std::deque<uint64_t> queued_;  // Not yet sent on this link.
   size_t sent_calls_ = 0;

@@ -260,6 +260,7 @@ void ClientSession::OnSendFailed(uint64_t epoch, uint64_t message, const absl::S
 std::shared_ptr<ReceiveBuffer> ClientSession::OnResponse(uint64_t epoch, v1::Response&& response,
                                                          bool chunked) {
   const uint64_t id = response.call();
+  if (response.gave_way() && Repeat(epoch, id)) return nullptr;
   CallTable::CallPtr call;
   std::shared_ptr<EarlyValues> early;
   bool open_channels = false;
@@ -284,6 +285,15 @@ std::shared_ptr<ReceiveBuffer> ClientSession::OnResponse(uint64_t epoch, v1::Res
   }
   return response.early().empty() ? ReceiveLast(epoch, call, std::move(response), early)
                                   : ReceiveEarly(epoch, call, std::move(response));
+}
+
+bool ClientSession::Repeat(uint64_t epoch, uint64_t id) {
+  {
+    MutexLock lock(mutex_);
+    if (!IsOpen(epoch, id) || !calls_.Repeat(calls_.Find(id))) return false;
+  }
+  Flush();
+  return true;
 }
 
 std::shared_ptr<ReceiveBuffer> ClientSession::ReceiveEarly(uint64_t epoch,

@@ -94,6 +94,8 @@ class ClientSession final : private Reconnector::Listener {
                                      const OperationTraits& traits) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::shared_ptr<ReceiveBuffer> OnResponse(uint64_t epoch, v1::Response&& response, bool chunked);
+  // Returns whether the call is on its way again.
+  bool Repeat(uint64_t epoch, uint64_t id);
   // Both give null if the call has failed or ended instead.
   std::shared_ptr<ReceiveBuffer> ReceiveEarly(uint64_t epoch, const CallTable::CallPtr& call,
                                               v1::Response head);

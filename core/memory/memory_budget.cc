@@ -103,13 +103,16 @@ absl::Status MemoryBudget::State::Take(uint64_t bytes, uint64_t margin, bool rec
   wanted += bytes + margin;
   reclaim([&] { return Surplus(taken + excess_overhead() + bytes + margin, limit); });
   const bool fits = TryTake(bytes, margin);
+  ++past_reclaims;
   wanted -= bytes + margin;
   return fits ? absl::OkStatus() : NoRoomFor(bytes);
 }
 
 absl::Status MemoryBudget::State::NoRoomFor(uint64_t bytes) const {
+  const uint64_t for_writes = wanted;
   return ResourceExhausted("the server needs ", FormatBytes(bytes), " more but has used ",
                            FormatBytes(taken + excess_overhead()), " of ", FormatBytes(limit),
+                           for_writes > 0 ? ", and writes wait for " + FormatBytes(for_writes) : "",
                            "; raise --max-memory or add servers");
 }
 

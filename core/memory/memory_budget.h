@@ -155,6 +155,11 @@ class MemoryBudget {
   uint64_t yielding_bytes() const { return state_->yielding; }
   // Adds to that, until the result is dropped, memory that other work may be about to let go of.
   std::shared_ptr<void> CountAsYielding(uint64_t bytes) const;
+  // How many charges have ended their reclaiming.
+  uint64_t reclaims() const { return state_->past_reclaims; }
+  // Whether work that yields may have been refused for a reclaim's sake, since reclaims() gave
+  // that.
+  bool ReclaimedSince(uint64_t count) const { return state_->wanted > 0 || reclaims() != count; }
   BlockPool::Usage pool_usage() const { return state_->pool.usage(); }
 
  private:
@@ -175,6 +180,8 @@ class MemoryBudget {
     std::atomic<uint64_t> overhead = 0;
     // What the charges that are now reclaiming will take.
     std::atomic<uint64_t> wanted = 0;
+    // Rises before `wanted` falls.
+    std::atomic<uint64_t> past_reclaims = 0;
     std::atomic<uint64_t> yielding = 0;
     Reclaim reclaim;
     BlockPool pool{BlockPool::HostOptions()};

@@ -57,6 +57,19 @@ void SendReply(Link& link, MemoryAccount& account, Telemetry& telemetry,
   link.Flush();
 }
 
+// For a read that gave way to a write. The client repeats it at once, so the delay paces the
+// attempts.
+void AskToRepeat(Engine& engine, const std::weak_ptr<Link>& link, MemoryAccount& account,
+                 const RequestArrival& arrival, const absl::Status& refusal) {
+  engine.timer().Schedule(
+      After(absl::Milliseconds(5)), [&engine, link, &account, arrival, refusal] {
+        Reply reply = {refusal};
+        reply.response.set_gave_way(true);
+        if (const std::shared_ptr<Link> open = link.lock())
+          SendReply(*open, account, engine.telemetry(), arrival, std::move(reply), 0);
+      });
+}
+
 // In a loop of small calls each forgets the one before, which need not delay its answer.
 bool ForgetsLater(const v1::Frame& frame) {
   return frame.forget_size() == 1 && frame.has_request() && frame.message() == 0;
@@ -127,13 +140,19 @@ std::shared_ptr<ReceiveBuffer> ClientLink::OnRequest(v1::Request&& head, bool ch
   const auto streamed = chunked && head.train().gradients() > 0
                             ? std::make_shared<StreamedCall>(link_, memory_.account(), head.call())
                             : nullptr;
+  const bool yields = !traits.writes && caller_.rank < 0;
   // An open link keeps its account alive.
-  auto reply = [&shared = shared_, &account = memory_.account(), link = link_, arrival, streamed,
+  auto reply = [&shared = shared_, &account = memory_.account(), &engine = engine_, link = link_,
+                arrival, streamed, yields, reclaims = memory_.reclaims_before(),
                 long_head = std::move(admission.head)](Reply&& result) mutable {
     long_head = nullptr;
     const uint64_t sent_early = streamed != nullptr ? streamed->Conclude(result) : 0;
     const std::shared_ptr<Link> open = link.lock();
     if (open == nullptr) return;
+    if (yields && absl::IsResourceExhausted(result.status) &&
+        engine.budget().ReclaimedSince(reclaims)) {
+      return AskToRepeat(engine, link, account, arrival, result.status);
+    }
     if (result.response.has_status()) shared.links.Report(*result.response.mutable_status());
     SendReply(*open, account, shared.telemetry, arrival, std::move(result), sent_early);
   };
@@ -154,7 +173,6 @@ std::shared_ptr<ReceiveBuffer> ClientLink::OnRequest(v1::Request&& head, bool ch
     engine_.Deliver(caller_, std::move(head), admission.refusal);
     return nullptr;
   }
-  const bool yields = !traits.writes && caller_.rank < 0;
   const PushReserver::Room room = engine_.RoomFor(caller_, head);
   absl::StatusOr<std::vector<Buffer>> blobs =
       AllocateBlobs(head.values(), [&](int, size_t size, bool) {

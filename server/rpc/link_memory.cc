@@ -27,6 +27,7 @@ LinkMemory::LinkMemory(const Engine& engine, const Caller& caller,
       protection_(account_->NewEntry(/*protects=*/is_trainer_)) {}
 
 absl::StatusOr<ParsedFrame> LinkMemory::Parse(const grpc::ByteBuffer& bytes) {
+  reclaims_before_ = engine_.budget().reclaims();
   absl::StatusOr<ParsedFrame> parsed = ParseFrame(bytes, kShortHeadBytes);
   if (parsed.ok()) short_head_bytes_ = parsed->head_bytes;
   if (!absl::IsResourceExhausted(parsed.status())) return parsed;

@@ -30,6 +30,8 @@ class LinkMemory {
   absl::StatusOr<ParsedFrame> Parse(const grpc::ByteBuffer& bytes);
   // For the request in the frame that Parse has just given.
   Admission Admit(const v1::Request& request);
+  // MemoryBudget::reclaims(), from before anything was charged for that frame.
+  uint64_t reclaims_before() const { return reclaims_before_; }
   // That frame held no request.
   void Dismiss() { long_head_ = {}; }
 
@@ -49,6 +51,7 @@ class LinkMemory {
   // Of the newest frame. A long head is admitted before it is parsed, and a short one after.
   Admission long_head_;
   size_t short_head_bytes_ = 0;
+  uint64_t reclaims_before_ = 0;
 };
 
 }  // namespace sluice

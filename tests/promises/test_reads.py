@@ -6,6 +6,7 @@ import threading
 import numpy as np
 import pytest
 from jobs import repeatedly
+from site_of_servers import MIB
 from waiting import wait_until
 
 IDS = np.arange(64)
@@ -139,3 +140,34 @@ def test_a_writer_with_another_order_is_refused_by_a_server_that_has_no_data_yet
     first.list()
     with pytest.raises(sluice.Error, match="same order"):
         second.put("w", np.ones(2))
+
+
+@pytest.mark.parametrize("read", ["slice", "rows", "many rows"])
+def test_a_read_waits_while_the_server_makes_room_for_a_write(
+    sluice, start_site, connect, relay, read
+):
+    flags = ["--max-memory", "64MiB", "--no-shared-memory", "--trainers", 1, "--mode", "async"]
+    site = start_site(1, *flags)
+    writer, reader, link = connect(site.addresses), connect(site.addresses), relay(*site.addresses)
+    value = np.arange(64, dtype="f").reshape(8, 8)
+    writer.publish("model", {"w": value})
+    writer.put("large", np.ones(32 * MIB, "u1"))
+    trainer = connect([link.address], rank=0)
+    trainer.declare_table("t", 1, sluice.SGD())
+    ids = np.arange(100_000 if read == "many rows" else 4)
+    rows = trainer.lookup("t", ids)
+    # The server gives this answer some time to leave before it refuses a write.
+    link.stall(after_bytes=1 << 16)
+    trainer.start_get(["large"])
+    wait_until(link.is_stalled)
+    for _ in range(3):
+        write = writer.start_put({"more": np.ones(40 * MIB, "u1")})
+        while not write.done():
+            if read == "slice":
+                cut = reader.follow("model", names={"w": np.s_[2:, 3:]})
+                assert np.array_equal(cut["w"], value[2:, 3:])
+            else:
+                assert np.array_equal(reader.lookup("t", ids, read_only=True), rows)
+        with pytest.raises(sluice.Error, match="--max-memory"):
+            write.wait()
+    link.resume()
