@@ -184,8 +184,11 @@ void Children::Poll(Deadline deadline) {
 void Children::Signal(const Child& child, int signal) {
   if (child.status) return;
   kill(-child.pid, signal);
-  // A stopped process handles nothing until it continues.
-  kill(-child.pid, SIGCONT);
+  // A stopped process handles nothing until it continues. In a running one, SIGCONT would discard
+  // the SIGSTOP that a debugger or LeakSanitizer waits for as it attaches.
+  siginfo_t stop{};
+  waitid(P_PID, child.pid, &stop, WSTOPPED | WNOHANG | WNOWAIT);
+  if (stop.si_pid != 0) kill(-child.pid, SIGCONT);
 }
 
 void Children::Say(const std::string& line) { Write(STDERR_FILENO, Cat("[launch] ", line, "\n")); }

@@ -5,10 +5,12 @@ import re
 import select
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
+from waiting import wait_until
 
 FAKE_PSERVER = Path(__file__).with_name("fake_pserver.sh")
 PATIENCE = 60
@@ -231,6 +233,24 @@ def test_a_signal_stops_the_job_gently_and_for_good(start, stop):
     assert status == 128 + stop
     assert out.index("saved") < out.index("got SIGTERM")
     assert not any(map(is_alive, family))
+
+
+@pytest.mark.parametrize("stopped", [False, True])
+def test_only_a_stopped_trainer_is_told_to_continue(start, stopped):
+    script = (
+        "import os, signal\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGCONT})\n"
+        "print('pid', os.getpid(), flush=True)\n"
+        "signal.sigwait({signal.SIGTERM})\n"
+        "print('continued:', signal.sigtimedwait({signal.SIGCONT}, 0.5) is not None)"
+    )
+    job = start("", [sys.executable, "-c", script])
+    trainer = int(await_line(job.stdout, "] pid").split()[-1])
+    if stopped:
+        os.kill(trainer, signal.SIGSTOP)
+        wait_until(lambda: stat_of(trainer)[0] == "T")
+    job.terminate()
+    assert f"continued: {stopped}" in finish(job)[1]
 
 
 def test_a_trainer_that_ignores_sigterm_is_killed(start):
