@@ -26,8 +26,9 @@ class Dialer {
       EventLoop& loop, const std::string& address, const std::string& peer)>;
   using Done = std::function<void(const std::shared_ptr<ClientLane>&, absl::StatusOr<v1::Welcome>)>;
 
-  // Destroying it waits until every lane is destroyed.
   Dialer(std::unique_ptr<EventQueue> queue, NewLane new_lane);
+  // Waits until every lane is destroyed. The sockets' callbacks hold lanes, so they end first.
+  ~Dialer() { sockets_.Stop(); }
 
   // Opens a lane, sends `hello` and reads the Welcome. `done` runs once, on the event loop. Cancel
   // the returned lane to give up.
@@ -49,9 +50,9 @@ class Dialer {
   std::atomic<int> lane_channels_ = 0;
   std::atomic<int> socket_channels_ = 0;
   const std::unique_ptr<EventQueue> queue_;
-  EventLoop loop_;
-  // Its callbacks may still use lanes, so it ends first.
+  // The lanes' callbacks use it for as long as the loop runs.
   SocketThreads sockets_;
+  EventLoop loop_;
 };
 
 // A dialer whose lanes are gRPC streams, each on a socket of its own.
