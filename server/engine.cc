@@ -91,7 +91,7 @@ Engine::Engine(ServerOptions options, std::shared_ptr<ServerResources> resources
               edit_gate_,
               waiting_,
               options_.trainers > 0 && options_.mode == Mode::kSync,
-              [this] { return checkpoints_ != nullptr && checkpoints_->saver().IsDue(); },
+              [this] { return checkpoints_ != nullptr && checkpoints_->schedule().IsDue(); },
               [this] { return recovery_.run(); }}),
       rendezvous_(timer_),
       sessions_({[this](const CallPtr& call) { Start(call); },
@@ -418,7 +418,7 @@ void Engine::Serve(const CallPtr& call, FinishCommand&) {
 
 void Engine::Serve(const CallPtr& call, AwaitTrainersCommand&) {
   steps_.AwaitTrainers(call, [this](const CallPtr& ended) {
-    checkpoints_ != nullptr ? checkpoints_->saver().SaveThenFinish(ended) : ended->Finish();
+    checkpoints_ != nullptr ? checkpoints_->schedule().SaveThenFinish(ended) : ended->Finish();
   });
 }
 
@@ -431,7 +431,7 @@ void Engine::Serve(const CallPtr& call, MeetCommand& meet) {
 }
 
 void Engine::Serve(const CallPtr& call, CheckpointCommand& command) {
-  checkpoints_->saver().Serve(call, command);
+  checkpoints_->schedule().Serve(call, command);
 }
 
 void Engine::Serve(const CallPtr& call, ResumeCommand& resume) {

@@ -19,6 +19,10 @@ namespace sluice::checkpoint {
 
 // What a checkpoint is taken of, and restored into.
 struct EngineParts {
+  bool synchronous() const { return options.trainers > 0 && options.mode == Mode::kSync; }
+  // What --checkpoint-every counts: steps, or in a plain store, changes.
+  uint64_t progress() const { return options.trainers > 0 ? job.progress() : store.changes(); }
+
   const ServerOptions& options;
   const MemoryBudget& budget;
   SettledIndex& index;

@@ -30,7 +30,7 @@ CheckpointManager::CheckpointManager(const EngineParts& engine)
       runs_(engine, folder_, saver_, restorer_, [this] { WakeThread(); }),
       follower_(engine.budget, folder_, restorer_) {
   engine.commit_point.set_listener([this] {
-    if (saver_.IsDue()) WakeThread();
+    if (schedule().IsDue()) WakeThread();
   });
 }
 

@@ -33,7 +33,7 @@ class CheckpointManager {
   absl::Status PrepareFolder() { return folder_.Prepare(); }
   // The same for all servers that share the folder.
   uint64_t folder_id() const { return folder_.id(); }
-  Saver& saver() { return saver_; }
+  SaveSchedule& schedule() { return saver_.schedule(); }
   void Report(sluice::v1::ServerStatus::Checkpoints& status) const {
     saver_.Report(status);
     if (follows_) status.set_error(std::string(follower_.error().message()));

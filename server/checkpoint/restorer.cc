@@ -240,7 +240,7 @@ absl::Status Restorer::LoadNewest(ServerIndex server, uint64_t run) {
     return ReadNewest(folder_, server, engine_.budget, OnDamage::kLeaveTogether, LoadWeightsOnly);
   }));
   // A synchronous job's other servers may still complete a save, until its trainers begin a run.
-  if (engine_.options.trainers > 0 && engine_.options.mode == Mode::kSync) return absl::OkStatus();
+  if (engine_.synchronous()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
   WarnOfIncomplete(folder_, catalog);
   return absl::OkStatus();

@@ -133,7 +133,7 @@ absl::Status RunSwitcher::FollowRun(const ResumeCommand& resume, ServerIndex ser
 absl::Status RunSwitcher::SaveBeforeLeaving(const ResumeCommand& resume, ServerIndex server) {
   if (resume.run == 0 || engine_.job.run() != resume.run) return absl::OkStatus();
   ASSIGN_OR_RETURN(const Catalog catalog, folder_.Scan());
-  FileName name = saver_.NameOfNextSave(catalog, server);
+  FileName name = saver_.names().OfNextSave(catalog, server);
   const bool completes = std::all_of(resume.absent.begin(), resume.absent.end(), [&](int index) {
     name.server.index = index;
     const std::optional<FileName> final_file = folder_.ReadNote(Folder::Note::kFinal, name);
