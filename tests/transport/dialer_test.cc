@@ -1,6 +1,7 @@
 #include "transport/dialer.h"
 
 #include "absl/time/clock.h"
+#include "tests/support/cluster.h"
 #include "tests/support/testing.h"
 #include "tests/transport/memory_network.h"
 
@@ -13,8 +14,8 @@ TEST(Dialer, RefusesASocketToALaneThatOutlastsTheSocketThreads) {
   std::unique_ptr<Dialer> dialer = network.NewDialer();
   absl::Status adopted;
   dialer->loop().Post([&adopted, &sockets = dialer->sockets(), lane = dialer->loop().KeepAlive()] {
-    while (!absl::IsCancelled(sockets.Adopt(Descriptor()).status()))
-      absl::SleepFor(absl::Milliseconds(1));
+    ASSERT_TRUE(
+        Eventually([&] { return absl::IsCancelled(sockets.Adopt(Descriptor()).status()); }));
     absl::SleepFor(absl::Milliseconds(50));
     sockets.Grow(2);
     adopted = sockets.Adopt(Descriptor()).status();
