@@ -336,6 +336,8 @@ def test_a_writer_that_is_refused_tells_the_others_why(start_site, connect, toge
 def test_history_costs_its_deltas_in_memory_and_on_disk(start_site, connect, writer_of, folder):
     site, model = start_site(2, folder=folder), Model({"w": (2048, 1024)})
     client = connect(site.addresses, shared_memory=False)
+    # Left to itself, a server's first save may catch a version, which the next one must then keep.
+    client.checkpoint()
     publish, versions = writer_of(client, keep=8), {}
     for version in range(1, 13):
         versions[version] = model.step()
