@@ -34,6 +34,14 @@ def make_certificates(*names, address="127.0.0.1", hosts=()):
         subprocess.run([*request.split(), *files], check=True, capture_output=True)
 
 
+def build_preload(folder, source):
+    """Compiles C++ functions that replace libc's, and returns the file for LD_PRELOAD."""
+    library = folder / "preload.so"
+    command = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", library]
+    subprocess.run(command, input=source, text=True, check=True, timeout=PATIENCE)
+    return library
+
+
 def metrics_page(log):
     """The page of the server that has written `log`. It needs the flags `METRICS`."""
     url = re.search(r"metrics at (\S+/metrics)", log)[1]

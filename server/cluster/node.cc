@@ -253,6 +253,17 @@ std::vector<std::shared_ptr<Engine>> ClusterNode::HandOver(Deadline deadline) {
   if (!joined_) return {};
   const bool job_ended = HasEnded() && (!options_.serve || !job_failure().ok());
   owes_handover_ = !Announce(MapServer::STOPPING, job_ended, deadline) && !job_ended;
+  return AwaitSettled(deadline);
+}
+
+std::vector<std::shared_ptr<Engine>> ClusterNode::FinishTakeovers() {
+  if (!joined_ || options_.checkpoint_dir.empty()) return {};
+  if (keeper_.arbiter_error().ok()) Announce(MapServer::STOPPING, false, Deadline::max());
+  // Leases and handovers end by themselves, so this waits for nothing but the disk.
+  return AwaitSettled(Deadline::max());
+}
+
+std::vector<std::shared_ptr<Engine>> ClusterNode::AwaitSettled(Deadline deadline) const {
   const uint64_t epoch = watch_.map()->epoch();
   while (!copies_.IsSettled(epoch) && copies_.failure().ok() && Clock::now() < deadline)
     absl::SleepFor(absl::Milliseconds(2));

@@ -34,6 +34,7 @@ class ClusterNode final : public ServerRole, public ClusterService {
   // Nothing is handed over once the job has ended.
   std::vector<std::shared_ptr<Engine>> HandOver(Deadline deadline) override;
   void HangUpWhereBackupsWait() override;
+  std::vector<std::shared_ptr<Engine>> FinishTakeovers() override;
   void Leave() override;
 
   absl::StatusOr<std::shared_ptr<Engine>> FindPrimary(const Caller& caller) override;
@@ -53,6 +54,8 @@ class ClusterNode final : public ServerRole, public ClusterService {
   void HangUp(Engine& engine);
   // Returns whether the map shows it by the deadline.
   bool Announce(MapServer::State state, bool job_ended, Deadline deadline);
+  // Returns the primaries, once those of the present map have come and gone.
+  std::vector<std::shared_ptr<Engine>> AwaitSettled(Deadline deadline) const;
 
   const ServerOptions& options_;
   Engine& lobby_;

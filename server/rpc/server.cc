@@ -43,7 +43,19 @@ void ForEachAtOnce(const std::vector<std::shared_ptr<Engine>>& engines,
                    const std::function<void(size_t)>& task) {
   std::vector<std::jthread> threads;
   for (size_t i = 1; i < engines.size(); ++i) threads.emplace_back(task, i);
-  task(0);
+  if (!engines.empty()) task(0);
+}
+
+// An engine that is closed already is left as it is.
+absl::Status CloseAll(const std::vector<std::shared_ptr<Engine>>& engines) {
+  std::vector<absl::Status> saves(engines.size());
+  ForEachAtOnce(engines, [&](size_t i) {
+    engines[i]->Drain();
+    saves[i] = engines[i]->Close();
+  });
+  absl::Status status;
+  for (const absl::Status& save : saves) status.Update(save);
+  return status;
 }
 
 }  // namespace
@@ -204,9 +216,8 @@ void Server::State::Stop(absl::Duration grace) {
     for (const std::shared_ptr<Engine>& one : engines) one->Drain();
     sessions.Drain(deadline);
     // While the port is still taken, so that no successor starts from an older checkpoint.
-    std::vector<absl::Status> saves(engines.size());
-    ForEachAtOnce(engines, [&](size_t i) { saves[i] = engines[i]->Close(); });
-    for (const absl::Status& save : saves) last_save.Update(save);
+    last_save = CloseAll(engines);
+    last_save.Update(CloseAll(role->FinishTakeovers()));
     role->Leave();
     acceptor.reset();
     if (server != nullptr) server->Shutdown(absl::ToChronoTime(absl::Now() + Until(deadline)));

@@ -26,6 +26,10 @@ class ServerRole {
   // If the arbiter has not let them take over yet, has their clients wait for that, as after a
   // crash. Call it before the engines refuse calls.
   virtual void HangUpWhereBackupsWait() = 0;
+  // A server is given partitions until the map shows that it stops, and a takeover may outlast
+  // HandOver. Their earlier primaries do not save them. Returns all engines that are here in the
+  // end.
+  virtual std::vector<std::shared_ptr<Engine>> FinishTakeovers() = 0;
   virtual void Leave() = 0;
 };
 
@@ -39,6 +43,7 @@ class LoneServer final : public ServerRole {
   v1::ServerStatus Status() const override { return engine_.Status(); }
   std::vector<std::shared_ptr<Engine>> HandOver(Deadline) override { return {}; }
   void HangUpWhereBackupsWait() override {}
+  std::vector<std::shared_ptr<Engine>> FinishTakeovers() override { return {}; }
   void Leave() override {}
 
  private:

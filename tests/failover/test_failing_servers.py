@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 import pytest
-from servers import make_certificates, read_metric
+from servers import build_preload, make_certificates, read_metric
 from servers_of_cluster import TOKEN
 from waiting import wait_until
 from workloads import CountingJob, Store, SyncJob, TunedJob
@@ -134,6 +134,47 @@ def test_servers_that_stop_one_soon_after_another_all_succeed(
     assert [server.wait() for server in cluster.servers] == [0, 0, 0]
     cluster.begin(2)
     assert np.array_equal(connect(cluster).get("v"), ONES)
+
+
+SLOW_DISK = """
+#include <dlfcn.h>
+#include <unistd.h>
+
+extern "C" int fsync(int fd) {
+  usleep(50000);
+  return ((decltype(fsync)*)dlsym(RTLD_NEXT, "fsync"))(fd);
+}
+"""
+
+
+@pytest.mark.parametrize("trainers", [0, 1])
+@pytest.mark.parametrize("apart", [0.02, 0.1], ids=["before-the-map", "during-the-takeover"])
+def test_a_stopping_server_saves_what_it_takes_over_after_its_drain_timeout(
+    sluice, new_cluster, connect, tmp_path, apart, trainers
+):
+    slow = ["env", f"LD_PRELOAD={build_preload(tmp_path, SLOW_DISK)}"]
+    flags = "--trainers", trainers, "--checkpoint-dir", tmp_path / "saved"
+    cluster = new_cluster("--backups", 1, *flags, hosts=lambda: ("127.0.0.1", slow))
+    # The first has the time to hand its partitions over, and then does not save them.
+    cluster.servers = [cluster.start_server("--drain-timeout", drain) for drain in ("2s", "1ms")]
+    for server in cluster.servers:
+        server.wait_until_ready()
+    stored = {f"v{i}": i * ONES for i in range(24)}
+    client = connect(cluster, rank=0) if trainers else connect(cluster)
+    if trainers:
+        train(sluice, client, 3)
+    for name, value in stored.items():
+        client.put(name, value)
+    cluster.wait_until_settled()
+    for server in cluster.servers:
+        server.process.terminate()
+        time.sleep(apart)
+    assert [server.wait() for server in cluster.servers] == [0, 0]
+    cluster.begin(2)
+    if trainers:
+        assert train(sluice, connect(cluster, rank=0), 1) == 3
+    client = connect(cluster)
+    assert all(np.array_equal(client.get(name), value) for name, value in stored.items())
 
 
 def test_servers_reach_each_other_over_tls(sluice, new_cluster, tmp_path):

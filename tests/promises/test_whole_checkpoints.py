@@ -9,6 +9,7 @@ import threading
 import numpy as np
 import pytest
 from jobs import repeatedly
+from servers import build_preload
 from site_of_servers import MIB
 from waiting import PATIENCE, wait_until
 
@@ -353,9 +354,7 @@ extern "C" ssize_t pread(int fd, void* out, size_t size, off_t offset) {
 @pytest.fixture(scope="module")
 def failing_disk(tmp_path_factory):
     """Returns the environment in which the first reads of checkpoints fail with that errno."""
-    library = tmp_path_factory.mktemp("disk") / "failing.so"
-    command = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", library]
-    subprocess.run(command, input=FAILING_DISK, text=True, check=True, timeout=PATIENCE)
+    library = build_preload(tmp_path_factory.mktemp("disk"), FAILING_DISK)
     return lambda error, times: (
         os.environ | {"LD_PRELOAD": str(library), "ERROR": str(error), "FAILURES": str(times)}
     )
