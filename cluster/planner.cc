@@ -76,6 +76,16 @@ void FailOver(Map& map) {
   }
 }
 
+void ForgetFailures(Partition& partition) {
+  partition.clear_failures();
+  partition.clear_error();
+}
+
+// The copies that have failed say nothing about those that other servers will get.
+void NoteChangeOfServers(Map& map) {
+  for (Partition& partition : *map.mutable_partitions()) ForgetFailures(partition);
+}
+
 // Only the primary's own server takes a backup away. That proves the primary alive, so the backup
 // cannot have been the last copy.
 void TakeReports(const Map& map, Partition& partition, const BackupReports& reports) {
@@ -86,8 +96,7 @@ void TakeReports(const Map& map, Partition& partition, const BackupReports& repo
       partition.set_error(failed->second);
     } else if (!copy.in_sync() && reports.caught_up.contains(copy.id())) {
       copy.set_in_sync(true);
-      partition.clear_failures();
-      partition.clear_error();
+      ForgetFailures(partition);
     }
   }
   const Copy primary = partition.copies(0);
@@ -156,6 +165,7 @@ void Register(Map& map, const Server& server) {
   if (earlier == servers.end()) return void(*servers.Add() = server);
   const Server replaced = std::exchange(*earlier, server);
   earlier->set_role(replaced.role());
+  NoteChangeOfServers(map);
   for (Partition& partition : *map.mutable_partitions()) {
     if (!partition.copies().empty() && partition.copies(0).server() == replaced.id())
       ReplaceLostPrimary(map, partition);
@@ -173,6 +183,7 @@ absl::Status Resize(Map& map, const v1::Resize& resize) {
     return resize.remove() ? absl::OkStatus() : NotFound("that server has left the cluster");
   if (resize.remove()) {
     RETURN_IF_ERROR(CheckRemoval(map, *server));
+    if (server->role() != Server::LEAVING) NoteChangeOfServers(map);
     server->set_role(Server::LEAVING);
     return absl::OkStatus();
   }
@@ -184,6 +195,7 @@ absl::Status Resize(Map& map, const v1::Resize& resize) {
                               map.partitions_size(), "; for more, restart the job from a ",
                               "checkpoint with a higher --partitions");
   }
+  NoteChangeOfServers(map);
   server->set_role(Server::MEMBER);
   return absl::OkStatus();
 }
