@@ -6,6 +6,7 @@
 #include "core/status.h"
 #include "params/sum.h"
 #include "server/replication/partition_copy.h"
+#include "server/rpc/cluster_service.h"
 #include "transport/link.h"
 #include "transport/messages/values.h"
 #include "transport/messages/version.h"
@@ -26,7 +27,7 @@ Reconnector::Options OptionsOfBackupLink(ClusterContext& context, const std::str
   const bool uses_sockets = server.credentials.cert_file.empty();
   return {.address = address,
           .timeout = absl::InfiniteDuration(),
-          .channels = std::clamp(CoreCount() / 8, 1, 2),
+          .channels = std::clamp(CoreCount() / 8, 1, kMostChannelsOfFeed),
           .fits_chunks = true,
           .channel = {.chunk_bytes = kMiB,
                       .shared_memory = server.shared_memory,

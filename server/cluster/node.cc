@@ -295,9 +295,8 @@ void ClusterNode::Leave() {
 }
 
 absl::StatusOr<std::shared_ptr<Engine>> ClusterNode::FindPrimary(const Caller& caller) {
-  const int partitions = watch_.map()->partitions_size();
-  if (partitions != 0 && caller.server_count != partitions)
-    return Aborted("the cluster has formed anew, with ", partitions, " partitions; connect anew");
+  if (const int count = partitions(); count != 0 && caller.server_count != count)
+    return Aborted("the cluster has formed anew, with ", count, " partitions; connect anew");
   return copies_.FindPrimary(caller.server_index);
 }
 

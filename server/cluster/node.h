@@ -40,6 +40,7 @@ class ClusterNode final : public ServerRole, public ClusterService {
   absl::StatusOr<std::shared_ptr<Engine>> FindPrimary(const Caller& caller) override;
   absl::StatusOr<std::shared_ptr<FeedHandler>> AcceptFeed(const v1::Feed& feed,
                                                           v1::Welcome& welcome) override;
+  int partitions() const override { return watch_.map()->partitions_size(); }
   void Greet(const Caller& caller, const v1::Hello& hello, v1::Welcome& welcome) override;
   void Heard(uint64_t server) override { failures_.NoteHeard(server); }
   Reply Serve(const Caller& caller, const v1::Request& request) override;

@@ -7,6 +7,8 @@
 
 namespace sluice {
 
+inline constexpr int kMostChannelsOfFeed = 2;
+
 // Serves a link over which a primary feeds a backup.
 class FeedHandler : public Link::Handler {
  public:
@@ -23,6 +25,7 @@ class ClusterService {
   virtual absl::StatusOr<std::shared_ptr<Engine>> FindPrimary(const Caller& caller) = 0;
   virtual absl::StatusOr<std::shared_ptr<FeedHandler>> AcceptFeed(const v1::Feed& feed,
                                                                   v1::Welcome& welcome) = 0;
+  virtual int partitions() const = 0;
 
   // These are about the links that are for neither of those.
 

@@ -20,7 +20,8 @@ struct OpenLink {
   std::shared_ptr<MemoryAccount> account;
   // Null for a link that feeds a backup. Only compared.
   const Engine* engine = nullptr;
-  int trainers = 0;
+  // If links of its kind are never evicted, how many channels all of them may have. Otherwise 0.
+  uint64_t lasting_channels = 0;
   // It is sent the cluster's maps.
   bool watches = false;
 };

@@ -18,12 +18,15 @@ constexpr uint64_t kBytesOfBulkReads = 256 * kKiB;
 // The network threads that may be added while others wait for evicted memory.
 constexpr int kMostStandInThreads = 8;
 
-// Nothing takes a trainer's segments back when a step needs the room. So trainers get none if all
-// of theirs together could take more than a quarter of the memory.
-bool OffersSharedMemory(const Engine& engine, uint64_t trainers, int links, uint64_t chunk_bytes) {
+uint64_t ChannelsOfTrainers(const Engine& engine, int links_of_each) {
   constexpr int kUsualChannels = 4;
-  const uint64_t bytes =
-      trainers * std::max(kUsualChannels, links) * 2 * SharedSegment::kSlots * chunk_bytes;
+  return static_cast<uint64_t>(engine.options().trainers) * std::max(kUsualChannels, links_of_each);
+}
+
+// Nothing takes the segments of a trainer or a feed back when a write needs the room. So each of
+// the two kinds gets none if all of theirs together could take more than a quarter of the memory.
+bool OffersSharedMemory(const Engine& engine, const OpenLink& open) {
+  const uint64_t bytes = open.lasting_channels * 2 * SharedSegment::kSlots * open.chunk_bytes;
   return engine.options().shared_memory && bytes <= engine.budget().limit() / 4;
 }
 
@@ -134,9 +137,10 @@ absl::Status Sessions::StartLink(const std::shared_ptr<ServerLane>& lane, Caller
           .fits_chunks = hello.fits_chunks()},
       handler);
   handler->set_link(link);
+  const int links_of_each = cluster_ != nullptr ? caller.server_count : 1;
   Open(lane,
        {caller, hello.chunk_bytes(), link, lane->peer(), account, engine.get(),
-        engine->options().trainers, hello.watches()},
+        caller.rank >= 0 ? ChannelsOfTrainers(*engine, links_of_each) : 0, hello.watches()},
        std::move(welcome));
   if (engine->draining()) link->Close(absl::OkStatus());
   if (!hello.watches()) return absl::OkStatus();
@@ -161,8 +165,9 @@ absl::Status Sessions::StartFeed(const std::shared_ptr<ServerLane>& lane, const 
       Link::Options{.chunk_bytes = hello.chunk_bytes(),
                     .on_backlog = [account](int64_t change) { account->Adjust(change); }},
       std::make_shared<FeedOfLink>(links(), caller, feed, account));
-  Open(lane, {caller, hello.chunk_bytes(), link, lane->peer(), account}, std::move(welcome),
-       [&] { feed->set_link(link); });
+  const uint64_t channels = static_cast<uint64_t>(cluster_->partitions()) * kMostChannelsOfFeed;
+  Open(lane, {caller, hello.chunk_bytes(), link, lane->peer(), account, nullptr, channels},
+       std::move(welcome), [&] { feed->set_link(link); });
   if (engine_.draining()) link->Close(absl::OkStatus());
   return absl::OkStatus();
 }
@@ -196,9 +201,7 @@ absl::Status Sessions::AddChannel(const std::shared_ptr<ServerLane>& lane, const
   const size_t shared_bytes =
       OfferChannel(lane, hello,
                    {.chunk_bytes = open.chunk_bytes,
-                    .shared_memory = OffersSharedMemory(
-                        engine_, caller.rank >= 0 ? open.trainers : 0,
-                        cluster_ != nullptr ? caller.server_count : 1, open.chunk_bytes),
+                    .shared_memory = OffersSharedMemory(engine_, open),
                     .door = shared_.door,
                     .timer = &engine_.timer(),
                     .patience = patience_with_sockets_,

@@ -68,6 +68,18 @@ def test_a_server_that_is_too_small_is_named_and_can_be_taken_away_again(new_clu
     cluster.servers.append(small)
     cluster.remove(small)
     assert np.array_equal(client.get("large"), value)
+    cluster.add()
+    assert np.array_equal(client.get("large"), value)
+
+
+def test_the_links_to_backups_leave_a_small_server_its_memory(new_cluster, connect):
+    cluster = new_cluster("--backups", 1, "--max-memory", "40MiB")
+    cluster.begin(2)
+    client, value = connect(cluster, shared_memory=False), np.ones((1024, 1024), np.float32)
+    for i in range(7):
+        client.put(f"v{i}", value)
+        cluster.wait_until_settled()
+    assert "has failed" not in cluster.logs()
 
 
 def test_adding_a_server_that_has_gone_down_is_no_success(new_cluster, connect):
