@@ -144,6 +144,13 @@ std::optional<FileName> Catalog::NewestOfStep(const FileName& like) const {
   return std::nullopt;
 }
 
+std::optional<FileName> Catalog::NewestOfServer(const FileName& like) const {
+  for (const FileName& file : files_) {
+    if (file.IsSameStep(like) && file.server == like.server) return file;
+  }
+  return std::nullopt;
+}
+
 int Catalog::NewestServerCount() const {
   for (const Group& group : groups_) {
     if (!group.any().synchronous || group.depth() > 0) return group.any().server.count;
@@ -204,6 +211,11 @@ FileNames Catalog::Kept(size_t keep) const {
       kept.insert(kept.end(), files.begin(), files.begin() + std::min(wanted, files.size()));
     }
     newer += group.depth();
+  }
+  // The final files of a step can have many names, if partitions changed hands as servers stopped.
+  for (const FileName& file : files_) {
+    if (!file.IsSameStep(files_[0])) break;
+    if (file == NewestOfServer(file)) kept.push_back(file);
   }
   for (const auto& [file, lost_base] : orphans_) {
     if (CountNewer(file) < keep || StepOf(file) > complete_step) kept.push_back(file);

@@ -51,6 +51,8 @@ class Catalog {
   bool HasComplete() const { return !empty() && !MissingFromAll(); }
   // Any file of the last save of the step of `like`.
   std::optional<FileName> NewestOfStep(const FileName& like) const;
+  // The same among the files of the server of `like`.
+  std::optional<FileName> NewestOfServer(const FileName& like) const;
   // How many servers wrote the newest checkpoint; 0 if there is none.
   int NewestServerCount() const;
   uint64_t LastRun() const { return files_.empty() ? 0 : files_[0].run; }

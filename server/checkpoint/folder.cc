@@ -18,6 +18,7 @@ namespace {
 
 constexpr char kPartialSuffix[] = ".partial";
 constexpr char kDamagedSuffix[] = ".damaged";
+constexpr int kRoundsToComplete = 8;
 
 absl::StatusOr<uint64_t> ReadFolderId(const File& file) {
   uint64_t id = 0;
@@ -52,6 +53,24 @@ absl::StatusOr<std::vector<std::string>> NamesBefore(const std::string& folder,
   }
   if (error) return FailedPrecondition("cannot list ", folder, ": ", error.message());
   return names;
+}
+
+// Returns false if `from` is gone.
+bool LinkOrCopy(const std::string& from, const std::string& to) {
+  if (link(from.c_str(), to.c_str()) == 0 || errno == EEXIST) return true;
+  if (errno == ENOENT) return false;
+  // Not every file system has hard links. Creating the copy fails if another server is making it.
+  const absl::StatusOr<File> copy = File::Open(to + kPartialSuffix, O_WRONLY | O_CREAT | O_EXCL);
+  if (!copy.ok()) return true;
+  std::error_code error;
+  const absl::Status status = copy->ReplaceAtomically(to, [&](const File& file) -> absl::Status {
+    std::filesystem::copy_file(from, file.path(), std::filesystem::copy_options::overwrite_existing,
+                               error);
+    return error ? FailedPrecondition("cannot copy ", from, ": ", error.message())
+                 : absl::OkStatus();
+  });
+  if (!status.ok()) LogWarning(std::string(status.message()));
+  return error != std::errc::no_such_file_or_directory;
 }
 
 }  // namespace
@@ -179,27 +198,30 @@ std::optional<FileName> Folder::ReadNote(Note note, const FileName& like) const 
 }
 
 void Folder::CompleteWithFinalFiles(const FileName& like) const {
+  // A file vanishes when another server has given it a newer name, which the next round finds.
+  for (int round = 0; round < kRoundsToComplete && !TryToComplete(like); ++round) {
+  }
+}
+
+bool Folder::TryToComplete(const FileName& like) const {
+  // The notes come first, so that the catalog has whatever they name.
+  FileNames final_files;
+  FileName each = like;
+  for (each.server.index = 0; each.server.index < like.server.count; ++each.server.index) {
+    if (const std::optional<FileName> noted = ReadNote(Note::kFinal, each))
+      final_files.push_back(*noted);
+  }
   const absl::StatusOr<Catalog> catalog = Scan();
   std::optional<FileName> wanted = catalog.ok() ? catalog->NewestOfStep(like) : std::nullopt;
-  for (int index = 0; wanted && index < like.server.count; ++index) {
-    wanted->server.index = index;
-    const std::optional<FileName> final_file = ReadNote(Note::kFinal, *wanted);
-    if (!final_file || catalog->Has(*wanted)) continue;
-    const std::string from = PathOf(*final_file);
-    const std::string to = PathOf(*wanted);
-    if (link(from.c_str(), to.c_str()) == 0 || errno == EEXIST || errno == ENOENT) continue;
-    // Not every file system has hard links. Creating the copy fails if another server is making it.
-    const absl::StatusOr<File> copy = File::Open(to + kPartialSuffix, O_WRONLY | O_CREAT | O_EXCL);
-    if (!copy.ok()) continue;
-    const absl::Status status = copy->ReplaceAtomically(to, [&](const File& file) -> absl::Status {
-      std::error_code error;
-      std::filesystem::copy_file(from, file.path(),
-                                 std::filesystem::copy_options::overwrite_existing, error);
-      return error ? FailedPrecondition("cannot copy ", from, ": ", error.message())
-                   : absl::OkStatus();
-    });
-    if (!status.ok()) LogWarning(std::string(status.message()));
+  if (!wanted) return true;
+  bool found_all = true;
+  for (const FileName& noted : final_files) {
+    wanted->server = noted.server;
+    const std::optional<FileName> from =
+        catalog->Has(noted) ? noted : catalog->NewestOfServer(*wanted);
+    if (from && !catalog->Has(*wanted)) found_all &= LinkOrCopy(PathOf(*from), PathOf(*wanted));
   }
+  return found_all;
 }
 
 absl::StatusOr<FileNames> Folder::List(std::string_view suffix) const {

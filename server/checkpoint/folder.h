@@ -77,6 +77,8 @@ class Folder {
   void CompleteWithFinalFiles(const FileName& like) const;
 
  private:
+  // Returns false if a file was removed before it could be linked.
+  bool TryToComplete(const FileName& like) const;
   std::string PathOfNote(Note note, ServerIndex server) const;
   // The checkpoint files that have this after their name.
   absl::StatusOr<FileNames> List(std::string_view suffix) const;

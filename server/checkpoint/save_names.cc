@@ -1,5 +1,7 @@
 #include "server/checkpoint/save_names.h"
 
+#include <algorithm>
+
 #include "core/status.h"
 
 namespace sluice::checkpoint {
@@ -67,7 +69,9 @@ bool SaveNames::IsLastNamed(uint64_t step) const {
 FileName SaveNames::FreeNameOfStep(const Catalog& catalog, uint64_t step,
                                    ServerIndex server) const {
   FileName name = {RunOfFiles(), true, step, IsLastNamed(step) ? last_named_->again : 0, server};
-  while (catalog.Has(name)) ++name.again;
+  // A restore takes the highest, so that must be this server's latest.
+  if (const std::optional<FileName> own = catalog.NewestOfServer(name))
+    name.again = std::max(name.again, own->again + 1);
   return name;
 }
 

@@ -291,6 +291,14 @@ TEST(Catalog, SavesThatFailOnOneServerDoNotPileUp) {
   EXPECT_EQ(NamesOf(catalog.MissingFromNewer()).at(0), "run2-step4-server1of2");
 }
 
+TEST(Catalog, KeepsEachServersLastFileOfTheNewestStep) {
+  const checkpoint::Catalog catalog =
+      CatalogOf({"run1-step3-server0of3", "run1-step3-server1of3", "run1-step3-again1-server1of3",
+                 "run1-step3-again2-server1of3", "run1-step3-again3-server1of3"});
+  EXPECT_THAT(NamesOf(catalog.Obsolete(1)),
+              UnorderedElementsAre("run1-step3-server1of3", "run1-step3-again1-server1of3"));
+}
+
 TEST(Catalog, PartsThatStandAloneAreKeptUntilEveryServerHasANewerOne) {
   const checkpoint::Catalog catalog =
       CatalogOf({"run1-save4-server0of1", "run2-save1-server0of2", "run2-save2-server0of2"});

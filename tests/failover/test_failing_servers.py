@@ -147,14 +147,20 @@ extern "C" int fsync(int fd) {
 """
 
 
+@pytest.fixture(scope="module")
+def slow_disk(tmp_path_factory):
+    """The `hosts` of a Cluster whose saves, takeovers and changes of the map take a while."""
+    library = build_preload(tmp_path_factory.mktemp("disk"), SLOW_DISK)
+    return lambda: ("127.0.0.1", ["env", f"LD_PRELOAD={library}"])
+
+
 @pytest.mark.parametrize("trainers", [0, 1])
 @pytest.mark.parametrize("apart", [0.02, 0.1], ids=["before-the-map", "during-the-takeover"])
 def test_a_stopping_server_saves_what_it_takes_over_after_its_drain_timeout(
-    sluice, new_cluster, connect, tmp_path, apart, trainers
+    sluice, new_cluster, connect, tmp_path, slow_disk, apart, trainers
 ):
-    slow = ["env", f"LD_PRELOAD={build_preload(tmp_path, SLOW_DISK)}"]
     flags = "--trainers", trainers, "--checkpoint-dir", tmp_path / "saved"
-    cluster = new_cluster("--backups", 1, *flags, hosts=lambda: ("127.0.0.1", slow))
+    cluster = new_cluster("--backups", 1, *flags, hosts=slow_disk)
     # The first has the time to hand its partitions over, and then does not save them.
     cluster.servers = [cluster.start_server("--drain-timeout", drain) for drain in ("2s", "1ms")]
     for server in cluster.servers:
@@ -175,6 +181,24 @@ def test_a_stopping_server_saves_what_it_takes_over_after_its_drain_timeout(
         assert train(sluice, connect(cluster, rank=0), 1) == 3
     client = connect(cluster)
     assert all(np.array_equal(client.get(name), value) for name, value in stored.items())
+
+
+def test_the_last_saves_make_one_checkpoint_however_often_a_partition_changes_hands(
+    sluice, new_cluster, connect, tmp_path, slow_disk
+):
+    # With no time to hand its partitions over, each server saves them, and so does the next.
+    flags = "--trainers", 1, "--checkpoint-dir", tmp_path / "saved", "--drain-timeout", "1ms"
+    cluster = new_cluster("--backups", 1, *flags, hosts=slow_disk)
+    cluster.begin(4)
+    train(sluice, connect(cluster, rank=0), 3)
+    client = connect(cluster)
+    while cluster.servers:
+        cluster.wait_until_settled()
+        client.put("left", len(cluster.servers) * ONES)
+        assert cluster.servers.pop().stop() == 0
+    cluster.begin(2)
+    assert train(sluice, connect(cluster, rank=0), 1) == 3
+    assert np.array_equal(connect(cluster).get("left"), ONES)
 
 
 def test_servers_reach_each_other_over_tls(sluice, new_cluster, tmp_path):
