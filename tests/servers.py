@@ -1,5 +1,7 @@
 """What tests of several folders need to set a server up and to look at it."""
 
+import contextlib
+import random
 import re
 import shutil
 import socket
@@ -11,11 +13,16 @@ import pytest
 from waiting import PATIENCE
 
 METRICS = ["--metrics-listen", "127.0.0.1:0"]
+# Linux gives none of these to a connection or to a server that asks for any port.
+_unused_ports = random.SystemRandom().sample(range(12000, 29000), 17000)
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Never the same one twice."""
+    while True:
+        port = _unused_ports.pop()
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def make_certificates(*names, address="127.0.0.1", hosts=()):
