@@ -11,7 +11,7 @@ import pytest
 from jobs import repeatedly
 from servers import build_preload
 from site_of_servers import MIB
-from waiting import PATIENCE, wait_until
+from waiting import wait_until
 
 JOBS = {"store": [], "sync": ["--trainers", 1], "async": ["--trainers", 1, "--mode", "async"]}
 
