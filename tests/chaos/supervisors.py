@@ -4,15 +4,14 @@ import contextlib
 import dataclasses
 import json
 import os
-import random
 import re
 import secrets
 import signal
-import socket
 import subprocess
 import time
 from pathlib import Path
 
+from servers import free_port
 from waiting import PATIENCE
 
 
@@ -168,7 +167,7 @@ class Kubelet(Job):
     def start(self):
         plan = self.plan
         self.stopping = set()
-        self.endpoints = dict(zip(plan.names, free_endpoints(len(plan.names)), strict=True))
+        self.endpoints = {name: f"127.0.0.1:{free_port()}" for name in plan.names}
         for name in plan.names:
             self.spawn(name, self.command(name))
 
@@ -235,13 +234,3 @@ def state_and_parent(pid):
 def children_of(parent):
     pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
     return [pid for pid in pids if state_and_parent(pid)[1] == parent]
-
-
-def free_endpoints(count):
-    """Below the ports that the kernel hands out, so that none is taken while its owner is dead."""
-    ports = set()
-    while len(ports) < count:
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", random.randrange(10000, 32000)))
-            ports.add(probe.getsockname()[1])
-    return [f"127.0.0.1:{port}" for port in ports]

@@ -7,7 +7,6 @@ refused. So a new call is covered from the start.
 import ctypes.util
 import os
 import re
-import socket
 import subprocess
 from pathlib import Path
 
@@ -25,6 +24,7 @@ from raw_client import (
     floats,
     next_reply,
 )
+from servers import free_port
 
 WRITER, READER = "secret-of-writer", "secret-of-reader"
 WRONG_TOKENS = ["secret-of-nobody", "", WRITER[:-1], WRITER + WRITER, WRITER.upper()]
@@ -62,9 +62,7 @@ def server(start_pserver, tmp_path):
 @pytest.fixture
 def rank_zero(bin_dir):
     """The address of a trainer that hosts the rendezvous, and waits there for rank 1."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     command = [bin_dir / "trainer", "--rank", "0", "--world", "2", "--coordinator", address]
     with subprocess.Popen(command, env=os.environ | {"SLUICE_TOKEN": WRITER}) as trainer:
         yield address

@@ -4,22 +4,14 @@ import contextlib
 import json
 import secrets
 import shutil
-import socket
 import subprocess
 
 import pytest
 from container_engine import ROOT
+from servers import free_port
 from waiting import PATIENCE, wait_until
 
 TOOLS = ("etcd", "kube-apiserver", "kube-controller-manager", "kubectl")
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        listeners = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [listener.getsockname()[1] for listener in listeners]
 
 
 def write_kubeconfig(folder, port):
@@ -42,7 +34,7 @@ def write_kubeconfig(folder, port):
 def kubectl(tmp_path):
     if missing := [tool for tool in TOOLS if not shutil.which(tool)]:
         pytest.skip(f"not on PATH: {', '.join(missing)}")
-    api_port, *etcd_ports = free_ports(3)
+    api_port, *etcd_ports = (free_port() for _ in range(3))
     clients, peers = (f"http://127.0.0.1:{port}" for port in etcd_ports)
     write_kubeconfig(tmp_path, api_port)
     subprocess.run(["openssl", "genrsa", "-out", tmp_path / "key"], check=True)

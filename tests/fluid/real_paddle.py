@@ -3,23 +3,19 @@
 import contextlib
 import json
 import os
-import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from plain_client import CHANNEL_OPTIONS, ROOT, TIMEOUT, grpc
+from servers import free_port
 
 PYTHON = os.environ.get("SLUICE_PADDLE_PYTHON")
 SERVICE = "/sendrecv.SendRecvService/"
 
 
 def free_addresses(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for one in sockets:
-            one.bind(("127.0.0.1", 0))
-        return [f"127.0.0.1:{one.getsockname()[1]}" for one in sockets]
+    return [f"127.0.0.1:{free_port()}" for _ in range(count)]
 
 
 class Job(contextlib.ExitStack):

@@ -6,6 +6,7 @@ import socket
 import subprocess
 
 import pytest
+from servers import free_port
 from waiting import PATIENCE
 
 SMALL_CHECK = ["check", "--device", "cpu", "--max-bytes", "4KiB"]
@@ -13,8 +14,9 @@ SMALL_CHECK = ["check", "--device", "cpu", "--max-bytes", "4KiB"]
 
 @pytest.fixture(params=["localhost", "[::1]"])
 def host(request):
+    family = socket.AF_INET6 if ":" in request.param else socket.AF_INET
     try:
-        free_ports(request.param, 1)
+        socket.create_server((request.param.strip("[]"), 0), family=family).close()
     except OSError:
         pytest.skip(f"cannot listen on {request.param}")
     return request.param
@@ -31,15 +33,6 @@ def run_ranks(start_process, bin_dir):
     return run
 
 
-def free_ports(host, count):
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    holders = [socket.create_server((host.strip("[]"), 0), family=family) for _ in range(count)]
-    ports = [holder.getsockname()[1] for holder in holders]
-    for holder in holders:
-        holder.close()
-    return ports
-
-
 def test_a_job_trains_and_forms_a_ring_through_its_server(
     host, start_pserver, start_trainer, run_ranks, sluice_command
 ):
@@ -53,7 +46,7 @@ def test_a_job_trains_and_forms_a_ring_through_its_server(
 
 
 def test_a_ring_forms_at_its_own_endpoints(host, run_ranks):
-    endpoints = [f"{host}:{port}" for port in free_ports(host, 2)]
+    endpoints = [f"{host}:{free_port()}" for _ in range(2)]
     run_ranks(*(["--endpoints", ",".join(endpoints), "--endpoint", own] for own in endpoints))
 
 
