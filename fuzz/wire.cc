@@ -35,9 +35,10 @@ class ScriptedSession final : public Link::Handler {
   ScriptedSession(Engine& engine, const Caller& caller) : engine_(engine), caller_(caller) {}
 
   std::shared_ptr<ReceiveBuffer> OnFrame(v1::Frame& frame) override {
-    engine_.Forget(caller_, {frame.forget().data(), static_cast<size_t>(frame.forget_size())});
-    if (frame.heartbeat()) engine_.Heard(caller_);
-    if (frame.goodbye()) engine_.Disconnect(caller_, true);
+    engine_.clients().Forget(caller_,
+                             {frame.forget().data(), static_cast<size_t>(frame.forget_size())});
+    if (frame.heartbeat()) engine_.clients().Heard(caller_);
+    if (frame.goodbye()) engine_.clients().Disconnect(caller_, true);
     if (!frame.has_request()) return nullptr;
     const auto encode = [](Reply reply) {
       RequireOneLineOfText(reply.status);
@@ -59,7 +60,7 @@ class ScriptedSession final : public Link::Handler {
   }
 
   void OnSendFailed(uint64_t, const absl::Status&) override {}
-  void OnClosed(const absl::Status&) override { engine_.Disconnect(caller_, false); }
+  void OnClosed(const absl::Status&) override { engine_.clients().Disconnect(caller_, false); }
 
  private:
   Engine& engine_;
@@ -130,7 +131,7 @@ class ScriptedServer {
     caller.server_index = static_cast<uint16_t>(hello.server_index());
     caller.server_count = static_cast<uint16_t>(hello.server_count());
     if (peer.link != nullptr) std::exchange(peer.link, nullptr)->Close(absl::OkStatus());
-    if (!engine_.Connect(caller, hello).ok()) return;
+    if (!engine_.clients().Connect(caller, hello).ok()) return;
     peer.link =
         std::make_shared<Link>(Link::Options{.chunk_bytes = kScriptChunkBytes, .max_unfinished = 4},
                                std::make_shared<ScriptedSession>(engine_, caller));

@@ -12,48 +12,11 @@
 namespace sluice {
 namespace {
 
-constexpr absl::Duration kSweepEvery = absl::Milliseconds(100);
 constexpr absl::Duration kDefaultRequestTimeout = absl::Seconds(120);
 
 absl::Status MayOnlyRead() { return PermissionDenied("this token may only read"); }
 
 }  // namespace
-
-// With two or more, one long task leaves a thread for the short ones.
-int ThreadsOfEachKind(const ServerOptions& options) {
-  return options.threads != 0 ? options.threads : std::clamp(CoreCount(), 2, 16);
-}
-
-absl::Status Engine::CheckOptions(const ServerOptions& options) {
-  if (options.trainers < 0 || options.trainers > Membership::kMaxTrainers) {
-    return InvalidArgument("trainers must be between 0 and ", Membership::kMaxTrainers, ", not ",
-                           options.trainers);
-  }
-  if (options.staleness < 0) return InvalidArgument("staleness must not be negative");
-  if (options.geo_steps < 1) return InvalidArgument("geo steps must be at least 1");
-  if (options.threads < 0) return InvalidArgument("threads must not be negative");
-  if (options.step_timeout <= absl::ZeroDuration() ||
-      options.heartbeat_timeout <= absl::ZeroDuration()) {
-    return InvalidArgument("the step timeout and the heartbeat timeout must be positive");
-  }
-  if (options.checkpoint_every != 0 && options.checkpoint_dir.empty()) {
-    return InvalidArgument("--checkpoint-every needs --checkpoint-dir");
-  }
-  if (options.serve && options.trainers == 0 && options.checkpoint_dir.empty()) {
-    return InvalidArgument("--serve needs --checkpoint-dir, or --trainers");
-  }
-  if (FollowsCheckpoints(options) && options.checkpoint_every != 0) {
-    return InvalidArgument("--serve without --trainers never saves; leave out --checkpoint-every");
-  }
-  if (options.checkpoint_keep < 1) return InvalidArgument("at least 1 checkpoint must be kept");
-  if (options.server_count < 0 || options.server_count > kShards || options.server_index < 0 ||
-      options.server_index >= std::max(1, options.server_count)) {
-    return InvalidArgument("--server-index ", options.server_index,
-                           " must be below --server-count ", options.server_count,
-                           ", which is at most ", kShards);
-  }
-  return absl::OkStatus();
-}
 
 Engine::Engine(ServerOptions options, std::shared_ptr<ServerResources> resources,
                std::optional<PartitionIdentity> partition)
@@ -90,13 +53,16 @@ Engine::Engine(ServerOptions options, std::shared_ptr<ServerResources> resources
               steps_,
               edit_gate_,
               waiting_,
-              options_.trainers > 0 && options_.mode == Mode::kSync,
+              TrainsSynchronously(options_),
               [this] { return checkpoints_ != nullptr && checkpoints_->schedule().IsDue(); },
               [this] { return recovery_.run(); }}),
       rendezvous_(timer_),
       sessions_({[this](const CallPtr& call) { Start(call); },
                  [this](Call& call) { waiting_.Cancel(call); }},
                 budget_),
+      clients_({options_, instance_, draining_, index_, timer_, workers_, journal(), gate_,
+                sessions_, store_, monitor_, reserver_, edits_, rendezvous_,
+                [this] { return checkpoints_ != nullptr ? checkpoints_->folder_id() : 0; }}),
       replayer_(Parts(), job_, monitor_, parameters_.reader(),
                 [this](const Caller& caller, v1::Request request, auto values, auto done) {
                   const CallPtr call = NewCall(caller, std::move(request), std::move(values));
@@ -106,7 +72,7 @@ Engine::Engine(ServerOptions options, std::shared_ptr<ServerResources> resources
   if (partition) journal().Enable(budget_);
   if (!options_.checkpoint_dir.empty())
     checkpoints_ = std::make_unique<checkpoint::CheckpointManager>(Parts());
-  Sweep(Clock::now());
+  clients_.StartSweeping();
 }
 
 checkpoint::EngineParts Engine::Parts() {
@@ -166,65 +132,6 @@ void Engine::Handle(const Caller& caller, v1::Request request, std::vector<Named
   Start(call);
 }
 
-absl::StatusOr<v1::Welcome> Engine::Connect(const Caller& caller, const v1::Hello& hello) {
-  if (caller.client == 0 || caller.epoch == 0) return InvalidArgument("the client has no id");
-  if (draining_) return Unavailable("the server is stopping");
-  if (hello.instance() != 0 && hello.instance() != instance_) return ExplainRestart(hello);
-  if (caller.rank >= 0 && options_.trainers > 0) {
-    if (caller.read_only) return PermissionDenied("a read-only token cannot join as a trainer");
-    RETURN_IF_ERROR(monitor_.Heard(caller));
-  }
-  const std::set<uint64_t> unfinished(hello.unfinished().begin(), hello.unfinished().end());
-  const absl::StatusOr<uint64_t> known_since = sessions_.Connect(caller, unfinished);
-  // The client must dial again, since the partition may be moving.
-  if (!known_since.ok()) return Unavailable(known_since.status().message());
-  journal().ForgetAllBut(caller.client, unfinished);
-  v1::Welcome welcome;
-  welcome.set_instance(instance_);
-  welcome.set_known(*known_since != caller.epoch);
-  welcome.set_known_since(*known_since);
-  if (checkpoints_ != nullptr) welcome.set_checkpoint_folder(checkpoints_->folder_id());
-  welcome.set_follows_checkpoints(FollowsCheckpoints(options_));
-  welcome.set_mode(static_cast<v1::Mode>(options_.mode));
-  welcome.set_trainers(options_.trainers);
-  welcome.set_geo_steps(options_.geo_steps);
-  welcome.set_step_timeout_ms(absl::ToInt64Milliseconds(options_.step_timeout));
-  welcome.set_heartbeat_timeout_ms(absl::ToInt64Milliseconds(options_.heartbeat_timeout));
-  return welcome;
-}
-
-absl::Status Engine::ExplainRestart(const v1::Hello& hello) const {
-  if (hello.checkpoint_folder() == 0) {
-    return DataLoss("it restarted empty, so this trainer's steps are lost; restart the job, with ",
-                    "--checkpoint-dir to recover from this");
-  }
-  if (checkpoints_ == nullptr || checkpoints_->folder_id() != hello.checkpoint_folder()) {
-    return DataLoss("it restarted without its checkpoint folder; check --checkpoint-dir, and that ",
-                    "its volume is mounted");
-  }
-  return Aborted("it restarted from a checkpoint; connect anew, and resume");
-}
-
-void Engine::Heard(const Caller& caller) {
-  sessions_.Heard(caller);
-  if (caller.rank >= 0 && options_.trainers > 0) monitor_.Heard(caller).IgnoreError();
-}
-
-bool Engine::WantsReview(const Caller& caller) {
-  return !FollowsCheckpoints(options_) &&
-         index_.get() == ServerIndex{caller.server_index, caller.server_count} &&
-         store_.review().ShouldAsk(caller);
-}
-
-void Engine::Disconnect(const Caller& caller, bool for_good, bool returning) {
-  sessions_.Disconnect(caller, for_good);
-  if (!for_good) return;
-  rendezvous_.ClientLost(caller.client);
-  reserver_.Release(caller.client);
-  edits_.Release(caller.client);
-  if (caller.rank >= 0) monitor_.ClientGone(caller.client, !returning);
-}
-
 bool Engine::Announce(const Caller& caller, const v1::Request& request, ReplyCallback done,
                       std::shared_ptr<void> memory) {
   // This refusal comes before the payload is given memory, and has to travel.
@@ -247,11 +154,6 @@ void Engine::Deliver(const Caller& caller, v1::Request request,
   const CallPtr call = NewCall(caller, std::move(request), std::move(values));
   if (auto* train = std::get_if<TrainCommand>(&call->command)) train->known_finite = known_finite;
   sessions_.Deliver(call);
-}
-
-void Engine::Forget(const Caller& caller, std::span<const uint64_t> calls) {
-  sessions_.Forget(caller, calls);
-  journal().Forget(caller.client, calls);
 }
 
 absl::Status Engine::Stopping() const {
@@ -352,8 +254,8 @@ void Engine::Start(const CallPtr& call) {
 void Engine::Admit(const CallPtr& call) {
   const Caller& caller = call->caller;
   if (checkpoints_ == nullptr || caller.own || call->traits.stateless) return Dispatch(call);
-  call->in_run = options_.trainers > 0 && options_.mode == Mode::kSync && caller.rank >= 0 &&
-                 caller.client != 0 && !call->traits.crosses_runs;
+  call->in_run = TrainsSynchronously(options_) && caller.rank >= 0 && caller.client != 0 &&
+                 !call->traits.crosses_runs;
   // Fluid's trainers place parameters in their own way, and have their own checkpoints.
   const bool fluid_job = caller.client == 0 && options_.trainers > 0;
   checkpoints_->restorer().Admit(
@@ -437,43 +339,6 @@ void Engine::Serve(const CallPtr& call, CheckpointCommand& command) {
 void Engine::Serve(const CallPtr& call, ResumeCommand& resume) {
   if (checkpoints_ != nullptr) return checkpoints_->runs().Serve(call, resume);
   call->Finish(recovery_.Resume(*call, resume));
-}
-
-void Engine::Sweep(Deadline due) {
-  // A backup has no clients.
-  if (!journal().enabled() || journal().leads()) SweepClients(due);
-  const Deadline next = After(kSweepEvery);
-  timer_.Schedule(next, [this, next] { Sweep(next); });
-}
-
-void Engine::SweepClients(Deadline due) {
-  // After this process was stopped or starved, its peers only seem silent.
-  const absl::Duration late = Since(due);
-  // So they do to a primary whose clients may have moved to its backup.
-  const bool aside = journal().enabled() && !gate_.has_lease();
-  const bool stalled = aside || late > options_.heartbeat_timeout / 4;
-  monitor_.Sweep(stalled ? late + (aside ? kSweepEvery : absl::ZeroDuration())
-                         : absl::ZeroDuration());
-  if (!stalled) {
-    const SessionTable::Losses losses = sessions_.Sweep(options_.heartbeat_timeout);
-    for (const uint64_t client : losses.lost) {
-      rendezvous_.ClientLost(client);
-      monitor_.ClientGone(client, false);
-      edits_.Release(client);
-      store_.ClientLost(client);
-    }
-    edits_.ReleaseExpired();
-    for (const auto& [client, silent] : losses.left) {
-      workers_.Post({}, [this, client = client, silent = silent] {
-        store_.review().ClientLeft(client, silent);
-      });
-    }
-    for (const uint64_t client : losses.forgotten) {
-      journal().WriteClient(client, v1::JournalEntry::Client::FORGOTTEN);
-      store_.uploads().Orphan(client);
-      reserver_.Release(client);
-    }
-  }
 }
 
 }  // namespace sluice

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <span>
 #include <vector>
 
 #include "core/memory/memory_budget.h"
@@ -13,6 +12,8 @@
 #include "server/replication/replayer.h"
 #include "server/resources.h"
 #include "server/server_index.h"
+#include "server/server_options.h"
+#include "server/session/client_tracker.h"
 #include "server/session/rendezvous.h"
 #include "server/session/session_table.h"
 #include "server/store/store.h"
@@ -44,9 +45,7 @@ struct PartitionIdentity {
 // its timeout, and one that is only long, or queued behind long ones, is finished.
 class Engine {
  public:
-  static absl::Status CheckOptions(const ServerOptions& options);
-
-  // Requires options that CheckOptions accepts.
+  // Requires options that CheckServerOptions accepts.
   explicit Engine(const ServerOptions& options)
       : Engine(options, std::make_shared<ServerResources>(options)) {}
   Engine(ServerOptions options, std::shared_ptr<ServerResources> resources,
@@ -65,6 +64,7 @@ class Engine {
   PushReserver::Room RoomFor(const Caller& caller, const v1::Request& request) const {
     return request.train().gradients() > 0 ? reserver_.RoomOf(caller) : nullptr;
   }
+  ClientTracker& clients() { return clients_; }
   StepStream& stream() { return stream_; }
   Timer& timer() { return timer_; }
   // For a service's own long work.
@@ -85,19 +85,13 @@ class Engine {
   void Handle(const Caller& caller, v1::Request request, std::vector<NamedVariable> values,
               ReplyCallback done);
 
-  // Sessions, whose requests may be sent again and arrive in two steps. See SessionTable.
-  absl::StatusOr<v1::Welcome> Connect(const Caller& caller, const v1::Hello& hello);
-  void Heard(const Caller& caller);
-  // Whether the echo of a heartbeat should ask the client for a Review.
-  bool WantsReview(const Caller& caller);
-  // A trainer that is `returning` closes its client, but does not leave the job.
-  void Disconnect(const Caller& caller, bool for_good, bool returning = false);
+  // A client that has connected may send a request again, and it arrives in these two steps. See
+  // SessionTable.
   bool Announce(const Caller& caller, const v1::Request& request, ReplyCallback done,
                 std::shared_ptr<void> memory = nullptr);
   // `known_finite` is what an ArrivingPush has found.
   void Deliver(const Caller& caller, v1::Request request,
                absl::StatusOr<std::vector<NamedVariable>> values, bool known_finite = false);
-  void Forget(const Caller& caller, std::span<const uint64_t> calls);
 
   // A partition's first primary calls Open and Lead. A backup is filled through its replayer, and
   // may then TakeOver.
@@ -154,9 +148,6 @@ class Engine {
   void Serve(const CallPtr& call, ResumeCommand& resume);
 
   absl::Status Stopping() const;
-  absl::Status ExplainRestart(const v1::Hello& hello) const;
-  void Sweep(Deadline due);
-  void SweepClients(Deadline due);
 
   const ServerOptions options_;
   const std::shared_ptr<ServerResources> resources_;
@@ -191,11 +182,9 @@ class Engine {
   Rendezvous rendezvous_;
   SessionTable sessions_;
   AnswerGate gate_;
+  ClientTracker clients_;
   Replayer replayer_;
   std::unique_ptr<checkpoint::CheckpointManager> checkpoints_;  // Null without a folder for them.
 };
-
-// How many threads of each kind a server has for the network, for requests and for steps.
-int ThreadsOfEachKind(const ServerOptions& options);
 
 }  // namespace sluice

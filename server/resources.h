@@ -2,8 +2,8 @@
 
 #include "core/memory/memory_budget.h"
 #include "core/thread/thread_pool.h"
-#include "server/memory_limit.h"
 #include "server/monitor/telemetry.h"
+#include "server/server_options.h"
 
 namespace sluice {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "core/memory/block_pool.h"
-#include "server/memory_limit.h"
+#include "server/server_options.h"
 
 namespace sluice {
 namespace {

@@ -2,24 +2,16 @@
 
 #include "server/commit_point.h"
 #include "server/server_index.h"
+#include "server/server_options.h"
 #include "server/store/store.h"
 #include "server/training/edit_service.h"
 #include "server/training/job_recovery.h"
-
-namespace sluice {
-
-// Whether the server answers reads from a folder that others save to.
-inline bool FollowsCheckpoints(const ServerOptions& options) {
-  return options.serve && options.trainers == 0;
-}
-
-}  // namespace sluice
 
 namespace sluice::checkpoint {
 
 // What a checkpoint is taken of, and restored into.
 struct EngineParts {
-  bool synchronous() const { return options.trainers > 0 && options.mode == Mode::kSync; }
+  bool synchronous() const { return TrainsSynchronously(options); }
   // What --checkpoint-every counts: steps, or in a plain store, changes.
   uint64_t progress() const { return options.trainers > 0 ? job.progress() : store.changes(); }
 

@@ -60,9 +60,7 @@ Job::Job(EngineAdapter& adapter, Timer& timer)
                 ApplyStep(std::move(shares), done);
               }) {}
 
-bool Job::synchronous() const {
-  return adapter_.options().trainers > 0 && adapter_.options().mode == Mode::kSync;
-}
+bool Job::synchronous() const { return TrainsSynchronously(adapter_.options()); }
 
 absl::Status Job::CheckRank(int64_t trainer) const {
   const int trainers = adapter_.options().trainers;

@@ -97,11 +97,11 @@ std::shared_ptr<ReceiveBuffer> ClientLink::OnFrame(v1::Frame& frame) {
     return OnRequest(std::move(*frame.mutable_request()), frame.message() != 0);
   memory_.Dismiss();
   if (frame.heartbeat()) {
-    engine_.Heard(caller_);
+    engine_.clients().Heard(caller_);
     if (lobby_of_ != nullptr) lobby_of_->Heard(peer_);
     v1::Frame echo;
     echo.set_heartbeat(true);
-    echo.set_review(leads_reviews_ && engine_.WantsReview(caller_));
+    echo.set_review(leads_reviews_ && engine_.clients().WantsReview(caller_));
     link_.lock()->Send(std::move(echo));
   } else if (frame.has_spans()) {
     shared_.traces.Accept(caller_, std::move(*frame.mutable_spans()));
@@ -118,14 +118,15 @@ void ClientLink::AfterFrame(const v1::Frame& frame) {
 }
 
 void ClientLink::OnClosed(const absl::Status&) {
-  engine_.Disconnect(caller_, said_goodbye_, returning_);
+  engine_.clients().Disconnect(caller_, said_goodbye_, returning_);
   shared_.links.Remove(caller_);
   memory_.account().Close();
 }
 
 void ClientLink::Forget(const v1::Frame& frame) {
   if (frame.forget_size() == 0) return;
-  engine_.Forget(caller_, {frame.forget().data(), static_cast<size_t>(frame.forget_size())});
+  engine_.clients().Forget(caller_,
+                           {frame.forget().data(), static_cast<size_t>(frame.forget_size())});
 }
 
 std::shared_ptr<ReceiveBuffer> ClientLink::OnRequest(v1::Request&& head, bool chunked) {

@@ -230,7 +230,7 @@ void Server::State::Stop(absl::Duration grace) {
 }
 
 absl::StatusOr<Server> Server::Start(ServerOptions options) {
-  RETURN_IF_ERROR(Engine::CheckOptions(options));
+  RETURN_IF_ERROR(CheckServerOptions(options));
   RETURN_IF_ERROR(CheckAccessOptions(options));
   RETURN_IF_ERROR(CheckClusterOptions(options));
   auto state = std::make_unique<State>(std::move(options));

@@ -120,7 +120,7 @@ std::shared_ptr<MemoryAccount> Sessions::NewAccount(ServerLane& lane) {
 absl::Status Sessions::StartLink(const std::shared_ptr<ServerLane>& lane, Caller caller,
                                  const v1::Hello& hello) {
   ASSIGN_OR_RETURN(const std::shared_ptr<Engine> engine, FindEngine(caller, hello));
-  ASSIGN_OR_RETURN(v1::Welcome welcome, engine->Connect(caller, hello));
+  ASSIGN_OR_RETURN(v1::Welcome welcome, engine->clients().Connect(caller, hello));
   ClusterService* lobby_of = hello.partition() ? nullptr : cluster_;
   if (lobby_of != nullptr) lobby_of->Greet(caller, hello, welcome);
   const uint64_t greeted_epoch = welcome.cluster().epoch();

@@ -3,6 +3,7 @@
 #include <set>
 #include <utility>
 
+#include "server/server_options.h"
 #include "transport/messages/operations.h"
 
 namespace sluice {
@@ -33,8 +34,8 @@ StreamedPush DescribePush(const v1::Train& train, const ArrivingPush& push) {
 std::shared_ptr<StepStream::Entry> StepStream::Join(const Caller& caller, const v1::Train& train,
                                                     const ArrivingPush& push,
                                                     EarlyAnswer::Begin begin_answer) {
-  if (job_.options.mode != Mode::kSync || job_.options.trainers == 0 || caller.rank < 0 ||
-      !train.end_step() || train.samples() <= 0 || train.samples() > kMostStreamedSamples) {
+  if (!TrainsSynchronously(job_.options) || caller.rank < 0 || !train.end_step() ||
+      train.samples() <= 0 || train.samples() > kMostStreamedSamples) {
     return nullptr;
   }
   StreamedPush streamed = DescribePush(train, push);

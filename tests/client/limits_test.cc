@@ -10,9 +10,9 @@ namespace {
 class PatientCaller {
  public:
   PatientCaller(Engine& engine, uint64_t client) : engine_(engine), caller_{client, 1} {
-    EXPECT_OK(engine_.Connect(caller_, {}));
+    EXPECT_OK(engine_.clients().Connect(caller_, {}));
   }
-  ~PatientCaller() { engine_.Disconnect(caller_, true); }
+  ~PatientCaller() { engine_.clients().Disconnect(caller_, true); }
 
   // What the call was answered at once, or nothing if it waits.
   std::optional<absl::Status> Await(const std::string& name) {

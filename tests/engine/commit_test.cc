@@ -191,13 +191,13 @@ TEST(Membership, ACallThatOutlivesItsClientDoesNotBringTheTrainerBack) {
   Engine engine({.trainers = 2, .mode = Mode::kAsync});
   const Caller leaving = {.client = 1, .epoch = 1, .rank = 0};
   const Caller staying = {.client = 2, .epoch = 1, .rank = 1};
-  ASSERT_OK(engine.Connect(leaving, {}));
-  ASSERT_OK(engine.Connect(staying, {}));
+  ASSERT_OK(engine.clients().Connect(leaving, {}));
+  ASSERT_OK(engine.clients().Connect(staying, {}));
   v1::Request finish;
   finish.mutable_finish();
   engine.Handle(staying, finish, {}, [](const Reply& reply) { EXPECT_OK(reply.status); });
-  engine.Disconnect(staying, /*for_good=*/true);
-  engine.Disconnect(leaving, /*for_good=*/true);
+  engine.clients().Disconnect(staying, /*for_good=*/true);
+  engine.clients().Disconnect(leaving, /*for_good=*/true);
   ASSERT_TRUE(engine.WaitForJob(absl::ZeroDuration()));
   ASSERT_OK(DirectTrainer(engine).Train({}, true));
   EXPECT_EQ(engine.Status().trainers(0).state(), v1::ServerStatus::Trainer::LOST);

@@ -19,7 +19,7 @@ class FlakyCaller {
  public:
   FlakyCaller(Engine& engine, uint64_t client, int rank)
       : engine_(engine), caller_{.client = client, .epoch = 1, .rank = rank}, random_(client) {
-    EXPECT_OK(engine_.Connect(caller_, {}));
+    EXPECT_OK(engine_.clients().Connect(caller_, {}));
   }
 
   std::mt19937& random() { return random_; }
@@ -31,11 +31,11 @@ class FlakyCaller {
       v1::Hello hello;
       hello.add_unfinished(last_call_);
       ++caller_.epoch;
-      EXPECT_TRUE(Must(engine_.Connect(caller_, hello)).known());
+      EXPECT_TRUE(Must(engine_.clients().Connect(caller_, hello)).known());
       reply = Send(request, values);
     }
     Reply result = reply.get();
-    engine_.Forget(caller_, {&last_call_, 1});
+    engine_.clients().Forget(caller_, {&last_call_, 1});
     return result;
   }
 
@@ -221,7 +221,7 @@ TEST_P(RandomOperations, FromManyThreadsWithRetriesMatchATrivialModel) {
 TEST(SessionTable, OrderedCallsRunInOrderWhicheverArrivesFirst) {
   Engine engine({});
   const Caller caller = {.client = 1, .epoch = 1};
-  ASSERT_OK(engine.Connect(caller, {}));
+  ASSERT_OK(engine.clients().Connect(caller, {}));
   std::vector<uint64_t> finished;
   std::vector<v1::Request> requests(3);
   for (uint64_t call = 0; call < 3; ++call) {

@@ -30,7 +30,7 @@ class Session {
     ++caller_.epoch;
     v1::Hello hello;
     hello.add_unfinished(last_.request.call());
-    Must(engine.Connect(caller_, hello));
+    Must(engine.clients().Connect(caller_, hello));
   }
 
   std::future<Reply> Start(Sent sent) {
