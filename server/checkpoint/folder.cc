@@ -55,6 +55,8 @@ absl::StatusOr<std::vector<std::string>> NamesBefore(const std::string& folder,
   return names;
 }
 
+std::string PrefixOfNotes(ServerIndex server) { return Cat(".server", server.index, '.'); }
+
 // Returns false if `from` is gone.
 bool LinkOrCopy(const std::string& from, const std::string& to) {
   if (link(from.c_str(), to.c_str()) == 0 || errno == EEXIST) return true;
@@ -94,12 +96,14 @@ void Folder::RemovePartial(ServerIndex server) const {
   for (const std::string& name :
        NamesBefore(path_, kPartialSuffix).value_or(std::vector<std::string>())) {
     const std::optional<FileName> file_name = FileName::Parse(TermFence::WithoutTag(name));
-    if (file_name && file_name->server.index % server.count == server.index)
-      unlink(Cat(path_, '/', name, kPartialSuffix).c_str());
+    const bool own = file_name ? file_name->server.index % server.count == server.index
+                               : name.starts_with(PrefixOfNotes(server));
+    if (own) unlink(Cat(path_, '/', name, kPartialSuffix).c_str());
   }
 }
 
-// Commit makes its file before it looks at the fence, so it either sees the note or loses the file.
+// Replace makes its file before it looks at the fence, so it either sees the note or loses the
+// file.
 absl::Status Folder::TakeOver(ServerIndex partition, uint64_t term) {
   RETURN_IF_ERROR(fence_.Raise(term));
   RemovePartial(partition);
@@ -134,7 +138,11 @@ std::string Folder::FindDamaged(ServerIndex server) const {
 
 absl::Status Folder::Commit(const FileName& file_name,
                             const std::function<absl::Status(const File&)>& write) const {
-  const std::string path = PathOf(file_name);
+  return Replace(PathOf(file_name), write);
+}
+
+absl::Status Folder::Replace(const std::string& path,
+                             const std::function<absl::Status(const File&)>& write) const {
   ASSIGN_OR_RETURN(const File partial,
                    File::Open(path + fence_.tag() + kPartialSuffix, O_WRONLY | O_CREAT | O_TRUNC));
   return partial.ReplaceAtomically(path, [&](const File& file) {
@@ -175,12 +183,13 @@ void Folder::UnmarkIfComplete(const Catalog& catalog) const {
 }
 
 std::string Folder::PathOfNote(Note note, ServerIndex server) const {
-  return Cat(path_, "/.server", server.index, note == Note::kFinal ? ".final" : ".ended");
+  return Cat(path_, '/', PrefixOfNotes(server), note == Note::kFinal ? "final" : "ended");
 }
 
 absl::Status Folder::WriteNote(Note note, const FileName& file_name, uint64_t run) const {
-  const std::string path = PathOfNote(note, file_name.server);
-  return ReplaceWithText(path, path + kPartialSuffix, Cat(file_name.ToString(), ' ', run, '\n'));
+  const std::string text = Cat(file_name.ToString(), ' ', run, '\n');
+  return Replace(PathOfNote(note, file_name.server),
+                 [&](const File& file) { return file.Append(std::as_bytes(std::span(text))); });
 }
 
 void Folder::RemoveNote(Note note, ServerIndex server) const {

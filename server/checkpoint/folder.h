@@ -39,7 +39,7 @@ class Folder {
   absl::Status RenewId() const;
   // Removes what an earlier server with that index left half written. Requires its IndexLock.
   void RemovePartial(ServerIndex server) const;
-  // After this, no earlier primary of that partition can finish a file or begin one.
+  // After this, no earlier primary of that partition can finish or begin a file or a note.
   absl::Status TakeOver(ServerIndex partition, uint64_t term);
   const TermFence& fence() const { return fence_; }
 
@@ -77,6 +77,9 @@ class Folder {
   void CompleteWithFinalFiles(const FileName& like) const;
 
  private:
+  // Fails once a later primary has taken over.
+  absl::Status Replace(const std::string& path,
+                       const std::function<absl::Status(const File&)>& write) const;
   // Returns false if a file was removed before it could be linked.
   bool TryToComplete(const FileName& like) const;
   std::string PathOfNote(Note note, ServerIndex server) const;
