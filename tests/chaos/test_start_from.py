@@ -86,7 +86,9 @@ def test_every_strategy_takes_the_same_steps_from_it(undisturbed, yesterday):
     assert losses[0] < yesterday[1]["logloss"]
 
 
-@pytest.mark.parametrize("before, after", zip(STRATEGIES, [*STRATEGIES[1:], "ps"], strict=True))
+@pytest.mark.parametrize(
+    "before, after", list(zip(STRATEGIES, [*STRATEGIES[1:], "ps"], strict=True))
+)
 def test_a_checkpoint_serves_as_its_model_file_does(start_job, flags, tmp_path, before, after):
     first = start_job(SingleLaunch, "--epochs", 1, "--seed", 3, strategy=before)
     first.finish()
