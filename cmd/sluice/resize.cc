@@ -73,9 +73,9 @@ class ResizeCommand : public Command {
       return InvalidArgument("name a server with --add HOST:PORT or --remove HOST:PORT");
     if (options_.servers.empty()) options_.servers = add_.empty() ? remove_ : add_;
     // A removed server may exit between two questions, and the next one then waits for its timeout.
-    std::ranges::stable_partition(options_.servers, [this](const std::string& address) {
-      return std::ranges::count(remove_, address) == 0;
-    });
+    std::stable_partition(
+        options_.servers.begin(), options_.servers.end(),
+        [this](const std::string& address) { return std::ranges::count(remove_, address) == 0; });
     ClusterContact cluster(options_);
     std::vector<Change> changes;
     for (const bool removes : {false, true}) {
