@@ -25,7 +25,7 @@ absl::Status CheckServerOptions(const ServerOptions& options) {
   if (options.checkpoint_every != 0 && options.checkpoint_dir.empty()) {
     return InvalidArgument("--checkpoint-every needs --checkpoint-dir");
   }
-  if (options.serve && options.trainers == 0 && options.checkpoint_dir.empty()) {
+  if (FollowsCheckpoints(options) && options.checkpoint_dir.empty()) {
     return InvalidArgument("--serve needs --checkpoint-dir, or --trainers");
   }
   if (FollowsCheckpoints(options) && options.checkpoint_every != 0) {

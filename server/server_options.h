@@ -20,6 +20,11 @@ inline bool TrainsSynchronously(const ServerOptions& options) {
   return options.trainers > 0 && options.mode == Mode::kSync;
 }
 
+// A plain store has no trainers, whatever rank a client gives.
+inline bool IsTrainer(int rank, const ServerOptions& options) {
+  return rank >= 0 && options.trainers > 0;
+}
+
 // The options' limit on memory, or else the default for this process.
 uint64_t MemoryLimitOf(const ServerOptions& options);
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/status.h"
+#include "server/server_options.h"
 #include "transport/messages/values.h"
 
 namespace sluice {
@@ -22,7 +23,7 @@ LinkMemory::LinkMemory(const Engine& engine, const Caller& caller,
                        std::shared_ptr<MemoryAccount> account)
     : engine_(engine),
       caller_(caller),
-      is_trainer_(caller.rank >= 0 && engine.options().trainers > 0),
+      is_trainer_(IsTrainer(caller.rank, engine.options())),
       account_(std::move(account)),
       protection_(account_->NewEntry(/*protects=*/is_trainer_)) {}
 

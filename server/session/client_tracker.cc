@@ -16,7 +16,7 @@ absl::StatusOr<v1::Welcome> ClientTracker::Connect(const Caller& caller, const v
   if (caller.client == 0 || caller.epoch == 0) return InvalidArgument("the client has no id");
   if (engine_.draining) return Unavailable("the server is stopping");
   if (hello.instance() != 0 && hello.instance() != engine_.instance) return ExplainRestart(hello);
-  if (IsTrainer(caller)) {
+  if (IsTrainer(caller.rank, engine_.options)) {
     if (caller.read_only) return PermissionDenied("a read-only token cannot join as a trainer");
     RETURN_IF_ERROR(engine_.monitor.Heard(caller));
   }
@@ -54,7 +54,7 @@ absl::Status ClientTracker::ExplainRestart(const v1::Hello& hello) const {
 
 void ClientTracker::Heard(const Caller& caller) {
   engine_.sessions.Heard(caller);
-  if (IsTrainer(caller)) engine_.monitor.Heard(caller).IgnoreError();
+  if (IsTrainer(caller.rank, engine_.options)) engine_.monitor.Heard(caller).IgnoreError();
 }
 
 bool ClientTracker::WantsReview(const Caller& caller) {

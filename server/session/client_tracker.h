@@ -55,9 +55,6 @@ class ClientTracker {
   void Disconnect(const Caller& caller, bool for_good, bool returning = false);
 
  private:
-  bool IsTrainer(const Caller& caller) const {
-    return caller.rank >= 0 && engine_.options.trainers > 0;
-  }
   absl::Status ExplainRestart(const v1::Hello& hello) const;
   void Sweep(Deadline due);
   void FindLostClients(Deadline due);
