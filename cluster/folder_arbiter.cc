@@ -50,7 +50,7 @@ class FolderArbiter final : public Arbiter {
                      File::Open(Cat(folder_, "/.proposal-", RandomId()), O_WRONLY | O_CREAT));
     const absl::Cleanup remove_proposal = [&] { unlink(file.path().c_str()); };
     const std::string bytes = next.SerializeAsString();
-    RETURN_IF_ERROR(file.Append(std::as_bytes(std::span(bytes))));
+    RETURN_IF_ERROR(file.Append(bytes));
     RETURN_IF_ERROR(file.Sync());
     const std::string path = PathOf(next.epoch());
     if (link(file.path().c_str(), path.c_str()) != 0)

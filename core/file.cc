@@ -145,13 +145,6 @@ absl::Status BufferedWriter::Write(std::span<const std::byte> bytes) {
   return absl::OkStatus();
 }
 
-absl::Status ReplaceWithText(const std::string& path, const std::string& partial,
-                             std::string_view text) {
-  ASSIGN_OR_RETURN(const File created, File::Open(partial, O_WRONLY | O_CREAT | O_TRUNC));
-  return created.ReplaceAtomically(
-      path, [&](const File& file) { return file.Append(std::as_bytes(std::span(text))); });
-}
-
 void RaiseLimitOnFiles() {
   rlimit files = {};
   if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;

@@ -4,6 +4,7 @@
 #include <functional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -32,6 +33,9 @@ class File {
   // Fills `out`. Fails with DATA_LOSS if the file ends too soon.
   absl::Status ReadAt(uint64_t offset, std::span<std::byte> out) const;
   absl::Status Append(std::span<const std::byte> bytes) const;
+  absl::Status Append(std::string_view text) const {
+    return Append(std::as_bytes(std::span(text)));
+  }
   absl::Status Sync() const;
 
   // Has `write` fill this newly created file, syncs it, renames it to `target` in the same folder,
@@ -48,10 +52,6 @@ class File {
   std::string path_;
   ErrorStyle style_;
 };
-
-// Replaces the file at `path` as File::ReplaceAtomically does, by way of one at `partial`.
-absl::Status ReplaceWithText(const std::string& path, const std::string& partial,
-                             std::string_view text);
 
 // Lets the process open as many files as its hard limit allows. The usual soft limit is only 1,024.
 void RaiseLimitOnFiles();

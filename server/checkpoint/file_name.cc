@@ -44,4 +44,6 @@ std::string FileName::ToString() const {
              ".ckpt");
 }
 
+std::string HiddenPrefix(int server_index) { return Cat(".server", server_index, '.'); }
+
 }  // namespace sluice::checkpoint

@@ -35,4 +35,7 @@ struct FileName {
 
 using FileNames = std::vector<FileName>;
 
+// How the names of a server's lock and notes begin, such as ".server3.".
+std::string HiddenPrefix(int server_index);
+
 }  // namespace sluice::checkpoint

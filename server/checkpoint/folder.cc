@@ -55,8 +55,6 @@ absl::StatusOr<std::vector<std::string>> NamesBefore(const std::string& folder,
   return names;
 }
 
-std::string PrefixOfNotes(ServerIndex server) { return Cat(".server", server.index, '.'); }
-
 // Returns false if `from` is gone.
 bool LinkOrCopy(const std::string& from, const std::string& to) {
   if (link(from.c_str(), to.c_str()) == 0 || errno == EEXIST) return true;
@@ -97,7 +95,7 @@ void Folder::RemovePartial(ServerIndex server) const {
        NamesBefore(path_, kPartialSuffix).value_or(std::vector<std::string>())) {
     const std::optional<FileName> file_name = FileName::Parse(TermFence::WithoutTag(name));
     const bool own = file_name ? file_name->server.index % server.count == server.index
-                               : name.starts_with(PrefixOfNotes(server));
+                               : name.starts_with(HiddenPrefix(server.index));
     if (own) unlink(Cat(path_, '/', name, kPartialSuffix).c_str());
   }
 }
@@ -183,13 +181,13 @@ void Folder::UnmarkIfComplete(const Catalog& catalog) const {
 }
 
 std::string Folder::PathOfNote(Note note, ServerIndex server) const {
-  return Cat(path_, '/', PrefixOfNotes(server), note == Note::kFinal ? "final" : "ended");
+  return Cat(path_, '/', HiddenPrefix(server.index), note == Note::kFinal ? "final" : "ended");
 }
 
 absl::Status Folder::WriteNote(Note note, const FileName& file_name, uint64_t run) const {
   const std::string text = Cat(file_name.ToString(), ' ', run, '\n');
   return Replace(PathOfNote(note, file_name.server),
-                 [&](const File& file) { return file.Append(std::as_bytes(std::span(text))); });
+                 [&](const File& file) { return file.Append(text); });
 }
 
 void Folder::RemoveNote(Note note, ServerIndex server) const {

@@ -14,6 +14,7 @@
 #include "core/host.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "server/checkpoint/file_name.h"
 
 namespace sluice::checkpoint {
 namespace {
@@ -23,7 +24,7 @@ void NameHolder(const File& lock, uint64_t cluster) {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);
   const std::string line = Cat(HostId(), ' ', getpid(), ' ', name.data(), ' ', cluster, '\n');
-  if (ftruncate(lock.fd(), 0) == 0) lock.Append(std::as_bytes(std::span(line))).IgnoreError();
+  if (ftruncate(lock.fd(), 0) == 0) lock.Append(line).IgnoreError();
 }
 
 uint64_t ClusterOfHolder(const File& lock) {
@@ -57,7 +58,7 @@ absl::Status ExplainHolder(const std::string& folder, const File& lock, ServerIn
 
 absl::Status IndexLock::Take(ServerIndex server) {
   if (server.count == 1) RETURN_IF_ERROR(TakeFile(".first.lock", first_, server));
-  return TakeFile(Cat(".server", server.index, ".lock"), index_, server);
+  return TakeFile(HiddenPrefix(server.index) + "lock", index_, server);
 }
 
 absl::Status IndexLock::TakeFile(const std::string& name, std::optional<File>& held,

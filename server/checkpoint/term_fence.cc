@@ -1,10 +1,13 @@
 #include "server/checkpoint/term_fence.h"
 
+#include <fcntl.h>
+
 #include <fstream>
 
 #include "core/file.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "server/checkpoint/file_name.h"
 
 namespace sluice::checkpoint {
 namespace {
@@ -14,12 +17,14 @@ constexpr char kTermTag[] = ".term";
 }  // namespace
 
 TermFence::TermFence(const std::string& folder, int partition, uint64_t instance)
-    : path_(Cat(folder, "/.server", partition, ".term")), instance_(instance) {}
+    : path_(Cat(folder, '/', HiddenPrefix(partition), "term")), instance_(instance) {}
 
 absl::Status TermFence::Raise(uint64_t term) {
   term_ = term;
   RETURN_IF_ERROR(Check());
-  return ReplaceWithText(path_, path_ + tag(), Cat(instance_, ' ', term, '\n'));
+  ASSIGN_OR_RETURN(const File partial, File::Open(path_ + tag(), O_WRONLY | O_CREAT | O_TRUNC));
+  return partial.ReplaceAtomically(
+      path_, [&](const File& file) { return file.Append(Cat(instance_, ' ', term, '\n')); });
 }
 
 absl::Status TermFence::Check() const {
