@@ -2,8 +2,9 @@
 #include <iostream>
 
 #include "absl/time/clock.h"
-#include "client/status.h"
+#include "cluster/planner.h"
 #include "cmd/flags/shared_flags.h"
+#include "cmd/sluice/cluster_contact.h"
 #include "cmd/sluice/status_report.h"
 #include "cmd/sluice/subcommand.h"
 #include "core/text.h"
@@ -13,49 +14,8 @@
 namespace sluice {
 namespace {
 
-constexpr absl::Duration kAskEvery = absl::Milliseconds(50);
 // The servers go on trying after that many.
 constexpr uint32_t kFailuresToReport = 3;
-
-// Asks whichever server of a cluster answers, and stays with that one while it does.
-class ClusterContact {
- public:
-  explicit ClusterContact(ClientOptions options) : options_(std::move(options)) {}
-
-  absl::StatusOr<v1::ServerStatus::Cluster> Ask(const v1::Request& request) {
-    const Deadline deadline = After(options_.timeout);
-    for (;; ++next_) {
-      absl::StatusOr<v1::ServerStatus::Cluster> answer = AskNext(request);
-      if (!IsDown(answer.status()) || Clock::now() >= deadline) return answer;
-      contacts_.clear();
-    }
-  }
-
- private:
-  absl::StatusOr<v1::ServerStatus::Cluster> AskNext(const v1::Request& request) {
-    if (contacts_.empty()) {
-      ClientOptions one = options_;
-      one.servers = {options_.servers[next_ % options_.servers.size()]};
-      one.timeout = std::min(one.timeout, absl::Seconds(2));
-      ASSIGN_OR_RETURN(contacts_, ServerContact::ForEach(one));
-    }
-    ASSIGN_OR_RETURN(const v1::Response response, contacts_[0].Ask(request));
-    if (!response.status().has_cluster()) {
-      return FailedPrecondition("server ", contacts_[0].address(), " is in no cluster; start it ",
-                                "with the job's --cluster");
-    }
-    for (const MapServer& server : response.status().cluster().map().servers()) {
-      if (std::ranges::count(options_.servers, server.address()) == 0)
-        options_.servers.push_back(server.address());
-    }
-    return response.status().cluster();
-  }
-
-  ClientOptions options_;
-  size_t next_ = 0;
-  // Empty, or the one that last answered.
-  std::vector<ServerContact> contacts_;
-};
 
 class ResizeCommand : public Command {
  public:
@@ -71,12 +31,15 @@ class ResizeCommand : public Command {
   absl::Status Run(FlagSet&) override {
     if (add_.empty() && remove_.empty())
       return InvalidArgument("name a server with --add HOST:PORT or --remove HOST:PORT");
-    if (options_.servers.empty()) options_.servers = add_.empty() ? remove_ : add_;
-    // A removed server may exit between two questions, and the next one then waits for its timeout.
-    std::stable_partition(
-        options_.servers.begin(), options_.servers.end(),
-        [this](const std::string& address) { return std::ranges::count(remove_, address) == 0; });
+    const bool asks_the_removed = options_.servers.empty() && add_.empty();
+    if (options_.servers.empty()) options_.servers = asks_the_removed ? remove_ : add_;
     ClusterContact cluster(options_);
+    const absl::Status reached = cluster.Status().status();
+    if (asks_the_removed && IsDown(reached)) {
+      return {reached.code(), Cat(reached.message(), "; to remove a server that is not running, ",
+                                  "name a running one with --servers")};
+    }
+    RETURN_IF_ERROR(reached);
     std::vector<Change> changes;
     for (const bool removes : {false, true}) {
       for (const std::string& address : removes ? remove_ : add_) {
@@ -85,6 +48,7 @@ class ResizeCommand : public Command {
         if (server) changes.push_back({server->address(), removes});
       }
     }
+    if (changes.size() > 1) RETURN_IF_ERROR(CheckTogether(cluster, changes));
     for (const Change& change : changes) RETURN_IF_ERROR(Ask(cluster, change));
     RETURN_IF_ERROR(WarnIfBackupsGo(cluster));
     return wait_ ? AwaitMoves(cluster, changes) : absl::OkStatus();
@@ -92,16 +56,12 @@ class ResizeCommand : public Command {
 
  private:
   struct Change {
+    bool operator==(const Change&) const = default;
+
     // As on the map. It outlasts a restart of the server, which the id does not.
     std::string address;
     bool removes = false;
   };
-
-  static v1::Request StatusRequest() {
-    v1::Request request;
-    request.mutable_get_status();
-    return request;
-  }
 
   static const MapServer* FindAddress(const v1::ClusterMap& map, const std::string& address) {
     const auto found = std::ranges::find(map.servers(), address, &MapServer::address);
@@ -119,13 +79,13 @@ class ResizeCommand : public Command {
   absl::StatusOr<std::optional<MapServer>> Identify(ClusterContact& cluster,
                                                     const std::string& address,
                                                     bool removes) const {
-    ASSIGN_OR_RETURN(const v1::ServerStatus::Cluster job, cluster.Ask(StatusRequest()));
+    ASSIGN_OR_RETURN(const v1::ServerStatus::Cluster job, cluster.Status());
     if (const MapServer* listed = FindAddress(job.map(), address)) return *listed;
     if (removes && std::ranges::count(job.map().removed(), address) > 0) return std::nullopt;
     ClientOptions alone = options_;
     alone.servers = {address};
     if (removes) alone.timeout = std::min(alone.timeout, absl::Seconds(2));
-    const auto own = ClusterContact(alone).Ask(StatusRequest());
+    const auto own = ClusterContact(alone).Status();
     if (removes && IsDown(own.status())) {
       return NotFound("the cluster has no server ", address, ", and none answers there; ",
                       "`sluice status` lists those that it has");
@@ -139,9 +99,34 @@ class ResizeCommand : public Command {
     return server != nullptr ? std::optional(*server) : std::nullopt;
   }
 
+  // The servers take one change at a time, and would refuse a later one only after the others.
+  static absl::Status CheckTogether(ClusterContact& cluster, const std::vector<Change>& changes) {
+    ASSIGN_OR_RETURN(const v1::ServerStatus::Cluster job, cluster.Status());
+    v1::ClusterMap trial = job.map();
+    for (const Change& change : changes) {
+      if (std::ranges::count(changes, Change{change.address, !change.removes}) > 0)
+        return InvalidArgument(change.address, " cannot be both added and removed");
+      const MapServer* server = FindAddress(trial, change.address);
+      // One that has only just started may not be on this map yet.
+      if (server == nullptr && !change.removes) return absl::OkStatus();
+      if (server == nullptr) continue;
+      const absl::Status status = planner::Resize(trial, RequestFor(change, *server).resize());
+      if (!status.ok()) return {status.code(), Cat(status.message(), "; nothing was changed")};
+    }
+    return absl::OkStatus();
+  }
+
+  static v1::Request RequestFor(const Change& change, const MapServer& server) {
+    v1::Request request;
+    request.mutable_resize()->set_server(server.id());
+    request.mutable_resize()->set_remove(change.removes);
+    return request;
+  }
+
   absl::Status Ask(ClusterContact& cluster, const Change& change) const {
     const Deadline deadline = After(options_.timeout);
-    for (v1::Request request = StatusRequest();; absl::SleepFor(kAskEvery)) {
+    for (v1::Request request = ClusterContact::StatusRequest();;
+         absl::SleepFor(ClusterContact::kAskEvery)) {
       ASSIGN_OR_RETURN(const v1::ServerStatus::Cluster job, cluster.Ask(request));
       const MapServer* server = FindAddress(job.map(), change.address);
       if (server == nullptr
@@ -149,18 +134,16 @@ class ResizeCommand : public Command {
               : server->role() == (change.removes ? MapServer::LEAVING : MapServer::MEMBER))
         return absl::OkStatus();
       if (Clock::now() >= deadline) {
-        return Unavailable("the cluster has not taken the change in ",
-                           FormatSeconds(options_.timeout), job.arbiter_error().empty() ? "" : ": ",
-                           job.arbiter_error());
+        return Unavailable("the cluster has not taken the change of ", change.address, " in ",
+                           FormatSeconds(options_.timeout), ", though it still may",
+                           job.arbiter_error().empty() ? "" : ": ", job.arbiter_error());
       }
-      if (server == nullptr) continue;
-      request.mutable_resize()->set_server(server->id());
-      request.mutable_resize()->set_remove(change.removes);
+      if (server != nullptr) request = RequestFor(change, *server);
     }
   }
 
   static absl::Status WarnIfBackupsGo(ClusterContact& cluster) {
-    ASSIGN_OR_RETURN(const v1::ServerStatus::Cluster job, cluster.Ask(StatusRequest()));
+    ASSIGN_OR_RETURN(const v1::ServerStatus::Cluster job, cluster.Status());
     const auto members =
         std::ranges::count(job.map().servers(), MapServer::MEMBER, &MapServer::role);
     if (members <= job.map().backups())
@@ -170,8 +153,8 @@ class ResizeCommand : public Command {
 
   absl::Status AwaitMoves(ClusterContact& cluster, const std::vector<Change>& changes) const {
     std::optional<int> told;
-    for (Clock::time_point able = Clock::now();; absl::SleepFor(kAskEvery)) {
-      ASSIGN_OR_RETURN(const v1::ServerStatus::Cluster job, cluster.Ask(StatusRequest()));
+    for (Clock::time_point able = Clock::now();; absl::SleepFor(ClusterContact::kAskEvery)) {
+      ASSIGN_OR_RETURN(const v1::ServerStatus::Cluster job, cluster.Status());
       const v1::ClusterMap& map = job.map();
       const auto is_pending = [&](const Change& change) { return IsPending(map, change); };
       const int moves = Summarize(map).moves;
@@ -180,7 +163,7 @@ class ResizeCommand : public Command {
         return absl::OkStatus();
       }
       if (std::exchange(told, moves) != moves)
-        std::cout << moves << " partitions still to move" << std::endl;
+        std::cout << "partitions still to move: " << moves << std::endl;
       const absl::Status obstacle = FindObstacle(job, changes);
       if (obstacle.ok()) able = Clock::now();
       if (Since(able) > options_.timeout || absl::IsFailedPrecondition(obstacle))

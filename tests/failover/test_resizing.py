@@ -127,3 +127,60 @@ def test_a_drain_goes_on_without_the_command_which_can_be_repeated(start_job):
     wait_until(lambda: len(cluster.map()["servers"]) == 1)
     assert cluster.run(*removal)[0] == 0
     job.check()
+
+
+@pytest.mark.slow
+def test_a_removal_does_not_wait_for_the_server_that_has_exited(new_cluster, connect):
+    cluster = new_cluster()
+    cluster.begin(1)
+    connect(cluster)
+    for _ in range(4):
+        leaving = cluster.add()
+        # One unanswered question takes all of this timeout.
+        status, output = cluster.run("resize", "--remove", leaving.address, "--timeout=2s")
+        assert status == 0, output
+        assert leaving.wait() == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_a_server_that_does_not_answer_leaves_time_to_ask_the_next(new_cluster, connect, fault):
+    cluster = new_cluster()
+    (first,) = cluster.begin(1)
+    connect(cluster)
+    silent, added = cluster.start_server(), cluster.start_server()
+    silent.wait_until_ready()
+    added.wait_until_ready()
+    getattr(silent, fault)()
+    asked = "--servers", f"{silent.address},{first}", "--timeout=2s"
+    status, output = cluster.run("resize", "--add", added.address, *asked)
+    assert status == 0, output
+
+
+def test_changes_that_cannot_all_be_made_are_refused_before_the_first(new_cluster, connect):
+    cluster = new_cluster("--backups", 1)
+    first, second = cluster.begin(2)
+    connect(cluster)
+    cluster.wait_until_settled()
+    status, output = cluster.run("resize", "--remove", first, "--remove", second)
+    assert status != 0 and "last running server" in output and "nothing was changed" in output
+    status, output = cluster.run("resize", "--add", first, "--remove", first)
+    assert status != 0 and "both added and removed" in output
+    assert copies(cluster.wait_until_settled()) == [(6, 6)] * 2
+
+
+def test_one_command_replaces_every_server(start_job):
+    cluster, job = start_job(CountingJob, 2, backups=0)
+    old, new = cluster.servers, cluster.start_server()
+    new.wait_until_ready()
+    removals = [word for server in old for word in ("--remove", server.address)]
+    status, output = cluster.run(
+        "resize", "--add", new.address, *removals, "--servers", old[0].address
+    )
+    assert status == 0, output
+    assert [server.wait() for server in old] == [0, 0]
+    job.addresses = [new.address]
+    job.check()
+
+    status, output = cluster.run("resize", *removals, "--timeout=1s")
+    assert status != 0 and "name a running one with --servers" in output, output
