@@ -136,7 +136,7 @@ def test_a_removal_does_not_wait_for_the_server_that_has_exited(new_cluster, con
     connect(cluster)
     for _ in range(4):
         leaving = cluster.add()
-        # One unanswered question takes all of this timeout.
+        # The command must leave the exited server in time to ask the other one.
         status, output = cluster.run("resize", "--remove", leaving.address, "--timeout=2s")
         assert status == 0, output
         assert leaving.wait() == 0
